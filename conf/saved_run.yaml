@@ -1,0 +1,2 @@
+# Commands on a saved model take their defaults from the model and from its methods.
+{}

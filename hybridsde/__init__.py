@@ -1,0 +1,52 @@
+"""Learn stochastic differential equations from measured time series.
+
+import hybridsde as hs
+
+fit = hs.fit(hs.read("run.csv"))
+print(fit)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
+
+if TYPE_CHECKING:
+    from hybridsde.api.fitting import fit
+    from hybridsde.api.result import Fit, load
+    from hybridsde.data.reader import read
+    from hybridsde.data.series import Series
+    from hybridsde.model.physics import Physics
+
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Fit",
+    "FitError",
+    "FitWarning",
+    "Physics",
+    "Series",
+    "fit",
+    "load",
+    "read",
+]
+
+# Loaded on first use, so that `import hybridsde` and `hybridsde --help` are quick.
+_HOMES = {
+    "Fit": "api.result",
+    "Physics": "model.physics",
+    "Series": "data.series",
+    "fit": "api.fitting",
+    "load": "api.result",
+    "read": "data.reader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hybridsde' has no attribute {name!r}")
+    return getattr(import_module(f"hybridsde.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

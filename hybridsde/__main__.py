@@ -1,0 +1,3 @@
+from hybridsde.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,58 @@
+"""Sample paths as a user asks for them: sized, stepped, and with divergence reported."""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError, doubt, require_integer
+from hybridsde.model.equations import Equations
+from hybridsde.solvers.simulation import simulate, substep_counts
+
+MAX_VALUES = 10**9  # 8 GB
+MAX_STEPS = 10**10
+
+
+def starts_for(x0: Array, paths: int, t: Array) -> Array:
+    """One start a path."""
+    if len(x0) > 1 and paths not in (1, len(x0)):
+        raise ConfigError(f"x0 has {len(x0)} rows, but paths={paths}. Give one start, or one for each path.")
+    paths = max(paths, len(x0))
+    require_room(paths, len(t), x0.shape[1])
+    return np.broadcast_to(x0, (paths, x0.shape[1]))
+
+
+def require_room(paths: int, times: int, states: int) -> None:
+    if paths * times * states > MAX_VALUES:
+        raise ConfigError(
+            f"{paths:,} paths at {times:,} times need {8e-9 * paths * times * states:,.0f} GB, and the limit is "
+            f"{8e-9 * MAX_VALUES:.0f} GB. Ask for fewer paths or times."
+        )
+
+
+def sample_paths(
+    equations: Equations,
+    starts: Array,
+    t: Array,
+    inputs: Array,
+    rng: np.random.Generator,
+    substeps: int | None,
+) -> Array:
+    paths = simulate(equations, starts, t, inputs, _substeps(equations, t, substeps), rng)
+    lost = np.isnan(paths[:, :, 0])
+    if lost[:, -1].any():
+        doubt(
+            f"{lost[:, -1].sum()} of {len(paths)} paths diverged, the first by t = {t[lost.any(axis=0)][0]:.6g}, "
+            "and are NaN from there on. The model may not hold outside the data's range: start inside it, "
+            "lower degree, or raise substeps."
+        )
+    return paths
+
+
+def _substeps(equations: Equations, t: Array, substeps: int | None) -> Array:
+    if substeps is not None:
+        return np.full(len(t) - 1, require_integer("substeps", substeps, 1))
+    if (t[-1] - t[0]) / equations.step > MAX_STEPS:
+        raise ConfigError(
+            f"t spans {t[-1] - t[0]:.3g}, which is over {MAX_STEPS:.0e} of this model's steps of "
+            f"{equations.step:.3g}. Give t in the data's units, or set substeps."
+        )
+    return substep_counts(t, equations.step)

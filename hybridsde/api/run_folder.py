@@ -1,0 +1,94 @@
+"""The folder of one run: the model, its tables, its config and its TensorBoard events."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from hybridsde.api import storage
+from hybridsde.api.files import as_csv, write_together
+from hybridsde.api.options import Options
+from hybridsde.api.result import Fit
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError
+from hybridsde.sparse.problem import Path as SelectionPath
+
+CONFIG, _TERMS, _METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
+_RESULTS = [storage.STRUCTURE, storage.WEIGHTS, CONFIG, _TERMS, _METRICS]
+
+
+def fingerprint(series: Series, options: Options) -> str:
+    """The same for the same data and settings."""
+    layout = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
+    digest = hashlib.sha256(json.dumps(layout).encode())
+    for runs in (series.t, series.values, *series.inputs.values()):
+        for run in runs:
+            digest.update(np.ascontiguousarray(run).data)
+    return digest.hexdigest()
+
+
+class RunFolder:
+    """Checked before the fit starts, so that no work is done for a place that cannot take it."""
+
+    def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
+        self.path = path.expanduser()
+        self.fingerprint = fingerprint(series, options)
+        self.config = ({"data": source} if source else {}) | options.settings()
+        nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")
+        if not (options.overwrite or self._is_ours()) and any(
+            (self.path / name).exists() for name in _RESULTS
+        ):
+            raise ConfigError(
+                f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
+            )
+
+    def _is_ours(self) -> bool:
+        marker = self.path / _FINGERPRINT
+        return marker.exists() and marker.read_text() == self.fingerprint
+
+    def finish(self, fit: Fit, selection: SelectionPath) -> None:
+        """The model goes first: it is what a failure must not lose."""
+        fit.save(self.path)
+        write_together(
+            {
+                self.path / _FINGERPRINT: self.fingerprint,
+                self.path / CONFIG: yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True),
+                self.path / _TERMS: as_csv(fit.terms),
+                self.path / _METRICS: json.dumps(_metrics(fit), indent=2) + "\n",
+            }
+        )
+        self._log_selection(fit, selection)
+
+    def _log_selection(self, fit: Fit, selection: SelectionPath) -> None:
+        from torch.utils.tensorboard import SummaryWriter  # torch is slow to import
+
+        for stale in self.path.glob("events.out.tfevents.*.selection"):
+            stale.unlink()
+        final = {"terms": len(fit.terms), "criterion": fit._record.criterion}
+        with SummaryWriter(str(self.path), filename_suffix=".selection") as writer:
+            for step, visit in enumerate(selection or [final]):
+                for name, value in visit.items():
+                    writer.add_scalar(f"selection/{name}", value, step)
+            writer.add_text("equations", "\n".join(f"    {line}" for line in str(fit).splitlines()))
+
+
+def _metrics(fit: Fit) -> dict[str, Any]:
+    record = fit._record
+    return {
+        "model": record.model,
+        "likelihood": record.likelihood,
+        "reason": record.reason,
+        "steps": record.count,
+        "terms": len(fit.terms),
+        "log_likelihood": record.log_likelihood,
+        "criterion": record.criterion,
+        "threshold": record.threshold,
+        "parameters": fit.parameters.to_dict("index"),
+        "warnings": record.doubts,
+    }

@@ -1,0 +1,27 @@
+"""The one door through which a user's numbers become float64 arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybridsde.errors import DataError
+
+Array = NDArray[Any]
+
+
+def as_floats(values: Any, what: str) -> Array:
+    """`values` (nested lists, an array, a tensor, a pandas object) as float64, gaps as NaN."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().numpy()
+    try:
+        kind = np.asarray(values).dtype.kind
+        if kind in "cmM":
+            raise ValueError("it holds complex numbers" if kind == "c" else "it holds dates or durations")
+        if isinstance(values, np.ma.MaskedArray):
+            return values.astype(float).filled(np.nan)
+        if hasattr(values, "to_numpy"):
+            return values.to_numpy(dtype=float, na_value=np.nan)
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"Cannot read {what} as real numbers: {error}. Convert it to floats.") from None

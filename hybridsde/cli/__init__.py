@@ -1,0 +1,1 @@
+"""The `hybridsde` command."""

@@ -1,0 +1,8 @@
+"""`hybridsde demo`."""
+
+from hybridsde.cli import fit
+
+
+def main(arguments: list[str]) -> None:
+    chosen = any(argument.startswith("data=") for argument in arguments)
+    fit.main(arguments if chosen else ["data=lorenz", *arguments])

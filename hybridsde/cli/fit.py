@@ -1,0 +1,60 @@
+"""`hybridsde fit`."""
+
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from hybridsde.analysis.writing import as_text, with_error
+from hybridsde.api.fitting import run
+from hybridsde.api.options import Options
+from hybridsde.api.result import Fit
+from hybridsde.api.run_folder import fingerprint
+from hybridsde.cli.arguments import quoted, rewrite
+from hybridsde.cli.config import configs
+from hybridsde.cli.sources import load_source
+from hybridsde.errors import ConfigError, listing
+
+_TABLE_ROWS = 40
+
+
+def main(arguments: list[str]) -> None:
+    paths, overrides, multirun = rewrite(arguments)
+    if len(paths) > 1:
+        raise ConfigError(f"fit takes one file, but got {listing(paths)}. Options are written key=value.")
+    jobs = configs("fit", overrides + [f"++data.path={quoted(path)}" for path in paths])
+    # Every job is checked before the first one starts.
+    checked = [(job.pop("data", None) or {}, Options.of(job)) for job in jobs]
+    for number, (data, options) in enumerate(checked):
+        if multirun:
+            print(f"\nJob {number} (of 0 to {len(jobs) - 1})")
+            options.out = options.out and Path(options.out) / str(number)
+        _fit(data, options)
+
+
+def _fit(data: dict[str, Any], options: Options) -> None:
+    source = load_source(data, options.seed)
+    print(f"Data: {repr(source.series).removeprefix('Series(')[:-1]}", flush=True)
+    if source.truth:
+        _section("True equations", "\n".join(as_text(source.truth)))
+    name = re.sub(r"[^\w-]+", "_", source.name)
+    options.out = options.out or Path("runs") / f"{name}-{fingerprint(source.series, options)[:8]}"
+    fit = run(source.series, options, source.keys)
+    _section("Found equations", str(fit))
+    _section("Estimates and standard errors", _estimates(fit))
+    print(f"\nRun folder: {options.out}")
+
+
+def _section(title: str, text: str) -> None:
+    print(f"\n{title}\n{textwrap.indent(text, '  ')}", flush=True)
+
+
+def _estimates(fit: Fit) -> str:
+    rows = [(f"d{state}: {term}", with_error(*numbers)) for state, term, *numbers in fit.terms.to_numpy()]
+    if len(rows) > _TABLE_ROWS:
+        rows[_TABLE_ROWS:] = [("…", f"{len(rows) - _TABLE_ROWS} more terms in terms.csv")]
+    rows += [
+        (name, with_error(*numbers)) for name, numbers in fit.parameters.iterrows() if name[:2] in ("G", "G[")
+    ]
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:<{width}}  {' ' * (text[0] != '-')}{text}" for name, text in rows)

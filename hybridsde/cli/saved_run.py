@@ -1,0 +1,55 @@
+"""What the commands that use a saved model share: its folder, a file to go with it, and a CSV to write."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hybridsde.api.files import as_csv, write_together
+from hybridsde.api.options import require_known
+from hybridsde.api.result import load
+from hybridsde.api.run_folder import CONFIG
+from hybridsde.cli.arguments import GROUPS, rewrite
+from hybridsde.cli.config import configs
+from hybridsde.cli.sources import load_source
+from hybridsde.cli.yaml_file import read_yaml
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError
+
+
+class SavedRun:
+    """Attributes:
+    keys: the command's own keys, as far as they were given.
+    series: the content of the file, if one was given.
+    """
+
+    def __init__(self, command: str, arguments: list[str], known: list[str], default_out: str) -> None:
+        paths, overrides, multirun = rewrite(arguments)
+        if not 1 <= len(paths) <= 2 or multirun:
+            raise ConfigError(f"Usage: hybridsde {command} RUN [FILE] [key=value ...]. See --help.")
+        require_known("option", {override.partition("=")[0] for override in overrides} & set(GROUPS), known)
+        (self.keys,) = configs("saved_run", overrides)
+        require_known("option", self.keys, [*known, "data", "out", "overwrite"])
+        self.folder = Path(paths[0]).expanduser()
+        self.fit = load(self.folder)
+        out, overwrite, data = (self.keys.pop(key, None) for key in ("out", "overwrite", "data"))
+        self.out = Path(out).expanduser() if out else self.folder / default_out
+        if out and self.out.exists() and overwrite is not True:
+            raise ConfigError(f"{self.out} exists. Change out, or set overwrite=true.")
+        if data and len(paths) == 1:
+            raise ConfigError("The data.* keys say how to read a FILE, but none was given.")
+        self.series = self._read(paths[1], data or {}) if len(paths) == 2 else None
+
+    def _read(self, path: str, given: dict[str, Any]) -> Series:
+        """Read as the run's own data was."""
+        config = self.folder / CONFIG
+        earlier = read_yaml(config).get("data", {}) if config.exists() else {}
+        if "path" not in earlier:
+            earlier = {"inputs": self.fit._variables.inputs}
+        if "time" in given:
+            earlier.pop("dt", None)
+        return load_source(earlier | given | {"path": path}).series
+
+    def write(self, table: pd.DataFrame, what: str) -> None:
+        write_together({self.out: as_csv(table)})
+        print(f"Wrote {what} to {self.out}")

@@ -1,0 +1,54 @@
+"""`hybridsde simulate`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.analysis.paths import require_room
+from hybridsde.cli.saved_run import SavedRun
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, DataError, is_number, listing, require_integer, require_positive
+
+_KEYS = ["x0", "horizon", "dt", "t0", "inputs", "paths", "seed", "substeps"]
+_HORIZON = 1000
+
+
+def main(arguments: list[str]) -> None:
+    run = SavedRun("simulate", arguments, _KEYS, "simulation.csv")
+    states = run.fit._variables.states
+    defaults = _from_file(run, run.series) if run.series else _from_record(run)
+    keys = defaults | {key: value for key, value in run.keys.items() if key not in ("horizon", "dt", "t0")}
+    paths = run.fit.simulate(**keys)
+    table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
+    table.insert(0, "t", np.tile(keys["t"], len(paths)))
+    table.insert(0, "path", np.repeat(range(len(paths)), len(keys["t"])), allow_duplicates=True)
+    run.write(table, f"{len(paths)} path(s) of {len(keys['t'])} samples")
+
+
+def _from_record(run: SavedRun) -> dict[str, Any]:
+    record = run.fit._record
+    horizon = require_integer("horizon", run.keys.get("horizon", _HORIZON), 1)
+    require_room(1, horizon, len(record.start))
+    step = require_positive("dt", run.keys.get("dt", record.sampling_step))
+    if not is_number(first := run.keys.get("t0", record.start_time)):
+        raise ConfigError(f"t0 must be a number, not {first!r}.")
+    return {"x0": record.start, "t": first + step * np.arange(horizon + 1)}
+
+
+def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
+    if {"dt", "t0"} & run.keys.keys():
+        raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
+    if len(series.t) > 1:
+        raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
+    if set(series.names) != set(run.fit._variables.states):
+        raise DataError(
+            f"The file's states are {listing(series.names)}, the model's {listing(run.fit._variables.states)}. "
+            "Choose the columns with data.states, or rename them with data.names."
+        )
+    rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
+    return {
+        "x0": pd.DataFrame(series.values[0][:1], columns=series.names),
+        "t": series.t[0][rows],
+        "inputs": {name: signal[0][rows] for name, signal in series.inputs.items()},
+    }

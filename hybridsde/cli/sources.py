@@ -1,0 +1,45 @@
+"""Make a `Series` from the `data.*` keys."""
+
+import inspect
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hybridsde.api.options import require_known
+from hybridsde.data.reader import read
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError
+
+if TYPE_CHECKING:
+    from hybridsde.model.equations import Equations
+
+
+class Source(NamedTuple):
+    """A series, a name for it, the keys that make it again, and its true equations if it is simulated."""
+
+    series: Series
+    name: str
+    keys: dict[str, Any]
+    truth: "Equations | None" = None
+
+
+def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
+    if "system" in keys and "path" in keys:
+        raise ConfigError("Give a file or data=SYSTEM, not both.")
+    if "system" in keys:
+        return _simulated({"seed": seed} | keys)
+    if "path" not in keys:
+        raise ConfigError(
+            "Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz."
+        )
+    require_known("key of data", keys, list(inspect.signature(read).parameters))
+    return Source(read(**keys), Path(keys["path"]).stem, keys)
+
+
+def _simulated(keys: dict[str, Any]) -> Source:
+    from hybridsde.systems.system import System  # Numba is slow to import
+
+    require_known("key of data", keys, [key.name for key in fields(System)])
+    system = System(**keys)
+    name = system.system if isinstance(system.system, str) else "simulated"
+    return Source(system.sample(), name, keys, system.equations)

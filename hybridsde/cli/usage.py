@@ -1,0 +1,87 @@
+"""The text of `--help`."""
+
+from dataclasses import fields
+
+from hybridsde.api.options import Options
+
+COMMANDS = {
+    "demo": "fit a simulated Lorenz system, and compare the result with the truth",
+    "fit": "learn an equation from a file or from a simulated system",
+    "simulate": "draw sample paths from a fitted model into a CSV file",
+}
+
+_OVERVIEW = """\
+Learn stochastic differential equations from measured time series.
+
+Usage: hybridsde COMMAND [ARGUMENTS] [key=value ...]
+
+{commands}
+
+Examples:
+  hybridsde demo
+  hybridsde fit run.csv data.time=t out=runs/a
+  hybridsde simulate runs/a horizon=1000 paths=10
+
+`hybridsde COMMAND --help` lists a command's keys."""
+
+_DETAILS = {
+    "demo": """\
+Usage: hybridsde demo [key=value ...]
+
+Fits a simulated stochastic Lorenz system, prints the true and the found equations, and writes a run
+folder. It takes the keys of `hybridsde fit`, such as data.noise=5 or data=van_der_pol.""",
+    "fit": """\
+Usage: hybridsde fit FILE [key=value ...] [--multirun]
+       hybridsde fit data=SYSTEM [key=value ...] [--multirun]
+
+Learns an equation, prints it, and writes a run folder.
+
+Reading FILE (delimited text; columns by name, or by index from 0, with -1 the last):
+  data.time          the time column; found by itself where that is evident
+  data.dt            the step between rows, in place of a time column
+  data.states        the state columns, such as [x,y]; by default all the others
+  data.inputs        the columns of control inputs
+  data.group         the column that says which run a row belongs to
+  data.layout        table (a column is a state), columns or rows (each is a run of one state)
+  data.names         new names for the states
+
+Simulating SYSTEM (lorenz, van_der_pol, ornstein_uhlenbeck, double_well, lorenz96):
+  data.n, data.dt, data.runs, data.noise, data.start, data.parameters.NAME, data.seed
+
+Options, with their defaults:
+{options}
+
+With --multirun, a value such as seed=0,1,2 runs once for each, in numbered subfolders of out.
+experiment=FILE.yaml takes keys from a file, such as a run's config.yaml.
+
+Examples:
+  hybridsde fit run.csv data.dt=0.01 degree=2
+  hybridsde fit ring.txt data.time=-1 data.layout=columns degree=0 'terms=[sin(x),cos(x)]'
+  hybridsde fit run.csv model=physics physics=my_physics.yaml
+  hybridsde fit data=lorenz physics=lorenz 'physics.gamma=[0,1,0]' seed=0,1,2 --multirun""",
+    "simulate": """\
+Usage: hybridsde simulate RUN [FILE] [key=value ...]
+
+Draws paths from the model in the folder RUN, and writes the columns path, t and the states.
+FILE, read like the run's data unless data.* says otherwise, supplies the start, times and inputs.
+
+  x0                 the first state, such as [1,1,28]; by default that of the data
+  horizon            samples after the first: 1000, or those of FILE
+  dt, t0             their spacing and the first time; by default those of the data
+  inputs.NAME        a constant for a control input, or a list with one value a sample
+  paths=1, seed=0
+  substeps           solver steps a sample; by default as many as the model needs
+  out                the CSV file; RUN/simulation.csv
+  overwrite=false    replace the file named by out""",
+}
+
+
+def usage(command: str | None) -> str:
+    if command is None:
+        return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
+    options = [f"  {_with_default(o.name, o.default):<18} {o.metadata['meaning']}" for o in fields(Options)]
+    return _DETAILS[command].format(options="\n".join(options))
+
+
+def _with_default(name: str, default: object) -> str:
+    return name if default in (None, ()) else f"{name}={str(default).lower()}"

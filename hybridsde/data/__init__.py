@@ -1,0 +1,1 @@
+"""Measured series, and the readers that make them from files."""

@@ -1,0 +1,64 @@
+"""What a `Series` needs before a model can be learned from it."""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.series import Series
+from hybridsde.errors import DataError, doubt, listing
+
+_FEWEST_STEPS = 8
+_SAMPLE_ROWS = 5000
+
+
+def require_learnable(series: Series) -> None:
+    rows, width = sum(map(len, series.values)), len(series.names)
+    if rows - len(series.values) < _FEWEST_STEPS:
+        hint = " If time runs along the columns, transpose the array or use layout='rows'." * (width > rows)
+        raise DataError(
+            f"Too few rows: {rows} rows in {len(series.values)} run(s) make {rows - len(series.values)} "
+            f"steps, and a fit needs at least {_FEWEST_STEPS}. Record more.{hint}"
+        )
+    for column, name in enumerate(series.names):
+        if not any(_varies(run[:, column]) for run in series.values):
+            empty = all(np.isnan(run[:, column]).all() for run in series.values)
+            raise DataError(
+                f"State {name!r} {'has no values' if empty else 'is constant'}, so it has no dynamics to "
+                "learn. Leave it out of the states; if it is a setting of each run, make it an input."
+            )
+    for name, signal in series.inputs.items():
+        if all(np.isnan(run).all() for run in signal):
+            raise DataError(f"Input {name!r} has no values. Leave it out.")
+        if not _varies(np.concatenate(signal)):
+            doubt(f"Input {name!r} is constant, so its effect cannot be told from a constant term.")
+    _check_independent(series)
+
+
+def _varies(column: Array) -> bool:
+    low, high = np.fmin.reduce(column), np.fmax.reduce(column)
+    return bool(high - low > 1e-14 * max(abs(low), abs(high)))
+
+
+def _check_independent(series: Series) -> None:
+    """Refuse a column that copies another in any units; doubt one that several others determine."""
+    stride = sum(map(len, series.values)) // _SAMPLE_ROWS + 1
+    runs = zip(series.values, *series.inputs.values(), strict=True)
+    sample = np.concatenate([np.column_stack([part[::stride] for part in run]) for run in runs])
+    sample = sample[~np.isnan(sample).any(axis=1)]
+    if len(sample) <= sample.shape[1] + 2:
+        return
+    varying = np.ptp(sample, axis=0) > 0
+    names = np.array([*series.names, *series.inputs])[varying]
+    centred = sample[:, varying] - sample[:, varying].mean(axis=0)
+    centred /= np.abs(centred).max(axis=0)
+    unit = centred / np.linalg.norm(centred, axis=0)
+    for first, second in np.argwhere(np.triu(np.abs(unit.T @ unit), 1) > 1 - 1e-12):
+        raise DataError(
+            f"Columns {listing(names[[first, second]].tolist())} are duplicates, up to scale and offset, "
+            "so no fit can tell them apart. Leave one of them out."
+        )
+    _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
+    if len(sizes) and sizes[-1] < 1e-6:
+        doubt(
+            f"Columns {listing(names[np.abs(directions[-1]) > 1e-3].tolist())} are linearly dependent, so "
+            "the equations are not unique. Leave one of them out."
+        )

@@ -1,0 +1,53 @@
+"""Recognise time stamps that are a regular grid, rounded when they were written."""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+
+_ROUNDING = 0.65  # half of the last digit, and some room for the error of the fitted line
+_FEWEST_SLIPS = 5
+
+
+def restore_grid(t: Array) -> Array:
+    """The grid that `t` is a rounding of, or else `t` itself. The grid may have holes."""
+    steps = np.diff(t)
+    if len(t) < 4 or steps.min() < 0 or t[-1] == t[0] or np.ptp(steps) <= 1e-9 * steps.mean():
+        return t
+    resolution = _resolution(t)
+    for index in _candidate_indices(steps, resolution):
+        step, origin = np.polyfit(index, t - t[0], 1, w=1 / np.maximum(resolution, 1e-3 * steps.mean()))
+        allowed = _ROUNDING * resolution + min(0.01 * step, _ROUNDING * resolution.max())
+        if np.all(np.abs(t - t[0] - origin - step * index) <= allowed):
+            return t[0] + step * index
+    return t
+
+
+def _candidate_indices(steps: Array, resolution: Array) -> list[Array]:
+    """The places that the stamps may have on a grid."""
+    consecutive = np.arange(len(steps) + 1.0)
+    typical = np.median(steps)
+    if resolution.max() < typical / 4:
+        places = np.cumsum(np.maximum(np.round(steps / typical), 1))
+        return [consecutive, np.append(0, places)]
+    # With digits this coarse, one dropped or doubled row also looks like rounding. Rounding recurs.
+    slips = np.count_nonzero(np.abs(steps - typical) > resolution[1:] / 4)
+    return [consecutive] if slips >= _FEWEST_SLIPS else []
+
+
+def _resolution(t: Array) -> Array:
+    """The value of each stamp's last digit, whether it has fixed decimals or significant digits."""
+    magnitude = 10 ** np.floor(np.log10(np.abs(t), where=t != 0, out=np.full_like(t, -30)))
+    single_precision = np.abs(t).max() < 1e38 and np.array_equal(t, t.astype(np.float32))
+    binary = np.spacing(np.abs(t).astype(np.float32 if single_precision else float)).astype(float)
+    largest = np.full_like(t, magnitude.max())
+    return np.maximum.reduce([2 * binary, _last_digit(t, magnitude), _last_digit(t, largest)])
+
+
+def _last_digit(t: Array, leading: Array) -> Array:
+    """The coarsest `leading / 10**k` of which every stamp is a multiple."""
+    sample = slice(None, None, len(t) // 2000 + 1)
+    for digits in range(14):
+        counts = t[sample] / leading[sample] * 10**digits
+        if np.all(np.abs(counts - np.round(counts)) <= 1e-15 * np.abs(counts) + 1e-9):
+            return leading / 10**digits
+    return np.zeros_like(t)

@@ -1,0 +1,187 @@
+"""`Series`: one or more runs of measured states, with their times and control inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybridsde.arrays import Array, as_floats
+from hybridsde.data.grid import restore_grid
+from hybridsde.errors import ConfigError, DataError, listing, require_positive
+
+
+class Series:
+    """Measured states over time.
+
+    Args:
+        values: an (n, d) array, tensor or DataFrame, or a list of them, one a run. NaN is a missing value.
+        dt: the step between rows. Give this or `t`.
+        t: the time of each row; for several runs, a list, or one array that they share.
+        names: the states' names. By default a DataFrame's columns, or `x, y, z`, or `x1 … xd` past three.
+        inputs: control inputs by name, each shaped like `t`.
+
+    Attributes:
+        values, t: lists of arrays, one a run.
+        names: the states' names.
+        inputs: for each input's name, a list of arrays, one a run.
+    """
+
+    def __init__(
+        self,
+        values: Any,
+        dt: float | None = None,
+        t: Any = None,
+        names: Sequence[str] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if inputs is not None and not hasattr(inputs, "items"):
+            raise ConfigError("inputs must map each name to its values, as in inputs={'u': array}.")
+        runs = _split_runs(values)
+        labels = _column_labels(runs[0])
+        self.values = [_as_table(run, labels) for run in runs]
+        self.names = _state_names(labels if names is None else names, self.values)
+        self.inputs = {
+            str(name): self._per_row(signal, f"input {name!r}")
+            for name, signal in ({} if inputs is None else inputs).items()
+        }
+        self.t = self._times(dt, t)
+        _check_names([*self.names, *self.inputs])
+        self._check_finite()
+
+    def __repr__(self) -> str:
+        steps = np.concatenate([np.diff(t) for t in self.t])
+        missing = sum(int(np.isnan(run).sum()) for run in self.values)
+        facts = [
+            f"{len(self.values)} run{'s' * (len(self.values) > 1)}",
+            f"{sum(map(len, self.values)):,} rows",
+            f"states {listing(self.names, 8)}",
+            f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
+            _describe_steps(steps) if len(steps) else "",
+            f"{missing:,} missing values" if missing else "",
+        ]
+        return f"Series({'; '.join(filter(None, facts))})"
+
+    def _per_row(self, signal: Any, what: str) -> list[Array]:
+        """`signal` as one vector a run, each as long as its run."""
+        several = isinstance(signal, list | tuple) and len(signal) > 0 and np.ndim(signal[0]) > 0
+        if several or (len(self.values) > 1 and np.ndim(signal) == 2 and np.shape(signal)[1] > 1):
+            vectors = [as_floats(part, what) for part in signal]
+        else:
+            vectors = [as_floats(signal, what)] * len(self.values)
+        if len(vectors) != len(self.values):
+            raise DataError(f"{what} has {len(vectors)} runs, values has {len(self.values)}. Give one each.")
+        for run, (vector, table) in enumerate(zip(vectors, self.values, strict=True)):
+            if vector.shape not in [(len(table),), (len(table), 1)]:
+                raise DataError(
+                    f"{what} has shape {vector.shape}, but there are {len(table)} rows{self._of(run)}. "
+                    "Give one number a row."
+                )
+        return [vector.reshape(-1) for vector in vectors]
+
+    def _times(self, dt: float | None, t: Any) -> list[Array]:
+        if (dt is None) == (t is None):
+            raise ConfigError("Give exactly one of dt= (the step between rows) and t= (each row's time).")
+        if dt is not None:
+            return [np.arange(len(run)) * require_positive("dt", dt) for run in self.values]
+        return [self._rising(stamps, run) for run, stamps in enumerate(self._per_row(t, "t"))]
+
+    def _rising(self, stamps: Array, run: int) -> Array:
+        if not np.isfinite(stamps).all():
+            row = np.argmin(np.isfinite(stamps))
+            raise DataError(
+                f"Time is missing or infinite at row {row + 1}{self._of(run)}. Remove that row, or give dt=."
+            )
+        t = restore_grid(stamps)
+        steps = np.diff(t)
+        if np.any(steps < 0):
+            row = np.argmax(steps < 0)
+            raise DataError(
+                f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._of(run)}. "
+                "If several runs are stacked, name the column that tells them apart with group=, or pass a "
+                "list of runs. Otherwise sort the rows by time."
+            )
+        if np.any(steps == 0):
+            row = np.argmax(steps == 0)
+            raise DataError(
+                f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._of(run)}. Remove "
+                "the repeated rows, separate the runs with group=, or give dt= if the step is regular."
+            )
+        return t
+
+    def _check_finite(self) -> None:
+        for run, table in enumerate(self.values):
+            columns = dict(zip(self.names, table.T, strict=True))
+            columns |= {name: signal[run] for name, signal in self.inputs.items()}
+            for name, column in columns.items():
+                if np.isinf(column).any():
+                    raise DataError(
+                        f"{name!r} is infinite at row {np.argmax(np.isinf(column)) + 1}{self._of(run)}. "
+                        "Replace infinities by NaN to treat them as missing."
+                    )
+
+    def _of(self, run: int) -> str:
+        return f" of run {run + 1}" if len(self.values) > 1 else ""
+
+
+def default_names(count: int) -> list[str]:
+    return ["x", "y", "z"][:count] if count <= 3 else [f"x{i + 1}" for i in range(count)]
+
+
+def _split_runs(values: Any) -> list[Any]:
+    if isinstance(values, list | tuple):
+        if not values:
+            raise DataError("values is empty. Give an (n, d) array, or a list of them.")
+        first = values[0]
+        is_row = not hasattr(first, "shape") and as_floats(first, "values").ndim == 1
+        return [values] if is_row or np.ndim(first) == 0 else list(values)
+    return list(values) if getattr(values, "ndim", 0) == 3 and len(values) else [values]
+
+
+def _column_labels(run: Any) -> list[str] | None:
+    labels = list(getattr(run, "columns", [getattr(run, "name", None)]))
+    return labels if all(isinstance(label, str) for label in labels) else None
+
+
+def _as_table(run: Any, labels: list[str] | None) -> Array:
+    own = _column_labels(run)
+    if labels and own and own != labels:
+        if sorted(own) != sorted(labels):
+            raise DataError(f"The runs' columns differ: {listing(labels)} and {listing(own)}. Rename them.")
+        run = run[labels]
+    table = as_floats(run, "values")
+    if table.ndim not in (1, 2) or table.size == 0:
+        raise DataError(f"A run must have shape (rows, states) and not be empty; got shape {table.shape}.")
+    return table.reshape(len(table), -1)
+
+
+def _state_names(names: Sequence[str] | None, runs: list[Array]) -> list[str]:
+    widths = sorted({run.shape[1] for run in runs})
+    if len(widths) > 1:
+        raise DataError(f"The runs have {listing(widths)} columns. Every run needs the same states.")
+    if names is None:
+        return default_names(widths[0])
+    names = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(names) != widths[0]:
+        raise DataError(
+            f"There are {len(names)} names for {widths[0]} columns. Give one name a column, "
+            "and transpose the array if time runs along its second axis."
+        )
+    return names
+
+
+def _check_names(names: list[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise DataError(f"The name {name!r} is used twice. Give each state and input its own name.")
+        if name == "t":
+            raise DataError("The name 't' means time. Pass that column as the time, or rename it.")
+        if not name.strip() or "`" in name or not name.isprintable():
+            raise DataError(f"The name {name!r} is empty, or has a backtick or a line break. Rename it.")
+        seen.add(name)
+
+
+def _describe_steps(steps: Array) -> str:
+    if np.ptp(steps) <= 1e-3 * steps.max():
+        return f"step {steps.mean():.6g}"
+    return f"uneven steps from {steps.min():.4g} to {steps.max():.4g}"

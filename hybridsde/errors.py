@@ -1,0 +1,67 @@
+"""What can go wrong, and how it is worded."""
+
+import difflib
+import math
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class DataError(ValueError):
+    """The data or a file cannot be used as it is."""
+
+
+class ConfigError(ValueError):
+    """An option, a term or the physics is wrong."""
+
+
+class FitError(RuntimeError):
+    """Data and options were valid, but no model could be fitted."""
+
+
+class FitWarning(UserWarning):
+    """There is a result, and a reason to doubt it."""
+
+
+def doubt(message: str) -> None:
+    warnings.warn(message, FitWarning, stacklevel=2)
+
+
+def listing(names: Iterable[object], most: int = 30) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more if quoted else "none"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones, with the nearest match."""
+    known = list(known)
+    by_lower_case = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    return f"Unknown {kind} {name!r}.{guess} Choose from: {listing(known)}."
+
+
+def require_choice(option: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ConfigError(unknown(option, value, choices))
+    return value
+
+
+def require_integer(option: str, value: Any, least: int) -> int:
+    if not is_number(value) or value != int(value) or value < least:
+        raise ConfigError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def require_positive(option: str, value: Any, *, or_zero: bool = False) -> float:
+    if not is_number(value) or value < 0 or (value == 0 and not or_zero):
+        kind = "zero or a positive number" if or_zero else "a positive number"
+        raise ConfigError(f"{option} must be {kind}, not {value!r}.")
+    return float(value)
+
+
+def is_number(value: Any) -> bool:
+    """Finite, real and not a bool."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)

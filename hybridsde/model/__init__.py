@@ -1,0 +1,1 @@
+"""The model: its equations, and the torch module built from them."""

@@ -1,0 +1,69 @@
+"""The functions that equations may use.
+
+In an expression they are opaque to SymPy, which would otherwise rewrite them as functions of a
+complex variable. They become SymPy's own only on export.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import sympy
+from sympy import Expr
+
+TINY = sympy.Float(1e-300)  # keeps slopes finite where a root or a power meets zero
+
+
+class Function(NamedTuple):
+    array_name: str  # in both NumPy and torch
+    exported: Callable[..., Expr]
+    slopes: Callable[..., list[Expr]]  # the derivative by each argument
+    arity: int = 1
+
+
+def call(name: str, *arguments: Expr) -> Expr:
+    return sympy.Function(name)(*arguments)
+
+
+def _exceeds(a: Expr, b: Expr) -> Expr:
+    return (1 + call("sign", a - b)) / 2
+
+
+FUNCTIONS = {
+    "sin": Function("sin", sympy.sin, lambda a: [call("cos", a)]),
+    "cos": Function("cos", sympy.cos, lambda a: [-call("sin", a)]),
+    "tan": Function("tan", sympy.tan, lambda a: [1 + call("tan", a) ** 2]),
+    "asin": Function("asin", sympy.asin, lambda a: [1 / call("sqrt", 1 - a**2)]),
+    "acos": Function("acos", sympy.acos, lambda a: [-1 / call("sqrt", 1 - a**2)]),
+    "atan": Function("atan", sympy.atan, lambda a: [1 / (1 + a**2)]),
+    "sinh": Function("sinh", sympy.sinh, lambda a: [call("cosh", a)]),
+    "cosh": Function("cosh", sympy.cosh, lambda a: [call("sinh", a)]),
+    "tanh": Function("tanh", sympy.tanh, lambda a: [1 - call("tanh", a) ** 2]),
+    "exp": Function("exp", sympy.exp, lambda a: [call("exp", a)]),
+    "log": Function("log", sympy.log, lambda a: [1 / a]),
+    "sqrt": Function(
+        "sqrt", sympy.sqrt, lambda a: [call("sign", a) / call("max", call("sqrt", a), TINY) / 2]
+    ),
+    "abs": Function("abs", sympy.Abs, lambda a: [call("sign", a)]),
+    "sign": Function("sign", sympy.sign, lambda a: [sympy.S.Zero]),
+    "min": Function("minimum", sympy.Min, lambda a, b: [_exceeds(b, a), _exceeds(a, b)], 2),
+    "max": Function("maximum", sympy.Max, lambda a, b: [_exceeds(a, b), _exceeds(b, a)], 2),
+}
+
+
+def derivative(expression: Expr, by: sympy.Symbol) -> Expr:
+    if not expression.has_free(by):
+        return sympy.S.Zero
+    if expression.is_Symbol:
+        return sympy.S.One
+    parts = expression.args
+    inner = [derivative(part, by) for part in parts]
+    if expression.is_Add:
+        return sympy.Add(*inner)
+    if expression.is_Mul:
+        slopes = [sympy.Mul(*parts[:i], *parts[i + 1 :]) if inner[i] != 0 else 0 for i in range(len(parts))]
+    elif expression.is_Pow:
+        base, power = parts
+        slopes = [power * base ** (power - 1), expression * call("log", call("max", base, TINY))]
+    else:
+        slopes = FUNCTIONS[expression.func.__name__].slopes(*parts)
+    return sympy.Add(*[slope * change for slope, change in zip(slopes, inner, strict=True)])

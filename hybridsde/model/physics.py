@@ -1,0 +1,220 @@
+"""Known physics: as the user writes it, and as expressions in a model's variables."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError, is_number, listing, unknown
+from hybridsde.model.functions import derivative
+from hybridsde.model.parser import parse
+from hybridsde.model.tape import Tape
+from hybridsde.model.variables import Variables
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A normal prior within bounds. An sd of zero fixes the value; an infinite one leaves it free."""
+
+    name: str
+    mean: float = 0.0
+    sd: float = math.inf
+    low: float = -math.inf
+    high: float = math.inf
+
+
+class Physics:
+    """The part of the drift that is known.
+
+    Args:
+        equations: the drift of some or all states, as in `{"y": "x*(kappa - z) - y"}`.
+        parameters: for each parameter a number (fixed), `(mean, sd)` (a normal prior) or `None` (free).
+        gamma: a weight in [0, 1] for each state's equation, as a list in the order of the states or by
+            name. It defaults to 1 for the states that have an equation.
+        bounds: `{name: (low, high)}` limits a parameter; either end may be `None`.
+    """
+
+    def __init__(
+        self,
+        equations: Mapping[str, str],
+        parameters: Mapping[str, Any] | None = None,
+        gamma: Sequence[float] | Mapping[str, float] | None = None,
+        bounds: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.equations = _mapping(equations, "equations", "{'x': '-k*x'}")
+        self.parameters = _mapping(parameters, "parameters", "{'k': None}")
+        self.bounds = _mapping(bounds, "bounds", "{'k': (0, None)}")
+        self.gamma = _checked_gamma(gamma)
+        for name in self.bounds.keys() - self.parameters.keys():
+            raise ConfigError(f"In bounds: {unknown('parameter', name, self.parameters)}")
+        self._priors = [
+            _parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters
+        ]
+
+    def __repr__(self) -> str:
+        return (
+            f"Physics({', '.join(f'{key}={value!r}' for key, value in self._arguments().items() if value)})"
+        )
+
+    def _arguments(self) -> dict[str, Any]:
+        """Plain data from which `Physics(**arguments)` makes an equal object."""
+        return {
+            "equations": {state: str(text) for state, text in self.equations.items()},
+            "parameters": {p.name: _written_prior(p) for p in self._priors},
+            "gamma": self.gamma,
+            "bounds": {
+                p.name: [end if math.isfinite(end) else None for end in (p.low, p.high)]
+                for p in self._priors
+                if p.name in self.bounds
+            },
+        }
+
+
+class KnownDrift:
+    """γ ∘ r(h, u, t; ξ), one expression a state, with the fixed parameters written in.
+
+    Attributes:
+        free: the parameters left to estimate. Those that γ masks out are neither free nor fixed.
+    """
+
+    def __init__(self, physics: Physics | None, variables: Variables) -> None:
+        self.physics = physics
+        self.variables = variables
+        priors = physics._priors if physics else []
+        masked = _masked_equations(physics, variables) if physics else [sympy.S.Zero] * len(variables.states)
+        used = [p for p in priors if any(row.has_free(sympy.Symbol(p.name)) for row in masked)]
+        self.free = [p for p in used if p.sd > 0]
+        self.fixed = [p for p in used if p.sd == 0]
+        self.symbols = [sympy.Symbol(p.name) for p in self.free]
+        self.expressions = [_with_fixed(row, self.fixed) for row in masked]
+        self.slopes = [[derivative(row, symbol) for symbol in self.symbols] for row in self.expressions]
+
+    @cached_property
+    def tape(self) -> Tape:
+        return Tape(self.expressions, self.variables.symbols + self.symbols)
+
+    @cached_property
+    def slope_tape(self) -> Tape:
+        """The derivatives by the free parameters, state by state."""
+        return Tape([slope for row in self.slopes for slope in row], self.variables.symbols + self.symbols)
+
+    @cached_property
+    def linear(self) -> Array:
+        """Marks a largest set of free parameters in which the drift is jointly linear."""
+        chosen: list[sympy.Symbol] = []
+        for j, symbol in enumerate(self.symbols):
+            if not any(row[j].has_free(symbol, *chosen) for row in self.slopes):
+                chosen.append(symbol)
+        return np.array([symbol in chosen for symbol in self.symbols], dtype=bool)
+
+    def field(self, name: str) -> Array:
+        """One of `mean`, `sd`, `low` and `high`, over the free parameters."""
+        return np.array([getattr(parameter, name) for parameter in self.free], dtype=float)
+
+
+def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
+    for name in physics.parameters.keys() & set(variables.names):
+        raise ConfigError(f"The parameter {name!r} has the name of a state, an input or time. Rename it.")
+    rows = [sympy.S.Zero] * len(variables.states)
+    for state, text in physics.equations.items():
+        row = variables.state_index(state, "the physics")
+        try:
+            rows[row] = parse(text, [*variables.names, *physics.parameters])
+        except ConfigError as error:
+            hint = " Declare each parameter under parameters." * ("Unknown name" in str(error))
+            raise ConfigError(f"In the physics of {state!r}: {error}{hint}") from None
+    unused = [
+        name for name in physics.parameters if not any(row.has_free(sympy.Symbol(name)) for row in rows)
+    ]
+    if unused:
+        raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
+    return [
+        row if weight == 1 else weight * row
+        for weight, row in zip(mask(physics, variables), rows, strict=True)
+    ]
+
+
+def mask(physics: Physics, variables: Variables) -> list[float]:
+    """γ in the order of the states."""
+    gamma = physics.gamma
+    if isinstance(gamma, list):
+        if len(gamma) != len(variables.states):
+            raise ConfigError(
+                f"gamma has {len(gamma)} entries, but the states are {listing(variables.states)}. Give one each."
+            )
+        return gamma
+    for name in gamma or {}:
+        variables.state_index(name, "gamma")
+    return [(gamma or {}).get(state, 1.0) for state in variables.states]
+
+
+def _with_fixed(expression: Expr, fixed: list[Parameter]) -> Expr:
+    written = expression.xreplace({sympy.Symbol(p.name): _exact(p.mean) for p in fixed})
+    if written.has(sympy.zoo, sympy.nan, sympy.I):
+        raise ConfigError(
+            f"The physics is undefined at the values of {listing(p.name for p in fixed)}. Change them."
+        )
+    return written
+
+
+def _exact(value: float) -> Expr:
+    """Small whole numbers stay whole, so that `x**n` is defined for negative x."""
+    return sympy.Integer(int(value)) if value in range(-8, 9) else sympy.Float(value)
+
+
+def _mapping(given: Any, option: str, example: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f"The physics' {option} must be a mapping such as {example}, not {given!r}.")
+    return {str(name): value for name, value in (given or {}).items()}
+
+
+def _checked_gamma(gamma: Any) -> list[float] | dict[str, float] | None:
+    if gamma is None:
+        return None
+    named = isinstance(gamma, Mapping)
+    weights = list(gamma.values()) if named else np.atleast_1d(np.asarray(gamma, dtype=object)).tolist()
+    if not all((is_number(weight) or isinstance(weight, bool)) and 0 <= weight <= 1 for weight in weights):
+        raise ConfigError(f"gamma must hold one number between 0 and 1 for each state, not {gamma!r}.")
+    weights = [float(weight) for weight in weights]
+    return dict(zip(gamma, weights, strict=True)) if named else weights
+
+
+def _parameter(name: str, prior: Any, bounds: Any) -> Parameter:
+    low, high = _limits(name, bounds)
+    if prior is None:
+        return Parameter(name, low=low, high=high)
+    pair = (prior, 0) if is_number(prior) else prior
+    if not _is_pair(pair) or not all(map(is_number, pair)) or pair[1] < 0:
+        raise ConfigError(
+            f"The parameter {name!r} is {prior!r}. Give a number (fixed), (mean, sd) with a positive sd "
+            "(a prior), or None (free)."
+        )
+    if pair[1] == 0 and not low <= pair[0] <= high:
+        raise ConfigError(f"The parameter {name!r} is fixed at {pair[0]}, outside its bounds. Change either.")
+    return Parameter(name, float(pair[0]), float(pair[1]), low, high)
+
+
+def _limits(name: str, bounds: Any) -> tuple[float, float]:
+    bounds = (None, None) if bounds is None else bounds
+    if _is_pair(bounds) and all(end in (None, -math.inf, math.inf) or is_number(end) for end in bounds):
+        low = -math.inf if bounds[0] is None else float(bounds[0])
+        high = math.inf if bounds[1] is None else float(bounds[1])
+        if low < high:
+            return low, high
+    raise ConfigError(f"The bounds of {name!r} are {bounds!r}. Give (low, high) with low below high.")
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray) and len(value) == 2
+
+
+def _written_prior(parameter: Parameter) -> float | list[float] | None:
+    if parameter.sd == 0:
+        return parameter.mean
+    return [parameter.mean, parameter.sd] if math.isfinite(parameter.sd) else None

@@ -1,0 +1,74 @@
+"""The named quantities that a drift depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+
+from hybridsde.arrays import Array, as_floats
+from hybridsde.errors import ConfigError, DataError, listing, unknown
+
+
+@dataclass(frozen=True)
+class Variables:
+    """A *point* lists the states, then the inputs, then time. Arrays of points are (variables, n)."""
+
+    states: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.states, *self.inputs, "t")
+
+    @property
+    def symbols(self) -> list[sympy.Symbol]:
+        return [sympy.Symbol(name) for name in self.names]
+
+    def state_index(self, name: str, option: str) -> int:
+        if name not in self.states:
+            raise ConfigError(f"In {option}: {unknown('state', name, self.states)}")
+        return self.states.index(name)
+
+    def state_rows(self, x: Any, what: str) -> Array:
+        """A user's states as an (n, d) array."""
+        if set(self.states) <= set(getattr(x, "columns", ())):
+            x = x[list(self.states)]
+        rows, d = as_floats(x, what), len(self.states)
+        if rows.ndim < 2 and (d == 1 or rows.size == d):
+            rows = rows.reshape(-1, d)
+        if rows.ndim != 2 or rows.shape[1] != d:
+            raise DataError(
+                f"{what} has shape {rows.shape}, but the states are {listing(self.states)}. "
+                f"Give shape ({d},) or (n, {d})."
+            )
+        if not np.isfinite(rows).all():
+            raise DataError(f"{what} holds NaN or infinity. Give a finite value for every state.")
+        return rows
+
+    def input_rows(self, inputs: Mapping[str, Any] | None, count: int) -> Array:
+        """A user's inputs, each a constant or one value a row, as a (count, inputs) array."""
+        inputs = {} if inputs is None else inputs
+        if not hasattr(inputs, "items") or set(inputs) != set(self.inputs):
+            given = listing(inputs) if hasattr(inputs, "items") else type(inputs).__name__
+            raise ConfigError(
+                f"The model's inputs are {listing(self.inputs)}, but got {given}. "
+                "Pass exactly these, as in inputs={name: values}."
+            )
+        columns = [per_row(inputs[name], count, f"input {name!r}") for name in self.inputs]
+        return np.column_stack(columns) if columns else np.empty((count, 0))
+
+
+def per_row(values: Any, count: int, what: str) -> Array:
+    vector = as_floats(values, what).reshape(-1)
+    if len(vector) not in (1, count) or not np.isfinite(vector).all():
+        raise DataError(f"{what} must be one finite number or {count} of them; got {len(vector)} values.")
+    return np.broadcast_to(vector, count)
+
+
+def time_grid(t: Any) -> Array:
+    times = as_floats(t, "t")
+    if times.ndim != 1 or len(times) == 0 or not np.isfinite(times).all() or np.any(np.diff(times) <= 0):
+        raise DataError("t must be a list of finite times that rise, such as numpy.linspace(0, 10, 1001).")
+    return np.ascontiguousarray(times)

@@ -1,0 +1,1 @@
+"""The sequential loops that step a model through time."""

@@ -1,0 +1,1 @@
+"""Likelihood fits of the sparse terms, the physics and the noise."""

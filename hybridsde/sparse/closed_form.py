@@ -1,0 +1,179 @@
+"""Fits by the `euler` and `trapezoid` likelihoods, and the choice between them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.errors import DataError, FitError, listing
+from hybridsde.model.equations import Drift, Equations, integration_step
+from hybridsde.model.physics import KnownDrift
+from hybridsde.sparse.increments import Chunk, Increments
+from hybridsde.sparse.noise import amplitude, gaussian_deviance
+from hybridsde.sparse.physics_start import starting_values
+from hybridsde.sparse.problem import Estimate, Problem, Selection
+from hybridsde.sparse.quadrature import EndCorrection, log_volume, residuals
+from hybridsde.sparse.regression import Compressor
+from hybridsde.sparse.selection import select
+from hybridsde.sparse.solution import solve
+
+PILOT_STEPS = 50_000
+_EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
+_ITERATIONS = 60
+_SELECTING_ITERATIONS = 10
+_COARSE = 0.03
+_CORRELATED = 0.1
+
+
+def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
+    """Compare the variants on a pilot sample, then fit the best of them to all increments."""
+    _require_enough(problem, increments)
+    fitter, pilot = _Fitter(problem), increments.thinned(PILOT_STEPS)
+    starts = starting_values(problem, pilot)
+    names = ["euler", "trapezoid"] if likelihood == "auto" else [likelihood]
+    pilots = {name: fitter.best_variant(pilot, name, starts) for name in names}
+    reason = Estimate.reason
+    if likelihood == "auto":
+        likelihood, reason = _choose(pilots["euler"].criterion - pilots["trapezoid"].criterion)
+    estimate = pilots[likelihood]
+    increments = replace(increments, held_inputs=estimate.equations.held_inputs)
+    pilot = increments.thinned(PILOT_STEPS)
+    correction = EndCorrection(estimate.equations, pilot.whole()) if likelihood == "trapezoid" else None
+    if correction or len(pilot) < len(increments):
+        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+    return replace(estimate, reason=reason, doubts=estimate.doubts + _doubts(estimate, pilot, correction))
+
+
+def _choose(trapezoid_lead: float) -> tuple[str, str]:
+    if trapezoid_lead < -_EULER_MARGIN:
+        return (
+            "euler",
+            f"the data looks made by Euler steps (its criterion is lower by {-trapezoid_lead:,.0f})",
+        )
+    if trapezoid_lead > _EULER_MARGIN:
+        return "trapezoid", f"it fits better than euler (its criterion is lower by {trapezoid_lead:,.0f})"
+    return "trapezoid", "euler fits about as well, and is less accurate for a continuous process"
+
+
+def _require_enough(problem: Problem, increments: Increments) -> None:
+    needed = max(len(problem.library.terms) + len(problem.known.free) + 2, 8)
+    if len(increments) < needed:
+        raise DataError(
+            f"Too few rows: {len(increments)} steps join two complete rows, and this fit needs {needed}. "
+            "Record more, leave out columns with many missing values, or use fewer terms."
+        )
+
+
+class _Fitter:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.compress = Compressor(problem)
+
+    def best_variant(self, increments: Increments, likelihood: str, starts: list[Array]) -> Estimate:
+        """Over the starting values, and over inputs that are held or interpolated between samples."""
+        holds = [True, False] if self.problem.known.variables.inputs and likelihood != "euler" else [True]
+        estimates, failures = [], []
+        for held in holds:
+            for start in starts:
+                try:
+                    estimates.append(self.fit(replace(increments, held_inputs=held), likelihood, start))
+                except FitError as failure:
+                    failures.append(failure)
+        if not estimates:
+            raise failures[0]
+        return min(estimates, key=lambda estimate: estimate.criterion)
+
+    def fit(
+        self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
+    ) -> Estimate:
+        """Gauss–Newton in the physics parameters. One step suffices where they enter linearly."""
+        problem, known, free = self.problem, self.problem.known, len(anchor)
+        sample = increments.thinned(2000).whole()
+        damping, previous = 1.0, np.zeros(free)
+        for iteration in range(_ITERATIONS):
+            regression = self.compress(increments, likelihood, anchor, correction)
+            if iteration < _SELECTING_ITERATIONS:  # a support that flickers would never settle
+                selection = select(problem, regression)
+            solution = solve(problem, regression, selection.support)
+            step = solution.values[:free] - anchor
+            in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
+            unsettled = (np.abs(in_errors) > 0.01) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
+            if not unsettled.any():
+                break
+            damping *= 0.6 if in_errors @ previous < 0 else 1
+            anchor, previous = anchor + _trusted(known, sample, anchor, damping * step), in_errors
+        values = np.append(anchor, solution.values[free:]) if unsettled.any() else solution.values
+        drift = Drift(known, problem.library.chosen(selection.support))
+        # The residuals have lost a degree of freedom to each value fitted.
+        unbiased = len(increments) / (len(increments) - len(values) / increments.states)
+        equations = Equations(
+            drift,
+            values,
+            amplitude(solution.scatter * unbiased, problem.noise_kind),
+            problem.noise_kind,
+            integration_step(drift, values, sample.start, float(np.median(sample.dt))),
+            increments.held_inputs,
+        )
+        deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
+        deviance -= 2 * len(increments) * log_volume(equations, increments.thinned(PILOT_STEPS), likelihood)
+        return Estimate(
+            *(equations, solution.covariance * unbiased, selection, likelihood, len(increments), deviance),
+            criterion=deviance + self._penalty(selection, equations, len(increments)),
+            doubts=_unsettled(known, unsettled),
+        )
+
+    def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
+        terms = (selection.support * self.problem.library.penalties(count)).sum()
+        return float(terms) + self.problem.prior_deviance(equations.physics_values)
+
+
+def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
+    """`step`, halved until the physics follows its linearisation along it."""
+    here = known.tape(sample.start, anchor)
+    linear = step @ known.slope_tape(sample.start, anchor).reshape(len(here), len(step), -1)
+    scale = np.abs(sample.rate).mean(axis=1, keepdims=True)
+    for share in 0.5 ** np.arange(20):
+        error = known.tape(sample.start, anchor + share * step) - here - share * linear
+        if np.abs(error / scale).sum() <= share * np.abs(linear / scale).sum():
+            break
+    return share * step
+
+
+def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:
+    if not unsettled.any():
+        return ()
+    names = listing(parameter.name for parameter, bad in zip(known.free, unsettled, strict=True) if bad)
+    return (
+        f"The estimate of {names} did not settle: the data says little about it. Give a prior or bounds.",
+    )
+
+
+def _doubts(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> tuple[str, ...]:
+    doubts = []
+    correlations = _lag_correlations(estimate, pilot, correction)
+    worst = int(np.argmax(np.abs(correlations)))
+    if abs(correlations[worst]) > max(_CORRELATED, 4 / np.sqrt(len(pilot))):
+        cause = (
+            "measurement error" if correlations[worst] < 0 else "a missing term or state, or smoothed data"
+        )
+        doubts.append(
+            f"The residuals of {estimate.equations.drift.variables.states[worst]!r} correlate from one step to "
+            f"the next ({correlations[worst]:+.2f}), which suggests {cause}. The terms and their errors may be wrong."
+        )
+    if correction and correction.coarseness > _COARSE:
+        doubts.append(
+            "The state moves far within one step, so the coefficients may be biased. Sample more often."
+        )
+    return tuple(doubts)
+
+
+def _lag_correlations(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> Array:
+    steps = pilot.whole()
+    errors = residuals(estimate.equations, steps, estimate.likelihood, correction)
+    adjacent = np.diff(pilot.first) == 1
+    products = (errors[:, 1:] * errors[:, :-1]) @ adjacent / max(adjacent.sum(), 1)
+    # What the quadrature itself leaves is smooth, and says nothing about the model.
+    negligible = 1e-18 * (steps.rate**2) @ steps.dt / len(pilot) + (
+        100 * correction.remainder if correction else 0
+    )
+    return products / (np.mean(errors**2, axis=1) + negligible)

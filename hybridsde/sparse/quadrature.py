@@ -1,0 +1,69 @@
+"""How each closed-form likelihood averages the drift over a step, and the residuals that it leaves.
+
+    euler:      Δh/Δt = f_k + noise
+    trapezoid:  Δh/Δt = (f_k + f_k+1)/2 − Δt (ḟ_k+1 − ḟ_k)/12 + noise
+
+The last term is the Euler–Maclaurin end correction. It is small, so a first fit can supply it.
+"""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.equations import Equations
+from hybridsde.model.tape import Tape
+from hybridsde.sparse.increments import Chunk, Increments
+
+
+def averaged(tape: Tape, chunk: Chunk, values: Array, likelihood: str) -> Array:
+    at_start = tape(chunk.start, values)
+    return at_start if likelihood == "euler" else (at_start + tape(chunk.end, values)) / 2
+
+
+class EndCorrection:
+    """The end correction under a first fit.
+
+    Attributes:
+        coarseness: its size against the drift's, about (ω Δt)²/12 for motion at the frequency ω.
+        remainder: for each state, the mean of Δt times the squared error that is left after it.
+    """
+
+    def __init__(self, equations: Equations, sample: Chunk) -> None:
+        self.equations = equations
+        self.drift_sizes = _rms(equations.drift.tape(sample.start, equations.values))
+        sizes = _rms(self(sample))
+        self.coarseness = float(np.max(sizes / np.where(self.drift_sizes > 0, self.drift_sizes, np.inf)))
+        # The next term of the series, and the first fit's own error, are each smaller by about that ratio.
+        self.remainder = (3 * self.coarseness * sizes) ** 2 * sample.dt.mean()
+
+    def __call__(self, chunk: Chunk) -> Array:
+        inputs = slice(len(chunk.rate), -1)
+        input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
+        start, end = (
+            self.equations.drift.acceleration(np.vstack([points, input_rates]), self.equations.values)
+            for points in (chunk.start, chunk.end)
+        )
+        correction = (start - end) * (chunk.dt / 12)
+        # Where it is not small the series does not converge, as at the foot of a square root.
+        return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)
+
+
+def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """Array (d, n), scaled to have the covariance G Gᵀ."""
+    expected = averaged(equations.drift.tape, chunk, equations.values, likelihood)
+    return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
+
+
+def log_volume(equations: Equations, increments: Increments, likelihood: str) -> float:
+    """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
+    total = 0.0
+    for chunk in increments.chunks():
+        total -= increments.states * np.log(chunk.dt).sum() / 2
+        if likelihood == "trapezoid":
+            half_step = equations.drift.jacobian(chunk.end, equations.values) * (chunk.dt / 2)[:, None, None]
+            volumes = np.linalg.slogdet(np.eye(increments.states) - np.nan_to_num(half_step))[1]
+            total += volumes[np.isfinite(volumes)].sum()
+    return total / len(increments)
+
+
+def _rms(rows: Array) -> Array:
+    return np.sqrt(np.mean(rows**2, axis=1))

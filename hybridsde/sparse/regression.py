@@ -1,0 +1,130 @@
+"""The increments compressed to a small regression, in one pass.
+
+Rows √Δt [instruments | regressors | targets] are folded into the triangle R of their QR factorisation.
+R has the same inner products as the rows, without squaring their condition number as a Gram matrix
+would. Its top rows are the projection onto the instruments, so least squares on those is two-stage
+least squares. For `euler` the regressors are their own instruments.
+
+The columns are the library's terms, then the physics' derivatives by its free parameters.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack, lstsq
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError
+from hybridsde.model.notation import to_text
+from hybridsde.model.tape import Tape
+from hybridsde.progress import progress
+from hybridsde.sparse.increments import Chunk, Increments
+from hybridsde.sparse.problem import Problem
+from hybridsde.sparse.quadrature import EndCorrection, averaged
+from hybridsde.sparse.search import DEPENDENT, span, unit_columns
+
+_ROUNDING = 1e-11  # relative to the rates: no noise below this can be told from arithmetic error
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Least squares for the drift, with the physics linearised at `anchor`.
+
+    Attributes:
+        regressors, targets: stand-ins for all rows, with a column for each regressor or state.
+        design, projected: the same, projected onto the instruments.
+        slope_columns: (states, free parameters): the column of each derivative. The last column is zero.
+        unexplained: the sums of products of the residuals that all columns together leave.
+        rounding: for each state, the least variance that can be measured.
+        floor: for each state, the least variance to assume, so that no term is chosen to fit the
+            quadrature's own error.
+    """
+
+    regressors: Array
+    targets: Array
+    design: Array
+    projected: Array
+    slope_columns: Array
+    anchor: Array
+    unexplained: Array
+    rounding: Array
+    floor: Array
+    count: int
+
+    def slopes(self, state: int) -> Array:
+        return self.design[:, self.slope_columns[state]]
+
+    def floored(self, covariance: Array) -> Array:
+        return covariance + np.diag(np.maximum(self.floor - covariance.diagonal(), 0))
+
+
+class Compressor:
+    """Makes regressions for one problem, at any values of its physics."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.known = known = problem.known
+        slopes = list(dict.fromkeys(slope for row in known.slopes for slope in row if slope != 0))
+        terms = problem.library.terms
+        self.tape = Tape(terms + slopes, known.variables.symbols + known.symbols)
+        self.labels = [f"The term {to_text(term)!r}" for term in terms] + ["The physics"] * len(slopes)
+        places = {slope: len(terms) + j for j, slope in enumerate(slopes)}
+        self.slope_columns = np.array([[places.get(s, -1) for s in row] for row in known.slopes], dtype=int)
+
+    def __call__(
+        self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
+    ) -> Regression:
+        width, d, count = len(self.labels), increments.states, len(increments)
+        size = width * (1 if likelihood == "euler" else 2) + d
+        triangle, scale = np.zeros((size, size), order="F"), np.zeros(d)
+        for chunk in progress(
+            increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count
+        ):
+            rows = self._rows(chunk, likelihood, anchor, correction)
+            block = min(size, max(8, min(size // 12, 32)))
+            triangle = lapack.dtpqrt(0, block, triangle, rows.T, overwrite_a=True, overwrite_b=True)[0]
+            if not np.isfinite(triangle).all():
+                raise self._not_finite(chunk, anchor)
+            scale += (chunk.rate**2) @ chunk.dt
+        regressors, targets = np.pad(triangle[:, size - d - width : -d], [(0, 0), (0, 1)]), triangle[:, -d:]
+        instruments = span(triangle[:width, :width])
+        design, projected = instruments.T @ regressors[:width], instruments.T @ targets[:width]
+        residuals = targets - regressors @ _least_squares(design, projected)
+        rounding = _ROUNDING**2 * scale / count
+        quadrature = correction.remainder * count / np.log(count) if correction else 0
+        return Regression(
+            *(regressors, targets, design, projected, self.slope_columns, anchor),
+            unexplained=residuals.T @ residuals,
+            rounding=rounding,
+            floor=rounding * count + quadrature,
+            count=count,
+        )
+
+    def _rows(self, chunk: Chunk, likelihood: str, anchor: Array, correction: EndCorrection | None) -> Array:
+        columns = [self.tape(chunk.start, anchor)]
+        with np.errstate(all="ignore"):
+            if likelihood == "trapezoid":
+                columns.append((columns[0] + self.tape(chunk.end, anchor)) / 2)
+            targets = chunk.rate - averaged(self.known.tape, chunk, anchor, likelihood)
+            rows = np.vstack([*columns, targets - correction(chunk) if correction else targets])
+            rows *= np.sqrt(chunk.dt)
+        return rows
+
+    def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:
+        points = np.hstack([chunk.start, chunk.end])
+        sizes = np.nan_to_num(
+            np.abs(np.vstack([self.tape(points, anchor), self.known.tape(points, anchor)])), nan=np.inf
+        )
+        column, row = np.unravel_index(np.argmax(sizes), sizes.shape)
+        label = self.labels[column] if column < len(self.labels) else "The physics"
+        place = zip(self.known.variables.names, points[:, row], strict=True)
+        return ConfigError(
+            f"{label} is undefined or overflows on the data, at {', '.join(f'{n} = {v:.4g}' for n, v in place)}. "
+            "Remove it, rescale the data, or guard it, as in sqrt(max(x, 0))."
+        )
+
+
+def _least_squares(design: Array, targets: Array) -> Array:
+    if len(design) == 0:
+        return np.zeros((design.shape[1], targets.shape[1]))
+    unit, lengths = unit_columns(design)
+    return lstsq(unit, targets, cond=DEPENDENT / 100, lapack_driver="gelsy")[0] / lengths[:, None]

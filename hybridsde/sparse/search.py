@@ -1,0 +1,132 @@
+"""Best-subset search on a least-squares problem, by add, drop and swap moves."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+
+from hybridsde.arrays import Array
+
+DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
+_LARGEST_BACKWARD_START = 24
+
+Subset = frozenset[int]
+
+
+class Candidates(NamedTuple):
+    """Columns to choose from, with the cost and degree of each, and columns that are always in."""
+
+    columns: Array
+    penalties: Array
+    degrees: Array
+    given: Array
+
+
+def unit_columns(matrix: Array) -> tuple[Array, Array]:
+    """The matrix with columns of length 1 (or 0), and what each was divided by."""
+    peaks = np.abs(matrix).max(axis=0, initial=0)
+    peaks[peaks == 0] = 1
+    lengths = np.maximum(np.linalg.norm(matrix / peaks, axis=0), 1) * peaks
+    return matrix / lengths, lengths
+
+
+def span(matrix: Array) -> Array:
+    """An orthonormal basis of the columns, whatever their units."""
+    if matrix.size == 0:
+        return np.empty((len(matrix), 0))
+    basis, triangle, _ = qr(unit_columns(matrix)[0], mode="economic", pivoting=True)
+    return basis[:, np.abs(triangle.diagonal()) > DEPENDENT / 100]
+
+
+def independent(columns: Array, given: Array) -> Array:
+    """Marks each column that is outside the span of `given` and of the columns before it."""
+    known = span(given)
+    size = known.shape[1]
+    basis = np.vstack([known.T, np.empty_like(columns.T)])
+    marks = np.zeros(columns.shape[1], dtype=bool)
+    for j, column in enumerate(unit_columns(columns)[0].T):
+        for _ in range(2):  # Gram–Schmidt needs a second pass to stay orthogonal
+            column = column - (basis[:size] @ column) @ basis[:size]
+        if (length := np.linalg.norm(column)) > DEPENDENT:
+            basis[size], marks[j], size = column / length, True, size + 1
+    return marks
+
+
+def search(
+    candidates: Candidates, target: Array, deviance: Callable[[Array], Array]
+) -> tuple[Array, list[tuple[int, float]]]:
+    """The columns that minimise `deviance(residual sum of squares)` plus their penalties.
+
+    Also returns the size and the criterion of each subset visited. The descent restarts at each degree
+    cap: from nothing, from the best so far, and from the columns that matter in the fit to them all.
+    """
+    landscape = _Landscape(candidates, target, deviance)
+    best: Subset = frozenset()
+    for cap in np.unique(candidates.degrees):
+        permitted = candidates.degrees <= cap
+        starts = dict.fromkeys([best, frozenset(), landscape.pruned(permitted)])
+        best = min(
+            (landscape.descend(start, permitted) for start in starts), key=landscape.scores.__getitem__
+        )
+    chosen = np.zeros(len(candidates.degrees), dtype=bool)
+    chosen[list(best)] = True
+    return chosen, [(len(subset), score) for subset, score in landscape.scores.items()]
+
+
+class _Landscape:
+    def __init__(self, candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> None:
+        given = span(candidates.given)
+        unit = unit_columns(candidates.columns)[0]
+        self.columns = unit - given @ (given.T @ unit)
+        self.target = target - given @ (given.T @ target)
+        self.usable = independent(candidates.columns, candidates.given)
+        self.penalties = candidates.penalties
+        self.deviance = deviance
+        self.scores: dict[Subset, float] = {}
+
+    def pruned(self, permitted: Array) -> Subset:
+        """All permitted columns, less the weakest until few enough are left to descend from."""
+        members = np.flatnonzero(permitted & self.usable)
+        while len(members) > _LARGEST_BACKWARD_START:
+            basis, own = self._factorise(members)
+            strongest = np.argsort(-np.abs(own.T @ self.target))
+            members = members[strongest[: max(_LARGEST_BACKWARD_START, len(members) * 2 // 3)]]
+        return frozenset(members.tolist())
+
+    def descend(self, subset: Subset, permitted: Array) -> Subset:
+        best = None
+        # A move's predicted gain can be rounding error, so each is confirmed by the next evaluation.
+        while True:
+            self.scores[subset], proposal = self._best_move(subset, permitted)
+            if best is not None and self.scores[subset] >= self.scores[best] - 1e-6:
+                return best
+            if proposal == subset:
+                return subset
+            best, subset = subset, proposal
+
+    def _factorise(self, members: Array) -> tuple[Array, Array]:
+        """A basis of the members, and for each the unit direction that it alone contributes."""
+        basis, triangle = np.linalg.qr(self.columns[:, members])
+        own = solve_triangular(triangle, basis.T, check_finite=False).T
+        return basis, own / np.linalg.norm(own, axis=0)
+
+    def _best_move(self, subset: Subset, permitted: Array) -> tuple[float, Subset]:
+        """Score every pair of a column dropped and a column added. The last of each is "none"."""
+        members = np.array(sorted(subset), dtype=int)
+        basis, own = self._factorise(members)
+        rest = self.columns - basis @ (basis.T @ self.columns)
+        residual = self.target - basis @ (basis.T @ self.target)
+        own = np.column_stack([own, np.zeros(len(residual))])
+        lost, regained = own.T @ self.target, own.T @ self.columns
+        lengths = np.sum(rest**2, axis=0) + regained**2
+        addable = permitted & (lengths > DEPENDENT**2)
+        addable[:, members] = False
+        gains = (rest.T @ residual + regained * lost[:, None]) ** 2 / np.where(addable, lengths, np.inf)
+        squares = residual @ residual + lost[:, None] ** 2 - np.column_stack([gains, np.zeros(len(lost))])
+        added = np.column_stack([np.where(addable, self.penalties, np.inf), np.zeros(len(lost))])
+        remaining = self.penalties[members].sum() - np.append(self.penalties[members], 0)
+        scores = self.deviance(np.maximum(squares, 0)) + remaining[:, None] + added
+        drop, add = np.unravel_index(np.argmin(scores), scores.shape)
+        moved = subset - set(members[drop : drop + 1].tolist()) | ({int(add)} - {len(permitted)})
+        return float(scores[-1, -1]), moved

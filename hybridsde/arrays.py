@@ -19,7 +19,7 @@ def as_floats(values: Any, what: str) -> Array:
         if kind in "cmM":
             raise ValueError("it holds complex numbers" if kind == "c" else "it holds dates or durations")
         if isinstance(values, np.ma.MaskedArray):
-            return values.astype(float).filled(np.nan)
+            return np.ma.filled(values.astype(float), np.nan)
         if hasattr(values, "to_numpy"):
             return values.to_numpy(dtype=float, na_value=np.nan)
         return np.asarray(values, dtype=float)

@@ -90,9 +90,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", hs.FitWarning)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    for number, case in enumerate(
-        case for case in CASES if any(text in case.name for text in arguments.text)
-    ):
+    for number, case in enumerate(case for case in CASES if any(text in case.name for text in arguments.text)):
         row = summary(case, seeds)
         if number == 0:
             print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")

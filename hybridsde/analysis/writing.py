@@ -73,11 +73,7 @@ def _rows(
         (
             name,
             _sum([write(part) for part in row if part != 0] or ["0"]),
-            [
-                (write(_rounded(size, DIGITS)), source)
-                for size, source in zip(noise, names, strict=True)
-                if size
-            ],
+            [(write(_rounded(size, DIGITS)), source) for size, source in zip(noise, names, strict=True) if size],
         )
         for name, row, noise in zip(names, parts, equations.noise, strict=True)
     ]
@@ -99,12 +95,8 @@ def _rounded(value: float, digits: int) -> sympy.Float:
 
 def _tidied(expression: Expr) -> Expr:
     """Products of rounded numbers would otherwise print with sixteen digits."""
-    return expression.xreplace(
-        {number: _rounded(float(number), 8) for number in expression.atoms(sympy.Float)}
-    )
+    return expression.xreplace({number: _rounded(float(number), 8) for number in expression.atoms(sympy.Float)})
 
 
 def _sum(parts: list[str]) -> str:
-    return parts[0] + "".join(
-        f" - {part[1:].lstrip()}" if part[0] == "-" else f" + {part}" for part in parts[1:]
-    )
+    return parts[0] + "".join(f" - {part[1:].lstrip()}" if part[0] == "-" else f" + {part}" for part in parts[1:])

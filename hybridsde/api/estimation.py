@@ -25,9 +25,7 @@ def estimate(series: Series, options: Options) -> Estimate:
     problem = Problem(library, known, options.noise, options.select, options.threshold, options.seed)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         found = fit_closed_form(problem, increments, options.likelihood)
-    if not all(
-        np.isfinite(part).all() for part in (found.equations.values, found.covariance, found.deviance)
-    ):
+    if not all(np.isfinite(part).all() for part in (found.equations.values, found.covariance, found.deviance)):
         raise FitError("The fit overflowed. Rescale the data nearer to 1, or lower degree.")
     return replace(found, doubts=found.doubts + _physics_doubts(found, options))
 
@@ -37,9 +35,7 @@ def _physics_doubts(found: Estimate, options: Options) -> tuple[str, ...]:
     errors = np.sqrt(found.covariance.diagonal())
     for parameter, value, error in zip(known.free, found.equations.values, errors, strict=False):
         if min(value - parameter.low, parameter.high - value) <= 1e-6 * error:
-            doubts.append(
-                f"{parameter.name!r} sits on its bound, {value:.4g}. Check the bound and the physics."
-            )
+            doubts.append(f"{parameter.name!r} sits on its bound, {value:.4g}. Check the bound and the physics.")
         elif abs(value - parameter.mean) > 5 * parameter.sd:
             doubts.append(
                 f"{parameter.name!r} came out as {value:.4g}, far outside its prior of {parameter.mean:.4g} ± "
@@ -47,7 +43,5 @@ def _physics_doubts(found: Estimate, options: Options) -> tuple[str, ...]:
             )
     bare = [state for state, row in zip(known.variables.states, known.expressions, strict=True) if row == 0]
     if options.model == "physics" and bare:
-        doubts.append(
-            f"The physics gives {listing(bare)} no drift. Add equations, or let model=sparse find them."
-        )
+        doubts.append(f"The physics gives {listing(bare)} no drift. Add equations, or let model=sparse find them.")
     return tuple(doubts)

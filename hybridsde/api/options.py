@@ -13,9 +13,7 @@ def _option(default: Any, meaning: str) -> Any:
 
 
 def _choice(*choices: str, meaning: str) -> Any:
-    return field(
-        default=choices[0], metadata={"meaning": f"{meaning}: {', '.join(choices)}", "choices": choices}
-    )
+    return field(default=choices[0], metadata={"meaning": f"{meaning}: {', '.join(choices)}", "choices": choices})
 
 
 @dataclass
@@ -74,9 +72,7 @@ class Options:
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
         if not self.has_terms and (self.terms or self.keep or self.forbid):
-            raise ConfigError(
-                f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse."
-            )
+            raise ConfigError(f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse.")
 
     @property
     def has_terms(self) -> bool:

@@ -41,9 +41,7 @@ class RunFolder:
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")
-        if not (options.overwrite or self._is_ours()) and any(
-            (self.path / name).exists() for name in _RESULTS
-        ):
+        if not (options.overwrite or self._is_ours()) and any((self.path / name).exists() for name in _RESULTS):
             raise ConfigError(
                 f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
             )

@@ -53,10 +53,7 @@ def _describe(equations: Equations) -> dict[str, Any]:
 def _rebuild(structure: dict[str, Any], arrays: dict[str, Array]) -> Equations:
     variables = Variables(tuple(structure["states"]), tuple(structure["inputs"]))
     known = KnownDrift(structure["physics"] and Physics(**structure["physics"]), variables)
-    terms = [
-        Term(variables.states.index(state), parse(text, variables.names))
-        for state, text in structure["terms"]
-    ]
+    terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
     return Equations(
         Drift(known, terms),
         arrays["values"],
@@ -79,9 +76,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], bytes]:
     except (ValueError, KeyError, TypeError):
         raise damaged from None
     if version > FORMAT:
-        raise DataError(
-            f"The model in {folder} has format {version}, newer than {FORMAT}. Upgrade hybridsde."
-        )
+        raise DataError(f"The model in {folder} has format {version}, newer than {FORMAT}. Upgrade hybridsde.")
     if structure.pop("checksum", None) != _checksum(structure, weights):
         raise damaged
     return structure, weights

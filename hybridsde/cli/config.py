@@ -28,9 +28,7 @@ def configs(name: str, overrides: list[str]) -> list[dict[str, Any]]:
             composed = [compose(name, [_with_group_resolved(override) for override in job]) for job in jobs]
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).strip().splitlines()[0]
-        raise ConfigError(
-            f"Cannot apply {getattr(error, 'override', None) or 'the options'}: {cause}"
-        ) from None
+        raise ConfigError(f"Cannot apply {getattr(error, 'override', None) or 'the options'}: {cause}") from None
     return [cast(dict[str, Any], OmegaConf.to_container(config, resolve=False)) for config in composed]
 
 
@@ -45,9 +43,7 @@ def _with_group_resolved(override: str) -> str:
     if not str(value).lower().endswith((".yaml", ".yml")):
         if value not in _choices(group):
             hint = {"data": " A data file is given as it is: hybridsde fit FILE.", "model": ""}
-            raise ConfigError(
-                unknown(group, value, _choices(group)) + hint.get(group, " Or give a .yaml file.")
-            )
+            raise ConfigError(unknown(group, value, _choices(group)) + hint.get(group, " Or give a .yaml file."))
         return f"{group}={value}"
     name = "file_" + hashlib.sha256(str(value).encode()).hexdigest()
     package = "_global_" if group in ("model", "experiment") else group

@@ -53,8 +53,6 @@ def _estimates(fit: Fit) -> str:
     rows = [(f"d{state}: {term}", with_error(*numbers)) for state, term, *numbers in fit.terms.to_numpy()]
     if len(rows) > _TABLE_ROWS:
         rows[_TABLE_ROWS:] = [("…", f"{len(rows) - _TABLE_ROWS} more terms in terms.csv")]
-    rows += [
-        (name, with_error(*numbers)) for name, numbers in fit.parameters.iterrows() if name[:2] in ("G", "G[")
-    ]
+    rows += [(name, with_error(*numbers)) for name, numbers in fit.parameters.iterrows() if name[:2] in ("G", "G[")]
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {' ' * (text[0] != '-')}{text}" for name, text in rows)

@@ -29,9 +29,7 @@ def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
     if "system" in keys:
         return _simulated({"seed": seed} | keys)
     if "path" not in keys:
-        raise ConfigError(
-            "Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz."
-        )
+        raise ConfigError("Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz.")
     require_known("key of data", keys, list(inspect.signature(read).parameters))
     return Source(read(**keys), Path(keys["path"]).stem, keys)
 

@@ -95,7 +95,6 @@ def _parse(lines: list[str], separator: str, least_width: int) -> pd.DataFrame:
         skip_blank_lines=False,
         keep_default_na=False,
         na_values=_MISSING,
-        float_precision="round_trip",
         low_memory=False,
     )
 

@@ -45,9 +45,12 @@ def _resolution(t: Array) -> Array:
 
 def _last_digit(t: Array, leading: Array) -> Array:
     """The coarsest `leading / 10**k` of which every stamp is a multiple."""
-    sample = slice(None, None, len(t) // 2000 + 1)
+    mantissas = t / leading
     for digits in range(14):
-        counts = t[sample] / leading[sample] * 10**digits
-        if np.all(np.abs(counts - np.round(counts)) <= 1e-15 * np.abs(counts) + 1e-9):
+        if _are_whole(mantissas[-50:] * 10**digits) and _are_whole(mantissas * 10**digits):  # cheap test first
             return leading / 10**digits
     return np.zeros_like(t)
+
+
+def _are_whole(numbers: Array) -> bool:
+    return bool(np.all(np.abs(numbers - np.round(numbers)) <= 1e-15 * np.abs(numbers) + 1e-9))

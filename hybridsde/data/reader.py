@@ -191,7 +191,7 @@ def _is_regular(values: Array) -> bool:
 def _transposed(cells: pd.DataFrame) -> pd.DataFrame:
     """Rows as columns, labelled by their first cells if those are text."""
     first = cells.iloc[:, 0]
-    if first.notna().all() and pd.to_numeric(first, errors="coerce").isna().all():
+    if cells.shape[1] > 1 and first.notna().all() and pd.to_numeric(first, errors="coerce").isna().all():
         return cells.iloc[:, 1:].T.set_axis([str(label).strip() for label in first], axis=1)
     return cells.T
 

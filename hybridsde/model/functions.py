@@ -40,9 +40,7 @@ FUNCTIONS = {
     "tanh": Function("tanh", sympy.tanh, lambda a: [1 - call("tanh", a) ** 2]),
     "exp": Function("exp", sympy.exp, lambda a: [call("exp", a)]),
     "log": Function("log", sympy.log, lambda a: [1 / a]),
-    "sqrt": Function(
-        "sqrt", sympy.sqrt, lambda a: [call("sign", a) / call("max", call("sqrt", a), TINY) / 2]
-    ),
+    "sqrt": Function("sqrt", sympy.sqrt, lambda a: [call("sign", a) / call("max", call("sqrt", a), TINY) / 2]),
     "abs": Function("abs", sympy.Abs, lambda a: [call("sign", a)]),
     "sign": Function("sign", sympy.sign, lambda a: [sympy.S.Zero]),
     "min": Function("minimum", sympy.Min, lambda a, b: [_exceeds(b, a), _exceeds(a, b)], 2),

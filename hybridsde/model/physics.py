@@ -53,14 +53,10 @@ class Physics:
         self.gamma = _checked_gamma(gamma)
         for name in self.bounds.keys() - self.parameters.keys():
             raise ConfigError(f"In bounds: {unknown('parameter', name, self.parameters)}")
-        self._priors = [
-            _parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters
-        ]
+        self._priors = [_parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters]
 
     def __repr__(self) -> str:
-        return (
-            f"Physics({', '.join(f'{key}={value!r}' for key, value in self._arguments().items() if value)})"
-        )
+        return f"Physics({', '.join(f'{key}={value!r}' for key, value in self._arguments().items() if value)})"
 
     def _arguments(self) -> dict[str, Any]:
         """Plain data from which `Physics(**arguments)` makes an equal object."""
@@ -129,15 +125,10 @@ def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
         except ConfigError as error:
             hint = " Declare each parameter under parameters." * ("Unknown name" in str(error))
             raise ConfigError(f"In the physics of {state!r}: {error}{hint}") from None
-    unused = [
-        name for name in physics.parameters if not any(row.has_free(sympy.Symbol(name)) for row in rows)
-    ]
+    unused = [name for name in physics.parameters if not any(row.has_free(sympy.Symbol(name)) for row in rows)]
     if unused:
         raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
-    return [
-        row if weight == 1 else weight * row
-        for weight, row in zip(mask(physics, variables), rows, strict=True)
-    ]
+    return [row if weight == 1 else weight * row for weight, row in zip(mask(physics, variables), rows, strict=True)]
 
 
 def mask(physics: Physics, variables: Variables) -> list[float]:
@@ -157,9 +148,7 @@ def mask(physics: Physics, variables: Variables) -> list[float]:
 def _with_fixed(expression: Expr, fixed: list[Parameter]) -> Expr:
     written = expression.xreplace({sympy.Symbol(p.name): _exact(p.mean) for p in fixed})
     if written.has(sympy.zoo, sympy.nan, sympy.I):
-        raise ConfigError(
-            f"The physics is undefined at the values of {listing(p.name for p in fixed)}. Change them."
-        )
+        raise ConfigError(f"The physics is undefined at the values of {listing(p.name for p in fixed)}. Change them.")
     return written
 
 

@@ -40,9 +40,7 @@ class HybridSDE(nn.Module):
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
         noise = self.noise().to(y)
-        return (
-            noise.diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.expand(len(y), -1, -1)
-        )
+        return noise.diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.expand(len(y), -1, -1)
 
     def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
         """This module, sharing its parameters, with its inputs following `inputs` at the times `t`."""

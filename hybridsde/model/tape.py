@@ -46,9 +46,7 @@ class Tape:
         self.outputs = np.array([self._register(output) for output in outputs], dtype=np.int64)
         self.code = np.array(self._instructions, dtype=np.int64).reshape(-1, 5)
 
-    def run(
-        self, arguments: Sequence[Any], library: ModuleType, constant: Callable[[float], Any]
-    ) -> list[Any]:
+    def run(self, arguments: Sequence[Any], library: ModuleType, constant: Callable[[float], Any]) -> list[Any]:
         """The outputs, in `library`'s arrays. Those that are constant come back as scalars."""
         registers = [*arguments, *[None] * (self.size - len(arguments))]
         for register, value in self.constants.items():

@@ -7,6 +7,7 @@ Its first stage alone is the Euler–Maruyama step.
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ SCHEMES = {
     "rk4": np.array([[0.0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1.0, 1 / 6]]),
 }
 _PATHS_PER_BLOCK = 64
+_STEPS_PER_SPAN = 2e6
 
 
 def substep_counts(t: Array, step: float) -> Array:
@@ -52,27 +54,24 @@ def simulate(
     paths[:, 0] = starts
     noise = np.array(equations.noise, order="C")
 
-    def advance(first: int, generator: np.random.Generator) -> None:
-        block = slice(first, first + _PATHS_PER_BLOCK)
-        registers = make_registers(tape, len(equations.drift.variables.names), values[block])
-        _advance(
-            tape.code,
-            tape.outputs,
-            registers,
-            noise,
-            forcing,
-            change,
-            substeps,
-            SCHEMES[scheme],
-            generator,
-            paths[block],
-        )
+    blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]
+    generators = rng.spawn(len(blocks))  # one a block keeps the result the same on any number of cores
+    schedule = (forcing, change, substeps, SCHEMES[scheme])
 
-    # A generator for each block keeps the result the same on any number of cores.
-    blocks = range(0, len(starts), _PATHS_PER_BLOCK)
+    def advance(span: tuple[int, int], block: slice, generator: np.random.Generator) -> None:
+        registers = make_registers(tape, len(equations.drift.variables.names), values[block])
+        _advance(tape.code, tape.outputs, registers, noise, schedule, span, generator, paths[block])
+
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(progress(pool.map(advance, blocks, rng.spawn(len(blocks))), "Simulating", len(blocks)))
+        for span in progress(_spans(substeps, len(starts)), "Simulating"):
+            list(pool.map(partial(advance, span), blocks, generators))
     return paths
+
+
+def _spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
+    """Ranges of intervals that each take a moment, so that progress shows and Ctrl-C is heard."""
+    length = max(int(_STEPS_PER_SPAN / (paths * substeps.max(initial=1))), 1)
+    return [(first, min(first + length, len(substeps))) for first in range(0, len(substeps), length)]
 
 
 @compiled
@@ -81,21 +80,22 @@ def _advance(
     outputs: Array,
     registers: Array,
     noise: Array,
-    forcing: Array,
-    change: Array,
-    substeps: Array,
-    stages: Array,
+    schedule: tuple[Array, Array, Array, Array],
+    span: tuple[int, int],
     rng: np.random.Generator,
     paths: Array,
 ) -> None:
+    forcing, change, substeps, stages = schedule
     lanes, _, d = paths.shape
-    state = paths[:, 0].T.copy()
-    kick, move, total = np.zeros((3, d, lanes))
-    for k in range(len(substeps)):
+    state = paths[:, span[0]].T.copy()
+    kick, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
+    for k in range(span[0], span[1]):
         dt = change[k, -1] / substeps[k]
         for substep in range(substeps[k]):
             _draw_kick(noise, np.sqrt(dt), rng, kick, move)
-            total[:] = 0
+            for i in range(d):
+                for lane in range(lanes):
+                    begun[i, lane] = state[i, lane]
             for stage in range(len(stages)):
                 along, weight = stages[stage, 0], stages[stage, 1]
                 for j in range(forcing.shape[1]):
@@ -104,13 +104,12 @@ def _advance(
                         registers[d + j, lane] = value
                 for i in range(d):
                     for lane in range(lanes):
-                        registers[i, lane] = state[i, lane] + along * move[i, lane]
+                        registers[i, lane] = begun[i, lane] + along * move[i, lane]
                 execute(code, registers)
                 for i in range(d):
                     for lane in range(lanes):
                         move[i, lane] = registers[outputs[i], lane] * dt + kick[i, lane]
-                        total[i, lane] += weight * move[i, lane]
-            state += total
+                        state[i, lane] += weight * move[i, lane]
         _record(state, paths, k + 1)
 
 

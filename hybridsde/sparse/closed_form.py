@@ -143,9 +143,7 @@ def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:
     if not unsettled.any():
         return ()
     names = listing(parameter.name for parameter, bad in zip(known.free, unsettled, strict=True) if bad)
-    return (
-        f"The estimate of {names} did not settle: the data says little about it. Give a prior or bounds.",
-    )
+    return (f"The estimate of {names} did not settle: the data says little about it. Give a prior or bounds.",)
 
 
 def _doubts(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> tuple[str, ...]:
@@ -153,17 +151,13 @@ def _doubts(estimate: Estimate, pilot: Increments, correction: EndCorrection | N
     correlations = _lag_correlations(estimate, pilot, correction)
     worst = int(np.argmax(np.abs(correlations)))
     if abs(correlations[worst]) > max(_CORRELATED, 4 / np.sqrt(len(pilot))):
-        cause = (
-            "measurement error" if correlations[worst] < 0 else "a missing term or state, or smoothed data"
-        )
+        cause = "measurement error" if correlations[worst] < 0 else "a missing term or state, or smoothed data"
         doubts.append(
             f"The residuals of {estimate.equations.drift.variables.states[worst]!r} correlate from one step to "
             f"the next ({correlations[worst]:+.2f}), which suggests {cause}. The terms and their errors may be wrong."
         )
     if correction and correction.coarseness > _COARSE:
-        doubts.append(
-            "The state moves far within one step, so the coefficients may be biased. Sample more often."
-        )
+        doubts.append("The state moves far within one step, so the coefficients may be biased. Sample more often.")
     return tuple(doubts)
 
 
@@ -173,7 +167,5 @@ def _lag_correlations(estimate: Estimate, pilot: Increments, correction: EndCorr
     adjacent = np.diff(pilot.first) == 1
     products = (errors[:, 1:] * errors[:, :-1]) @ adjacent / max(adjacent.sum(), 1)
     # What the quadrature itself leaves is smooth, and says nothing about the model.
-    negligible = 1e-18 * (steps.rate**2) @ steps.dt / len(pilot) + (
-        100 * correction.remainder if correction else 0
-    )
+    negligible = 1e-18 * (steps.rate**2) @ steps.dt / len(pilot) + (100 * correction.remainder if correction else 0)
     return products / (np.mean(errors**2, axis=1) + negligible)

@@ -43,8 +43,10 @@ class Library:
         return Tape(self.terms, self.variables.symbols)
 
     def penalties(self, count: int) -> Array:
-        """What each term costs in −2 ln L: BIC's ln n, and 2 ln m for naming it among m as simple."""
-        return np.log(count) + 2 * np.log(np.searchsorted(self.degrees, self.degrees, side="right"))
+        """What each term costs in −2 ln L: BIC's ln n, 2 ln m for naming it among the m terms as simple as
+        itself, and 2 for each degree past the first, which gives a close call to the lower degree."""
+        as_simple = np.searchsorted(self.degrees, self.degrees, side="right")
+        return np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0)
 
     def chosen(self, support: Array) -> list[Term]:
         return [Term(int(state), self.terms[j]) for state, j in np.argwhere(support)]

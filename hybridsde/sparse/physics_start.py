@@ -27,7 +27,7 @@ def starting_values(problem: Problem, increments: Increments) -> list[Array]:
     if known.linear.all():
         return [neutral]
     sample = increments.thinned(_SAMPLE).whole()
-    pools = {j: _pool(known.free[j], problem, increments, sample) for j in np.flatnonzero(~known.linear)}
+    pools = {int(j): _pool(known.free[j], problem, increments, sample) for j in np.flatnonzero(~known.linear)}
     others = [np.empty((len(sample.dt), 0))]
     if 0 < len(problem.library.terms) <= _LARGEST_PROJECTED_LIBRARY:
         others.append(span(np.nan_to_num(problem.library.tape(sample.start) * np.sqrt(sample.dt)).T))
@@ -61,10 +61,7 @@ def _frequencies(increments: Increments) -> Array:
     time, dt = steps.start[-1] - steps.start[-1].min(), np.median(steps.dt)
     bins = np.minimum(np.round(time / dt), 2**18).astype(int)
     size = 8 * (bins.max() + 1)
-    peaks = [
-        1 + np.argmax(np.abs(np.fft.rfft(np.bincount(bins, rate - rate.mean()), size))[1:])
-        for rate in steps.rate
-    ]
+    peaks = [1 + np.argmax(np.abs(np.fft.rfft(np.bincount(bins, rate - rate.mean()), size))[1:]) for rate in steps.rate]
     cycles = np.array(peaks) / (size * dt)
     return np.concatenate([2 * np.pi * cycles, cycles, 1 / cycles])
 
@@ -93,9 +90,7 @@ class _Misfit:
         # Mirror images and aliases fit equally well; the positive and smallest is the one meant.
         best = min(map(self._cost, results))
         ties = [values for values in results if self._cost(values) <= best + 0.1]
-        return min(
-            ties, key=lambda values: (np.sum(values[list(pools)] < 0), np.abs(values[list(pools)]).sum())
-        )
+        return min(ties, key=lambda values: (np.sum(values[list(pools)] < 0), np.abs(values[list(pools)]).sum()))
 
     def _scanned(self, values: Array, pools: dict[int, Array]) -> Array:
         for j, pool in pools.items() if len(pools) > 1 else ():
@@ -118,9 +113,7 @@ class _Misfit:
 
     def _cost(self, values: Array) -> float:
         mirrored = np.sum(values[~self.known.linear] < 0)
-        return float(
-            np.nan_to_num(np.sum(self._residuals(values) ** 2) + 0.01 * mirrored, nan=np.inf, posinf=np.inf)
-        )
+        return float(np.nan_to_num(np.sum(self._residuals(values) ** 2) + 0.01 * mirrored, nan=np.inf, posinf=np.inf))
 
     def _profiled(self, values: Array) -> Array:
         """`values` with the best linear parameters for its non-linear ones."""

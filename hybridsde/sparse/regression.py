@@ -76,9 +76,7 @@ class Compressor:
         width, d, count = len(self.labels), increments.states, len(increments)
         size = width * (1 if likelihood == "euler" else 2) + d
         triangle, scale = np.zeros((size, size), order="F"), np.zeros(d)
-        for chunk in progress(
-            increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count
-        ):
+        for chunk in progress(increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count):
             rows = self._rows(chunk, likelihood, anchor, correction)
             block = min(size, max(8, min(size // 12, 32)))
             triangle = lapack.dtpqrt(0, block, triangle, rows.T, overwrite_a=True, overwrite_b=True)[0]

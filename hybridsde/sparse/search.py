@@ -66,9 +66,7 @@ def search(
     for cap in np.unique(candidates.degrees):
         permitted = candidates.degrees <= cap
         starts = dict.fromkeys([best, frozenset(), landscape.pruned(permitted)])
-        best = min(
-            (landscape.descend(start, permitted) for start in starts), key=landscape.scores.__getitem__
-        )
+        best = min((landscape.descend(start, permitted) for start in starts), key=landscape.scores.__getitem__)
     chosen = np.zeros(len(candidates.degrees), dtype=bool)
     chosen[list(best)] = True
     return chosen, [(len(subset), score) for subset, score in landscape.scores.items()]
@@ -89,7 +87,7 @@ class _Landscape:
         """All permitted columns, less the weakest until few enough are left to descend from."""
         members = np.flatnonzero(permitted & self.usable)
         while len(members) > _LARGEST_BACKWARD_START:
-            basis, own = self._factorise(members)
+            _, own = self._factorise(members)
             strongest = np.argsort(-np.abs(own.T @ self.target))
             members = members[strongest[: max(_LARGEST_BACKWARD_START, len(members) * 2 // 3)]]
         return frozenset(members.tolist())

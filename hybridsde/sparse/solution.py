@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import qr, solve_triangular
 from scipy.optimize import lsq_linear
 
 from hybridsde.arrays import Array
@@ -42,9 +42,7 @@ def solve(problem: Problem, regression: Regression, support: Array) -> Solution:
         residuals = regression.targets - regression.regressors @ weights
         scatter = residuals.T @ residuals / regression.count + np.diag(regression.rounding)
     misfit = regression.projected - regression.design @ weights
-    seen = (
-        regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
-    )
+    seen = regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
     values = change + np.pad(regression.anchor, (0, int(support.sum())))
     deviance = gaussian_deviance(seen, problem.noise_kind, regression.count)
     return Solution(values, covariance, scatter, deviance + problem.prior_deviance(values[: system.free]))
@@ -70,9 +68,7 @@ class _System:
     def solve(self, noise: Array) -> tuple[Array, Array]:
         change, covariance = np.zeros(self.size), np.zeros((self.size, self.size))
         for states, shares_physics in self._groups():
-            unknowns = np.flatnonzero(
-                np.append(np.full(self.free, shares_physics), np.isin(self.states, states))
-            )
+            unknowns = np.flatnonzero(np.append(np.full(self.free, shares_physics), np.isin(self.states, states)))
             if len(unknowns):
                 block = np.ix_(unknowns, unknowns)
                 change[unknowns], covariance[block] = self._solve_group(states, unknowns, noise)
@@ -122,10 +118,9 @@ def bounded_least_squares(
     """The solution within `limits`, and its covariance for residuals of unit variance."""
     unit, lengths = unit_columns(design)
     size = len(lengths)
-    triangle = np.linalg.qr(
-        np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)]), "r"
-    )
-    triangle, target = triangle[:size, :size], triangle[:size, size]
+    rows = np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)])
+    (factor,) = qr(rows, mode="r")
+    triangle, target = factor[:size, :size], factor[:size, size]
     if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
         raise _undetermined(triangle, names)
     inverse = solve_triangular(triangle, np.eye(size))
@@ -138,9 +133,7 @@ def bounded_least_squares(
 
 def _undetermined(triangle: Array, names: list[object]) -> FitError:
     flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
-    involved = [
-        name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad
-    ]
+    involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
     return FitError(
         f"The data cannot determine {listing(involved)}: some change in them leaves the drift the same. "
         "Fix one of them, give it a prior (mean, sd), or remove it."

@@ -59,7 +59,5 @@ def _tune(criterion: Callable[[float], float], low: float, high: float, seed: in
             study.tell(trial, criterion(trial.suggest_float("threshold", low, high, log=True)))
     finally:
         optuna.logging.set_verbosity(verbosity)
-    lowest_step = sorted(
-        trial.params["threshold"] for trial in study.trials if trial.value == study.best_value
-    )
+    lowest_step = sorted(trial.params["threshold"] for trial in study.trials if trial.value == study.best_value)
     return float(lowest_step[len(lowest_step) // 2])

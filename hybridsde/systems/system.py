@@ -63,9 +63,7 @@ class System:
         }
         terms = sorted(found, key=lambda term: (term.state, sympy.count_ops(term[1]), str(term[1])))
         noise = np.diag(np.abs(per_row(self.noise, len(rows), "noise")))
-        return Equations(
-            Drift(KnownDrift(None, variables), terms), np.array([found[t] for t in terms]), noise
-        )
+        return Equations(Drift(KnownDrift(None, variables), terms), np.array([found[t] for t in terms]), noise)
 
     def sample(self) -> Series:
         states = self.equations.drift.variables.states

@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hybridsde as hs
+from tests.cases import exact_ou
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("model.json", lambda content: content[:50], "damaged"),
+        ("model.json", lambda content: content.replace(b"x*z", b"y*z"), "edited"),
+        ("model.json", lambda content: content.replace(b'"format": 1', b'"format": 99'), "Upgrade"),
+        ("weights.safetensors", lambda content: content[:-8], "damaged"),
+    ],
+)
+def test_a_damaged_model_is_refused(lorenz_fit, tmp_path, name, damage, message):
+    lorenz_fit.save(tmp_path)
+    (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    with pytest.raises(hs.DataError, match=message):
+        hs.load(tmp_path)
+
+
+@pytest.mark.parametrize("select", ["search", "threshold"])
+def test_the_run_folder(lorenz_series, tmp_path, select):
+    fit = hs.fit(lorenz_series, select=select, out=tmp_path)
+    assert str(hs.load(tmp_path)) == str(fit)
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "terms.csv"), fit.terms)
+    assert json.loads((tmp_path / "metrics.json").read_text())["terms"] == len(fit.terms)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    sizes, scores = ([e.value for e in events.Scalars(f"selection/{tag}")] for tag in ("terms", "criterion"))
+    assert len(sizes) > 10
+    assert sizes[scores.index(min(scores))] == len(fit.terms)
+
+
+def test_another_runs_results_are_not_replaced_unasked(tmp_path):
+    series = exact_ou()
+    first = hs.fit(series, out=tmp_path)
+    hs.fit(series, out=tmp_path)
+    with pytest.raises(hs.ConfigError, match="overwrite"):
+        hs.fit(series, select="none", out=tmp_path)
+    assert str(hs.load(tmp_path)) == str(first)
+    hs.fit(series, select="none", out=tmp_path, overwrite=True)
+    assert len(hs.load(tmp_path).terms) == 4
+
+
+def test_odd_names_stay_text(tmp_path):
+    fit = hs.fit(hs.Series(exact_ou().values, dt=0.05, names=["=1+1"]), out=tmp_path)
+    assert hs.load(tmp_path).terms.equals(fit.terms)
+    assert (tmp_path / "terms.csv").read_text().splitlines()[1].startswith("'=1+1,`=1+1`,")
+
+
+def test_a_sparse_fit_writes_nothing_and_leaves_torch_unloaded(tmp_path):
+    program = (
+        "import sys, numpy, hybridsde as hs\n"
+        "hs.fit(hs.Series(numpy.random.default_rng(0).normal(size=200).cumsum(), dt=1))\n"
+        "assert not {'torch', 'pytorch_lightning'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,51 @@
+"""Data with a known truth, and ways to compare a fit with it."""
+
+import numpy as np
+
+import hybridsde as hs
+from hybridsde.systems.system import System
+
+LORENZ_TERMS = {
+    ("x", "x"): -10,
+    ("x", "y"): 10,
+    ("y", "x"): 28,
+    ("y", "y"): -1,
+    ("y", "x*z"): -1,
+    ("z", "z"): -8 / 3,
+    ("z", "x*y"): 1,
+}
+
+
+def lorenz(**keys):
+    return System("lorenz", {"sigma": 10, "rho": 28, "beta": 8 / 3}, start=[1, 1, 28], **keys).sample()
+
+
+def sampled(equations, **keys):
+    return System(equations, **{"substeps": 8} | keys).sample()
+
+
+def exact_ou(rate=1.0, noise=1.0, n=5000, dt=0.05, seed=0, t=None):
+    """An Ornstein–Uhlenbeck process from its transition density, with no code of the package."""
+    rng = np.random.default_rng(seed)
+    t = np.arange(n) * dt if t is None else t
+    sd = noise / np.sqrt(2 * rate)
+    x = [sd * rng.normal()]
+    for decay in np.exp(-rate * np.diff(t)):
+        x.append(decay * x[-1] + sd * np.sqrt(1 - decay**2) * rng.normal())
+    return hs.Series(np.array(x), t=t)
+
+
+def coefficients(fit):
+    return {(row.state, row.term): row.coefficient for row in fit.terms.itertuples()}
+
+
+def assert_recovers(fit, truth, errors=4):
+    assert set(coefficients(fit)) == set(truth)
+    for row in fit.terms.itertuples():
+        assert abs(row.coefficient - truth[row.state, row.term]) < errors * row.stderr, row
+
+
+def assert_parameters(fit, truth, errors=4):
+    for name, true in truth.items():
+        value, stderr = fit.parameters.loc[name]
+        assert abs(value - true) < errors * stderr, (name, value, stderr)

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import hybridsde as hs
+from tests.cases import lorenz
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in several processes
+
+
+@pytest.fixture(scope="session")
+def lorenz_series():
+    return lorenz(n=5000)
+
+
+@pytest.fixture(scope="session")
+def lorenz_fit(lorenz_series):
+    return hs.fit(lorenz_series)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("HYBRIDSDE_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real measurements are not in {folder}; set HYBRIDSDE_DATA")
+    return folder

@@ -4,4 +4,6 @@ defaults:
   - data: null
   - model: null
   - physics: null
+  - solver: null
+  - trainer: null
   - experiment: null

@@ -65,3 +65,15 @@ def require_positive(option: str, value: Any, *, or_zero: bool = False) -> float
 def is_number(value: Any) -> bool:
     """Finite, real and not a bool."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_flag(option: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{option} must be true or false, not {value!r}.")
+    return value
+
+
+def require_known(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ConfigError(unknown(kind, name, known))

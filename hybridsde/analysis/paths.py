@@ -5,7 +5,8 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, doubt, require_integer
 from hybridsde.model.equations import Equations
-from hybridsde.solvers.simulation import simulate, substep_counts
+from hybridsde.solvers.schemes import substep_counts
+from hybridsde.solvers.simulation import Course
 
 MAX_VALUES = 10**9  # 8 GB
 MAX_STEPS = 10**10
@@ -28,31 +29,26 @@ def require_room(paths: int, times: int, states: int) -> None:
         )
 
 
-def sample_paths(
-    equations: Equations,
-    starts: Array,
-    t: Array,
-    inputs: Array,
-    rng: np.random.Generator,
-    substeps: int | None,
-) -> Array:
-    paths = simulate(equations, starts, t, inputs, _substeps(equations, t, substeps), rng)
+def course_for(
+    equations: Equations, t: Array, inputs: Array, substeps: int | None = None, as_fitted: bool = False
+) -> Course:
+    """Runge–Kutta steps, which follow the printed SDE; or those of the fit, which follow the data."""
+    scheme, step = equations.as_fitted if as_fitted else ("rk4", equations.step)
+    if substeps is not None:
+        return Course(t, inputs, np.full(len(t) - 1, require_integer("substeps", substeps, 1)), scheme)
+    if (t[-1] - t[0]) / step > MAX_STEPS:
+        raise ConfigError(
+            f"t spans {t[-1] - t[0]:.3g}, which is over {MAX_STEPS:.0e} of this model's steps of {step:.3g}. "
+            "Give t in the data's units."
+        )
+    return Course(t, inputs, substep_counts(np.diff(t), step), scheme)
+
+
+def report_divergence(paths: Array, t: Array) -> None:
     lost = np.isnan(paths[:, :, 0])
     if lost[:, -1].any():
         doubt(
             f"{lost[:, -1].sum()} of {len(paths)} paths diverged, the first by t = {t[lost.any(axis=0)][0]:.6g}, "
             "and are NaN from there on. The model may not hold outside the data's range: start inside it, "
-            "lower degree, or raise substeps."
+            "or fit with a lower degree."
         )
-    return paths
-
-
-def _substeps(equations: Equations, t: Array, substeps: int | None) -> Array:
-    if substeps is not None:
-        return np.full(len(t) - 1, require_integer("substeps", substeps, 1))
-    if (t[-1] - t[0]) / equations.step > MAX_STEPS:
-        raise ConfigError(
-            f"t spans {t[-1] - t[0]:.3g}, which is over {MAX_STEPS:.0e} of this model's steps of "
-            f"{equations.step:.3g}. Give t in the data's units, or set substeps."
-        )
-    return substep_counts(t, equations.step)

@@ -10,7 +10,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.model import notation
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import Model
 
 DIGITS = 4
 
@@ -23,30 +23,37 @@ class Symbolic(NamedTuple):
     diffusion: sympy.Matrix
 
 
-def as_sympy(equations: Equations) -> Symbolic:
-    drift = equations.drift
+def as_sympy(model: Model) -> Symbolic:
+    equations = model.equations
+    written = map(notation.to_sympy, equations.drift.written(equations.values))
     return Symbolic(
-        sympy.Matrix(drift.variables.symbols[: len(drift.expressions)]),
-        sympy.Matrix([notation.to_sympy(row) for row in drift.written(equations.values)]),
-        sympy.Matrix([[entry or 0 for entry in row] for row in equations.noise.tolist()]),
+        sympy.Matrix(model.variables.symbols[: len(model.variables.states)]),
+        sympy.Matrix([row + sum(rest) for row, rest in zip(written, _unwritten(model), strict=True)]),
+        sympy.Matrix([[entry or 0 for entry in row] for row in equations.noise.amplitude.tolist()]),
     )
 
 
-def as_text(equations: Equations, covariance: Array | None = None) -> list[str]:
-    """A line for each state. The part in parentheses can be parsed again."""
+def as_text(model: Model) -> list[str]:
+    """A line for each state. The written part of the drift can be parsed again."""
     return [
         f"d{state} = " + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
-        for state, drift, noise in _rows(equations, covariance, notation.to_text)
+        for state, drift, noise in _rows(model, notation.to_text)
     ]
 
 
-def as_latex(equations: Equations, covariance: Array) -> str:
+def as_latex(model: Model) -> str:
     lines = [
         rf"\mathrm{{d}}{state} &= "
         + _sum([rf"\left({drift}\right)\mathrm{{d}}t", *(rf"{g}\,\mathrm{{d}}W_{{{w}}}" for g, w in noise)])
-        for state, drift, noise in _rows(equations, covariance, notation.to_latex)
+        for state, drift, noise in _rows(model, notation.to_latex)
     ]
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+
+
+def _unwritten(model: Model) -> list[list[Expr]]:
+    """For each state, symbols such as `network_x` for the parts of its drift that have no formula."""
+    parts = {"physics": model.equations.drift.known.external, "network": model.network}
+    return [[sympy.Symbol(f"{name}_{state}") for name in parts if parts[name]] for state in model.variables.states]
 
 
 def with_error(value: float, error: float) -> str:
@@ -57,12 +64,10 @@ def with_error(value: float, error: float) -> str:
     return f"{value:.{min(max(digits, 2), 12)}g} ± {error:.2g}"
 
 
-def _rows(
-    equations: Equations, covariance: Array | None, write: Callable[[Expr], str]
-) -> list[tuple[str, str, list[tuple[str, str]]]]:
+def _rows(model: Model, write: Callable[[Expr], str]) -> list[tuple[str, str, list[tuple[str, str]]]]:
     """For each state: its name, its drift, and the size and source of each of its noises."""
-    drift = equations.drift
-    digits = np.full(len(equations.values), DIGITS) if covariance is None else _digits_needed(covariance)
+    equations, drift = model.equations, model.equations.drift
+    digits = _digits_needed(equations.covariance)
     values = [_rounded(value, count) for value, count in zip(equations.values, digits, strict=True)]
     physics = dict(zip(drift.known.symbols, values, strict=False))
     parts = [[_tidied(row.xreplace(physics))] for row in drift.known.expressions]
@@ -72,17 +77,17 @@ def _rows(
     return [
         (
             name,
-            _sum([write(part) for part in row if part != 0] or ["0"]),
+            _sum([write(part) for part in row + rest if part != 0] or ["0"]),
             [(write(_rounded(size, DIGITS)), source) for size, source in zip(noise, names, strict=True) if size],
         )
-        for name, row, noise in zip(names, parts, equations.noise, strict=True)
+        for name, row, rest, noise in zip(names, parts, _unwritten(model), equations.noise.amplitude, strict=True)
     ]
 
 
 def _digits_needed(covariance: Array) -> Array:
     """More where terms nearly cancel, as powers of a state far from zero do."""
-    if covariance.size == 0:
-        return np.empty(0, dtype=int)
+    if not covariance.any():
+        return np.full(len(covariance), DIGITS)
     errors = np.sqrt(covariance.diagonal())
     sizes, directions = np.linalg.eigh(covariance / np.outer(errors, errors))
     inflation = np.sqrt(directions**2 @ (1 / np.maximum(sizes, 1e-16)))

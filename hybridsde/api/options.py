@@ -1,11 +1,16 @@
 """The options of a fit: one vocabulary and one set of defaults for Python and the command line."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
-from hybridsde.errors import ConfigError, require_choice, require_integer, require_positive, unknown
+from hybridsde.errors import ConfigError, require_choice, require_flag, require_integer, require_known, require_positive
+
+NETWORK = {"width": 64, "depth": 1, "time": False}
+_TRAINING = ("objective", "rollout", "solver", "network", "trainer")
+_MAX_WEIGHTS = 20_000_000
 
 
 def _option(default: Any, meaning: str) -> Any:
@@ -18,7 +23,7 @@ def _choice(*choices: str, meaning: str) -> Any:
 
 @dataclass
 class Options:
-    model: str = _choice("sparse", "physics", meaning="the parts of the drift")
+    model: str = _choice("sparse", "physics", "neural", "hybrid", meaning="the parts of the drift")
     physics: Any = _option(None, "known physics: an hs.Physics; in a command, a YAML file or a built-in name")
     degree: int = _option(3, "the highest degree of the candidate monomials")
     terms: Any = _option((), "more candidate terms, such as [sin(x),cos(x)]")
@@ -28,6 +33,11 @@ class Options:
     select: str = _choice("search", "threshold", "none", meaning="how terms are chosen")
     threshold: float | None = _option(None, "the cut of select=threshold; tuned unless given")
     noise: str = _choice("diagonal", "scalar", "full", meaning="the form of G")
+    objective: str = _choice("pac_bayes", "empirical_bayes", meaning="what training maximises")
+    rollout: str = _choice("marginal", "sampled", meaning="how training treats the noise")
+    solver: Any = _option("builtin", "or torchsde, with solver.method and solver.adjoint")
+    network: Any = _option(None, ", ".join(f"network.{key}={str(value).lower()}" for key, value in NETWORK.items()))
+    trainer: Any = _option(None, "arguments of Lightning's Trainer, such as trainer.max_steps")
     seed: int = _option(0, "for every random draw")
     out: Any = _option(None, "the run folder; a command defaults to runs/<name>-<hash>")
     overwrite: bool = _option(False, "replace another run's results in the run folder")
@@ -49,17 +59,31 @@ class Options:
             self.threshold = require_positive("threshold", self.threshold, or_zero=True)
         if self.out is not None and not isinstance(self.out, str | os.PathLike):
             raise ConfigError(f"out must be the path of a folder, not {self.out!r}.")
-        if not isinstance(self.overwrite, bool):
-            raise ConfigError(f"overwrite must be true or false, not {self.overwrite!r}.")
+        require_flag("overwrite", self.overwrite)
+        self._check_training()
         self._check_physics()
         self._check_combination()
 
+    def _check_training(self) -> None:
+        from hybridsde.solvers.schemes import Solver  # not at the top, which keeps --help quick
+
+        self.solver, self.trainer = Solver.of(self.solver), _mapping(self.trainer, "trainer")
+        self.network = NETWORK | _mapping(self.network, "network")
+        require_known("key of network", self.network, NETWORK)
+        width = self.network["width"] = require_integer("network.width", self.network["width"], 0)
+        depth = self.network["depth"] = require_integer("network.depth", self.network["depth"], 1)
+        require_flag("network.time", self.network["time"])
+        if width**2 * depth > _MAX_WEIGHTS:
+            raise ConfigError(f"The network would have over {_MAX_WEIGHTS:,} weights. Lower network.width or depth.")
+
     def _check_physics(self) -> None:
-        from hybridsde.model.physics import Physics  # not at the top, which keeps --help quick
+        from hybridsde.model.physics import Physics
 
         if isinstance(self.physics, Mapping) and "equations" in self.physics:
             require_known("key of the physics", self.physics, ["equations", "parameters", "gamma", "bounds"])
             self.physics = Physics(**self.physics)
+        elif hasattr(self.physics, "sde") or hasattr(self.physics, "state_dict"):
+            self.physics = Physics(self.physics)
         if self.physics is not None and not isinstance(self.physics, Physics):
             raise ConfigError(
                 "physics needs equations: hs.Physics({'x': '-k*x'}, {'k': None}) in Python, or a YAML file "
@@ -73,22 +97,45 @@ class Options:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
         if not self.has_terms and (self.terms or self.keep or self.forbid):
             raise ConfigError(f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse.")
+        if not self.is_trained:
+            usual = Options(model="hybrid")
+            for name in _TRAINING:
+                if getattr(self, name) != getattr(usual, name):
+                    raise ConfigError(f"{name} has no effect on model={self.model}. Use model=hybrid or neural.")
 
     @property
     def has_terms(self) -> bool:
-        return self.model == "sparse"
+        return self.model in ("sparse", "hybrid")
+
+    @property
+    def is_trained(self) -> bool:
+        return self.model in ("neural", "hybrid")
 
     def settings(self) -> dict[str, Any]:
         """Everything that shapes the result, as plain data."""
-        plain = {option.name: getattr(self, option.name) for option in fields(self)}
-        del plain["out"], plain["overwrite"]
-        return plain | {"physics": self.physics and self.physics._arguments()}
+        idle = ["out", "overwrite", *([] if self.is_trained else _TRAINING)]
+        given = vars(self) | {"physics": self.physics and self.physics._arguments(), "solver": asdict(self.solver)}
+        return _plain({name: value for name, value in given.items() if name not in idle})
 
 
-def require_known(kind: str, given: Iterable[str], known: list[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise ConfigError(unknown(kind, name, known))
+def _mapping(given: Any, option: str) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f"{option} must be a mapping, given in a command as {option}.KEY=value; got {given!r}.")
+    return dict(given or {})
+
+
+def _plain(value: Any) -> Any:
+    """Objects such as a physics module or a Lightning callback are named, and a module's numbers hashed."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if hasattr(value, "named_parameters"):
+        numbers = repr([tensor.tolist() for tensor in [*value.parameters(), *value.buffers()]])
+        return f"<{type(value).__name__} {hashlib.sha256(numbers.encode()).hexdigest()[:8]}>"
+    return value.item() if hasattr(value, "item") else f"<{type(value).__name__}>"
 
 
 def _texts(given: Any, option: str) -> list[str]:

@@ -1,6 +1,7 @@
 """What is kept of how a model was fitted."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class Record:
     count: the number of steps that it scored.
     doubts: the warnings of the fit.
     sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
+    training: the objective, the steps and each part's share, if Lightning trained the model.
     """
 
     model: str
@@ -23,3 +25,15 @@ class Record:
     sampling_step: float
     start_time: float
     start: list[float]
+    training: dict[str, Any] | None
+
+    def method(self) -> list[str]:
+        """Lines that say how the model was fitted."""
+        likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
+        if not self.training:
+            return [likelihood]
+        facts = self.training
+        kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
+        trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in facts["shares"].items())
+        return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]

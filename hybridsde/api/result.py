@@ -13,11 +13,15 @@ from hybridsde.analysis import tables, writing
 from hybridsde.api import storage
 from hybridsde.api.record import Record
 from hybridsde.arrays import Array
+from hybridsde.data.run import runs_of
+from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, doubt, require_integer
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import Model
 from hybridsde.model.variables import per_row, time_grid
+from hybridsde.solvers.schemes import Solver
 
 if TYPE_CHECKING:
+    from hybridsde.analysis.forecast import Forecast
     from hybridsde.model.sde import HybridSDE
 
 Inputs = Mapping[str, Any] | None
@@ -26,18 +30,16 @@ Inputs = Mapping[str, Any] | None
 class Fit:
     """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one."""
 
-    def __init__(self, equations: Equations, covariance: Array, record: Record) -> None:
-        self._equations = equations
-        self._covariance = covariance
+    def __init__(self, model: Model, record: Record) -> None:
+        self._model = model
         self._record = record
-        self._variables = equations.drift.variables
+        self._equations = model.equations
+        self._variables = model.variables
 
     def __str__(self) -> str:
-        record = self._record
-        physics = tables.physics_parameters(self._equations, self._covariance)
+        physics = tables.physics_parameters(self._equations)
         estimates = [f"{name} = {writing.with_error(*row)}" for name, row in physics.iterrows()]
-        method = f"Likelihood: {record.likelihood}, on {record.count:,} steps, because {record.reason}."
-        return "\n".join([*writing.as_text(self._equations, self._covariance), *estimates, method])
+        return "\n".join([*writing.as_text(self._model), *estimates, *self._record.method()])
 
     __repr__ = __str__
 
@@ -46,50 +48,48 @@ class Fit:
 
     def to_latex(self) -> str:
         """The printed equations as an `aligned` environment."""
-        return writing.as_latex(self._equations, self._covariance)
+        return writing.as_latex(self._model)
 
     def to_sympy(self) -> writing.Symbolic:
         """The matrices `states`, `drift` and `diffusion` (G), at full precision."""
-        return writing.as_sympy(self._equations)
+        return writing.as_sympy(self._model)
 
     @property
     def terms(self) -> pd.DataFrame:
         """The sparse part: `state, term, coefficient, stderr`."""
-        return tables.terms(self._equations, self._covariance)
+        return tables.terms(self._equations)
 
     @property
     def parameters(self) -> pd.DataFrame:
         """The physics and noise parameters by name: `value, stderr`."""
-        physics = tables.physics_parameters(self._equations, self._covariance)
-        return pd.concat([physics, tables.noise_parameters(self._equations, self._record.count)])
+        physics = tables.physics_parameters(self._equations)
+        return pd.concat([physics, tables.noise_parameters(self._equations)])
 
     @property
     def measurement_sd(self) -> Array:
         """The measurement error of each state; zero where the likelihood takes the data as exact."""
-        return np.zeros(len(self._variables.states))
+        return self._equations.noise.measurement_sd.copy()
 
     @cached_property
     def sde(self) -> "HybridSDE":
         """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""
-        from hybridsde.model.sde import HybridSDE  # torch is slow to import
-
-        return HybridSDE(self._equations)
+        return self._model.new_sde()
 
     def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """The drift at the states `x`, as an (n, d) array."""
         rows = self._variables.state_rows(x, "x")
-        if t is None and self._equations.drift.uses_time:
+        if t is None and self._model.uses_time:
             raise ConfigError("This drift depends on time. Pass t=, one number or one a row.")
         times = per_row(0 if t is None else t, len(rows), "t")
         points = np.column_stack([rows, self._variables.input_rows(inputs, len(rows)), times])
-        drift = self._equations.drift.tape(points.T, self._equations.values).T
+        drift = self._model.drift(points.T).T
         if undefined := np.count_nonzero(~np.isfinite(drift).all(axis=1)):
             doubt(f"The drift is undefined or infinite at {undefined} of the {len(rows)} states.")
         return drift
 
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
-        return np.tile(self._equations.noise, (len(self._variables.state_rows(x, "x")), 1, 1))
+        return np.tile(self._equations.noise.amplitude, (len(self._variables.state_rows(x, "x")), 1, 1))
 
     def simulate(
         self,
@@ -100,6 +100,7 @@ class Fit:
         *,
         inputs: Inputs = None,
         substeps: int | None = None,
+        solver: Any = None,
     ) -> Array:
         """Sample paths at the fitted values, as an array (paths, len(t), d).
 
@@ -110,20 +111,48 @@ class Fit:
             t: rising, absolute times.
             inputs: for each input, a constant or its values at `t`.
             substeps: solver steps between two times. By default, as many as the model's speed needs.
+            solver: `builtin`, `torchsde`, or a mapping with torchsde's `method`.
         """
-        from hybridsde.analysis.paths import sample_paths, starts_for  # Numba is slow to import
+        from hybridsde.analysis.paths import course_for, report_divergence, starts_for  # Numba is slow to import
+        from hybridsde.solvers.ensemble import Ensemble
 
         times = time_grid(t)
         starts = starts_for(self._variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
-        rng = np.random.default_rng(require_integer("seed", seed, 0))
+        course = course_for(self._equations, times, self._variables.input_rows(inputs, len(times)), substeps)
+        found = Ensemble(self._model, Solver.of(solver)).paths(starts, course, _generator(seed))
+        report_divergence(found, times)
+        return found
+
+    def forecast(
+        self, history: Series, t: Any, paths: int = 200, seed: int = 0, *, inputs: Inputs = None, solver: Any = None
+    ) -> "Forecast":
+        """What may be measured at the absolute times `t`, from the end of the last run of `history`.
+
+        Each path draws its own parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
+        """
+        from hybridsde.analysis.forecast import forecast
+        from hybridsde.analysis.paths import report_divergence, require_room
+
+        run, times = runs_of(history, self._variables.states, self._variables.inputs)[-1], time_grid(t)
+        count = require_integer("paths", paths, 1)
+        require_room(count, len(times), len(self._variables.states))
         signals = self._variables.input_rows(inputs, len(times))
-        return sample_paths(self._equations, starts, times, signals, rng, substeps)
+        found = forecast(self._model, run, times, signals, count, _generator(seed), Solver.of(solver))
+        report_divergence(found.paths, times)
+        return found
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`."""
-        storage.save(Path(folder).expanduser(), self._equations, self._covariance, self._record)
+        storage.save(Path(folder).expanduser(), self._model, self._record)
 
 
-def load(folder: str | os.PathLike[str]) -> Fit:
-    """Open a model from `Fit.save` or from a run folder."""
-    return Fit(*storage.load(Path(folder).expanduser()))
+def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
+    """Open a model from `Fit.save` or from a run folder.
+
+    Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
+    """
+    return Fit(*storage.load(Path(folder).expanduser(), physics))
+
+
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(require_integer("seed", seed, 0))

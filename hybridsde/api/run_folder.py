@@ -10,15 +10,17 @@ import numpy as np
 import yaml
 
 from hybridsde.api import storage
-from hybridsde.api.files import as_csv, write_together
 from hybridsde.api.options import Options
 from hybridsde.api.result import Fit
+from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError
+from hybridsde.files import as_csv, write_together
 from hybridsde.sparse.problem import Path as SelectionPath
+from hybridsde.training import CHECKPOINT
 
-CONFIG, _TERMS, _METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
-_RESULTS = [storage.STRUCTURE, storage.WEIGHTS, CONFIG, _TERMS, _METRICS]
+CONFIG, _TERMS, METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
+_RESULTS = [storage.STRUCTURE, storage.WEIGHTS, CONFIG, _TERMS, METRICS, CHECKPOINT]
 
 
 def fingerprint(series: Series, options: Options) -> str:
@@ -37,6 +39,7 @@ class RunFolder:
     def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
         self.path = path.expanduser()
         self.fingerprint = fingerprint(series, options)
+        self.seed = options.seed
         self.config = ({"data": source} if source else {}) | options.settings()
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -50,17 +53,23 @@ class RunFolder:
         marker = self.path / _FINGERPRINT
         return marker.exists() and marker.read_text() == self.fingerprint
 
-    def finish(self, fit: Fit, selection: SelectionPath) -> None:
-        """The model goes first: it is what a failure must not lose."""
-        fit.save(self.path)
-        write_together(
-            {
-                self.path / _FINGERPRINT: self.fingerprint,
-                self.path / CONFIG: yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True),
-                self.path / _TERMS: as_csv(fit.terms),
-                self.path / _METRICS: json.dumps(_metrics(fit), indent=2) + "\n",
-            }
-        )
+    def begin(self) -> Path:
+        """Claim the folder. Another run's checkpoint must not be resumed, nor its events shown."""
+        if not self._is_ours():
+            for stale in [self.path / CHECKPOINT, *self.path.glob("events.out.tfevents.*.training")]:
+                stale.unlink(missing_ok=True)
+        config = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: config})
+        return self.path
+
+    def finish(self, fit: Fit, selection: SelectionPath, scored: list[tuple[Run, slice]]) -> None:
+        """The model goes first: it is what a failure must not lose. Forecasts are scored on the rows `scored`."""
+        from hybridsde.analysis.scores import summary, trials_within  # Numba is slow to import
+
+        fit.save(self.begin())
+        scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._record.training)}
+        metrics = json.dumps(_metrics(fit) | scores, indent=2) + "\n"
+        write_together({self.path / _TERMS: as_csv(fit.terms), self.path / METRICS: metrics})
         self._log_selection(fit, selection)
 
     def _log_selection(self, fit: Fit, selection: SelectionPath) -> None:
@@ -89,4 +98,5 @@ def _metrics(fit: Fit) -> dict[str, Any]:
         "threshold": record.threshold,
         "parameters": fit.parameters.to_dict("index"),
         "warnings": record.doubts,
+        "training": record.training,
     }

@@ -2,66 +2,107 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
 
-from hybridsde.api.files import write_together
 from hybridsde.api.record import Record
 from hybridsde.arrays import Array
-from hybridsde.errors import DataError
+from hybridsde.errors import ConfigError, DataError
+from hybridsde.files import write_together
 from hybridsde.model.equations import Drift, Equations, Term
+from hybridsde.model.model import Model
+from hybridsde.model.noise import Noise
 from hybridsde.model.notation import to_text
 from hybridsde.model.parser import parse
 from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables
 
+if TYPE_CHECKING:
+    from hybridsde.model.network import Network
+
 FORMAT = 1
 STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
+_NOISE_ARRAYS = [field.name for field in fields(Noise) if field.name != "kind"]
+_PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
-def save(folder: Path, equations: Equations, covariance: Array, record: Record) -> None:
-    arrays = {"values": equations.values, "noise": equations.noise, "covariance": covariance}
-    weights = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    structure = {"format": FORMAT, **_describe(equations), "record": asdict(record)}
+def save(folder: Path, model: Model, record: Record) -> None:
+    weights = safetensors.numpy.save(
+        {name: np.ascontiguousarray(array) for name, array in _arrays(model, record).items()}
+    )
+    structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
     structure["checksum"] = _checksum(structure, weights)
     write_together({folder / WEIGHTS: weights, folder / STRUCTURE: json.dumps(structure, indent=2) + "\n"})
 
 
-def load(folder: Path) -> tuple[Equations, Array, Record]:
+def load(folder: Path, module: Any) -> tuple[Model, Record]:
     structure, weights = _read(folder)
-    arrays = safetensors.numpy.load(weights)
-    return _rebuild(structure, arrays), arrays["covariance"], Record(**structure["record"])
+    arrays, record = safetensors.numpy.load(weights), Record(**structure["record"])
+    variables = Variables(tuple(structure["states"]), tuple(structure["inputs"]))
+    known = KnownDrift(_physics(structure["physics"], module), variables)
+    if known.external and not np.allclose(_probe(known, record), arrays["module_probe"], 1e-4, 0, equal_nan=True):
+        raise ConfigError(
+            "This physics gives another drift than the one that the model was fitted with. Pass that one."
+        )
+    terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
+    noise = Noise(structure["noise"], **{name: arrays[f"noise.{name}"] for name in _NOISE_ARRAYS})
+    plain = {name: structure[name] for name in _PLAIN_FIELDS}
+    equations = Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, **plain)
+    return Model(equations, structure["network"] and _network(structure["network"], arrays)), record
 
 
-def _describe(equations: Equations) -> dict[str, Any]:
-    drift = equations.drift
+def _describe(model: Model) -> dict[str, Any]:
+    equations, drift = model.equations, model.equations.drift
+    physics = drift.known.physics and drift.known.physics._arguments()
     return {
         "states": drift.variables.states,
         "inputs": drift.variables.inputs,
-        "physics": drift.known.physics and drift.known.physics._arguments(),
+        "physics": physics | {"equations": None} if physics and drift.known.external else physics,
         "terms": [[drift.variables.states[term.state], to_text(term.expression)] for term in drift.terms],
-        "noise": equations.noise_kind,
-        "step": equations.step,
-        "held_inputs": equations.held_inputs,
+        "network": model.network and {"sizes": model.network.sizes, "fades": model.network.fades},
+        "noise": equations.noise.kind,
+        **{name: getattr(equations, name) for name in _PLAIN_FIELDS},
     }
 
 
-def _rebuild(structure: dict[str, Any], arrays: dict[str, Array]) -> Equations:
-    variables = Variables(tuple(structure["states"]), tuple(structure["inputs"]))
-    known = KnownDrift(structure["physics"] and Physics(**structure["physics"]), variables)
-    terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
-    return Equations(
-        Drift(known, terms),
-        arrays["values"],
-        arrays["noise"],
-        structure["noise"],
-        structure["step"],
-        structure["held_inputs"],
+def _arrays(model: Model, record: Record) -> dict[str, Array]:
+    equations = model.equations
+    arrays = {"values": equations.values, "covariance": equations.covariance}
+    arrays |= {f"noise.{name}": getattr(equations.noise, name) for name in _NOISE_ARRAYS}
+    if model.network:
+        arrays |= {f"network.{name}": tensor.numpy() for name, tensor in model.network.state_dict().items()}
+    if equations.drift.known.external:
+        arrays["module_probe"] = _probe(equations.drift.known, record)
+    return arrays
+
+
+def _probe(known: KnownDrift, record: Record) -> Array:
+    """The drift of a physics module near the data's first row, by which to know the module again."""
+    point = np.array([*record.start, *[1.0] * len(known.variables.inputs), record.start_time])
+    return known(np.column_stack([point, point * np.linspace(0.9, 0.7, len(point)) + 0.1]), np.empty(0))
+
+
+def _physics(arguments: dict[str, Any] | None, module: Any) -> Physics | None:
+    if arguments is None or arguments["equations"] is not None:
+        return Physics(**arguments) if arguments else None
+    physics = Physics(module.module if isinstance(module, Physics) else module, gamma=arguments["gamma"])
+    if physics.module is None:
+        raise ConfigError("This model's physics is a torch module. Pass it again: hs.load(folder, physics=module).")
+    return physics
+
+
+def _network(shape: dict[str, Any], arrays: dict[str, Array]) -> "Network":
+    from hybridsde.model.network import Network  # torch is slow to import
+
+    network = Network(**shape)
+    network.load_state_dict(
+        {name: own.new_tensor(arrays[f"network.{name}"]) for name, own in network.state_dict().items()}
     )
+    return network
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], bytes]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hybridsde.errors import ConfigError
 
-GROUPS = ("data", "model", "physics", "experiment")
+GROUPS = ("data", "model", "physics", "solver", "trainer", "experiment")
 
 _KEY = re.compile(r"\+{0,2}([^\W\d][\w.]*)=(.*)", re.DOTALL)
 _LISTS = re.compile(r"terms|x0|(keep|forbid)\..*|data\.(states|inputs|names)|physics\.gamma")

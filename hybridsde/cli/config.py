@@ -38,7 +38,7 @@ def _with_group_resolved(override: str) -> str:
     if group not in GROUPS:
         return override
     value = OverridesParser.create().parse_override(override).value()
-    if value is None and group in ("physics", "experiment"):
+    if value is None and group in ("physics", "trainer", "experiment"):
         return override
     if not str(value).lower().endswith((".yaml", ".yml")):
         if value not in _choices(group):

@@ -14,6 +14,7 @@ from hybridsde.cli.arguments import quoted, rewrite
 from hybridsde.cli.config import configs
 from hybridsde.cli.sources import load_source
 from hybridsde.errors import ConfigError, listing
+from hybridsde.model.model import Model
 
 _TABLE_ROWS = 40
 
@@ -36,7 +37,7 @@ def _fit(data: dict[str, Any], options: Options) -> None:
     source = load_source(data, options.seed)
     print(f"Data: {repr(source.series).removeprefix('Series(')[:-1]}", flush=True)
     if source.truth:
-        _section("True equations", "\n".join(as_text(source.truth)))
+        _section("True equations", "\n".join(as_text(Model(source.truth))))
     name = re.sub(r"[^\w-]+", "_", source.name)
     options.out = options.out or Path("runs") / f"{name}-{fingerprint(source.series, options)[:8]}"
     fit = run(source.series, options, source.keys)

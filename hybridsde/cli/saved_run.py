@@ -5,8 +5,6 @@ from typing import Any
 
 import pandas as pd
 
-from hybridsde.api.files import as_csv, write_together
-from hybridsde.api.options import require_known
 from hybridsde.api.result import load
 from hybridsde.api.run_folder import CONFIG
 from hybridsde.cli.arguments import GROUPS, rewrite
@@ -14,7 +12,8 @@ from hybridsde.cli.config import configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError
+from hybridsde.errors import ConfigError, require_known
+from hybridsde.files import as_csv, write_together
 
 
 class SavedRun:

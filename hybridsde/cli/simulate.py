@@ -10,7 +10,7 @@ from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, is_number, listing, require_integer, require_positive
 
-_KEYS = ["x0", "horizon", "dt", "t0", "inputs", "paths", "seed", "substeps"]
+_KEYS = ["x0", "horizon", "dt", "t0", "inputs", "paths", "seed", "substeps", "solver"]
 _HORIZON = 1000
 
 

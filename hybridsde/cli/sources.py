@@ -5,10 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybridsde.api.options import require_known
 from hybridsde.data.reader import read
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError
+from hybridsde.errors import ConfigError, require_known
 
 if TYPE_CHECKING:
     from hybridsde.model.equations import Equations

@@ -7,6 +7,7 @@ from hybridsde.api.options import Options
 COMMANDS = {
     "demo": "fit a simulated Lorenz system, and compare the result with the truth",
     "fit": "learn an equation from a file or from a simulated system",
+    "forecast": "continue a file from a fitted model, with bands",
     "simulate": "draw sample paths from a fitted model into a CSV file",
 }
 
@@ -20,6 +21,7 @@ Usage: hybridsde COMMAND [ARGUMENTS] [key=value ...]
 Examples:
   hybridsde demo
   hybridsde fit run.csv data.time=t out=runs/a
+  hybridsde forecast runs/a run.csv horizon=100
   hybridsde simulate runs/a horizon=1000 paths=10
 
 `hybridsde COMMAND --help` lists a command's keys."""
@@ -34,7 +36,7 @@ folder. It takes the keys of `hybridsde fit`, such as data.noise=5 or data=van_d
 Usage: hybridsde fit FILE [key=value ...] [--multirun]
        hybridsde fit data=SYSTEM [key=value ...] [--multirun]
 
-Learns an equation, prints it, and writes a run folder.
+Learns an equation, prints it, and writes a run folder. Stopped training resumes with the same command.
 
 Reading FILE (delimited text; columns by name, or by index from 0, with -1 the last):
   data.time          the time column; found by itself where that is evident
@@ -59,6 +61,20 @@ Examples:
   hybridsde fit ring.txt data.time=-1 data.layout=columns degree=0 'terms=[sin(x),cos(x)]'
   hybridsde fit run.csv model=physics physics=my_physics.yaml
   hybridsde fit data=lorenz physics=lorenz 'physics.gamma=[0,1,0]' seed=0,1,2 --multirun""",
+    "forecast": """\
+Usage: hybridsde forecast RUN FILE [key=value ...]
+
+Continues FILE with the model in the folder RUN. Writes the mean and the 5% and 95% quantiles of each
+state as CSV, and a picture beside it. FILE is read like the run's data unless data.* says otherwise.
+Rows at its end that have no states give the times and inputs to forecast.
+
+  horizon=100        samples to forecast
+  holdout=false      forecast the last rows of FILE from those before; their scores go into metrics.json
+  inputs.NAME        a constant for a control input, or a list with one value a sample
+  paths=200, seed=0
+  solver             builtin, or torchsde with solver.method
+  out                the CSV file; RUN/forecast.csv
+  overwrite=false    replace the file named by out""",
     "simulate": """\
 Usage: hybridsde simulate RUN [FILE] [key=value ...]
 
@@ -71,6 +87,7 @@ FILE, read like the run's data unless data.* says otherwise, supplies the start,
   inputs.NAME        a constant for a control input, or a list with one value a sample
   paths=1, seed=0
   substeps           solver steps a sample; by default as many as the model needs
+  solver             builtin, or torchsde with solver.method
   out                the CSV file; RUN/simulation.csv
   overwrite=false    replace the file named by out""",
 }

@@ -1,8 +1,8 @@
 """The part of a model that can be written down: physics, sparse terms and noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import sympy
@@ -10,6 +10,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.model.functions import derivative
+from hybridsde.model.noise import Noise
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.tape import Tape
 
@@ -33,6 +34,16 @@ class Drift:
             parts[term.state].append(coefficient * term.expression)
         self.expressions = [sympy.Add(*row) for row in parts]
 
+    def __call__(self, points: Array, values: Array) -> Array:
+        """Array (d, n) from points (variables, n)."""
+        return self.tape(points, values) + (self.known.external.at(points) if self.known.external else 0)
+
+    @property
+    def limits(self) -> Array:
+        """The lowest and the highest of each value, (2, values)."""
+        unbounded = np.tile([[-np.inf], [np.inf]], len(self.terms))
+        return np.hstack([[self.known.field("low"), self.known.field("high")], unbounded])
+
     @property
     def uses_time(self) -> bool:
         return any(row.has_free(self.variables.symbols[-1]) for row in self.expressions)
@@ -54,15 +65,21 @@ class Drift:
     def jacobian(self, points: Array, values: Array) -> Array:
         """Array (n, d, d)."""
         d = len(self.expressions)
-        return self._jacobian_tape(points, values).T.reshape(-1, d, d)
+        jacobian = self._jacobian_tape(points, values).T.reshape(-1, d, d)
+        return jacobian + self.known.external.slopes(points)[:d].T if self.known.external else jacobian
 
     @cached_property
-    def acceleration(self) -> Tape:
-        """The drift's rate of change along the flow, from a point followed by its inputs' rates."""
-        input_rates = [sympy.Dummy("rate") for _ in self.variables.inputs]
-        flow = [*self.expressions, *input_rates, 1]
+    def _acceleration_tape(self) -> Tape:
+        flow = [sympy.Dummy("rate") for _ in self.variables.names]
         rows = [sympy.Add(*[a * b for a, b in zip(row, flow, strict=True)]) for row in self.gradients]
-        return Tape(rows, self.variables.symbols + input_rates + self.symbols)
+        return Tape(rows, self.variables.symbols + flow + self.symbols)
+
+    def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
+        """The drift's rate of change along the flow, (d, n)."""
+        flow = np.vstack([self(points, values), input_rates, np.ones(points.shape[1])])
+        written = self._acceleration_tape(np.vstack([points, flow]), values)
+        external = self.known.external
+        return written + (external.slopes(points) * flow[:, None]).sum(axis=0) if external else written
 
     def written(self, values: Array) -> list[Expr]:
         """The expressions with numbers in place of symbols."""
@@ -72,21 +89,45 @@ class Drift:
 
 @dataclass(frozen=True)
 class Equations:
-    """dh = drift(h, u, t; values) dt + noise dW.
+    """dh = drift(h, u, t; values) dt + G dW.
 
     Attributes:
-        noise: G, lower triangular.
-        noise_kind: `scalar`, `diagonal` or `full`.
-        step: the longest step with which to integrate.
+        covariance: of the values.
+        step: the longest Runge–Kutta step with which to integrate.
         held_inputs: whether an input keeps its value until the next sample, or moves linearly towards it.
+        euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
     """
 
     drift: Drift
     values: Array
-    noise: Array
-    noise_kind: str = "diagonal"
+    covariance: Array
+    noise: Noise
     step: float = np.inf
     held_inputs: bool = True
+    euler_step: float | None = None
+
+    @property
+    def as_fitted(self) -> tuple[str, float]:
+        """The scheme and the step under which the model predicts its data."""
+        return ("rk4", self.step) if self.euler_step is None else ("euler", self.euler_step)
+
+    @property
+    def errors(self) -> Array:
+        return np.sqrt(self.covariance.diagonal())
+
+    @cached_property
+    def root(self) -> Array:
+        """Lower triangular, with root rootᵀ = covariance."""
+        units = np.where(self.errors > 0, self.errors, 1)
+        correlation = self.covariance / np.outer(units, units)
+        # From the eigenvectors, since Cholesky's method fails where rounding has made an eigenvalue negative.
+        sizes, directions = np.linalg.eigh(correlation)
+        return units[:, None] * np.linalg.qr((directions * np.sqrt(np.maximum(sizes, 0))).T)[1].T
+
+    def without_terms(self) -> Self:
+        free = slice(len(self.drift.known.free))
+        bare = Drift(self.drift.known, [])
+        return replace(self, drift=bare, values=self.values[free], covariance=self.covariance[free, free])
 
     @property
     def physics_values(self) -> Array:
@@ -98,8 +139,8 @@ class Equations:
 
 
 def integration_step(drift: Drift, values: Array, points: Array, sampling_step: float) -> float:
-    """The sampling step, shortened to a fifth of the fastest time scale that the data visits."""
+    """The sampling step, shortened to a third of the fastest time scale that the data visits."""
     jacobians = drift.jacobian(points[:, :: points.shape[1] // 500 + 1], values)
     rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
-    substeps = np.clip(np.ceil(5 * sampling_step * np.quantile(rates, 0.99)), 1, 64)
+    substeps = np.clip(np.ceil(3 * sampling_step * np.quantile(rates, 0.99)), 1, 64)
     return float(sampling_step / substeps)

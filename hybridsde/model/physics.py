@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sympy
@@ -16,6 +16,9 @@ from hybridsde.model.functions import derivative
 from hybridsde.model.parser import parse
 from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
+
+if TYPE_CHECKING:
+    from hybridsde.model.external import ExternalDrift
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Physics:
     """The part of the drift that is known.
 
     Args:
-        equations: the drift of some or all states, as in `{"y": "x*(kappa - z) - y"}`.
+        equations: the drift of some or all states, as in `{"y": "x*(kappa - z) - y"}`. Or the whole drift,
+            held fixed, as a torch module or as anything with an `.sde`, such as a `Fit`.
         parameters: for each parameter a number (fixed), `(mean, sd)` (a normal prior) or `None` (free).
         gamma: a weight in [0, 1] for each state's equation, as a list in the order of the states or by
             name. It defaults to 1 for the states that have an equation.
@@ -42,11 +46,16 @@ class Physics:
 
     def __init__(
         self,
-        equations: Mapping[str, str],
+        equations: Any,
         parameters: Mapping[str, Any] | None = None,
         gamma: Sequence[float] | Mapping[str, float] | None = None,
         bounds: Mapping[str, Any] | None = None,
     ) -> None:
+        self.module = None
+        if hasattr(source := getattr(equations, "sde", equations), "state_dict"):
+            # A fit that can be written down needs no torch, and is saved with the model.
+            equations = source.written() if hasattr(source, "written") else None
+            self.module = None if equations else source
         self.equations = _mapping(equations, "equations", "{'x': '-k*x'}")
         self.parameters = _mapping(parameters, "parameters", "{'k': None}")
         self.bounds = _mapping(bounds, "bounds", "{'k': (0, None)}")
@@ -59,9 +68,11 @@ class Physics:
         return f"Physics({', '.join(f'{key}={value!r}' for key, value in self._arguments().items() if value)})"
 
     def _arguments(self) -> dict[str, Any]:
-        """Plain data from which `Physics(**arguments)` makes an equal object."""
+        """What `Physics(**arguments)` makes an equal object from: plain data, but for a module."""
         return {
-            "equations": {state: str(text) for state, text in self.equations.items()},
+            "equations": self.module
+            if self.module is not None
+            else {s: str(text) for s, text in self.equations.items()},
             "parameters": {p.name: _written_prior(p) for p in self._priors},
             "gamma": self.gamma,
             "bounds": {
@@ -77,6 +88,7 @@ class KnownDrift:
 
     Attributes:
         free: the parameters left to estimate. Those that γ masks out are neither free nor fixed.
+        external: the physics if it is a torch module; the expressions are then zero.
     """
 
     def __init__(self, physics: Physics | None, variables: Variables) -> None:
@@ -90,6 +102,15 @@ class KnownDrift:
         self.symbols = [sympy.Symbol(p.name) for p in self.free]
         self.expressions = [_with_fixed(row, self.fixed) for row in masked]
         self.slopes = [[derivative(row, symbol) for symbol in self.symbols] for row in self.expressions]
+        self.external: ExternalDrift | None = None
+        if physics and physics.module is not None:
+            from hybridsde.model import external  # torch is slow to import
+
+            self.external = external.ExternalDrift(physics.module, variables, mask(physics, variables))
+
+    def __call__(self, points: Array, values: Array) -> Array:
+        """Array (d, n) from points (variables, n)."""
+        return self.external.at(points) if self.external else self.tape(points, values)
 
     @cached_property
     def tape(self) -> Tape:

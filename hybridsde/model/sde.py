@@ -4,42 +4,91 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Equations
-from hybridsde.model.torch_drift import PhysicsDrift, SparseDrift
-from hybridsde.model.torch_noise import ConstantNoise
+from hybridsde.model.field import Field, Part, physics_part, sparse_part
+from hybridsde.model.network import Network
+from hybridsde.model.notation import to_text
+from hybridsde.model.tape import Tape
 from hybridsde.model.variables import time_grid
 
 
 class HybridSDE(nn.Module):
-    """dh = Σ parts(h, u, t) dt + G dW, in the user's units, with the interface that torchsde expects."""
+    """dh = [γ ∘ r + C Θ + f_θ] dt + G dW, in the user's units, with the interface that torchsde expects.
+
+    The physics parameters and coefficients are `centre + root @ shift`, where `root` is a square root of
+    their covariance. So the parameter `shift` is in standard errors, and one learning rate suits all units.
+    """
 
     sde_type = "ito"
+    centre: Tensor
+    root: Tensor
+    limits: Tensor
+    placement: Tensor
+    noise: Tensor
 
-    def __init__(self, equations: Equations) -> None:
+    def __init__(self, equations: Equations, network: Network | None = None) -> None:
         super().__init__()
-        self.variables = equations.drift.variables
-        self.held_inputs = equations.held_inputs
-        self.parts = nn.ModuleDict({"physics": PhysicsDrift(equations)})
-        if equations.drift.terms:
-            self.parts["sparse"] = SparseDrift(equations)
-        self.noise = ConstantNoise(equations.noise, equations.noise_kind)
-        self.noise_type = "additive" if equations.noise_kind == "full" else "diagonal"
+        drift, known = equations.drift, equations.drift.known
+        self.form, self.variables, self.held_inputs = drift, drift.variables, equations.held_inputs
+        self.noise_type = "additive" if equations.noise.kind == "full" else "diagonal"
+        self.terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)
+        self.external, self.network = copy.deepcopy(known.external), copy.deepcopy(network)
+        self.shift = nn.Parameter(torch.zeros(len(equations.values), dtype=torch.float64))
+        self.register_buffer("noise", torch.tensor(equations.noise.amplitude))
+        fixed = {
+            "centre": equations.values,
+            "root": equations.root,
+            "limits": drift.limits,
+            "placement": np.eye(len(drift.expressions))[[term.state for term in drift.terms]],
+        }
+        for name, array in fixed.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
         self._signal: tuple[Tensor, Tensor] | None = None
 
+    def values(self, normal: Tensor | float = 0.0) -> Tensor:
+        """The physics parameters and coefficients; with rows of standard normals, draws of them."""
+        return (self.centre + (self.shift + normal) @ self.root.T).clamp(*self.limits)
+
+    def field(self, values: Tensor | None = None, weights: Tensor | None = None) -> Field:
+        """The drift for rows of values and of network weights; by default for one row of the means."""
+        known, free = self.form.known, len(self.form.known.free)
+        values = self.values()[None] if values is None else values
+        parts: dict[str, Part] = {}
+        if self.external is not None:
+            parts["physics"] = self.external
+        elif any(row != 0 for row in known.expressions):
+            parts["physics"] = physics_part(known.tape, values[:, :free])
+        if self.form.terms:
+            parts["sparse"] = sparse_part(self.terms, values[:, free:], self.placement)
+        if self.network is not None:
+            weights = self.network.weights().expand(len(values), -1) if weights is None else weights
+            parts["network"] = self.network.function(weights)
+        nothing: dict[str, Part] = {"physics": physics_part(known.tape, values[:, :0])}
+        return Field(parts or nothing, (values,) if weights is None else (values, weights))
+
+    def draw_weights(self, count: int, generator: torch.Generator) -> Tensor | None:
+        if self.network is None:
+            return None
+        return self.network.weights(
+            torch.randn(count, len(self.network.mean), generator=generator).to(self.network.mean)
+        )
+
     def drift(self, points: Tensor) -> Tensor:
-        return torch.stack([part(points) for part in self.parts.values()]).sum(0)
+        """From points (n, variables) to (n, d), at the means."""
+        return self.field()(points[None])[0]
 
     def f(self, t: Tensor | float, y: Tensor) -> Tensor:
-        time = torch.as_tensor(t, dtype=torch.float64)
-        forcing = torch.cat([self._inputs_at(time.cpu()), time.cpu().reshape(1)]).to(y)
+        time = torch.as_tensor(t, dtype=torch.float64).cpu()
+        forcing = torch.cat([self._inputs_at(time), time.reshape(1)]).to(y)
         return self.drift(torch.cat([y, forcing.expand(len(y), -1)], dim=-1))
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
-        noise = self.noise().to(y)
+        noise = self.noise.to(y)
         return noise.diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.expand(len(y), -1, -1)
 
     def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
@@ -48,6 +97,13 @@ class HybridSDE(nn.Module):
         driven = copy.copy(self)
         driven._signal = torch.tensor(times), torch.tensor(self.variables.input_rows(inputs, len(times)))
         return driven
+
+    def written(self) -> dict[str, str] | None:
+        """The drift of each state as text, unless a network or a module is part of it."""
+        if self.network is not None or self.external is not None:
+            return None
+        rows = self.form.written(self.values().detach().cpu().numpy())
+        return dict(zip(self.variables.states, map(to_text, rows), strict=True))
 
     def _inputs_at(self, t: Tensor) -> Tensor:
         if not self.variables.inputs:

@@ -19,6 +19,10 @@ class Variables:
     inputs: tuple[str, ...] = ()
 
     @property
+    def measured(self) -> tuple[str, ...]:
+        return self.states
+
+    @property
     def names(self) -> tuple[str, ...]:
         return (*self.states, *self.inputs, "t")
 

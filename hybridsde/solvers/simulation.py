@@ -8,6 +8,7 @@ Its first stage alone is the Euler–Maruyama step.
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,51 +16,49 @@ from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
 from hybridsde.progress import progress
 from hybridsde.solvers.kernel import compiled, execute, make_registers
+from hybridsde.solvers.schemes import SCHEMES
 
-# For each stage: how far along the step it is evaluated, and its weight.
-SCHEMES = {
-    "euler": np.array([[0.0, 1.0]]),
-    "rk4": np.array([[0.0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1.0, 1 / 6]]),
-}
 _PATHS_PER_BLOCK = 64
 _STEPS_PER_SPAN = 2e6
 
 
-def substep_counts(t: Array, step: float) -> Array:
-    return np.maximum(np.ceil(np.diff(t) / step - 1e-3), 1).astype(np.int64)
+class Course(NamedTuple):
+    """The times, the inputs at them (times, inputs), the substeps in each interval, and their scheme."""
+
+    t: Array
+    inputs: Array
+    substeps: Array
+    scheme: str = "rk4"
 
 
-def simulate(
-    equations: Equations,
-    starts: Array,
-    t: Array,
-    inputs: Array,
-    substeps: Array,
-    rng: np.random.Generator,
-    values: Array | None = None,
-    scheme: str = "rk4",
-) -> Array:
-    """Array (paths, len(t), d) from `starts` (paths, d). A path that overflows is NaN from there on.
+class Members(NamedTuple):
+    """A row for each path: its first state, its drift's values, and the factors on the rows of G."""
 
-    `inputs` is (len(t), inputs) and `substeps` has one count an interval. `values` may give each path
-    drift values of its own.
-    """
-    tape = equations.drift.tape
-    values = np.tile(equations.values, (len(starts), 1)) if values is None else values
-    forcing = np.column_stack([inputs, t])
+    starts: Array
+    values: Array
+    noise_scales: Array
+
+    @classmethod
+    def at_means(cls, equations: Equations, starts: Array) -> Self:
+        return cls(starts, np.tile(equations.values, (len(starts), 1)), np.ones(starts.shape))
+
+
+def simulate(equations: Equations, members: Members, course: Course, rng: np.random.Generator) -> Array:
+    """Array (paths, times, d). A path that overflows is NaN from there on."""
+    tape, starts, substeps = equations.drift.tape, members.starts, course.substeps
+    forcing = np.column_stack([course.inputs, course.t])
     change = np.diff(forcing, axis=0)
     if equations.held_inputs:
         change[:, :-1] = 0
-    paths = np.empty((len(starts), len(t), starts.shape[1]))
+    paths = np.empty((len(starts), len(course.t), starts.shape[1]))
     paths[:, 0] = starts
-    noise = np.array(equations.noise, order="C")
-
     blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]
     generators = rng.spawn(len(blocks))  # one a block keeps the result the same on any number of cores
-    schedule = (forcing, change, substeps, SCHEMES[scheme])
+    schedule = (forcing, change, substeps, SCHEMES[course.scheme])
 
     def advance(span: tuple[int, int], block: slice, generator: np.random.Generator) -> None:
-        registers = make_registers(tape, len(equations.drift.variables.names), values[block])
+        registers = make_registers(tape, len(equations.drift.variables.names), members.values[block])
+        noise = (np.array(equations.noise.amplitude, order="C"), members.noise_scales[block].T.copy())
         _advance(tape.code, tape.outputs, registers, noise, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -79,7 +78,7 @@ def _advance(
     code: Array,
     outputs: Array,
     registers: Array,
-    noise: Array,
+    noise: tuple[Array, Array],
     schedule: tuple[Array, Array, Array, Array],
     span: tuple[int, int],
     rng: np.random.Generator,
@@ -114,16 +113,19 @@ def _advance(
 
 
 @compiled
-def _draw_kick(noise: Array, root_dt: float, rng: np.random.Generator, kick: Array, normal: Array) -> None:
+def _draw_kick(
+    noise: tuple[Array, Array], root_dt: float, rng: np.random.Generator, kick: Array, normal: Array
+) -> None:
+    amplitude, scales = noise
     d, lanes = kick.shape
     for i in range(d):
         for lane in range(lanes):
             normal[i, lane] = root_dt * rng.standard_normal()
             kick[i, lane] = 0
         for j in range(i + 1):
-            if noise[i, j] != 0:
+            if amplitude[i, j] != 0:
                 for lane in range(lanes):
-                    kick[i, lane] += noise[i, j] * normal[j, lane]
+                    kick[i, lane] += scales[i, lane] * amplitude[i, j] * normal[j, lane]
 
 
 @compiled

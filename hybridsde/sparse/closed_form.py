@@ -7,22 +7,22 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.errors import DataError, FitError, listing
 from hybridsde.model.equations import Drift, Equations, integration_step
+from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
 from hybridsde.sparse.increments import Chunk, Increments
-from hybridsde.sparse.noise import amplitude, gaussian_deviance
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Estimate, Problem, Selection
 from hybridsde.sparse.quadrature import EndCorrection, log_volume, residuals
 from hybridsde.sparse.regression import Compressor
 from hybridsde.sparse.selection import select
 from hybridsde.sparse.solution import solve
+from hybridsde.sparse.whiteness import correlation_doubts
 
 PILOT_STEPS = 50_000
 _EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
 _ITERATIONS = 60
 _SELECTING_ITERATIONS = 10
 _COARSE = 0.03
-_CORRELATED = 0.1
 
 
 def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
@@ -106,18 +106,17 @@ class _Fitter:
         drift = Drift(known, problem.library.chosen(selection.support))
         # The residuals have lost a degree of freedom to each value fitted.
         unbiased = len(increments) / (len(increments) - len(values) / increments.states)
+        noise, dt = amplitude_of(solution.scatter * unbiased, problem.noise_kind), float(np.median(sample.dt))
         equations = Equations(
-            drift,
-            values,
-            amplitude(solution.scatter * unbiased, problem.noise_kind),
-            problem.noise_kind,
-            integration_step(drift, values, sample.start, float(np.median(sample.dt))),
-            increments.held_inputs,
+            *(drift, values, solution.covariance * unbiased, Noise.of(noise, problem.noise_kind, len(increments))),
+            step=integration_step(drift, values, sample.start, dt),
+            held_inputs=increments.held_inputs,
+            euler_step=dt if likelihood == "euler" else None,
         )
         deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
         deviance -= 2 * len(increments) * log_volume(equations, increments.thinned(PILOT_STEPS), likelihood)
         return Estimate(
-            *(equations, solution.covariance * unbiased, selection, likelihood, len(increments), deviance),
+            *(equations, selection, likelihood, len(increments), deviance),
             criterion=deviance + self._penalty(selection, equations, len(increments)),
             doubts=_unsettled(known, unsettled),
         )
@@ -147,25 +146,11 @@ def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:
 
 
 def _doubts(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> tuple[str, ...]:
-    doubts = []
-    correlations = _lag_correlations(estimate, pilot, correction)
-    worst = int(np.argmax(np.abs(correlations)))
-    if abs(correlations[worst]) > max(_CORRELATED, 4 / np.sqrt(len(pilot))):
-        cause = "measurement error" if correlations[worst] < 0 else "a missing term or state, or smoothed data"
-        doubts.append(
-            f"The residuals of {estimate.equations.drift.variables.states[worst]!r} correlate from one step to "
-            f"the next ({correlations[worst]:+.2f}), which suggests {cause}. The terms and their errors may be wrong."
-        )
-    if correction and correction.coarseness > _COARSE:
-        doubts.append("The state moves far within one step, so the coefficients may be biased. Sample more often.")
-    return tuple(doubts)
-
-
-def _lag_correlations(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> Array:
     steps = pilot.whole()
     errors = residuals(estimate.equations, steps, estimate.likelihood, correction)
-    adjacent = np.diff(pilot.first) == 1
-    products = (errors[:, 1:] * errors[:, :-1]) @ adjacent / max(adjacent.sum(), 1)
     # What the quadrature itself leaves is smooth, and says nothing about the model.
     negligible = 1e-18 * (steps.rate**2) @ steps.dt / len(pilot) + (100 * correction.remainder if correction else 0)
-    return products / (np.mean(errors**2, axis=1) + negligible)
+    doubts = correlation_doubts(estimate.equations.drift.variables.states, errors, pilot.first, negligible)
+    if correction and correction.coarseness > _COARSE:
+        doubts += ("The state moves far within one step, so the coefficients may be biased. Sample more often.",)
+    return doubts

@@ -11,7 +11,7 @@ from hybridsde.data.series import Series
 
 _CHUNK = 4096
 _BLOCK = 50
-_PAUSE = 20  # a step this many times the median is a break in the recording
+PAUSE = 20  # a step this many times the median is a break in the recording
 
 
 class Chunk(NamedTuple):
@@ -42,7 +42,7 @@ class Increments:
         usable[np.cumsum([len(t) for t in series.t[:-1]], dtype=int) - 1] = False
         if usable.any():
             dt = np.diff(points[-1])
-            usable &= dt <= _PAUSE * np.median(dt[usable])
+            usable &= dt <= PAUSE * np.median(dt[usable])
         return cls(np.ascontiguousarray(points), np.flatnonzero(usable), len(series.names))
 
     def __len__(self) -> int:

@@ -39,7 +39,6 @@ class Estimate:
     """A fitted model.
 
     Attributes:
-        covariance: of the drift's values.
         count: the n of the criterion.
         deviance: −2 ln L.
         criterion: the deviance with the priors and the terms' penalties; lower is better.
@@ -47,7 +46,6 @@ class Estimate:
     """
 
     equations: Equations
-    covariance: Array
     selection: Selection
     likelihood: str
     count: int

@@ -6,17 +6,18 @@
 The last term is the Euler–Maclaurin end correction. It is small, so a first fit can supply it.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
-from hybridsde.model.tape import Tape
 from hybridsde.sparse.increments import Chunk, Increments
 
 
-def averaged(tape: Tape, chunk: Chunk, values: Array, likelihood: str) -> Array:
-    at_start = tape(chunk.start, values)
-    return at_start if likelihood == "euler" else (at_start + tape(chunk.end, values)) / 2
+def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
+    at_start = drift(chunk.start, values)
+    return at_start if likelihood == "euler" else (at_start + drift(chunk.end, values)) / 2
 
 
 class EndCorrection:
@@ -29,7 +30,7 @@ class EndCorrection:
 
     def __init__(self, equations: Equations, sample: Chunk) -> None:
         self.equations = equations
-        self.drift_sizes = _rms(equations.drift.tape(sample.start, equations.values))
+        self.drift_sizes = _rms(equations.drift(sample.start, equations.values))
         sizes = _rms(self(sample))
         self.coarseness = float(np.max(sizes / np.where(self.drift_sizes > 0, self.drift_sizes, np.inf)))
         # The next term of the series, and the first fit's own error, are each smaller by about that ratio.
@@ -39,7 +40,7 @@ class EndCorrection:
         inputs = slice(len(chunk.rate), -1)
         input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
         start, end = (
-            self.equations.drift.acceleration(np.vstack([points, input_rates]), self.equations.values)
+            self.equations.drift.acceleration(points, input_rates, self.equations.values)
             for points in (chunk.start, chunk.end)
         )
         correction = (start - end) * (chunk.dt / 12)
@@ -49,7 +50,7 @@ class EndCorrection:
 
 def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
     """Array (d, n), scaled to have the covariance G Gᵀ."""
-    expected = averaged(equations.drift.tape, chunk, equations.values, likelihood)
+    expected = averaged(equations.drift, chunk, equations.values, likelihood)
     return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
 
 

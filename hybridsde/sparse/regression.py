@@ -102,16 +102,14 @@ class Compressor:
         with np.errstate(all="ignore"):
             if likelihood == "trapezoid":
                 columns.append((columns[0] + self.tape(chunk.end, anchor)) / 2)
-            targets = chunk.rate - averaged(self.known.tape, chunk, anchor, likelihood)
+            targets = chunk.rate - averaged(self.known, chunk, anchor, likelihood)
             rows = np.vstack([*columns, targets - correction(chunk) if correction else targets])
             rows *= np.sqrt(chunk.dt)
         return rows
 
     def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:
         points = np.hstack([chunk.start, chunk.end])
-        sizes = np.nan_to_num(
-            np.abs(np.vstack([self.tape(points, anchor), self.known.tape(points, anchor)])), nan=np.inf
-        )
+        sizes = np.nan_to_num(np.abs(np.vstack([self.tape(points, anchor), self.known(points, anchor)])), nan=np.inf)
         column, row = np.unravel_index(np.argmax(sizes), sizes.shape)
         label = self.labels[column] if column < len(self.labels) else "The physics"
         place = zip(self.known.variables.names, points[:, row], strict=True)

@@ -8,8 +8,8 @@ from scipy.optimize import lsq_linear
 
 from hybridsde.arrays import Array
 from hybridsde.errors import FitError, listing
+from hybridsde.model.noise import amplitude_of, gaussian_deviance
 from hybridsde.model.notation import to_text
-from hybridsde.sparse.noise import amplitude, gaussian_deviance
 from hybridsde.sparse.problem import Problem
 from hybridsde.sparse.regression import Regression
 from hybridsde.sparse.search import DEPENDENT, unit_columns
@@ -37,7 +37,7 @@ def solve(problem: Problem, regression: Regression, support: Array) -> Solution:
     scatter = regression.unexplained / regression.count
     coupled = problem.noise_kind == "full" or len(problem.known.free) > 0
     for _ in range(_REWEIGHTINGS if coupled else 2):
-        change, covariance = system.solve(amplitude(regression.floored(scatter), problem.noise_kind))
+        change, covariance = system.solve(amplitude_of(regression.floored(scatter), problem.noise_kind))
         weights = system.weights(change)
         residuals = regression.targets - regression.regressors @ weights
         scatter = residuals.T @ residuals / regression.count + np.diag(regression.rounding)

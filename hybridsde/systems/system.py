@@ -12,9 +12,11 @@ from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice, require_integer, require_positive
 from hybridsde.model.equations import Drift, Equations, Term
+from hybridsde.model.noise import Noise
 from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables, per_row
-from hybridsde.solvers.simulation import SCHEMES, simulate
+from hybridsde.solvers.schemes import SCHEMES
+from hybridsde.solvers.simulation import Course, Members, simulate
 from hybridsde.systems.catalogue import SYSTEMS
 
 
@@ -63,7 +65,8 @@ class System:
         }
         terms = sorted(found, key=lambda term: (term.state, sympy.count_ops(term[1]), str(term[1])))
         noise = np.diag(np.abs(per_row(self.noise, len(rows), "noise")))
-        return Equations(Drift(KnownDrift(None, variables), terms), np.array([found[t] for t in terms]), noise)
+        values, exact = np.array([found[term] for term in terms]), np.zeros((len(terms), len(terms)))
+        return Equations(Drift(KnownDrift(None, variables), terms), values, exact, Noise.of(noise), self.dt)
 
     def sample(self) -> Series:
         states = self.equations.drift.variables.states
@@ -76,9 +79,9 @@ class System:
         dt = require_positive("dt", self.dt)
         skipped = round(require_positive("burn_in", self.burn_in, or_zero=True) / dt)
         t = np.arange(-skipped, require_integer("n", self.n, 2)) * dt
-        start = per_row(self.start, len(self.equations.noise), "start")
+        start = per_row(self.start, len(self.equations.drift.expressions), "start")
         starts = np.tile(start, (require_integer("runs", self.runs, 1), 1))
         substeps = np.full(len(t) - 1, require_integer("substeps", self.substeps, 1))
         scheme = require_choice("scheme", self.scheme, SCHEMES)
-        no_inputs = np.empty((len(t), 0))
-        return simulate(self.equations, starts, t, no_inputs, substeps, rng, scheme=scheme)[:, skipped:]
+        course = Course(t, np.empty((len(t), 0)), substeps, scheme)
+        return simulate(self.equations, Members.at_means(self.equations, starts), course, rng)[:, skipped:]

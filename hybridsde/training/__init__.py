@@ -1,1 +1,3 @@
 """Training in Lightning."""
+
+CHECKPOINT = "checkpoint.ckpt"

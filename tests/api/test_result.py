@@ -56,7 +56,7 @@ def test_simulation_agrees_with_torchsde(driven):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_torchsde_takes_the_module_as_it_is(lorenz_fit, dtype):
     path = torchsde.sdeint(lorenz_fit.sde, torch.ones(2, 3, dtype=dtype), [0.0, 0.05], dt=0.01)
-    (gradient,) = torch.autograd.grad(path.sum(), lorenz_fit.sde.parts["sparse"].coefficients)
+    (gradient,) = torch.autograd.grad(path.sum(), lorenz_fit.sde.shift)
     assert gradient.abs().min() > 0
 
 

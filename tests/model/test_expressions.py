@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridsde import ConfigError
+from hybridsde.model.field import run_tape
 from hybridsde.model.functions import FUNCTIONS, derivative
 from hybridsde.model.notation import to_latex, to_sympy, to_text
 from hybridsde.model.parser import parse
 from hybridsde.model.tape import Tape
-from hybridsde.model.torch_drift import run_tape
 from hybridsde.solvers.kernel import execute, make_registers
 
 SYMBOLS = sympy.symbols("x y")

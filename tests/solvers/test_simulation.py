@@ -5,14 +5,16 @@ import pytest
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm, solve_continuous_lyapunov
 
-from hybridsde.solvers.simulation import simulate
+from hybridsde.model.noise import Noise
+from hybridsde.solvers.simulation import Course, Members, simulate
 from hybridsde.systems.system import System
 
 
 def paths(equations, start, t, count=1, substeps=1, **keys):
     t = np.array(t, dtype=float)
     starts, counts = np.tile(np.array(start, dtype=float), (count, 1)), np.full(len(t) - 1, substeps)
-    return simulate(equations, starts, t, np.empty((len(t), 0)), counts, np.random.default_rng(0), **keys)
+    course = Course(t, np.empty((len(t), 0)), counts, **keys)
+    return simulate(equations, Members.at_means(equations, starts), course, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(("scheme", "order"), [("euler", 1), ("rk4", 4)])
@@ -28,7 +30,7 @@ def test_order_without_noise(scheme, order):
 
 def test_moments_of_a_linear_system_with_full_noise():
     a, g, count = np.array([[-1.0, 2], [-2, -0.5]]), np.array([[1.0, 0], [0.7, 0.4]]), 40_000
-    equations = replace(System({"x": "-x + 2*y", "y": "-2*x - 0.5*y"}).equations, noise=g)
+    equations = replace(System({"x": "-x + 2*y", "y": "-2*x - 0.5*y"}).equations, noise=Noise.of(g, "full"))
     ends = paths(equations, [1, 0], [0, 1], count, substeps=16)[:, -1]
     stationary = solve_continuous_lyapunov(a, -g @ g.T)
     covariance = stationary - expm(a) @ stationary @ expm(a).T

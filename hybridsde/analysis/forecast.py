@@ -1,0 +1,83 @@
+"""Forecasts from the end of a measured history."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybridsde.analysis.paths import course_for
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import DataError, FitError
+from hybridsde.model.model import Model
+from hybridsde.solvers.ensemble import Ensemble, uncertain_scales
+from hybridsde.solvers.schemes import Solver
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What may be measured at the times `t`.
+
+    Attributes:
+        paths: array (paths, len(t), d). A path that diverged is NaN from there on.
+    """
+
+    t: Array
+    names: tuple[str, ...]
+    paths: Array
+
+    def __repr__(self) -> str:
+        return (
+            f"Forecast({len(self.paths)} paths, {self.diverged} diverged; t from {self.t[0]:.6g} to {self.t[-1]:.6g})"
+        )
+
+    @property
+    def diverged(self) -> int:
+        """How many paths diverged. The mean and the quantiles leave them out."""
+        return len(self.paths) - len(self._whole)
+
+    @property
+    def mean(self) -> Array:
+        """Array (len(t), d)."""
+        return self._whole.mean(axis=0)
+
+    def quantile(self, q: Any) -> Array:
+        """Array (len(t), d), with a first axis if `q` is a list."""
+        # Placed so that a new draw falls below with probability q, however few the paths.
+        return np.quantile(self._whole, q, axis=0, method="weibull")
+
+    @property
+    def _whole(self) -> Array:
+        return self.paths[~np.isnan(self.paths[:, -1, 0])]
+
+
+def forecast(
+    model: Model, history: Run, t: Array, inputs: Array, count: int, rng: np.random.Generator, solver: Solver
+) -> Forecast:
+    """Paths that carry the uncertainty of parameters, weights, process and measurement."""
+    end = history.t[-1]
+    if t[0] < end - 1e-6 * model.equations.step:
+        raise DataError(
+            f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. Give absolute times from there on."
+        )
+    first, starts = _starts(history, count)
+    # The paths pass the history's own times, for its inputs, and then the future's.
+    past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
+    times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
+    course = course_for(model.equations, times, signals, as_fitted=True)
+    paths = Ensemble(model, solver, uncertain=True).paths(starts, course, rng)[:, -len(t) :]
+    if np.isnan(paths[:, -1]).all():
+        raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
+    noise = model.equations.noise
+    if noise.measurement_sd.any():
+        sd = noise.measurement_sd * uncertain_scales(noise.measurement_sd, noise.measurement_errors, count, rng)
+        paths += sd[:, None] * rng.standard_normal(paths.shape)
+    return Forecast(t, model.variables.states, paths)
+
+
+def _starts(history: Run, count: int) -> tuple[int, Array]:
+    """The row to start from, and a state there for each path."""
+    complete = np.flatnonzero(~np.isnan(history.values).any(axis=1))
+    if not len(complete):
+        raise DataError("The history has no row with every state. Give a longer one.")
+    return int(complete[-1]), np.tile(history.values[complete[-1]], (count, 1))

@@ -1,0 +1,85 @@
+"""`hybridsde forecast`."""
+
+import io
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.analysis.forecast import Forecast
+from hybridsde.analysis.paths import require_room
+from hybridsde.analysis.plots import forecast_figure
+from hybridsde.analysis.scores import summary
+from hybridsde.api.run_folder import METRICS
+from hybridsde.cli.saved_run import SavedRun
+from hybridsde.data.run import Run, runs_of
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
+from hybridsde.files import write_together
+
+_KEYS = ["horizon", "holdout", "inputs", "paths", "seed", "solver"]
+_HORIZON = 100
+
+
+def main(arguments: list[str]) -> None:
+    saved = SavedRun("forecast", arguments, _KEYS, "forecast.csv")
+    if saved.series is None:
+        raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")
+    variables, keys = saved.fit._variables, dict(saved.keys)
+    run = runs_of(saved.series, variables.measured, variables.inputs)[-1]
+    holdout = require_flag("holdout", keys.pop("holdout", False))
+    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit._record.sampling_step)
+    history = Series(past.values, t=past.t, names=variables.measured, inputs=_by_name(variables.inputs, past))
+    keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
+    for name, values in keys["inputs"].items():
+        if np.any(pd.isna(values)):
+            raise ConfigError(
+                f"The future of the input {name!r} is unknown. Add rows for it to the file, or give inputs.{name}."
+            )
+    forecast = saved.fit.forecast(history, future.t, **keys)
+    saved.write(_table(forecast), f"a forecast of {len(future)} samples")
+    _draw(saved, forecast, past[-2 * len(future) :], future)
+    if holdout:
+        _record_scores(saved, summary([(forecast, future.values)]))
+
+
+def _by_name(names: tuple[str, ...], run: Run) -> dict[str, Any]:
+    return dict(zip(names, run.inputs.T, strict=True))
+
+
+def _split(run: Run, horizon: Any, holdout: bool, step: float) -> tuple[Run, Run]:
+    """The rows to start from, and the rows to forecast."""
+    end = len(run) - int(np.argmax(~np.isnan(run.values[::-1]).all(axis=1)))
+    blank = 0 if holdout else len(run) - end
+    horizon = require_integer("horizon", (blank or _HORIZON) if horizon is None else horizon, 1)
+    if holdout and horizon >= end:
+        raise DataError(f"Holding out {horizon} of {end} rows leaves none to start from. Lower horizon.")
+    if holdout or blank >= horizon:
+        first = end - horizon * holdout
+        return run[:first], run[first : first + horizon]
+    require_room(1, horizon, run.values.shape[1])
+    step = float(np.median(np.diff(run.t))) if len(run) > 1 else step
+    unknown = [np.full((horizon, part.shape[1]), np.nan) for part in (run.values, run.inputs)]
+    return run[:end], Run(run.t[end - 1] + step * np.arange(1, horizon + 1), *unknown)
+
+
+def _table(forecast: Forecast) -> pd.DataFrame:
+    statistics = {"": forecast.mean, " 5%": forecast.quantile(0.05), " 95%": forecast.quantile(0.95)}
+    columns = {name + label: rows[:, i] for i, name in enumerate(forecast.names) for label, rows in statistics.items()}
+    return pd.DataFrame({"t": forecast.t} | columns)
+
+
+def _draw(saved: SavedRun, forecast: Forecast, past: Run, future: Run) -> None:
+    picture, path = io.BytesIO(), saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
+    measured = np.append(past.t, future.t), np.vstack([past.values, future.values])
+    forecast_figure([(forecast, *measured)]).savefig(picture, format="png", dpi=130)
+    write_together({path: picture.getvalue()})
+    print(f"Wrote its picture to {path}")
+
+
+def _record_scores(saved: SavedRun, scores: dict[str, float]) -> None:
+    print(", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
+    path = saved.folder / METRICS
+    metrics = json.loads(path.read_text()) if path.exists() else {}
+    write_together({path: json.dumps(metrics | {"holdout": scores}, indent=2) + "\n"})

@@ -1,0 +1,45 @@
+"""The drift in torch, for given draws of its uncertain numbers."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridsde.model.tape import Tape
+
+Part = Callable[[Tensor], Tensor]
+
+
+class Field(NamedTuple):
+    """From points (draws, n, variables) to drifts (draws, n, d).
+
+    Attributes:
+        parts: `physics`, `sparse` and `network`, as far as the model has them.
+        drawn: the tensors that the parts depend on, which an adjoint solver must be told.
+    """
+
+    parts: dict[str, Part]
+    drawn: tuple[Tensor, ...]
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return reduce(torch.add, [part(points) for part in self.parts.values()])
+
+
+def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> Tensor:
+    """Outputs along the last axis. The parameters broadcast against the leading axes of `points`."""
+    outputs = tape.run([*points.unbind(-1), *parameters], torch, points.new_tensor)
+    return torch.stack([output.expand(points.shape[:-1]) for output in outputs], dim=-1)
+
+
+def physics_part(tape: Tape, parameters: Tensor) -> Part:
+    """γ ∘ r(h, u, t; ξ), for parameters (draws, free)."""
+    columns = parameters[:, None].unbind(-1)
+    return lambda points: run_tape(tape, points, columns).to(points.dtype)
+
+
+def sparse_part(tape: Tape, coefficients: Tensor, placement: Tensor) -> Part:
+    """C Θ(h, u, t), for coefficients (draws, terms). `placement` (terms, d) marks each term's state."""
+    matrix = coefficients[:, :, None] * placement
+    return lambda points: torch.bmm(run_tape(tape, points), matrix.to(points.dtype))

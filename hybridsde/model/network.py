@@ -1,0 +1,80 @@
+"""The Bayesian neural residual f_θ: a perceptron with independent Gaussian weights."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_FREQUENCIES = (0.3, 3.0)  # per standard deviation of the data
+_FADING = 0.5
+_INITIAL_SD = 3e-3
+
+
+class Network(nn.Module):
+    """Each weight is its prior sd times N(mean, sd²), so the prior of (mean, sd) is (0, 1) throughout.
+
+    The first layer is mostly sines, over a decade of frequencies and weaker the higher these are: they find a
+    local force in noisy data far sooner than ramps do. Its other units square their input, which carries a
+    smooth trend past the edge of the data. Further layers are SiLU, and a linear path joins input and output.
+    Both are scaled by the data, so the weights do not depend on units.
+
+    Args:
+        sizes: of the layers, from input to output. The input is the first `sizes[0]` variables of a point.
+        fades: whether the non-linear path fades far from the data, leaving that region to the other parts.
+    """
+
+    centre: Tensor
+    spread: Tensor
+    output_scale: Tensor
+    prior_sd: Tensor
+    amplitudes: Tensor
+
+    def __init__(self, sizes: list[int], fades: bool, seed: int = 0) -> None:
+        super().__init__()
+        self.sizes, self.fades = sizes, fades
+        # The layers, then the linear path. The last row of each is its bias.
+        self.shapes = [(inputs + 1, outputs) for inputs, outputs in [*pairwise(sizes), (sizes[0], sizes[-1])]]
+        scales = [torch.full(shape, 1 / math.sqrt(shape[0])) for shape in self.shapes]
+        self.units = [sizes[1] // 4, sizes[1] - sizes[1] // 4]  # squares, sines
+        low, high = map(math.log10, _FREQUENCIES)
+        frequencies = torch.cat([torch.ones(self.units[0]), torch.logspace(low, high, self.units[1])])
+        scales[0] *= frequencies
+        self.register_buffer("amplitudes", 1 / frequencies[:, None], persistent=False)
+        self.register_buffer("prior_sd", torch.cat([scale.flatten() for scale in scales]), persistent=False)
+        mean = torch.randn(len(self.prior_sd), generator=torch.Generator().manual_seed(seed))
+        mean[-sum(map(math.prod, self.shapes[-2:])) :] = 0  # the residual starts at zero
+        self.mean = nn.Parameter(mean)
+        self.log_sd = nn.Parameter(torch.full_like(mean, math.log(_INITIAL_SD)))
+        self.register_buffer("centre", torch.zeros(sizes[0], dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(sizes[0], dtype=torch.float64))
+        self.register_buffer("output_scale", torch.ones(sizes[-1], dtype=torch.float64))
+
+    def weights(self, normal: Tensor | None = None) -> Tensor:
+        """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
+        return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal)
+
+    def kl(self) -> Tensor:
+        """KL(q(θ) ‖ p(θ))."""
+        return ((self.mean**2 + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).sum()
+
+    def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """From points (draws, n, variables) to drifts (draws, n, d)."""
+        blocks = weights.split([math.prod(shape) for shape in self.shapes], dim=-1)
+        matrices = [block.unflatten(-1, shape) for block, shape in zip(blocks, self.shapes, strict=True)]
+        (phases, waves), *layers, (offset, slope) = [(matrix[:, -1:], matrix[:, :-1]) for matrix in matrices]
+        layers[0] = (layers[0][0], layers[0][1] * self.amplitudes)
+
+        def residual(points: Tensor) -> Tensor:
+            scaled = ((points[..., : self.sizes[0]] - self.centre) / self.spread).to(weights.dtype)
+            squared, waved = torch.baddbmm(phases, scaled, waves).split(self.units, dim=-1)
+            values = torch.cat([squared * squared, waved.sin()], dim=-1)
+            for depth, (bias, matrix) in enumerate(layers):
+                values = torch.baddbmm(bias, functional.silu(values) if depth else values, matrix)
+            if self.fades:
+                values = values / (1 + _FADING * scaled.square().mean(-1, keepdim=True))
+            return (torch.baddbmm(values + offset, scaled, slope) * self.output_scale).to(points.dtype)
+
+        return residual

@@ -1,0 +1,65 @@
+"""Sample paths of any model, by the solver that suits it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.model import Model
+from hybridsde.progress import progress
+from hybridsde.solvers.schemes import Solver
+from hybridsde.solvers.simulation import Course, Members, simulate
+
+
+class Ensemble(NamedTuple):
+    """A model and a solver. If `uncertain`, each path draws its own values, weights and noise level."""
+
+    model: Model
+    solver: Solver = Solver()
+    uncertain: bool = False
+
+    def paths(self, starts: Array, course: Course, rng: np.random.Generator) -> Array:
+        """Array (paths, times, d). A path that overflows is NaN from there on."""
+        members = self._members(starts, rng)
+        if self.model.is_symbolic and self.solver.name == "builtin":
+            return simulate(self.model.equations, members, course, rng)
+        return self._by_torch(members, course, rng)
+
+    def _members(self, starts: Array, rng: np.random.Generator) -> Members:
+        equations = self.model.equations
+        if not self.uncertain:
+            return Members.at_means(equations, starts)
+        values = equations.values + rng.standard_normal((len(starts), len(equations.values))) @ equations.root.T
+        noise = equations.noise
+        scales = uncertain_scales(noise.amplitude.diagonal(), noise.amplitude_errors.diagonal(), len(starts), rng)
+        return Members(starts, np.clip(values, *equations.drift.limits), scales)
+
+    def _by_torch(self, members: Members, course: Course, rng: np.random.Generator) -> Array:
+        import torch
+
+        from hybridsde.solvers.rollout import Integrator
+
+        sde, (count, d) = self.model.sde, members.starts.shape
+        generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
+        draws = count if self.uncertain else 1  # paths that share a draw share its matrix products
+        field = sde.field(
+            torch.tensor(members.values[:draws]), sde.draw_weights(draws, generator) if self.uncertain else None
+        )
+        noise = torch.tensor(members.noise_scales[:draws, :, None]) * sde.noise
+        forcing = torch.tensor(np.column_stack([course.inputs, course.t])).expand(draws, count // draws, -1, -1)
+        integrator = Integrator(np.inf, course.scheme, sde.held_inputs, self.solver)
+        paths = np.empty((count, len(course.t), d))
+        paths[:, 0] = members.starts
+        states = torch.tensor(members.starts).reshape(draws, -1, d)
+        for k in progress(range(len(course.substeps)), "Simulating"):
+            (interval,) = integrator.intervals(forcing[:, :, k : k + 2])
+            states = integrator.advance(field, states, interval, int(course.substeps[k]), noise, generator)
+            states = states.where(states.isfinite().all(-1, keepdim=True), np.nan)
+            paths[:, k + 1] = states.reshape(count, d).numpy()
+        return paths
+
+
+def uncertain_scales(sizes: Array, errors: Array, count: int, rng: np.random.Generator) -> Array:
+    """Factors (count, d) by which positive `sizes` with these standard errors may be off."""
+    relative = np.minimum(errors / np.where(sizes > 0, sizes, np.inf), 0.5)
+    return np.exp(relative * rng.standard_normal((count, len(sizes))))

@@ -1,0 +1,135 @@
+"""Differentiable paths in torch, for training and for models that the compiled loops cannot run."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridsde.model.field import Field
+from hybridsde.solvers.schemes import SCHEMES, TORCHSDE_METHODS, Solver
+
+
+class Interval(NamedTuple):
+    """The inputs and time (draws, n, inputs + 1) at its start, and their change across it."""
+
+    forcing: Tensor
+    change: Tensor
+
+    @property
+    def dt(self) -> Tensor:
+        return self.change[..., -1:]
+
+    def points(self, states: Tensor, along: float | Tensor) -> Tensor:
+        return torch.cat([states, self.forcing + along * self.change], dim=-1)
+
+
+@dataclass(frozen=True)
+class Integrator:
+    """Attributes:
+    step: the longest substep.
+    scheme: of the built-in solver, which steps as `solvers.simulation` does.
+    """
+
+    step: float
+    scheme: str = "rk4"
+    held_inputs: bool = True
+    solver: Solver = Solver()
+
+    def rollout(
+        self,
+        field: Field,
+        starts: Tensor,
+        forcing: Tensor,
+        noise: Tensor | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1).
+
+        `noise` is G, as (d, d) or (draws, d, d). Without it the paths are noise-free.
+        """
+        states = [starts]
+        for interval in self.intervals(forcing):
+            substeps = max(math.ceil(float(interval.dt.max()) / self.step - 1e-3), 1)
+            states.append(self.advance(field, states[-1], interval, substeps, noise, generator))
+        return torch.stack(states, dim=2)
+
+    def intervals(self, forcing: Tensor) -> list[Interval]:
+        change = forcing.diff(dim=2)
+        if self.held_inputs:
+            change[..., :-1] = 0
+        return list(map(Interval, forcing.unbind(2), change.unbind(2)))
+
+    def advance(
+        self,
+        field: Field,
+        states: Tensor,
+        interval: Interval,
+        substeps: int,
+        noise: Tensor | None,
+        generator: torch.Generator | None,
+    ) -> Tensor:
+        if self.solver.name == "torchsde":
+            return _by_torchsde(self.solver, field, states, interval, substeps, noise, generator)
+        dt = interval.dt / substeps
+        for substep in range(substeps):
+            kick = None
+            if noise is not None:
+                normal = torch.randn(states.shape, generator=generator, dtype=states.dtype).to(states.device)
+                kick = dt.sqrt() * (normal @ noise.mT)
+            begun = trial = states
+            for along, weight in SCHEMES[self.scheme].tolist():
+                if along:
+                    trial = torch.add(begun, move, alpha=along)  # noqa: F821 (the first stage sets it)
+                move = field(interval.points(trial, (substep + along) / substeps)) * dt
+                move = move if kick is None else move + kick
+                states = torch.add(states, move, alpha=weight)
+        return states
+
+
+class _UnitInterval(torch.nn.Module):
+    """One interval in a time that runs from 0 to 1, so that one call serves steps of any lengths."""
+
+    noise_type = "additive"
+
+    def __init__(self, field: Field, interval: Interval, noise: Tensor, sde_type: str) -> None:
+        super().__init__()
+        self.field, self.interval, self.sde_type = field, interval, sde_type
+        self.amplitude = (interval.dt.sqrt()[..., None] * noise.unsqueeze(-3)).flatten(0, 1)
+
+    def f(self, along: Tensor, y: Tensor) -> Tensor:
+        states = y.unflatten(0, self.interval.dt.shape[:2])
+        return (self.field(self.interval.points(states, along)) * self.interval.dt).flatten(0, 1)
+
+    def g(self, along: Tensor, y: Tensor) -> Tensor:
+        return self.amplitude
+
+
+def _by_torchsde(
+    solver: Solver,
+    field: Field,
+    states: Tensor,
+    interval: Interval,
+    substeps: int,
+    noise: Tensor | None,
+    generator: torch.Generator | None,
+) -> Tensor:
+    import torchsde
+
+    rows, method = states.flatten(0, 1), str(solver.method)
+    noise = states.new_zeros(rows.shape[1], rows.shape[1]) if noise is None else noise
+    sde = _UnitInterval(field, interval, noise, TORCHSDE_METHODS[method])
+    # A power of two lands on the end exactly; torchsde would otherwise interpolate to it.
+    dt = 0.5 ** math.ceil(math.log2(substeps))
+    brownian = torchsde.BrownianInterval(
+        *(0.0, 1.0, tuple(rows.shape), rows.dtype, rows.device),
+        entropy=int(torch.randint(2**31, (), generator=generator or torch.Generator())),  # it ignores torch's seed
+        dt=dt,
+        levy_area_approximation="space-time" if method == "srk" else "none",
+    )
+    problem = (sde, rows, rows.new_tensor([0, 1]), brownian, method)
+    trained = [tensor for tensor in field.drawn if tensor.requires_grad and tensor.numel()]
+    if solver.adjoint and trained:
+        return torchsde.sdeint_adjoint(*problem, dt=dt, adjoint_params=trained)[-1].view_as(states)
+    return torchsde.sdeint(*problem, dt=dt)[-1].view_as(states)

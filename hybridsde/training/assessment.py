@@ -1,0 +1,74 @@
+"""Measurements of a model in training: its noise, its error on held-out time, and its parts' shares."""
+
+import numpy as np
+from torch import Tensor
+
+from hybridsde.model.noise import Noise, amplitude_of
+from hybridsde.model.sde import HybridSDE
+from hybridsde.solvers.rollout import Integrator
+from hybridsde.training.objectives import log_likelihood
+from hybridsde.training.windows import Batch, Windows, evenly
+
+_SAMPLE = 4000
+_REACH = 100  # in standard deviations of the data: a rollout further from its start has diverged
+_WORST_NATS = 50  # for each value of a diverged window, beyond a perfect forecast's
+_NOISE_FLOOR = 1e-5  # for each step, in standard deviations of the data
+
+
+class Assessor:
+    def __init__(self, windows: Windows, integrator: Integrator, noise: Noise) -> None:
+        self.windows, self.integrator, self.noise = windows, integrator, noise
+
+    def diverged(self, paths: Tensor) -> Tensor:
+        """For each path, as (draws, n)."""
+        return ~((paths - paths[:, :, :1]).abs() < _REACH * self.windows.spread).flatten(2).all(-1)
+
+    def covariance(self, amplitude: Tensor, batch: Batch) -> Tensor:
+        """Of the targets about a noise-free rollout: G Gᵀ (t − t₀), plus the measurement error's."""
+        measurement = amplitude.new_tensor(self.noise.measurement_sd**2)
+        if self.noise.kind == "full":
+            return batch.elapsed[..., None] * (amplitude @ amplitude.T) + measurement.diag()
+        return batch.elapsed * amplitude.diagonal() ** 2 + measurement
+
+    def residuals(self, sde: HybridSDE, first: Tensor) -> Tensor:
+        """The noise in the steps from the rows `first`, over √Δt. Missing values and diverged steps are NaN."""
+        field, batch = sde.field(), self.windows.cut(first[None], 1)
+        paths = self.integrator.rollout(field, batch.starts, batch.forcing)
+        expected, (interval,) = paths[:, :, 1], self.integrator.intervals(batch.forcing)
+        errors = batch.targets[:, :, 0] - expected
+        if self.integrator.scheme != "euler" or self.integrator.step < self.windows.dt / 2:
+            # Noise enters all along a step, and the drift has acted on it for half of it: undo that.
+            ends = [interval.points(states, 1) for states in (expected + errors.nan_to_num(), expected)]
+            errors = errors - (field(ends[0]) - field(ends[1])) * interval.dt / 2
+        return (errors / interval.dt.sqrt()).where(~self.diverged(paths)[..., None], np.nan)[0]
+
+    def amplitude(self, sde: HybridSDE, most: int = _SAMPLE) -> Tensor:
+        """The G that makes single steps of the training data most likely under the drift of `sde`."""
+        residuals = self.residuals(sde, evenly(self.windows.trainable, most))
+        residuals = residuals[residuals.isfinite().all(1)]
+        if len(residuals) <= residuals.shape[1]:
+            return sde.noise
+        floor = (_NOISE_FLOOR * self.windows.spread) ** 2 / self.windows.dt
+        covariance = residuals.T @ residuals / len(residuals) + floor.diag()
+        return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.noise.kind))
+
+    def validation(self, sde: HybridSDE, length: int) -> tuple[float, float]:
+        """−ln L of the held-out time, in nats, and the mean squared error in its windows."""
+        batch = self.windows.cut(evenly(self.windows.held_out, _SAMPLE)[None], length)
+        paths = self.integrator.rollout(sde.field(), batch.starts, batch.forcing)
+        covariance, lost = self.covariance(sde.noise, batch), self.diverged(paths)
+        worst = log_likelihood(batch.targets.nan_to_num(), batch.targets, covariance)
+        worst -= _WORST_NATS * batch.targets[0, 0].numel()
+        scores = log_likelihood(paths[:, :, 1:], batch.targets, covariance).where(~lost, worst)
+        # A step stands in several windows, and in each at all later times: count its evidence once.
+        nats = -scores.mean() * len(self.windows.held_out) / (length * (length + 1) / 2)
+        return float(nats), float(((paths[:, :, 1:] - batch.targets)[~lost] ** 2).nanmean())
+
+    def shares(self, sde: HybridSDE) -> dict[str, float]:
+        """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
+        points = self.windows.points(evenly(self.windows.trainable, _SAMPLE))[None]
+        sizes = {
+            name: float((part(points) / self.windows.spread).nan_to_num().norm())
+            for name, part in sde.field().parts.items()
+        }
+        return {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}

@@ -1,0 +1,135 @@
+"""From a likelihood fit and its data to a trained model, with the defaults that the data suggests."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback
+
+from hybridsde.data.run import Run
+from hybridsde.model.equations import Equations
+from hybridsde.model.model import Model
+from hybridsde.model.network import Network
+from hybridsde.model.noise import Noise
+from hybridsde.model.sde import HybridSDE
+from hybridsde.solvers.rollout import Integrator
+from hybridsde.solvers.schemes import Solver
+from hybridsde.sparse.whiteness import correlation_doubts
+from hybridsde.training.assessment import Assessor
+from hybridsde.training.callbacks import Board
+from hybridsde.training.module import Plan, SDEModule
+from hybridsde.training.runner import planned_steps, run_trainer
+from hybridsde.training.windows import Windows, evenly
+
+_LONGEST_WINDOW = 10  # solver steps
+_SPREAD_IN_WINDOW = 0.15
+_EULER_SUBSTEPS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of `hs.fit` that concern training."""
+
+    objective: str
+    rollout: str
+    solver: Solver
+    network: dict[str, Any]
+    trainer: dict[str, Any]
+    seed: int
+
+
+class Trained(NamedTuple):
+    """The best model, facts about its training as plain data, the rows that were held out, and doubts."""
+
+    model: Model
+    facts: dict[str, Any]
+    held_out: list[tuple[Run, slice]]
+    doubts: tuple[str, ...]
+
+
+def train(equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, folder: Path | None) -> Trained:
+    """`fitted` says whether `equations` are the likelihood fit of the whole drift, not only a start."""
+    if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
+        equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
+    with _threads_for(recipe.network["width"]):
+        module = build_module(equations, runs, recipe, fitted)
+        snapshot = partial(_snapshot, equations, len(module.windows.trainable))
+        callbacks: list[Callback] = [Board(folder, snapshot)] if folder else []
+        run_trainer(module, recipe.trainer, folder, callbacks)
+        best = module.cpu().best
+        best.noise.copy_(module.assessor.amplitude(best, most=100_000))
+        facts = {
+            "objective": recipe.objective,
+            "rollout": recipe.rollout,
+            "steps": module.global_step,
+            "best_step": int(module.best_step),
+            "window": module.plan.length,
+            "shares": module.assessor.shares(best),
+        }
+        rows = module.windows.trainable[:50_000]
+        residuals = module.assessor.residuals(best, rows).numpy().T
+        doubts = correlation_doubts(best.variables.states, residuals, rows.numpy())
+        return Trained(snapshot(best), facts, module.windows.stretches, doubts)
+
+
+def build_module(equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool) -> SDEModule:
+    windows = Windows(runs, [run.values for run in runs])
+    scheme, step = equations.as_fitted
+    integrator = Integrator(step, scheme, equations.held_inputs)
+    assessor = Assessor(windows, integrator, equations.noise)
+    length = _window_length(equations, assessor)
+    sde = HybridSDE(equations)
+    with torch.no_grad():
+        sde.noise.copy_(assessor.amplitude(sde))
+        if recipe.network["width"]:
+            sde.network = _scaled_network(sde, assessor, recipe, fades=fitted)
+    plan = Plan(recipe.objective, recipe.rollout, length, planned_steps(recipe.trainer), recipe.seed, fitted)
+    return SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
+
+
+def _window_length(equations: Equations, assessor: Assessor) -> int:
+    """A noise-free rollout follows the mean path only while the noise has spread little."""
+    variance_per_step = (equations.noise.amplitude**2).sum(axis=1) * assessor.windows.dt
+    by_noise = np.min(
+        (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
+    )
+    by_speed = _LONGEST_WINDOW * min(equations.step / assessor.windows.dt, 1)
+    return int(max(min(by_noise, round(by_speed)), 2))
+
+
+def _scaled_network(sde: HybridSDE, assessor: Assessor, recipe: Recipe, fades: bool) -> Network:
+    """Inputs scaled to the data, and outputs to the drift that the other parts may have left."""
+    windows, shape = assessor.windows, recipe.network
+    points = windows.points(evenly(windows.trainable, 10_000))[:, : None if shape["time"] else -1]
+    network = Network([points.shape[1], *[shape["width"]] * shape["depth"], len(sde.noise)], fades, recipe.seed)
+    network.centre.copy_(points.mean(0))
+    network.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
+    # A mean over a few steps lowers the noise, and keeps the drift.
+    rates = assessor.residuals(sde, windows.trainable[:10_000]) / np.sqrt(windows.dt)
+    means = rates.unfold(0, min(_LONGEST_WINDOW, len(rates)), 1).nanmean(-1)
+    floor = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
+    network.output_scale.copy_(torch.fmax((means**2).nanmean(0).sqrt(), floor))
+    return network
+
+
+def _snapshot(equations: Equations, count: int, sde: HybridSDE) -> Model:
+    noise = Noise.of(sde.noise.cpu().numpy().copy(), equations.noise.kind, count)
+    network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
+    return Model(replace(equations, values=sde.values().cpu().numpy(), noise=noise), network)
+
+
+@contextmanager
+def _threads_for(width: int) -> Iterator[None]:
+    """Small tensors are quicker on one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if width <= 128 else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

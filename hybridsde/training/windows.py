@@ -1,0 +1,102 @@
+"""Short stretches of the data to roll out over, from training time or from held-out time."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import DataError
+from hybridsde.sparse.increments import PAUSE
+
+_HELD_OUT = 0.15
+_FEWEST_STARTS = 3
+
+
+class Batch(NamedTuple):
+    """Starts (draws, n, d), inputs and time (draws, n, length + 1, ·), and targets (draws, n, length, d).
+
+    A window that ends early stands still from there on, and its targets are NaN.
+    """
+
+    starts: Tensor
+    forcing: Tensor
+    targets: Tensor
+
+    @property
+    def elapsed(self) -> Tensor:
+        return self.forcing[:, :, 1:, -1:] - self.forcing[:, :, :1, -1:]
+
+
+class Windows(nn.Module):
+    """All rows of all runs. No window crosses the end of a run, a pause, or the edge of a held-out block.
+
+    Args:
+        states: for each run, the states to start windows from; NaN where there is none.
+
+    Attributes:
+        stretches: the held-out rows, by run.
+        trainable, held_out: the rows at which windows may start.
+    """
+
+    states: Tensor
+    forcing: Tensor
+    spread: Tensor
+    targets: Tensor
+    remaining: Tensor
+    trainable: Tensor
+    held_out: Tensor
+
+    def __init__(self, runs: list[Run], states: list[Array]) -> None:
+        super().__init__()
+        t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
+        self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
+        is_held_out = _held_out_rows(len(t))
+        is_last = np.append((np.diff(is_held_out) != 0) | (np.diff(t) > PAUSE * self.dt), True)
+        is_last[edges[1:] - 1] = True
+        lasts = np.flatnonzero(is_last)
+        remaining = lasts[np.searchsorted(lasts, np.arange(len(t)))] - np.arange(len(t))
+        can_start = (remaining > 0) & ~np.isnan(np.concatenate(states)).any(axis=1)
+        arrays = {
+            "states": np.concatenate(states),
+            "forcing": np.column_stack([np.concatenate([run.filled_inputs() for run in runs]), t]),
+            "targets": np.concatenate([run.values for run in runs]),
+            "spread": np.nanstd(np.concatenate(states), axis=0),
+            "remaining": remaining,
+            "trainable": np.flatnonzero(can_start & ~is_held_out),
+            "held_out": np.flatnonzero(can_start & is_held_out),
+        }
+        if min(len(arrays["trainable"]), len(arrays["held_out"])) < _FEWEST_STARTS:
+            raise DataError(f"Too few rows to train on and to hold out: {len(t)}. Record more, or use model=sparse.")
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+        owners = np.searchsorted(edges, lasts, side="right") - 1
+        self.stretches = [
+            (runs[owner], slice(before + 1 - edges[owner], last + 1 - edges[owner]))
+            for (before, last), owner in zip(pairwise([-1, *lasts]), owners, strict=True)
+            if is_held_out[last]
+        ]
+
+    def cut(self, first: Tensor, length: int) -> Batch:
+        """The windows that start at the rows `first`, (draws, n)."""
+        steps, remaining = torch.arange(length + 1, device=first.device), self.remaining[first][..., None]
+        rows = first[..., None] + torch.minimum(steps, remaining)
+        targets = self.targets[rows].where((steps <= remaining)[..., None], np.nan)
+        return Batch(self.states[first], self.forcing[rows], targets[:, :, 1:])
+
+    def points(self, rows: Tensor) -> Tensor:
+        return torch.cat([self.states[rows], self.forcing[rows]], dim=-1)
+
+
+def evenly(rows: Tensor, most: int) -> Tensor:
+    return rows[:: -(-len(rows) // most)]
+
+
+def _held_out_rows(count: int) -> Array:
+    """Blocks spread through the data, so that a slow change in it shows on both sides."""
+    blocks = int(np.clip(count // 300, 1, 20))
+    phase = np.arange(count) * blocks / count % 1
+    return phase >= 1 - _HELD_OUT

@@ -1,1 +1,1 @@
-max_steps: 500
+max_steps: 300

@@ -1,1 +1,1 @@
-max_steps: 8000
+max_steps: 5000

@@ -12,7 +12,7 @@ from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import fingerprint
 from hybridsde.cli.arguments import quoted, rewrite
 from hybridsde.cli.config import configs
-from hybridsde.cli.sources import load_source
+from hybridsde.cli.sources import READ_KEYS, load_source
 from hybridsde.errors import ConfigError, listing
 from hybridsde.model.model import Model
 
@@ -24,6 +24,8 @@ def main(arguments: list[str]) -> None:
     if len(paths) > 1:
         raise ConfigError(f"fit takes one file, but got {listing(paths)}. Options are written key=value.")
     jobs = configs("fit", overrides + [f"++data.path={quoted(path)}" for path in paths])
+    for key in READ_KEYS & jobs[0].keys():
+        raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
     # Every job is checked before the first one starts.
     checked = [(job.pop("data", None) or {}, Options.of(job)) for job in jobs]
     for number, (data, options) in enumerate(checked):

@@ -12,6 +12,8 @@ from hybridsde.errors import ConfigError, require_known
 if TYPE_CHECKING:
     from hybridsde.model.equations import Equations
 
+READ_KEYS = inspect.signature(read).parameters.keys()
+
 
 class Source(NamedTuple):
     """A series, a name for it, the keys that make it again, and its true equations if it is simulated."""
@@ -29,7 +31,7 @@ def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
         return _simulated({"seed": seed} | keys)
     if "path" not in keys:
         raise ConfigError("Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz.")
-    require_known("key of data", keys, list(inspect.signature(read).parameters))
+    require_known("key of data", keys, READ_KEYS)
     return Source(read(**keys), Path(keys["path"]).stem, keys)
 
 

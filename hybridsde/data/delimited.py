@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,10 @@ from hybridsde.errors import DataError
 
 _SEPARATORS = ("\t", ";", ",")  # in this order, since a comma may also stand inside a name
 _WHITESPACE = r"\s+"
+_SPLIT_DECIMAL = re.compile(r"\s*-?\d+,0\d+\s*$")
+TIME_NAME = re.compile(
+    r"(t|time|times|timestamp|elapsed|seconds|minutes|hours?|days?|years?)(\s*[(\[/].*|_(s|ms|us|sec|min|h))?", re.I
+)
 _MISSING = ["", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 
 
@@ -23,12 +28,14 @@ def read_cells(path: Path, *, labelled_rows: bool = False) -> pd.DataFrame:
     separator = separator or next((mark for mark in _SEPARATORS if mark in lines[0]), _WHITESPACE)
     try:
         first = _split(lines[0], separator)
-        has_header = _is_header(first[labelled_rows:])
+        has_header = _is_header(first[labelled_rows:]) or (not labelled_rows and _numbers_columns(first, lines[-1]))
         body = lines[has_header:]
         if not body:
             raise DataError(f"{path} has a header and no rows of data.")
         if separator != _WHITESPACE or len(first) > 1:
             body = [line for line in body if line.strip()]
+        if not labelled_rows:
+            _require_aligned(body, separator, has_header, path)
         cells = _parse(body, separator, len(first))
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"Cannot read {path} as delimited text: {error}. Check its quotes.") from None
@@ -36,7 +43,7 @@ def read_cells(path: Path, *, labelled_rows: bool = False) -> pd.DataFrame:
     commented = _split(comment, separator)
     if has_header:
         return _labelled(cells, first, path)
-    if len(commented) == cells.shape[1] > 1 and {"t", "time"} & {name.lower() for name in commented}:
+    if len(commented) == cells.shape[1] > 1 and _is_header(commented) and not re.search("[:=]", comment):
         return _labelled(cells, commented, path)
     return cells
 
@@ -58,7 +65,7 @@ def _content(path: Path) -> tuple[list[str], str]:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#") and not line.lstrip().startswith("#N/A")
+    return bool(re.match(r"\s*#(?!N/A|[A-Z/0]+[!?])", line))  # but not a spreadsheet's #DIV/0!
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -71,8 +78,27 @@ def _is_header(cells: list[str]) -> bool:
     """Mostly words. A first row of data may hold a label among its numbers."""
     words = [cell for cell in cells if cell not in _MISSING and not _is_number(cell)]
     numbers = [cell for cell in cells if cell not in _MISSING and _is_number(cell)]
-    names_time = bool({"t", "time"} & {word.lower() for word in words})
-    return len(words) > len(numbers) or names_time
+    return len(words) > len(numbers) or any(map(TIME_NAME.fullmatch, words))
+
+
+def _numbers_columns(cells: list[str], last_line: str) -> bool:
+    """The header 0, 1, 2, … that pandas writes above unnamed columns of decimals."""
+    return "." in last_line and cells[cells[0] == "" :] == [str(i) for i in range(len(cells) - (cells[0] == ""))] != [
+        "0"
+    ]
+
+
+def _require_aligned(lines: list[str], separator: str, has_header: bool, path: Path) -> None:
+    if separator == _WHITESPACE:
+        counts = [len(line.split()) if '"' not in line else len(_split(line, separator)) for line in lines]
+        if max(counts) > 1 and len(set(counts)) > 1:
+            row = next(i for i, count in enumerate(counts) if count != counts[0])
+            raise DataError(
+                f"Row {row + 1} of the data in {path} has {counts[row]} cells and the first has {counts[0]}. "
+                "Between spaces an empty cell cannot be seen: write NaN there. Start any title line with #."
+            )
+    elif separator == "," and not has_header and (split := next(filter(_SPLIT_DECIMAL.match, lines[:500]), None)):
+        raise DataError(f"{split[:40]!r} in {path} looks like a decimal comma. Save it with decimal points.")
 
 
 def _is_number(cell: str) -> bool:

@@ -1,4 +1,4 @@
-"""Recognise time stamps that are a regular grid, rounded when they were written."""
+"""What time stamps say about the sampling: a regular grid that was rounded, and pauses."""
 
 import numpy as np
 
@@ -6,6 +6,16 @@ from hybridsde.arrays import Array
 
 _ROUNDING = 0.65  # half of the last digit, and some room for the error of the fitted line
 _FEWEST_SLIPS = 5
+_PAUSE = 20
+
+
+def pauses(t: Array) -> Array:
+    """Marks each step that dwarfs the median one and stands alone: a break, not a slower rate of sampling."""
+    steps = np.diff(t)
+    if not np.any(steps > 0):
+        return np.zeros(len(steps), dtype=bool)
+    beside = np.maximum(np.append(steps[1:], 0), np.append(0, steps[:-1]))
+    return (steps > _PAUSE * np.median(steps[steps > 0])) & (steps > _PAUSE / 4 * beside)
 
 
 def restore_grid(t: Array) -> Array:
@@ -31,7 +41,9 @@ def _candidate_indices(steps: Array, resolution: Array) -> list[Array]:
         return [consecutive, np.append(0, places)]
     # With digits this coarse, one dropped or doubled row also looks like rounding. Rounding recurs.
     slips = np.count_nonzero(np.abs(steps - typical) > resolution[1:] / 4)
-    return [consecutive] if slips >= _FEWEST_SLIPS else []
+    # Steps of one digit with now and then a longer one, as in days without Sundays, are likelier to be exact.
+    exact = steps.min() > 0 and np.isclose(typical, resolution.min()) and slips < len(steps) / 4
+    return [consecutive] if slips >= _FEWEST_SLIPS and not exact else []
 
 
 def _resolution(t: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,13 +9,12 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.arrays import Array
-from hybridsde.data.delimited import read_cells
+from hybridsde.data.delimited import TIME_NAME, read_cells
 from hybridsde.data.grid import restore_grid
 from hybridsde.data.series import Series, default_names
-from hybridsde.errors import ConfigError, DataError, doubt, listing, require_choice, unknown
+from hybridsde.errors import ConfigError, DataError, doubt, is_number, listing, require_choice, unknown
 
 Column = str | int
-_TIME_NAME = re.compile(r"(t|time|times|timestamp|seconds|year|day)(\s*[(\[/].*|_(s|ms|us|sec|min|h))?", re.I)
 
 
 def read(
@@ -49,12 +47,14 @@ def read(
     grouping, driving, chosen = table.find(group), table.find(inputs), table.find(states)
     runs = table.runs(grouping)
     taken = grouping + driving + chosen
-    timing = table.find(time) or table.evident_time(taken, runs[0])
+    timing = table.find(time) or table.evident_time(taken, runs[0], dt)
     if not timing and dt is None:
         raise DataError(
             f"No column of {path} is evidently time. Name it with time= (a name or an index), or give the "
             f"step between rows with dt=. The columns are: {listing(table.labels)}."
         )
+    if timing and dt is not None:
+        table.doubt_restarts(timing[0], runs)
     table.require_one_role_each(taken + timing)
     chosen = chosen or table.numeric_columns(besides=taken + timing)
     values = np.column_stack([table.numbers(column) for column in chosen])
@@ -135,19 +135,35 @@ class _Table:
             raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
         return sorted(keys.groupby(grouping).indices.values(), key=lambda rows: rows[0])
 
-    def evident_time(self, taken: list[int], rows: Array) -> list[int]:
-        """The one column that is named like time or, failing that, rises in equal steps."""
-        free = {i: self._coerced(i)[rows] for i, label in enumerate(self.labels) if i not in taken}
-        named = [i for i in free if _TIME_NAME.fullmatch(str(self.labels[i]))]
-        # A column "T" that does not rise is a temperature.
-        named = [i for i in named if self.labels[i] != "T" or np.all(np.diff(free[i]) >= 0)]
-        found = named or [i for i, values in free.items() if self.labels[i] != "" and _is_regular(values)]
-        if len(found) > 1 and named:
+    def evident_time(self, taken: list[int], rows: Array, dt: float | None) -> list[int]:
+        """The one column that is named like time or, failing that, the only one to rise, in equal steps."""
+        free = {i: self._coerced(i)[rows] for i, label in enumerate(self.labels) if i not in taken and label != ""}
+        named = [i for i in free if TIME_NAME.fullmatch(str(self.labels[i])) and self.labels[i] != "T"]  # temperature
+        if len(named) > 1:
             raise DataError(
-                f"Each of {listing(self.labels[i] for i in found)} could be time. Say which with time=, "
+                f"Each of {listing(self.labels[i] for i in named)} could be time. Say which with time=, "
                 "and list the states with states=."
             )
-        return found if len(found) == 1 else []
+        rising = [i for i, values in free.items() if np.all(np.diff(values) >= 0) and values[-1] > values[0]]
+        regular = [i for i in rising if _is_regular(free[i])]
+        if named or len(regular) != 1:
+            return named
+        step = np.ptp(free[regular[0]]) / (len(rows) - 1)
+        if dt is None:  # a row counter beside another rising column is not evidently the time
+            return regular if step != 1 or len(rising) == 1 else []
+        # With dt, a ramp with a name of its own is a state, unless it just counts rows or steps of dt.
+        counts = step == 1 or (is_number(dt) and np.isclose(step, dt, rtol=1e-3, atol=0))
+        return regular if counts or not _is_name(self.labels[regular[0]]) else []
+
+    def doubt_restarts(self, column: int, runs: list[Array]) -> None:
+        """For a time column that `dt` overrides."""
+        stamps = self._coerced(column)
+        steps = np.concatenate([np.diff(stamps[rows]) for rows in runs])
+        if 0 < np.sum(steps < 0) < np.sum(steps > 0):
+            doubt(
+                f"The time column {self.labels[column]!r} jumps back {np.sum(steps < 0)} time(s), but dt= joins "
+                "its rows into one run. If these are separate runs, tell them apart with group=."
+            )
 
     def numeric_columns(self, besides: list[int]) -> list[int]:
         rest = [i for i in range(len(self.labels)) if i not in besides]

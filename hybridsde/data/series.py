@@ -7,7 +7,7 @@ import numpy as np
 
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.grid import restore_grid
-from hybridsde.errors import ConfigError, DataError, listing, require_positive
+from hybridsde.errors import ConfigError, DataError, doubt, listing, require_positive
 
 
 class Series:
@@ -16,9 +16,9 @@ class Series:
     Args:
         values: an (n, d) array, tensor or DataFrame, or a list of them, one a run. NaN is a missing value.
         dt: the step between rows. Give this or `t`.
-        t: the time of each row; for several runs, a list, or one array that they share.
+        t: the time of each row; for several runs, a list, one array that they share, or a column's name.
         names: the states' names. By default a DataFrame's columns, or `x, y, z`, or `x1 … xd` past three.
-        inputs: control inputs by name, each shaped like `t`.
+        inputs: control inputs by name, each shaped like `t`, or one number a run.
 
     Attributes:
         values, t: lists of arrays, one a run.
@@ -36,7 +36,7 @@ class Series:
     ) -> None:
         if inputs is not None and not hasattr(inputs, "items"):
             raise ConfigError("inputs must map each name to its values, as in inputs={'u': array}.")
-        runs = _split_runs(values)
+        runs, t = _without_time(_split_runs(values), t)
         labels = _column_labels(runs[0])
         self.values = [_as_table(run, labels) for run in runs]
         self.names = _state_names(labels if names is None else names, self.values)
@@ -63,6 +63,10 @@ class Series:
 
     def _per_row(self, signal: Any, what: str) -> list[Array]:
         """`signal` as one vector a run, each as long as its run."""
+        if np.isscalar(signal) or (isinstance(signal, list | tuple) and all(map(np.isscalar, signal))):
+            levels = as_floats(signal, what).reshape(-1)
+            if what != "t" and len(levels) in (1, len(self.values)):  # a setting, of all runs or of each
+                return [np.full(len(run), levels[i % len(levels)]) for i, run in enumerate(self.values)]
         several = isinstance(signal, list | tuple) and len(signal) > 0 and np.ndim(signal[0]) > 0
         if several or (len(self.values) > 1 and np.ndim(signal) == 2 and np.shape(signal)[1] > 1):
             vectors = [as_floats(part, what) for part in signal]
@@ -93,6 +97,12 @@ class Series:
             )
         t = restore_grid(stamps)
         steps = np.diff(t)
+        written = np.diff(stamps)
+        if run == 0 and t is not stamps and written.min() > 0 and np.abs(written - steps).max() > 0.25 * steps.min():
+            doubt(
+                f"The uneven time stamps were read as a regular step of {steps.mean():.6g}, rounded. If that is "
+                "right, give it as dt=. If they are exact, add rows of missing values to make them regular."
+            )
         if np.any(steps < 0):
             row = np.argmax(steps < 0)
             raise DataError(
@@ -127,7 +137,17 @@ def default_names(count: int) -> list[str]:
     return ["x", "y", "z"][:count] if count <= 3 else [f"x{i + 1}" for i in range(count)]
 
 
+def _without_time(runs: list[Any], t: Any) -> tuple[list[Any], Any]:
+    """A DataFrame's column that is given as the time, by name or as itself, is not also a state."""
+    name = t if isinstance(t, str) else getattr(t[0] if isinstance(t, list) and t else t, "name", None)
+    if name is None or not all(name in getattr(run, "columns", ()) for run in runs):
+        return runs, t
+    return [run.drop(columns=name) for run in runs], [run[name] for run in runs] if isinstance(t, str) else t
+
+
 def _split_runs(values: Any) -> list[Any]:
+    if isinstance(values, Mapping):
+        raise DataError("values is a mapping. Pass pandas.DataFrame(values), or an (n, d) array with names=.")
     if isinstance(values, list | tuple):
         if not values:
             raise DataError("values is empty. Give an (n, d) array, or a list of them.")

@@ -16,7 +16,7 @@ _INITIAL_SD = 3e-3
 class Network(nn.Module):
     """Each weight is its prior sd times N(mean, sd²), so the prior of (mean, sd) is (0, 1) throughout.
 
-    The first layer is mostly sines, over a decade of frequencies and weaker the higher these are: they find a
+    Half the first layer is sines, over a decade of frequencies and weaker the higher these are: they find a
     local force in noisy data far sooner than ramps do. Its other units square their input, which carries a
     smooth trend past the edge of the data. Further layers are SiLU, and a linear path joins input and output.
     Both are scaled by the data, so the weights do not depend on units.
@@ -38,7 +38,7 @@ class Network(nn.Module):
         # The layers, then the linear path. The last row of each is its bias.
         self.shapes = [(inputs + 1, outputs) for inputs, outputs in [*pairwise(sizes), (sizes[0], sizes[-1])]]
         scales = [torch.full(shape, 1 / math.sqrt(shape[0])) for shape in self.shapes]
-        self.units = [sizes[1] // 4, sizes[1] - sizes[1] // 4]  # squares, sines
+        self.units = [sizes[1] // 2, sizes[1] - sizes[1] // 2]  # squares, sines
         low, high = map(math.log10, _FREQUENCIES)
         frequencies = torch.cat([torch.ones(self.units[0]), torch.logspace(low, high, self.units[1])])
         scales[0] *= frequencies

@@ -202,8 +202,8 @@ def _parameter(name: str, prior: Any, bounds: Any) -> Parameter:
     pair = (prior, 0) if is_number(prior) else prior
     if not _is_pair(pair) or not all(map(is_number, pair)) or pair[1] < 0:
         raise ConfigError(
-            f"The parameter {name!r} is {prior!r}. Give a number (fixed), (mean, sd) with a positive sd "
-            "(a prior), or None (free)."
+            f"The parameter {name!r} is {prior!r}. Give a number (fixed), [mean, sd] with a positive sd "
+            "(a prior), or None (free; null in YAML)."
         )
     if pair[1] == 0 and not low <= pair[0] <= high:
         raise ConfigError(f"The parameter {name!r} is fixed at {pair[0]}, outside its bounds. Change either.")
@@ -217,7 +217,7 @@ def _limits(name: str, bounds: Any) -> tuple[float, float]:
         high = math.inf if bounds[1] is None else float(bounds[1])
         if low < high:
             return low, high
-    raise ConfigError(f"The bounds of {name!r} are {bounds!r}. Give (low, high) with low below high.")
+    raise ConfigError(f"The bounds of {name!r} are {bounds!r}. Give [low, high] with low below high.")
 
 
 def _is_pair(value: Any) -> bool:

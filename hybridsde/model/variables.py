@@ -39,6 +39,8 @@ class Variables:
         """A user's states as an (n, d) array."""
         if set(self.states) <= set(getattr(x, "columns", ())):
             x = x[list(self.states)]
+        elif hasattr(x, "keys") and set(self.states) <= set(x.keys()):  # a mapping, or a DataFrame's row
+            x = np.column_stack([as_floats(x[name], what) for name in self.states])
         rows, d = as_floats(x, what), len(self.states)
         if rows.ndim < 2 and (d == 1 or rows.size == d):
             rows = rows.reshape(-1, d)
@@ -58,7 +60,7 @@ class Variables:
             given = listing(inputs) if hasattr(inputs, "items") else type(inputs).__name__
             raise ConfigError(
                 f"The model's inputs are {listing(self.inputs)}, but got {given}. "
-                "Pass exactly these, as in inputs={name: values}."
+                "Pass exactly these, as in inputs={name: values}, or inputs.NAME=value in a command."
             )
         columns = [per_row(inputs[name], count, f"input {name!r}") for name in self.inputs]
         return np.column_stack(columns) if columns else np.empty((count, 0))

@@ -12,17 +12,16 @@ from hybridsde.model.physics import KnownDrift
 from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Estimate, Problem, Selection
-from hybridsde.sparse.quadrature import EndCorrection, log_volume, residuals
+from hybridsde.sparse.quadrature import EndCorrection, log_volume
 from hybridsde.sparse.regression import Compressor
+from hybridsde.sparse.residuals import Residuals
 from hybridsde.sparse.selection import select
 from hybridsde.sparse.solution import solve
-from hybridsde.sparse.whiteness import correlation_doubts
 
 PILOT_STEPS = 50_000
 _EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
 _ITERATIONS = 60
 _SELECTING_ITERATIONS = 10
-_COARSE = 0.03
 
 
 def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
@@ -41,7 +40,12 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
     correction = EndCorrection(estimate.equations, pilot.whole()) if likelihood == "trapezoid" else None
     if correction or len(pilot) < len(increments):
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
-    return replace(estimate, reason=reason, doubts=estimate.doubts + _doubts(estimate, pilot, correction))
+    check = Residuals(estimate.equations, pilot, likelihood, correction)
+    if correction and np.any(check.systematic > correction.remainder):
+        correction.remainder = np.maximum(correction.remainder, check.systematic)
+        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+        check = Residuals(estimate.equations, pilot, likelihood, correction)
+    return replace(estimate, reason=reason, doubts=estimate.doubts + check.doubts(increments))
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:
@@ -143,14 +147,3 @@ def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:
         return ()
     names = listing(parameter.name for parameter, bad in zip(known.free, unsettled, strict=True) if bad)
     return (f"The estimate of {names} did not settle: the data says little about it. Give a prior or bounds.",)
-
-
-def _doubts(estimate: Estimate, pilot: Increments, correction: EndCorrection | None) -> tuple[str, ...]:
-    steps = pilot.whole()
-    errors = residuals(estimate.equations, steps, estimate.likelihood, correction)
-    # What the quadrature itself leaves is smooth, and says nothing about the model.
-    negligible = 1e-18 * (steps.rate**2) @ steps.dt / len(pilot) + (100 * correction.remainder if correction else 0)
-    doubts = correlation_doubts(estimate.equations.drift.variables.states, errors, pilot.first, negligible)
-    if correction and correction.coarseness > _COARSE:
-        doubts += ("The state moves far within one step, so the coefficients may be biased. Sample more often.",)
-    return doubts

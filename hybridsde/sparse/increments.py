@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.grid import pauses
 from hybridsde.data.series import Series
 
 _CHUNK = 4096
 _BLOCK = 50
-PAUSE = 20  # a step this many times the median is a break in the recording
 
 
 class Chunk(NamedTuple):
@@ -40,9 +40,7 @@ class Increments:
         complete = ~np.isnan(points).any(axis=0)
         usable = complete[:-1] & complete[1:]
         usable[np.cumsum([len(t) for t in series.t[:-1]], dtype=int) - 1] = False
-        if usable.any():
-            dt = np.diff(points[-1])
-            usable &= dt <= PAUSE * np.median(dt[usable])
+        usable &= ~pauses(points[-1])
         return cls(np.ascontiguousarray(points), np.flatnonzero(usable), len(series.names))
 
     def __len__(self) -> int:

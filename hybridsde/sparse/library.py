@@ -92,7 +92,7 @@ def _term(text: str, variables: Variables, option: str) -> Expr:
         raise ConfigError(f"In {option}: {error}") from None
     if term.is_zero:
         raise ConfigError(f"In {option}: {text!r} is zero. Remove it.")
-    return sympy.S.One if term.is_number else term
+    return sympy.S.One if term.is_number else term.as_coeff_Mul()[1]  # the fit supplies the factor
 
 
 def _by_state(given: Mapping[str, Sequence[str]] | None, variables: Variables, option: str) -> list[Term]:

@@ -5,6 +5,7 @@ scales suggest, so the units do not matter, and the best few are polished by lea
 """
 
 import numpy as np
+import sympy
 from scipy.optimize import least_squares
 
 from hybridsde.arrays import Array
@@ -17,6 +18,7 @@ from hybridsde.sparse.search import span, unit_columns
 _SAMPLE = 2000
 _DRAWS = 150
 _POLISHED = 4
+_CONSTANTS = 3
 _LARGEST_PROJECTED_LIBRARY = 200
 
 
@@ -46,6 +48,10 @@ def _pool(parameter: Parameter, problem: Problem, increments: Increments, sample
         rows = sample.start[[symbol in used for symbol in problem.known.variables.symbols]]
         spreads = rows.std(axis=1)[rows.std(axis=1) > 0]
         scales = np.concatenate([[1], spreads, 1 / spreads, spreads**2, spreads**-2.0])
+        # A constant such as Boltzmann's changes the scale of a parameter that it stands beside.
+        numbers = [abs(float(n)) for row in problem.known.expressions for n in row.atoms(sympy.Float, sympy.Integer)]
+        extreme = np.array(sorted({number for number in numbers if number and not 0.1 < number < 10}))
+        scales = np.outer([1, *extreme[:_CONSTANTS], *1 / extreme[:_CONSTANTS]], scales).ravel()
         times = np.geomspace(np.median(sample.dt), max(np.ptp(sample.start[-1]), sample.dt.max()), 8)
         sizes = np.concatenate([np.outer(scales, np.geomspace(1 / 16, 16, 17)).ravel(), times, 1 / times])
         places = np.quantile(rows, np.linspace(0.05, 0.95, 9), axis=1).ravel()
@@ -76,9 +82,9 @@ class _Misfit:
         self.mean, self.sd, self.low, self.high = map(self.known.field, ("mean", "sd", "low", "high"))
 
     def minimum(self, neutral: Array, pools: dict[int, Array], rng: np.random.Generator) -> Array:
-        draws = np.tile(neutral, (_DRAWS * len(pools), 1))
+        draws = np.tile(neutral, (max(_DRAWS * len(pools), *map(len, pools.values())), 1))
         for j, pool in pools.items():
-            draws[:, j] = rng.choice(pool, len(draws))
+            draws[:, j] = rng.permutation(np.resize(pool, len(draws)))  # every value is tried
         ranked = sorted(map(self._profiled, np.unique(draws, axis=0)), key=self._cost)
         starts = [self._scanned(start, pools) for start in ranked[:_POLISHED]]
         results = [self._polished(start) for start in starts if np.isfinite(self._cost(start))]

@@ -22,8 +22,9 @@ _STEPS_PER_DRAW = 256  # of all windows together
 _FIRST_LENGTH = 2
 _GROWTH = 0.9  # the share of the run over which windows grow
 _AVERAGING = 0.98
-_PATIENCE = 0.3  # the share of the run without a better validation after which it stops
+_PATIENCE = 0.4  # the share of the run without a better validation after which it stops
 _LEARNING_RATE = 0.05
+_WEIGHT_DECAY = 0.15  # of a full prior; the PAC-Bayes penalty is weak on few windows, and empirical Bayes has none
 _LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
 _EVIDENCE = 3.0  # nats on held-out time: a smaller difference between two models may well be chance
 
@@ -147,7 +148,8 @@ class SDEModule(LightningModule):
     def _log_prior(self) -> Tensor:
         known, values = self.sde.form.known, self.sde.values()
         mean, sd = (values.new_tensor(known.field(name)) for name in ("mean", "sd"))
-        return -(((values[: len(mean)] - mean) / sd) ** 2).sum() / 2
+        decay = _WEIGHT_DECAY * self.sde.network.mean.square().sum() if self.sde.network else 0
+        return -(((values[: len(mean)] - mean) / sd).square().sum() + decay) / 2
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         for parameter in self.parameters():

@@ -23,7 +23,7 @@ from hybridsde.training.module import SDEModule
 
 _STEPS_PER_EPOCH = 50
 _DEFAULTS = {
-    "max_steps": 1500,
+    "max_steps": 1000,
     "accelerator": "cpu",
     "devices": 1,
     "gradient_clip_val": 1.0,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hybridsde.arrays import Array
+from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
-from hybridsde.sparse.increments import PAUSE
 
 _HELD_OUT = 0.15
 _FEWEST_STARTS = 3
@@ -55,7 +55,7 @@ class Windows(nn.Module):
         t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
         self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
         is_held_out = _held_out_rows(len(t))
-        is_last = np.append((np.diff(is_held_out) != 0) | (np.diff(t) > PAUSE * self.dt), True)
+        is_last = np.append((np.diff(is_held_out) != 0) | pauses(t), True)
         is_last[edges[1:] - 1] = True
         lasts = np.flatnonzero(is_last)
         remaining = lasts[np.searchsorted(lasts, np.arange(len(t)))] - np.arange(len(t))

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import sympy
 import torch
@@ -106,3 +107,9 @@ def test_diverged_paths_are_counted():
 def test_mistakes_are_named(driven, call, message):
     with pytest.raises((hs.DataError, hs.ConfigError), match=message):
         call(driven)
+
+
+def test_named_states_are_matched_by_name(lorenz_fit):
+    frame = pd.DataFrame({"z": [20.0], "x": [1.0], "y": [2.0]})
+    for x in (frame, frame.iloc[0], {"y": 2, "z": 20, "x": 1}):
+        np.testing.assert_array_equal(lorenz_fit.drift(x), lorenz_fit.drift([1, 2, 20]))

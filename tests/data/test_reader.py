@@ -97,6 +97,10 @@ def test_text_columns_are_skipped_aloud(read):
         ("t,pos\n0,1\n1,2\n", {"states": ["poss"]}, "'poss'. Did you mean 'pos'"),
         ("0,1\n1,2\n", {"time": 2}, "no column 2"),
         ("t,x\n0,1\n1,oops\n", {}, "'x' holds 'oops' in row 2"),
+        ("t,x\n0,1\n#DIV/0!,2\n", {}, "holds '#DIV/0!'"),
+        ("t x y\n0 1 2\n1   3\n", {}, "write NaN"),
+        ("20,127\n20,027\n", {"dt": 1}, "decimal comma"),
+        ("frame,clock,x\n0,0.1,5\n1,0.25,2\n2,0.31,4\n", {}, "evidently time"),
         ("t,x\n0,1\n1,2,3\n", {}, "more cells"),
         ("t,x,x\n0,1,2\n1,2,3\n", {}, "'x' is used twice"),
         ("t,x\n0,1\n1,inf\n", {}, "'x' is infinite"),
@@ -113,3 +117,14 @@ def test_mistakes_are_named(read, text, keys, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(hs.DataError, match=r"absent\.csv"):
         hs.read(tmp_path / "absent.csv")
+
+
+@pytest.mark.parametrize(("header", "names"), [("0,1", ["0", "1"]), ("# y,x", ["y", "x"]), ("V,x", ["V", "x"])])
+def test_headers_as_pandas_and_numpy_write_them(read, header, names):
+    series = read(header + "\n0.5,3.5\n1.0,1.5\n1.5,4.5\n", dt=0.1)
+    assert (series.names, len(series.t[0])) == (names, 3)
+
+
+def test_dt_does_not_join_stacked_runs_silently(read):
+    with pytest.warns(hs.FitWarning, match="jumps back 1 time"):
+        read("t,x\n0,1\n1,2\n0,3\n1,4\n", dt=1)

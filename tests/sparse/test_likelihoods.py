@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.integrate import solve_ivp
 
 import hybridsde as hs
 from hybridsde.sparse.closed_form import PILOT_STEPS
@@ -128,3 +129,26 @@ def test_coarse_steps_are_doubted():
     with pytest.warns(hs.FitWarning) as caught:
         hs.fit(lorenz(dt=0.1, n=2000), likelihood="trapezoid")
     assert any("far within one step" in str(warning.message) for warning in caught)
+
+
+def test_a_slower_rate_of_sampling_is_not_a_pause():
+    t = np.append(np.arange(0, 2, 0.001), np.arange(2, 100, 0.1))
+    assert hs.fit(exact_ou(t=t))._record.count == len(t) - 1
+
+
+def test_an_outlier_is_located():
+    x = exact_ou(dt=0.01).values[0]
+    x[2500] = 5
+    with pytest.warns(hs.FitWarning) as caught:
+        hs.fit(hs.Series(x, dt=0.01), likelihood="trapezoid")
+    assert "standard deviations at t = 25" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("tolerance", [1e-4, 1e-8])
+def test_the_error_of_an_ode_solver_is_not_fitted(tolerance):
+    t = np.arange(0, 30, 0.01)
+    solved = solve_ivp(
+        lambda _, h: [h[0] - 0.5 * h[0] * h[1], h[0] * h[1] - 2 * h[1]], (0, 30), [4, 1], t_eval=t, rtol=tolerance
+    )
+    truth = {("x", "x"): 1, ("x", "x*y"): -0.5, ("y", "y"): -2, ("y", "x*y"): 1}
+    assert coefficients(hs.fit(hs.Series(solved.y.T, t=t))) == pytest.approx(truth, rel=2e-3)

@@ -104,3 +104,20 @@ def test_parameters_that_cannot_be_told_apart_are_named():
 def test_bad_physics_is_named(arguments, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(exact_ou(n=100), physics=hs.Physics(*arguments))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_frequency_of_a_forced_duffing_oscillator_is_found_on_any_seed(seed):
+    series = sampled({"x": "y", "y": "x - x**3 - 0.3*y + 0.5*cos(1.2*t)"}, noise=0.05, n=5000, dt=0.05)
+    physics = hs.Physics({"x": "y", "y": "a*x - b*x^3 - d*y + A*cos(w*t)"}, dict.fromkeys("abdAw"))
+    assert_parameters(hs.fit(series, model="physics", physics=physics, seed=seed), {"w": 1.2, "A": 0.5})
+
+
+def test_arrhenius_in_si_units():
+    temperatures = [290, 310, 330, 350]
+    runs = [
+        sampled({"x": f"-1e7*exp(-5000/{T})*x"}, start=5, noise=0.05, n=300, seed=T).values[0] for T in temperatures
+    ]
+    physics = hs.Physics({"x": "-A*exp(-E/(kB*T))*x"}, {"A": None, "E": None, "kB": 1.38e-23})
+    fit = hs.fit(hs.Series(runs, dt=0.01, inputs={"T": temperatures}), model="physics", physics=physics)
+    assert_parameters(fit, {"E": 5000 * 1.38e-23})

@@ -75,7 +75,7 @@ def test_own_terms_with_time():
 
 
 def test_dependent_terms_are_left_out():
-    fit = hs.fit(exact_ou(), degree=1, terms=["2*x", "sin(x)**2", "cos(x)**2"], select="none")
+    fit = hs.fit(exact_ou(), degree=1, terms=["2*x + 1", "sin(x)**2", "cos(x)**2"], select="none")
     assert fit.terms.term.tolist() == ["1", "x", "sin(x)**2"]
 
 
@@ -90,7 +90,7 @@ def test_degree_is_lowered_aloud():
         ({"terms": ["sin(q)"]}, "terms.*Unknown name 'q'"),
         ({"terms": ["log(x)"]}, r"'log\(x\)' is undefined"),
         ({"keep": {"q": ["x"]}}, "keep.*Unknown state 'q'"),
-        ({"keep": {"x": ["x", "2*x"]}}, "cannot be told"),
+        ({"keep": {"x": ["x", "y", "x + y"]}}, "cannot be told"),
         ({"keep": {"x": ["x"]}, "forbid": {"x": ["x"]}}, "both keep and forbid"),
         ({"forbid": {"x": ["sin(x)"]}}, "not a candidate"),
         ({"degree": 40}, "Lower degree"),

@@ -1,15 +1,15 @@
 """How often the default fit finds precisely the true terms of a simulated system.
 
-python scripts/recovery.py [--seeds 20] [--first-seed 0] [TEXT ...]
+python -m scripts.recovery [--seeds 20] [--first-seed 0] [TEXT ...]
 
 With TEXT, only the cases whose names contain it are run.
 """
 
 import argparse
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ import pandas as pd
 import hybridsde as hs
 from hybridsde.model.notation import to_text
 from hybridsde.systems.system import System
+from scripts.trials import in_parallel, print_table
 
 LORENZ = System("lorenz", {"sigma": 10, "rho": 28, "beta": 8 / 3}, start=[1, 1, 28])
 VAN_DER_POL = System("van_der_pol", {"mu": 5.5}, noise=0.25, start=[2, 0])
@@ -34,12 +35,27 @@ class Case:
     target: int  # exact fits in 20
     measure: Measurement = lambda series, _: series
     options: dict[str, Any] = field(default_factory=dict)
+    sd: float = 0  # of the measurement
+    noise_unit: float = 1  # by which `measure` scales G
 
 
 def rescaled(states: float, clock: float) -> Measurement:
     return lambda series, _: hs.Series(series.values[0] * states, t=series.t[0] * clock)
 
 
+def blurred(sd: float, rows: float = 1, cells: float = 1, states: int | None = None) -> Measurement:
+    """With measurement error, and only these shares of the rows and of the remaining cells, of the first states."""
+
+    def measure(series: hs.Series, rng: np.random.Generator) -> hs.Series:
+        kept = rng.random(len(series.t[0])) < rows
+        values = series.values[0][kept, :states]
+        values = np.where(rng.random(values.shape) < cells, values + sd * rng.normal(size=values.shape), np.nan)
+        return hs.Series(values, t=series.t[0][kept])
+
+    return measure
+
+
+SLOW_VAN_DER_POL = replace(VAN_DER_POL, parameters={"mu": 2})
 CASES = [
     Case("Van der Pol, fine", VAN_DER_POL, 19),
     Case("Van der Pol, Euler", replace(VAN_DER_POL, **EULER), 19),
@@ -48,37 +64,68 @@ CASES = [
     Case("Lorenz, G = 10", replace(LORENZ, noise=10), 12),
     Case("Lorenz, G = 0.001, Euler", replace(LORENZ, noise=0.001, **EULER), 19),
     Case("Three random walks", WALKS, 17),
-    Case("Lorenz, states and time × 1e3", LORENZ, 19, rescaled(1e3, 1e3)),
-    Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, 19, rescaled(1e-3, 1e3)),
+    Case("Lorenz, states and time × 1e3", LORENZ, 19, rescaled(1e3, 1e3), noise_unit=1e3 / 1e3**0.5),
+    Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, 19, rescaled(1e-3, 1e3), noise_unit=1e-3 / 1e3**0.5),
+    Case("Rough: Lorenz, dt = 0.05, n = 4,000", replace(LORENZ, dt=0.05, n=4000), 18),
+    Case("Rough: Lorenz, dt = 0.1, n = 2,000", replace(LORENZ, dt=0.1, n=2000), 18),
+    Case("Rough: Lorenz, sd 0.5", LORENZ, 18, blurred(0.5), sd=0.5),
+    Case("Rough: Lorenz, sd 2", LORENZ, 14, blurred(2), sd=2),
+    Case("Rough: Lorenz, sd 0.5, half the rows, 20% NaN", LORENZ, 16, blurred(0.5, 0.5, 0.8), sd=0.5),
+    Case("Rough: Van der Pol μ = 2, G = 0.3, sd 0.2", replace(SLOW_VAN_DER_POL, noise=0.3), 18, blurred(0.2), sd=0.2),
+    Case("Rough: Lorenz, G = 0.001", replace(LORENZ, noise=0.001), 18),
+    Case("Rough: Lorenz, G = 0", replace(LORENZ, noise=0), 18),
+    Case(
+        "Rough: Van der Pol μ = 2, G = 0.5 on the velocity, x alone, sd 0.02, dt = 0.05",
+        System({"x": "x_dot", "x_dot": "2*(1 - x**2)*x_dot - x"}, noise=[0, 0.5], start=[2, 0], dt=0.05),
+        16,
+        blurred(0.02, states=1),
+        {"order": 2},
+        sd=0.02,
+    ),
 ]
 
 
-def trial(case: Case, seed: int) -> dict[str, float]:
-    system = replace(case.system, seed=seed)
-    series = case.measure(system.sample(), np.random.default_rng([seed, 1]))
+def trial(name: str, seed: int) -> dict[str, Any]:
+    (case,) = (case for case in CASES if case.name == name)
+    rng = np.random.default_rng([seed, 1])
+    start = np.add(case.system.start, rng.normal(size=3)) if case.system.noise == 0 else case.system.start
+    system = replace(case.system, seed=seed, start=start)  # without noise, only the start tells seeds apart
+    series = case.measure(system.sample(), rng)
     began = time.perf_counter()
     fit = hs.fit(series, **case.options)
     seconds = time.perf_counter() - began
-    drift = system.equations.drift
-    true = {(drift.variables.states[term.state], to_text(term.expression)) for term in drift.terms}
+    drift, learned = system.equations.drift, fit._variables.learned
+    true = {(drift.variables.states[t.state], to_text(t.expression)) for t in drift.terms if learned[t.state]}
     found = set(zip(fit.terms.state, fit.terms.term, strict=True))
+    noise = system.equations.noise.amplitude.diagonal()
     return {
         "exact": found == true,
         "false": len(found - true),
         "missed": len(true - found),
+        "likelihood": fit._record.likelihood,
+        "G": worst_error(fit._equations.noise.amplitude.diagonal(), noise * case.noise_unit),
+        "sd": worst_error(fit.measurement_sd[: len(series.names)], np.full(len(series.names), case.sd)),
         "seconds": seconds,
     }
 
 
-def summary(case: Case, seeds: range) -> dict[str, object]:
-    trials = pd.DataFrame([trial(case, seed) for seed in seeds])
+def worst_error(found: np.ndarray, true: np.ndarray) -> float:
+    """The largest relative error among the states; NaN if the truth is zero for all."""
+    return float(np.abs(found[true > 0] / true[true > 0] - 1).max()) if true.any() else np.nan
+
+
+def summary(case: Case, trials: pd.DataFrame) -> dict[str, object]:
+    errors = {name: "" if trials[name].isna().all() else f"{trials[name].median():.1%}" for name in ("G", "sd")}
     return {
         "Case": case.name,
-        "Exact": f"{trials.exact.sum()}/{len(seeds)}",
+        "Exact": f"{trials.exact.sum()}/{len(trials)}",
         "Target": f"{case.target}/20",
         "False terms": f"{trials.false.mean():.2f}",
         "Missed terms": f"{trials.missed.mean():.2f}",
-        "Seconds": f"{trials.seconds.median():.2f}",
+        "Likelihood": ", ".join(trials.likelihood.value_counts().index),
+        "Error of G": errors["G"],
+        "Error of sd": errors["sd"],
+        "Seconds": f"{trials.seconds.median():.1f}",
     }
 
 
@@ -87,14 +134,12 @@ def main() -> None:
     parser.add_argument("text", nargs="*", default=[""])
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore", hs.FitWarning)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    for number, case in enumerate(case for case in CASES if any(text in case.name for text in arguments.text)):
-        row = summary(case, seeds)
-        if number == 0:
-            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
-        print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
+    cases = [case for case in CASES if any(text in case.name for text in arguments.text)]
+    stream = in_parallel(trial, [(case.name, seed) for case in cases for seed in seeds], arguments.workers)
+    print_table(summary(case, pd.DataFrame(list(islice(stream, len(seeds))))) for case in cases)
 
 
 if __name__ == "__main__":

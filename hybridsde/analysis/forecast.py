@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybridsde.analysis.paths import course_for
+from hybridsde.analysis.states import last_states
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
@@ -16,7 +17,7 @@ from hybridsde.solvers.schemes import Solver
 
 @dataclass(frozen=True)
 class Forecast:
-    """What may be measured at the times `t`.
+    """What may be measured at the times `t`; for a state that is not measured, what it may be.
 
     Attributes:
         paths: array (paths, len(t), d). A path that diverged is NaN from there on.
@@ -54,13 +55,13 @@ class Forecast:
 def forecast(
     model: Model, history: Run, t: Array, inputs: Array, count: int, rng: np.random.Generator, solver: Solver
 ) -> Forecast:
-    """Paths that carry the uncertainty of parameters, weights, process and measurement."""
+    """Paths that carry the uncertainty of the last state, parameters, weights, process and measurement."""
     end = history.t[-1]
     if t[0] < end - 1e-6 * model.equations.step:
         raise DataError(
             f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. Give absolute times from there on."
         )
-    first, starts = _starts(history, count)
+    first, starts = last_states(model, history, count, rng)
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
@@ -73,11 +74,3 @@ def forecast(
         sd = noise.measurement_sd * uncertain_scales(noise.measurement_sd, noise.measurement_errors, count, rng)
         paths += sd[:, None] * rng.standard_normal(paths.shape)
     return Forecast(t, model.variables.states, paths)
-
-
-def _starts(history: Run, count: int) -> tuple[int, Array]:
-    """The row to start from, and a state there for each path."""
-    complete = np.flatnonzero(~np.isnan(history.values).any(axis=1))
-    if not len(complete):
-        raise DataError("The history has no row with every state. Give a longer one.")
-    return int(complete[-1]), np.tile(history.values[complete[-1]], (count, 1))

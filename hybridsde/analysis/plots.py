@@ -23,7 +23,8 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
     for column, (forecast, t, measured) in zip(grid.T, panels, strict=True):
         for state, axes in enumerate(column):
             plot_band(axes, forecast, state)
-            axes.plot(t, measured[:, state], "k.", markersize=2.5, label="measured")
+            if state < measured.shape[1]:
+                axes.plot(t, measured[:, state], "k.", markersize=2.5, label="measured")
         column[-1].set_xlabel("t")
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(name, parse_math=False)

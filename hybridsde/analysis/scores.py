@@ -6,7 +6,7 @@ import numpy as np
 
 from hybridsde.analysis.forecast import Forecast, forecast
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import Model
 from hybridsde.solvers.schemes import Solver
@@ -26,6 +26,7 @@ def scores(trials: Iterable[Trial]) -> dict[str, float]:
 
 
 def _pointwise(prediction: Forecast, measured: Array) -> Array:
+    measured = with_unmeasured(measured, len(prediction.names))
     seen = ~np.isnan(measured)
     paths, truth = np.sort(prediction._whole[:, seen], axis=0), measured[seen]
     squared, variance = (paths.mean(axis=0) - truth) ** 2, np.maximum(paths.var(axis=0), 1e-300)

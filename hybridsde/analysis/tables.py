@@ -29,11 +29,16 @@ def physics_parameters(equations: Equations) -> pd.DataFrame:
 def noise_parameters(equations: Equations) -> pd.DataFrame:
     states, noise = equations.drift.variables.states, equations.noise
     places = {
-        "scalar": {"G": (0, 0)},
+        "scalar": {"G": (-1, -1)},
         "diagonal": {f"G[{state}]": (i, i) for i, state in enumerate(states)},
         "full": {f"G[{states[i]},{states[j]}]": (i, j) for i in range(len(states)) for j in range(i + 1)},
     }[noise.kind]
-    return _by_name({name: (noise.amplitude[place], noise.amplitude_errors[place]) for name, place in places.items()})
+    # Under order=2 the positions have no noise of their own.
+    rows = {
+        name: (noise.amplitude[at], noise.amplitude_errors[at]) for name, at in places.items() if noise.amplitude[at]
+    }
+    errors = zip(states, noise.measurement_sd, noise.measurement_errors, strict=True)
+    return _by_name(rows | {f"measurement_sd[{state}]": (sd, error) for state, sd, error in errors if sd})
 
 
 def _by_name(rows: dict[str, tuple[float, float]]) -> pd.DataFrame:

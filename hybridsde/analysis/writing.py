@@ -53,7 +53,8 @@ def as_latex(model: Model) -> str:
 def _unwritten(model: Model) -> list[list[Expr]]:
     """For each state, symbols such as `network_x` for the parts of its drift that have no formula."""
     parts = {"physics": model.equations.drift.known.external, "network": model.network}
-    return [[sympy.Symbol(f"{name}_{state}") for name in parts if parts[name]] for state in model.variables.states]
+    learned = zip(model.variables.states, model.variables.learned, strict=True)
+    return [[sympy.Symbol(f"{name}_{state}") for name in parts if parts[name] and has] for state, has in learned]
 
 
 def with_error(value: float, error: float) -> str:

@@ -15,8 +15,9 @@ from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, doubt
-from hybridsde.model.equations import Equations
 from hybridsde.model.model import Model
+from hybridsde.model.variables import Variables
+from hybridsde.solvers.track import rough_states
 from hybridsde.sparse.problem import Estimate
 
 if TYPE_CHECKING:
@@ -32,10 +33,12 @@ def fit(series: Series, **options: Any) -> Fit:
         physics: an `hs.Physics`.
         degree, terms: the candidates: monomials up to this degree, and a list of more terms.
         keep, forbid: `{state: [terms]}` forced in or out.
-        likelihood: `auto`, `euler` or `trapezoid`.
+        likelihood: `auto`, `euler`, `trapezoid` or `filter`.
         select: `search`, `threshold` or `none`.
         threshold: the cut of `select="threshold"`; tuned unless given.
         noise: the form of G: `diagonal`, `scalar` or `full`.
+        measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
+        order, hidden: 2 if only positions are measured; the names of states that only the physics knows.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
@@ -56,15 +59,16 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     """`source` holds the `data.*` keys that made the series, for the run folder's config."""
     require_learnable(series)
     folder = None if options.out is None else RunFolder(Path(options.out), series, options, source)
-    found = estimate(series, options)
-    runs = runs_of(series, series.names, list(series.inputs))
+    variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
+    runs = runs_of(series, variables.measured, variables.inputs)
+    found = estimate(variables, runs, options)
     if options.is_trained:
-        model, training, scored, doubts = _trained(found.equations, runs, options, folder)
+        model, training, scored, doubts = _trained(found, runs, options, folder)
     else:
         model, training, doubts = Model(found.equations), None, found.doubts
         scored = [(run, slice(0, len(run))) for run in runs]
     doubts += physics_doubts(model.equations, options)
-    result = Fit(model, _record(series, options, found, training, doubts))
+    result = Fit(model, _record(runs, options, found, training, doubts))
     if folder:
         folder.finish(result, found.selection.path, scored)
     for message in doubts:
@@ -72,19 +76,17 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     return result
 
 
-def _trained(equations: Equations, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
-    """`neural` too starts from a sparse fit, which sets the step and the physics, and then drops its terms."""
+def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
     from hybridsde.training.train import Recipe, train  # Lightning is slow to import
 
     recipe = Recipe(**{field.name: getattr(options, field.name) for field in fields(Recipe)})
-    start = equations if options.has_terms else equations.without_terms()
-    return train(start, runs, recipe, options.has_terms, folder.begin() if folder else None)
+    return train(found, runs, recipe, options.has_terms, folder.begin() if folder else None)
 
 
 def _record(
-    series: Series, options: Options, found: Estimate, training: dict[str, Any] | None, doubts: tuple[str, ...]
+    runs: list[Run], options: Options, found: Estimate, training: dict[str, Any] | None, doubts: tuple[str, ...]
 ) -> Record:
-    first = series.values[0]
+    first = rough_states(runs[0], found.equations.drift.variables)[0]
     return Record(
         model=options.model,
         likelihood=found.likelihood,
@@ -94,8 +96,8 @@ def _record(
         criterion=found.criterion,
         threshold=found.selection.threshold,
         doubts=list(doubts),
-        sampling_step=float(np.median(np.concatenate([np.diff(t) for t in series.t]))),
-        start_time=float(series.t[0][0]),
-        start=np.nan_to_num(first[np.argmax(~np.isnan(first), axis=0), range(first.shape[1])]).tolist(),
+        sampling_step=float(np.median(np.concatenate([np.diff(run.t) for run in runs]))),
+        start_time=float(runs[0].t[0]),
+        start=np.where(np.isnan(first), found.equations.extent[0], first).tolist(),
         training=training,
     )

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from typing import Any, Self
 
 from hybridsde.errors import ConfigError, require_choice, require_flag, require_integer, require_known, require_positive
@@ -29,10 +30,13 @@ class Options:
     terms: Any = _option((), "more candidate terms, such as [sin(x),cos(x)]")
     keep: Any = _option(None, "terms forced in, by state, such as keep.y=[x]")
     forbid: Any = _option(None, "terms forced out, by state")
-    likelihood: str = _choice("auto", "euler", "trapezoid", meaning="how steps are scored")
+    likelihood: str = _choice("auto", "euler", "trapezoid", "filter", meaning="how steps are scored")
     select: str = _choice("search", "threshold", "none", meaning="how terms are chosen")
     threshold: float | None = _option(None, "the cut of select=threshold; tuned unless given")
     noise: str = _choice("diagonal", "scalar", "full", meaning="the form of G")
+    measurement_sd: Any = _option(None, "one number, or one for each measured state; estimated unless given")
+    order: int = _option(1, "2 if only positions are measured; the velocity of x is x_dot")
+    hidden: Any = _option((), "the states of the physics that are not measured")
     objective: str = _choice("pac_bayes", "empirical_bayes", meaning="what training maximises")
     rollout: str = _choice("marginal", "sampled", meaning="how training treats the noise")
     solver: Any = _option("builtin", "or torchsde, with solver.method and solver.adjoint")
@@ -60,9 +64,33 @@ class Options:
         if self.out is not None and not isinstance(self.out, str | os.PathLike):
             raise ConfigError(f"out must be the path of a folder, not {self.out!r}.")
         require_flag("overwrite", self.overwrite)
+        self._check_measurement()
         self._check_training()
         self._check_physics()
         self._check_combination()
+
+    def _check_measurement(self) -> None:
+        self.hidden = _texts(self.hidden, "hidden")
+        if (order := require_integer("order", self.order, 1)) > 2:
+            raise ConfigError(f"order must be 1 or 2, not {order}. Write further derivatives as hidden states.")
+        self.order = order
+        check = partial(require_positive, "measurement_sd", or_zero=True)
+        given = self.measurement_sd.tolist() if hasattr(self.measurement_sd, "tolist") else self.measurement_sd
+        if isinstance(given, Mapping):
+            self.measurement_sd = {str(name): check(sd) for name, sd in given.items()}
+        elif given is not None:
+            self.measurement_sd = list(map(check, given)) if isinstance(given, list | tuple) else check(given)
+        if self.filter_reason and self.likelihood in ("euler", "trapezoid"):
+            raise ConfigError(
+                f"likelihood={self.likelihood} cannot serve, because {self.filter_reason}. Use auto or filter."
+            )
+
+    @property
+    def filter_reason(self) -> str | None:
+        """Why these options need the filter, if they do."""
+        if self.hidden or self.order == 2:
+            return "some states are hidden" if self.hidden else "the velocities are not measured"
+        return "measurement_sd is given" if self.measurement_sd else None
 
     def _check_training(self) -> None:
         from hybridsde.solvers.schemes import Solver  # not at the top, which keeps --help quick

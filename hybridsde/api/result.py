@@ -22,6 +22,7 @@ from hybridsde.solvers.schemes import Solver
 
 if TYPE_CHECKING:
     from hybridsde.analysis.forecast import Forecast
+    from hybridsde.analysis.states import Smoothed
     from hybridsde.model.sde import HybridSDE
 
 Inputs = Mapping[str, Any] | None
@@ -38,7 +39,8 @@ class Fit:
 
     def __str__(self) -> str:
         physics = tables.physics_parameters(self._equations)
-        estimates = [f"{name} = {writing.with_error(*row)}" for name, row in physics.iterrows()]
+        shown = pd.concat([physics, tables.noise_parameters(self._equations).filter(regex="^measurement_sd", axis=0)])
+        estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
         return "\n".join([*writing.as_text(self._model), *estimates, *self._record.method()])
 
     __repr__ = __str__
@@ -67,7 +69,7 @@ class Fit:
 
     @property
     def measurement_sd(self) -> Array:
-        """The measurement error of each state; zero where the likelihood takes the data as exact."""
+        """The measurement error of each state; zero where it is taken as exact, or not measured."""
         return self._equations.noise.measurement_sd.copy()
 
     @cached_property
@@ -128,18 +130,24 @@ class Fit:
     ) -> "Forecast":
         """What may be measured at the absolute times `t`, from the end of the last run of `history`.
 
-        Each path draws its own parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
+        Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
         """
         from hybridsde.analysis.forecast import forecast
         from hybridsde.analysis.paths import report_divergence, require_room
 
-        run, times = runs_of(history, self._variables.states, self._variables.inputs)[-1], time_grid(t)
+        run, times = runs_of(history, self._variables.measured, self._variables.inputs)[-1], time_grid(t)
         count = require_integer("paths", paths, 1)
         require_room(count, len(times), len(self._variables.states))
         signals = self._variables.input_rows(inputs, len(times))
         found = forecast(self._model, run, times, signals, count, _generator(seed), Solver.of(solver))
         report_divergence(found.paths, times)
         return found
+
+    def smooth(self, series: Series) -> "Smoothed":
+        """Every state at the times of `series`, measured or not, with its standard deviation."""
+        from hybridsde.analysis.states import smooth
+
+        return smooth(self._model, runs_of(series, self._variables.measured, self._variables.inputs))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`."""

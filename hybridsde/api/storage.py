@@ -42,7 +42,7 @@ def save(folder: Path, model: Model, record: Record) -> None:
 def load(folder: Path, module: Any) -> tuple[Model, Record]:
     structure, weights = _read(folder)
     arrays, record = safetensors.numpy.load(weights), Record(**structure["record"])
-    variables = Variables(tuple(structure["states"]), tuple(structure["inputs"]))
+    variables = Variables.of(*(structure[key] for key in ("measured", "inputs", "order", "hidden")))
     known = KnownDrift(_physics(structure["physics"], module), variables)
     if known.external and not np.allclose(_probe(known, record), arrays["module_probe"], 1e-4, 0, equal_nan=True):
         raise ConfigError(
@@ -51,7 +51,7 @@ def load(folder: Path, module: Any) -> tuple[Model, Record]:
     terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
     noise = Noise(structure["noise"], **{name: arrays[f"noise.{name}"] for name in _NOISE_ARRAYS})
     plain = {name: structure[name] for name in _PLAIN_FIELDS}
-    equations = Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, **plain)
+    equations = Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, arrays["extent"], **plain)
     return Model(equations, structure["network"] and _network(structure["network"], arrays)), record
 
 
@@ -59,8 +59,7 @@ def _describe(model: Model) -> dict[str, Any]:
     equations, drift = model.equations, model.equations.drift
     physics = drift.known.physics and drift.known.physics._arguments()
     return {
-        "states": drift.variables.states,
-        "inputs": drift.variables.inputs,
+        **{key: getattr(drift.variables, key) for key in ("measured", "inputs", "order", "hidden")},
         "physics": physics | {"equations": None} if physics and drift.known.external else physics,
         "terms": [[drift.variables.states[term.state], to_text(term.expression)] for term in drift.terms],
         "network": model.network and {"sizes": model.network.sizes, "fades": model.network.fades},
@@ -71,7 +70,7 @@ def _describe(model: Model) -> dict[str, Any]:
 
 def _arrays(model: Model, record: Record) -> dict[str, Array]:
     equations = model.equations
-    arrays = {"values": equations.values, "covariance": equations.covariance}
+    arrays = {"values": equations.values, "covariance": equations.covariance, "extent": equations.extent}
     arrays |= {f"noise.{name}": getattr(equations.noise, name) for name in _NOISE_ARRAYS}
     if model.network:
         arrays |= {f"network.{name}": tensor.numpy() for name, tensor in model.network.state_dict().items()}

@@ -8,7 +8,7 @@ from hybridsde.errors import ConfigError
 GROUPS = ("data", "model", "physics", "solver", "trainer", "experiment")
 
 _KEY = re.compile(r"\+{0,2}([^\W\d][\w.]*)=(.*)", re.DOTALL)
-_LISTS = re.compile(r"terms|x0|(keep|forbid)\..*|data\.(states|inputs|names)|physics\.gamma")
+_LISTS = re.compile(r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names)|physics\.gamma")
 _PATHS = ("out", "data.path")
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _QUOTED = re.compile(r"'([^'\\]|\\.)*'|\"([^\"\\]|\\.)*\"", re.DOTALL)

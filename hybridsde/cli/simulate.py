@@ -7,8 +7,9 @@ import pandas as pd
 
 from hybridsde.analysis.paths import require_room
 from hybridsde.cli.saved_run import SavedRun
+from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, DataError, is_number, listing, require_integer, require_positive
+from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
 
 _KEYS = ["x0", "horizon", "dt", "t0", "inputs", "paths", "seed", "substeps", "solver"]
 _HORIZON = 1000
@@ -41,14 +42,11 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
         raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
     if len(series.t) > 1:
         raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
-    if set(series.names) != set(run.fit._variables.states):
-        raise DataError(
-            f"The file's states are {listing(series.names)}, the model's {listing(run.fit._variables.states)}. "
-            "Choose the columns with data.states, or rename them with data.names."
-        )
+    variables = run.fit._variables
+    (drive,) = runs_of(series, variables.measured, variables.inputs)
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
-        "x0": pd.DataFrame(series.values[0][:1], columns=series.names),
-        "t": series.t[0][rows],
-        "inputs": {name: signal[0][rows] for name, signal in series.inputs.items()},
+        "x0": run.fit.smooth(series).mean[0][0],
+        "t": drive.t[rows],
+        "inputs": dict(zip(variables.inputs, drive.filled_inputs()[rows].T, strict=True)),
     }

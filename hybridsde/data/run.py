@@ -27,12 +27,19 @@ class Run:
 
     def filled_inputs(self) -> Array:
         """The inputs, with their gaps bridged by straight lines."""
-        filled = self.inputs.copy()
-        for column, known in zip(filled.T, ~np.isnan(filled.T), strict=True):
-            if not known.any():
-                raise DataError("An input has no value in one of the runs. Give it, or leave that run out.")
-            column[~known] = np.interp(self.t[~known], self.t[known], column[known])
+        filled = bridged(self.t, self.inputs)
+        if np.isnan(filled).any():
+            raise DataError("An input has no value in one of the runs. Give it, or leave that run out.")
         return filled
+
+
+def bridged(t: Array, table: Array) -> Array:
+    """`table` with straight lines across each column's gaps. An empty column stays so."""
+    filled = table.copy()
+    for column, known in zip(filled.T, ~np.isnan(filled.T), strict=True):
+        if known.any() and not known.all():
+            column[~known] = np.interp(t[~known], t[known], column[known])
+    return filled
 
 
 def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> list[Run]:
@@ -51,3 +58,8 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> lis
         Run(t, values[:, columns], np.array([series.inputs[name][i] for name in inputs]).reshape(-1, len(t)).T)
         for i, (t, values) in enumerate(zip(series.t, series.values, strict=True))
     ]
+
+
+def with_unmeasured(values: Array, states: int) -> Array:
+    """Measured values (n, measured), with columns of NaN for the other states."""
+    return np.pad(values, [(0, 0), (0, states - values.shape[1])], constant_values=np.nan)

@@ -93,6 +93,7 @@ class Equations:
 
     Attributes:
         covariance: of the values.
+        extent: the centre and the spread of each state, (2, d): what a filter assumes before any measurement.
         step: the longest Runge–Kutta step with which to integrate.
         held_inputs: whether an input keeps its value until the next sample, or moves linearly towards it.
         euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
@@ -102,6 +103,7 @@ class Equations:
     values: Array
     covariance: Array
     noise: Noise
+    extent: Array
     step: float = np.inf
     held_inputs: bool = True
     euler_step: float | None = None
@@ -138,9 +140,11 @@ class Equations:
         return self.values[len(self.drift.known.free) :]
 
 
-def integration_step(drift: Drift, values: Array, points: Array, sampling_step: float) -> float:
-    """The sampling step, shortened to a third of the fastest time scale that the data visits."""
+def integration_step(
+    drift: Drift, values: Array, points: Array, sampling_step: float, per_time_scale: float = 3
+) -> float:
+    """The sampling step, shortened to a fraction of the fastest time scale that the data visits."""
     jacobians = drift.jacobian(points[:, :: points.shape[1] // 500 + 1], values)
     rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
-    substeps = np.clip(np.ceil(3 * sampling_step * np.quantile(rates, 0.99)), 1, 64)
+    substeps = np.clip(np.ceil(per_time_scale * sampling_step * np.quantile(rates, 0.99)), 1, 64)
     return float(sampling_step / substeps)

@@ -29,7 +29,7 @@ class ExternalDrift(nn.Module):
         self.is_fitted = isinstance(getattr(module, "variables", None), Variables)
         if self.is_fitted and module.variables != variables:
             raise ConfigError(
-                f"The physics was fitted to {listing(module.variables.names[:-1])}, but the data has "  # type: ignore[union-attr,index,arg-type]
+                f"The physics was fitted to {listing(module.variables.names[:-1])}, but the data has "  # type: ignore[union-attr,index]
                 f"{listing(variables.names[:-1])}. Give the states and inputs the same names and order."
             )
         self.module = copy.deepcopy(module).requires_grad_(False).eval().cpu()

@@ -1,8 +1,8 @@
 """The drift in torch, for given draws of its uncertain numbers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from hybridsde.model.tape import Tape
 Part = Callable[[Tensor], Tensor]
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Field:
     """From points (draws, n, variables) to drifts (draws, n, d).
 
     Attributes:

@@ -96,6 +96,7 @@ class KnownDrift:
         self.variables = variables
         priors = physics._priors if physics else []
         masked = _masked_equations(physics, variables) if physics else [sympy.S.Zero] * len(variables.states)
+        _complete_unmeasured(masked, variables)
         used = [p for p in priors if any(row.has_free(sympy.Symbol(p.name)) for row in masked)]
         self.free = [p for p in used if p.sd > 0]
         self.fixed = [p for p in used if p.sd == 0]
@@ -150,6 +151,22 @@ def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
     if unused:
         raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
     return [row if weight == 1 else weight * row for weight, row in zip(mask(physics, variables), rows, strict=True)]
+
+
+def _complete_unmeasured(rows: list[Expr], variables: Variables) -> None:
+    """A position's drift is its velocity, and a hidden state's must be given."""
+    for i, velocity in enumerate(variables.symbols[variables.velocities]):
+        if rows[i] not in (0, velocity):
+            raise ConfigError(
+                f"With order=2 the drift of {variables.states[i]!r} is its velocity. Give the physics for {velocity.name!r}."
+            )
+        rows[i] = velocity
+    for name in variables.hidden:
+        others = [row for state, row in zip(variables.states, rows, strict=True) if state != name]
+        if rows[variables.states.index(name)] == 0 or not any(row.has_free(sympy.Symbol(name)) for row in others):
+            raise ConfigError(
+                f"Only physics can pin down the hidden state {name!r}. Give it an equation, and use it in another state's."
+            )
 
 
 def mask(physics: Physics, variables: Variables) -> list[float]:

@@ -1,8 +1,8 @@
 """The named quantities that a drift depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import sympy
@@ -17,10 +17,35 @@ class Variables:
 
     states: tuple[str, ...]
     inputs: tuple[str, ...] = ()
+    order: int = 1
+    hidden: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, measured: Sequence[str], inputs: Sequence[str], order: int, hidden: Sequence[str]) -> Self:
+        """The states are the measured ones, then for order 2 their velocities, then the hidden ones."""
+        states = (*measured, *(f"{name}_dot" for name in measured if order == 2), *hidden)
+        variables = cls(states, tuple(inputs), order, tuple(hidden))
+        for name in states[len(measured) :]:
+            if variables.names.count(name) > 1:
+                raise ConfigError(
+                    f"{name!r} is not measured, yet the data or time has that name. Leave that column out, or rename either."
+                )
+        return variables
 
     @property
     def measured(self) -> tuple[str, ...]:
-        return self.states
+        return self.states[: (len(self.states) - len(self.hidden)) // self.order]
+
+    @property
+    def velocities(self) -> slice:
+        return slice(len(self.measured), len(self.measured) * self.order)
+
+    @property
+    def learned(self) -> Array:
+        """Marks the states whose drift may be learned: not positions, which follow velocities, nor hidden ones."""
+        learned = np.zeros(len(self.states), dtype=bool)
+        learned[self.velocities if self.order == 2 else slice(len(self.measured))] = True
+        return learned
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -78,10 +78,10 @@ class Integrator:
             if noise is not None:
                 normal = torch.randn(states.shape, generator=generator, dtype=states.dtype).to(states.device)
                 kick = dt.sqrt() * (normal @ noise.mT)
-            begun = trial = states
+            begun = trial = move = states
             for along, weight in SCHEMES[self.scheme].tolist():
                 if along:
-                    trial = torch.add(begun, move, alpha=along)  # noqa: F821 (the first stage sets it)
+                    trial = torch.add(begun, move, alpha=along)
                 move = field(interval.points(trial, (substep + along) / substeps)) * dt
                 move = move if kick is None else move + kick
                 states = torch.add(states, move, alpha=weight)

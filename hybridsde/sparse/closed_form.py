@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.errors import DataError, FitError, listing
+from hybridsde.errors import FitError, listing
 from hybridsde.model.equations import Drift, Equations, integration_step
 from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
@@ -26,7 +26,7 @@ _SELECTING_ITERATIONS = 10
 
 def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
     """Compare the variants on a pilot sample, then fit the best of them to all increments."""
-    _require_enough(problem, increments)
+    problem.require_steps(len(increments), "join two complete rows")
     fitter, pilot = _Fitter(problem), increments.thinned(PILOT_STEPS)
     starts = starting_values(problem, pilot)
     names = ["euler", "trapezoid"] if likelihood == "auto" else [likelihood]
@@ -45,7 +45,7 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
         correction.remainder = np.maximum(correction.remainder, check.systematic)
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
         check = Residuals(estimate.equations, pilot, likelihood, correction)
-    return replace(estimate, reason=reason, doubts=estimate.doubts + check.doubts(increments))
+    return replace(estimate, reason=reason, doubts=estimate.doubts + check.doubts(increments), rough=check.roughness())
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:
@@ -57,15 +57,6 @@ def _choose(trapezoid_lead: float) -> tuple[str, str]:
     if trapezoid_lead > _EULER_MARGIN:
         return "trapezoid", f"it fits better than euler (its criterion is lower by {trapezoid_lead:,.0f})"
     return "trapezoid", "euler fits about as well, and is less accurate for a continuous process"
-
-
-def _require_enough(problem: Problem, increments: Increments) -> None:
-    needed = max(len(problem.library.terms) + len(problem.known.free) + 2, 8)
-    if len(increments) < needed:
-        raise DataError(
-            f"Too few rows: {len(increments)} steps join two complete rows, and this fit needs {needed}. "
-            "Record more, leave out columns with many missing values, or use fewer terms."
-        )
 
 
 class _Fitter:
@@ -113,6 +104,7 @@ class _Fitter:
         noise, dt = amplitude_of(solution.scatter * unbiased, problem.noise_kind), float(np.median(sample.dt))
         equations = Equations(
             *(drift, values, solution.covariance * unbiased, Noise.of(noise, problem.noise_kind, len(increments))),
+            extent=np.stack([sample.start.mean(axis=1), sample.start.std(axis=1)])[:, : increments.states],
             step=integration_step(drift, values, sample.start, dt),
             held_inputs=increments.held_inputs,
             euler_step=dt if likelihood == "euler" else None,

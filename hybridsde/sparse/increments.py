@@ -8,7 +8,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
-from hybridsde.data.series import Series
+from hybridsde.data.run import Run
 
 _CHUNK = 4096
 _BLOCK = 50
@@ -33,15 +33,14 @@ class Increments:
     held_inputs: bool = True
 
     @classmethod
-    def of(cls, series: Series) -> Self:
+    def along(cls, runs: list[Run]) -> Self:
         """No step spans two runs, a missing value or a pause."""
-        runs = zip(series.values, *series.inputs.values(), series.t, strict=True)
-        points = np.hstack([np.vstack([values.T, *rest]) for values, *rest in runs])
+        points = np.hstack([np.vstack([run.values.T, run.inputs.T, run.t]) for run in runs])
         complete = ~np.isnan(points).any(axis=0)
         usable = complete[:-1] & complete[1:]
-        usable[np.cumsum([len(t) for t in series.t[:-1]], dtype=int) - 1] = False
+        usable[np.cumsum([len(run) for run in runs[:-1]], dtype=int) - 1] = False
         usable &= ~pauses(points[-1])
-        return cls(np.ascontiguousarray(points), np.flatnonzero(usable), len(series.names))
+        return cls(np.ascontiguousarray(points), np.flatnonzero(usable), runs[0].values.shape[1])
 
     def __len__(self) -> int:
         return len(self.first)

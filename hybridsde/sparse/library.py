@@ -69,9 +69,11 @@ def build_library(
     shared = set(degrees)
     degrees |= {term: 1 for _, term in kept if term not in degrees}
     ordered = sorted(degrees, key=degrees.__getitem__)
-    allowed = np.tile(np.array([term in shared for term in ordered], dtype=bool), (len(variables.states), 1))
+    allowed = np.outer(variables.learned, np.array([term in shared for term in ordered], dtype=bool))
     required = np.zeros_like(allowed)
     for state, term in kept:
+        if variables.order == 2 and state < len(variables.measured):
+            raise ConfigError(f"In keep: with order=2 the terms belong to {variables.states[state]}_dot.")
         allowed[state, ordered.index(term)] = required[state, ordered.index(term)] = True
     for state, term in forbidden:
         if (state, term) in kept:
@@ -104,10 +106,12 @@ def _by_state(given: Mapping[str, Sequence[str]] | None, variables: Variables, o
 
 
 def _monomials(variables: Variables, degree: int) -> dict[Expr, int]:
+    """Not of hidden states, whose meaning only the physics fixes."""
+    visible = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden]
     return {
         sympy.Mul(*factors): order
         for order in range(degree + 1)
-        for factors in itertools.combinations_with_replacement(variables.symbols[:-1], order)
+        for factors in itertools.combinations_with_replacement(visible, order)
     }
 
 
@@ -118,7 +122,7 @@ def _is_monomial(term: Expr, variables: Variables) -> bool:
 
 def _carried_degree(variables: Variables, degree: int, extra: int, steps: int) -> int:
     def size(order: int) -> int:
-        return math.comb(len(variables.names) - 1 + order, order) + extra
+        return math.comb(len(variables.names) - len(variables.hidden) - 1 + order, order) + extra
 
     if size(degree) > MAX_TERMS and (degree > _USUAL_DEGREE or size(1) > MAX_TERMS):
         raise ConfigError(

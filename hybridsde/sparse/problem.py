@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.errors import DataError
 from hybridsde.model.equations import Equations
 from hybridsde.model.physics import KnownDrift
 from hybridsde.sparse.library import Library
@@ -20,6 +21,14 @@ class Problem:
     select: str
     threshold: float | None
     seed: int
+
+    def require_steps(self, steps: int, which: str) -> None:
+        needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, 8)
+        if steps < needed:
+            raise DataError(
+                f"Too few rows: {steps} steps {which}, and this fit needs {needed}. "
+                "Record more, leave out columns with many missing values, or use fewer terms."
+            )
 
     def prior_deviance(self, physics_values: Array) -> float:
         return float(np.sum(((physics_values - self.known.field("mean")) / self.known.field("sd")) ** 2))
@@ -43,6 +52,7 @@ class Estimate:
         deviance: −2 ln L.
         criterion: the deviance with the priors and the terms' penalties; lower is better.
         doubts: reasons not to trust the fit, each worded for the user.
+        rough: why the data needs the filter, if a closed form finds that it does.
     """
 
     equations: Equations
@@ -53,3 +63,4 @@ class Estimate:
     criterion: float
     reason: str = "it was asked for"
     doubts: tuple[str, ...] = ()
+    rough: str | None = None

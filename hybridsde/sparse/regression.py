@@ -11,6 +11,7 @@ The columns are the library's terms, then the physics' derivatives by its free p
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.linalg import lapack, lstsq
 
 from hybridsde.arrays import Array
@@ -71,15 +72,21 @@ class Compressor:
         self.slope_columns = np.array([[places.get(s, -1) for s in row] for row in known.slopes], dtype=int)
 
     def __call__(
-        self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
+        self,
+        increments: Increments,
+        likelihood: str,
+        anchor: Array,
+        correction: EndCorrection | None = None,
+        window: int | None = None,
     ) -> Regression:
-        width, d, count = len(self.labels), increments.states, len(increments)
-        size = width * (1 if likelihood == "euler" else 2) + d
+        """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments."""
+        width, d, count = len(self.labels), increments.states, 0
+        size = width * (1 if likelihood == "euler" or window else 2) + d
         triangle, scale = np.zeros((size, size), order="F"), np.zeros(d)
         for chunk in progress(increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count):
             rows = self._rows(chunk, likelihood, anchor, correction)
-            block = min(size, max(8, min(size // 12, 32)))
-            triangle = lapack.dtpqrt(0, block, triangle, rows.T, overwrite_a=True, overwrite_b=True)[0]
+            rows = _windowed(rows[width:] * np.sqrt(chunk.dt), window) / np.sqrt(chunk.dt.mean()) if window else rows
+            triangle, count = fold(triangle, rows.T), count + rows.shape[1]
             if not np.isfinite(triangle).all():
                 raise self._not_finite(chunk, anchor)
             scale += (chunk.rate**2) @ chunk.dt
@@ -124,3 +131,16 @@ def _least_squares(design: Array, targets: Array) -> Array:
         return np.zeros((design.shape[1], targets.shape[1]))
     unit, lengths = unit_columns(design)
     return lstsq(unit, targets, cond=DEPENDENT / 100, lapack_driver="gelsy")[0] / lengths[:, None]
+
+
+def fold(triangle: Array, rows: Array) -> Array:
+    """The triangle of the QR factorisation of `triangle` above `rows`. Both are overwritten."""
+    block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
+    return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
+
+
+def _windowed(rows: Array, window: int) -> Array:
+    """Means under a smooth bump, which tames the measurement error at its ends; half a window apart."""
+    window = min(window, rows.shape[1])
+    bump = np.hanning(window + 2)[1:-1]
+    return sliding_window_view(rows, window, axis=1)[:, :: max(window // 2, 1)] @ (bump / bump.sum())

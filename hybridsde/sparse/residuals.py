@@ -9,6 +9,8 @@ from hybridsde.sparse.quadrature import EndCorrection, residuals
 from hybridsde.sparse.whiteness import correlation_doubts, lag_correlations, outlier_doubts
 
 _COARSE = 0.03
+_MEASURED = 0.02  # a negative correlation from step to step biases rates by twice its size
+_RULE_ERROR = 0.1  # of the noise's variance
 _SMOOTH = 0.3  # the correlation from step to step above which residuals are not noise
 _SOLVER_ERROR = 5e-3  # of the rates: what an ODE solver at a loose tolerance leaves in simulated data
 
@@ -30,12 +32,27 @@ class Residuals:
         smooth = lag_correlations(self.values, self.rows)[0] > _SMOOTH
         self.systematic = np.where(smooth & (variances < _SOLVER_ERROR**2 * rates), variances, 0)
         self.negligible: Array = 1e-18 * rates + 100 * (self.systematic + (correction.remainder if correction else 0))
+        self.variances = variances
+        self.coarseness = (correction or EndCorrection(equations, steps)).coarseness
+
+    def roughness(self) -> str | None:
+        """Why the filter would do better, if it would."""
+        correlations, error = lag_correlations(self.values, self.rows, self.negligible)
+        if correlations.min() < -max(_MEASURED, 3.5 * error):
+            state = self.equations.drift.variables.states[int(np.argmin(correlations))]
+            return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
+        rule_error = self.correction.remainder * (self.systematic == 0) if self.correction else 0
+        if self.coarseness > _COARSE or np.any(rule_error > _RULE_ERROR * self.variances):
+            return "the step is too coarse for the closed forms"
+        return None
 
     def doubts(self, increments: Increments) -> tuple[str, ...]:
         states = self.equations.drift.variables.states
         doubts = correlation_doubts(states, self.values, self.rows, self.negligible)
-        if self.correction and self.correction.coarseness > _COARSE:
-            doubts += ("The state moves far within one step, so the coefficients may be biased. Sample more often.",)
+        if self.correction and self.coarseness > _COARSE:
+            doubts += (
+                "The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",
+            )
         return self._outliers(increments) + doubts
 
     def _outliers(self, increments: Increments) -> tuple[str, ...]:

@@ -53,13 +53,11 @@ def independent(columns: Array, given: Array) -> Array:
     return marks
 
 
-def search(
-    candidates: Candidates, target: Array, deviance: Callable[[Array], Array]
-) -> tuple[Array, list[tuple[int, float]]]:
-    """The columns that minimise `deviance(residual sum of squares)` plus their penalties.
+def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> dict[Subset, float]:
+    """Subsets of the columns, in the order visited, with `deviance(residual sum of squares)` plus their penalties.
 
-    Also returns the size and the criterion of each subset visited. The descent restarts at each degree
-    cap: from nothing, from the best so far, and from the columns that matter in the fit to them all.
+    The descent to the lowest restarts at each degree cap: from nothing, from the best so far, and from the
+    columns that matter in the fit to them all.
     """
     landscape = _Landscape(candidates, target, deviance)
     best: Subset = frozenset()
@@ -67,9 +65,7 @@ def search(
         permitted = candidates.degrees <= cap
         starts = dict.fromkeys([best, frozenset(), landscape.pruned(permitted)])
         best = min((landscape.descend(start, permitted) for start in starts), key=landscape.scores.__getitem__)
-    chosen = np.zeros(len(candidates.degrees), dtype=bool)
-    chosen[list(best)] = True
-    return chosen, [(len(subset), score) for subset, score in landscape.scores.items()]
+    return landscape.scores or {best: 0.0}
 
 
 class _Landscape:

@@ -56,12 +56,13 @@ def _search_each_state(problem: Problem, regression: Regression) -> Selection:
         pool = squares if problem.noise_kind == "scalar" else squares[state : state + 1]
         count, total = regression.count * len(pool), pool.sum()
         optional, candidates = _candidates(problem, regression, state)
-        support[state, optional], visited = search(
+        scores = search(
             candidates,
             regression.projected[:, state],
             lambda misfit, count=count, total=total: count * np.log1p(misfit / total),  # type: ignore[misc]
         )
-        visits.append(visited)
+        support[state, optional[list(min(scores, key=scores.__getitem__))]] = True
+        visits.append([(len(subset), score) for subset, score in scores.items() if len(optional)])
     best = solve(problem, regression, support).deviance
     best += (support * problem.library.penalties(regression.count)).sum()
     path = []

@@ -113,7 +113,7 @@ class _System:
 
 
 def bounded_least_squares(
-    design: Array, target: Array, limits: tuple[Array, Array], names: list[object]
+    design: Array, target: Array, limits: tuple[Array, Array] | Array, names: list[object]
 ) -> tuple[Array, Array]:
     """The solution within `limits`, and its covariance for residuals of unit variance."""
     unit, lengths = unit_columns(design)
@@ -122,7 +122,7 @@ def bounded_least_squares(
     (factor,) = qr(rows, mode="r")
     triangle, target = factor[:size, :size], factor[:size, size]
     if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
-        raise _undetermined(triangle, names)
+        raise undetermined(triangle, names)
     inverse = solve_triangular(triangle, np.eye(size))
     solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
     if np.any(solution < low) or np.any(solution > high):
@@ -131,7 +131,7 @@ def bounded_least_squares(
     return solution / lengths, root @ root.T
 
 
-def _undetermined(triangle: Array, names: list[object]) -> FitError:
+def undetermined(triangle: Array, names: list[object]) -> FitError:
     flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
     involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
     return FitError(

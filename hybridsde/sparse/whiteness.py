@@ -22,13 +22,18 @@ def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 
 
 
 def correlation_doubts(
-    states: Sequence[str], residuals: Array, rows: Array, negligible: Array | float = 0.0
+    states: Sequence[str], residuals: Array, rows: Array, negligible: Array | float = 0.0, filtered: bool = False
 ) -> tuple[str, ...]:
     correlations, error = lag_correlations(residuals, rows, negligible)
     worst = int(np.argmax(np.abs(correlations)))
     if abs(correlations[worst]) <= max(_CORRELATED, 4 * error):
         return ()
-    cause = "measurement error" if correlations[worst] < 0 else "a missing term or state, or smoothed data"
+    noisy = correlations[worst] < 0 and not filtered
+    cause = (
+        "measurement error, for which there is likelihood=filter"
+        if noisy
+        else "a missing term or state, or smoothed data"
+    )
     return (
         f"The residuals of {states[worst]!r} correlate from one step to the next ({correlations[worst]:+.2f}), "
         f"which suggests {cause}. The model and its errors may be wrong.",
@@ -42,6 +47,6 @@ def outlier_doubts(states: Sequence[str], scores: Array, t: Array) -> tuple[str,
     if sizes[state, row] <= _OUTLYING:
         return ()
     return (
-        f"{states[state]!r} jumps by {sizes[state, row]:.0f} standard deviations at t = {t[row]:.6g}, and such a "
+        f"{states[int(state)]!r} jumps by {sizes[state, row]:.0f} standard deviations at t = {t[row]:.6g}, and such a "
         "value can decide the whole fit. If it is an outlier or a code for a missing value, replace it by NaN.",
     )

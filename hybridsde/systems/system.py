@@ -66,7 +66,14 @@ class System:
         terms = sorted(found, key=lambda term: (term.state, sympy.count_ops(term[1]), str(term[1])))
         noise = np.diag(np.abs(per_row(self.noise, len(rows), "noise")))
         values, exact = np.array([found[term] for term in terms]), np.zeros((len(terms), len(terms)))
-        return Equations(Drift(KnownDrift(None, variables), terms), values, exact, Noise.of(noise), self.dt)
+        return Equations(
+            Drift(KnownDrift(None, variables), terms),
+            values,
+            exact,
+            Noise.of(noise),
+            np.outer([0, 1], np.ones(len(rows))),
+            self.dt,
+        )
 
     def sample(self) -> Series:
         states = self.equations.drift.variables.states

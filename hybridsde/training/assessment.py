@@ -1,9 +1,10 @@
 """Measurements of a model in training: its noise, its error on held-out time, and its parts' shares."""
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from hybridsde.model.noise import Noise, amplitude_of
+from hybridsde.model.equations import Equations
+from hybridsde.model.noise import amplitude_of
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
 from hybridsde.training.objectives import log_likelihood
@@ -16,8 +17,11 @@ _NOISE_FLOOR = 1e-5  # for each step, in standard deviations of the data
 
 
 class Assessor:
-    def __init__(self, windows: Windows, integrator: Integrator, noise: Noise) -> None:
-        self.windows, self.integrator, self.noise = windows, integrator, noise
+    """`smoothed` says that windows start from estimated states. Their steps then do not show the noise."""
+
+    def __init__(self, windows: Windows, integrator: Integrator, equations: Equations, smoothed: bool) -> None:
+        self.windows, self.integrator, self.smoothed = windows, integrator, smoothed
+        self.noise, self.variables = equations.noise, equations.drift.variables
 
     def diverged(self, paths: Tensor) -> Tensor:
         """For each path, as (draws, n)."""
@@ -25,10 +29,15 @@ class Assessor:
 
     def covariance(self, amplitude: Tensor, batch: Batch) -> Tensor:
         """Of the targets about a noise-free rollout: G Gᵀ (t − t₀), plus the measurement error's."""
-        measurement = amplitude.new_tensor(self.noise.measurement_sd**2)
+        variances = amplitude.new_tensor(self.noise.measurement_sd**2)
+        if self.variables.order == 2:  # a position integrates the noise of its velocity
+            driving = (amplitude**2).sum(1)[self.variables.velocities]
+            variances = variances + batch.elapsed**3 / 3 * nn.functional.pad(
+                driving, (0, len(amplitude) - len(driving))
+            )
         if self.noise.kind == "full":
-            return batch.elapsed[..., None] * (amplitude @ amplitude.T) + measurement.diag()
-        return batch.elapsed * amplitude.diagonal() ** 2 + measurement
+            return batch.elapsed[..., None] * (amplitude @ amplitude.T) + variances.diag_embed()
+        return batch.elapsed * amplitude.diagonal() ** 2 + variances
 
     def residuals(self, sde: HybridSDE, first: Tensor) -> Tensor:
         """The noise in the steps from the rows `first`, over √Δt. Missing values and diverged steps are NaN."""
@@ -44,6 +53,8 @@ class Assessor:
 
     def amplitude(self, sde: HybridSDE, most: int = _SAMPLE) -> Tensor:
         """The G that makes single steps of the training data most likely under the drift of `sde`."""
+        if self.smoothed:
+            return sde.noise
         residuals = self.residuals(sde, evenly(self.windows.trainable, most))
         residuals = residuals[residuals.isfinite().all(1)]
         if len(residuals) <= residuals.shape[1]:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from hybridsde.training.callbacks import AtomicCheckpoints, Progress
 from hybridsde.training.module import SDEModule
 
 _STEPS_PER_EPOCH = 50
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "max_steps": 1000,
     "accelerator": "cpu",
     "devices": 1,
@@ -40,7 +41,7 @@ def planned_steps(given: dict[str, Any]) -> int:
         for key, steps in {"max_steps": 1, "max_epochs": _STEPS_PER_EPOCH}.items()
         if given.get(key) not in (None, -1)
     ]
-    return min(limits, default=int(str(_DEFAULTS["max_steps"])))
+    return min(limits, default=_DEFAULTS["max_steps"])
 
 
 def run_trainer(module: SDEModule, given: dict[str, Any], folder: Path | None, callbacks: list[Callback]) -> None:
@@ -54,6 +55,8 @@ def run_trainer(module: SDEModule, given: dict[str, Any], folder: Path | None, c
         arguments["callbacks"].append(ModelCheckpoint(folder, Path(CHECKPOINT).stem, enable_version_counter=False))
         arguments["plugins"] = [AtomicCheckpoints(), *given.get("plugins", [])]
     saved = folder / CHECKPOINT if folder and (folder / CHECKPOINT).exists() else None
+    if saved:
+        print(f"Resuming from {saved}", file=sys.stderr)
     with _quiet(), _interruptible():
         try:
             trainer = Trainer(**arguments)

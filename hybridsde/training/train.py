@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback
 
+from hybridsde.analysis.states import plausible_states
+from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.model.equations import Equations
 from hybridsde.model.model import Model
@@ -20,7 +22,8 @@ from hybridsde.model.noise import Noise
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
 from hybridsde.solvers.schemes import Solver
-from hybridsde.sparse.whiteness import correlation_doubts
+from hybridsde.sparse.problem import Estimate
+from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.callbacks import Board
 from hybridsde.training.module import Plan, SDEModule
@@ -53,13 +56,17 @@ class Trained(NamedTuple):
     doubts: tuple[str, ...]
 
 
-def train(equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, folder: Path | None) -> Trained:
-    """`fitted` says whether `equations` are the likelihood fit of the whole drift, not only a start."""
+def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, folder: Path | None) -> Trained:
+    """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the states to start from."""
+    equations = fitted.equations if keeps_terms else fitted.equations.without_terms()
+    states = None
+    if fitted.likelihood == "filter":
+        states = plausible_states(Model(fitted.equations), runs, np.random.default_rng(recipe.seed))
     if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
         equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
     with _threads_for(recipe.network["width"]):
-        module = build_module(equations, runs, recipe, fitted)
-        snapshot = partial(_snapshot, equations, len(module.windows.trainable))
+        module = build_module(equations, runs, recipe, keeps_terms, states)
+        snapshot = partial(_snapshot, equations, module.assessor)
         callbacks: list[Callback] = [Board(folder, snapshot)] if folder else []
         run_trainer(module, recipe.trainer, folder, callbacks)
         best = module.cpu().best
@@ -72,17 +79,26 @@ def train(equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, f
             "window": module.plan.length,
             "shares": module.assessor.shares(best),
         }
-        rows = module.windows.trainable[:50_000]
-        residuals = module.assessor.residuals(best, rows).numpy().T
-        doubts = correlation_doubts(best.variables.states, residuals, rows.numpy())
+        doubts = () if states else _doubts(best, module.assessor)
         return Trained(snapshot(best), facts, module.windows.stretches, doubts)
 
 
-def build_module(equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool) -> SDEModule:
-    windows = Windows(runs, [run.values for run in runs])
+def _doubts(sde: HybridSDE, assessor: Assessor) -> tuple[str, ...]:
+    rows = assessor.windows.trainable[:50_000]
+    residuals = assessor.residuals(sde, rows).numpy().T
+    states, t = sde.variables.states, assessor.windows.forcing[rows + 1, -1].numpy()
+    scores = residuals / sde.noise.norm(dim=1, keepdim=True).numpy()
+    return outlier_doubts(states, scores, t) + correlation_doubts(states, scores, rows.numpy(), 0.1)
+
+
+def build_module(
+    equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, states: list[Array] | None = None
+) -> SDEModule:
+    """`fitted` says that `equations` are the likelihood fit of the whole drift. `states` replace the measured ones."""
+    windows = Windows(runs, states or [run.values for run in runs])
     scheme, step = equations.as_fitted
     integrator = Integrator(step, scheme, equations.held_inputs)
-    assessor = Assessor(windows, integrator, equations.noise)
+    assessor = Assessor(windows, integrator, equations, states is not None)
     length = _window_length(equations, assessor)
     sde = HybridSDE(equations)
     with torch.no_grad():
@@ -100,7 +116,8 @@ def _window_length(equations: Equations, assessor: Assessor) -> int:
         (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
     )
     by_speed = _LONGEST_WINDOW * min(equations.step / assessor.windows.dt, 1)
-    return int(max(min(by_noise, round(by_speed)), 2))
+    # A smoothed start has already absorbed what happens next, so only later rows show what the drift lacks.
+    return int(max(min(np.inf if assessor.smoothed else by_noise, round(by_speed)), 2))
 
 
 def _scaled_network(sde: HybridSDE, assessor: Assessor, recipe: Recipe, fades: bool) -> Network:
@@ -111,15 +128,20 @@ def _scaled_network(sde: HybridSDE, assessor: Assessor, recipe: Recipe, fades: b
     network.centre.copy_(points.mean(0))
     network.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
     # A mean over a few steps lowers the noise, and keeps the drift.
-    rates = assessor.residuals(sde, windows.trainable[:10_000]) / np.sqrt(windows.dt)
-    means = rates.unfold(0, min(_LONGEST_WINDOW, len(rates)), 1).nanmean(-1)
+    rows = windows.trainable[:10_000]
+    rates = (windows.states[rows + 1] - windows.states[rows]) / (windows.forcing[rows + 1] - windows.forcing[rows])[
+        :, -1:
+    ]
+    means = (rates - sde.drift(windows.points(rows))).unfold(0, min(_LONGEST_WINDOW, len(rows)), 1).nanmean(-1)
     floor = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
-    network.output_scale.copy_(torch.fmax((means**2).nanmean(0).sqrt(), floor))
+    network.output_scale.copy_(torch.fmax((means**2).nanmean(0).sqrt(), floor) * torch.tensor(sde.variables.learned))
     return network
 
 
-def _snapshot(equations: Equations, count: int, sde: HybridSDE) -> Model:
-    noise = Noise.of(sde.noise.cpu().numpy().copy(), equations.noise.kind, count)
+def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model:
+    noise = equations.noise
+    if not assessor.smoothed:
+        noise = Noise.of(sde.noise.cpu().numpy().copy(), noise.kind, len(assessor.windows.trainable))
     network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
     return Model(replace(equations, values=sde.values().cpu().numpy(), noise=noise), network)
 

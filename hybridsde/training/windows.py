@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError
 
 _HELD_OUT = 0.15
@@ -63,7 +63,7 @@ class Windows(nn.Module):
         arrays = {
             "states": np.concatenate(states),
             "forcing": np.column_stack([np.concatenate([run.filled_inputs() for run in runs]), t]),
-            "targets": np.concatenate([run.values for run in runs]),
+            "targets": with_unmeasured(np.concatenate([run.values for run in runs]), states[0].shape[1]),
             "spread": np.nanstd(np.concatenate(states), axis=0),
             "remaining": remaining,
             "trainable": np.flatnonzero(can_start & ~is_held_out),

@@ -1,3 +1,4 @@
+import json
 from dataclasses import fields
 from pathlib import Path
 
@@ -101,3 +102,20 @@ def test_the_fish_school(command, real_data):
 def test_the_trapped_bead(command, real_data):
     command(f"fit {real_data}/trapped_bead.txt out=a")
     assert coefficients(hs.load("a")) == pytest.approx({("x", "x"): -40}, rel=0.05)
+
+
+def test_forecast(command):
+    series = sampled({"x": "-x + 2*sin(t) + 2*sin(2.3*t)"}, noise=0.01)
+    t, x = series.t[0], series.values[0][:, 0]
+    table = pd.DataFrame({"t": t, "x": x, "u": np.sin(t) + np.sin(2.3 * t)})
+    table.to_csv("run.csv", index=False)
+    table.assign(x=table.x[:-50]).to_csv("planned.csv", index=False)
+    command("fit run.csv data.inputs=u out=a")
+    assert "inputs.u" in command("forecast a run.csv", 2)
+    command("forecast a run.csv horizon=7 inputs.u=0 solver=torchsde solver.method=srk")
+    np.testing.assert_allclose(pd.read_csv("a/forecast.csv").t, t[-1] + 0.01 * np.arange(1, 8))
+    for line in ("forecast a planned.csv", "forecast a run.csv horizon=50 holdout=true"):
+        command(line)
+        np.testing.assert_allclose(pd.read_csv("a/forecast.csv").x, x[-50:], atol=0.03)
+    assert json.loads(Path("a/metrics.json").read_text())["holdout"]["mse"] < 0.03**2
+    assert Path("a/forecast.png").read_bytes().startswith(b"\x89PNG")

@@ -21,8 +21,10 @@ def test_search_finds_the_best_of_all_subsets(seed):
         chosen = columns[:, list(mask)]
         return np.sum((target - chosen @ np.linalg.lstsq(chosen, target)[0]) ** 2) + penalties @ mask
 
-    found, _ = search(Candidates(columns, penalties, np.arange(8) // 3, columns[:, :0]), target, lambda x: x)
-    assert tuple(found) == min(itertools.product([False, True], repeat=8), key=criterion)
+    scores = search(Candidates(columns, penalties, np.arange(8) // 3, columns[:, :0]), target, lambda x: x)
+    assert tuple(j in min(scores, key=scores.get) for j in range(8)) == min(
+        itertools.product([False, True], repeat=8), key=criterion
+    )
 
 
 @settings(max_examples=8)

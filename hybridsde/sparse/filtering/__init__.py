@@ -1,0 +1,1 @@
+"""The `filter` likelihood: fits to data that is noisy, coarse, gappy or partly measured."""

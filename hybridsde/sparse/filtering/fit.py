@@ -1,0 +1,187 @@
+"""A fit by the filter likelihood, from first guesses to an `Estimate`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import FitError
+from hybridsde.model.equations import Equations, integration_step
+from hybridsde.model.model import Model
+from hybridsde.model.noise import Noise
+from hybridsde.progress import progress
+from hybridsde.solvers.smoother import filtered, smoothed
+from hybridsde.solvers.track import track_of
+from hybridsde.sparse.filtering.guess import Guess, NoiseForm
+from hybridsde.sparse.filtering.likelihood import Likelihood
+from hybridsde.sparse.filtering.scoring import Optimum, Scorer
+from hybridsde.sparse.filtering.selection import select_terms
+from hybridsde.sparse.filtering.starts import blank_guess, first_guesses
+from hybridsde.sparse.problem import Estimate, Problem
+from hybridsde.sparse.search import unit_columns
+from hybridsde.sparse.solution import undetermined
+from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
+
+_PILOT_ROWS = 3000
+_STARTS_TRIED = 3
+_TRIAL_ITERATIONS = 8
+_MOST_SUBSTEPS = 32
+_CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
+_PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
+_MEASUREMENT_FLOOR = 1e-12
+_ABSENT = 0.3  # of its standard error: a smaller measurement sd was on its way to zero
+_DEPENDENT = 1e-6  # finite differences cannot show a closer dependence
+
+
+def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> Estimate:
+    """`measurement_sd` has an entry for each measured state: NaN where it is to be estimated."""
+    variables = problem.known.variables
+    noisy = np.array([variables.order == 1 or name not in variables.measured for name in variables.states])
+    blank = blank_guess(problem, runs, NoiseForm(problem.noise_kind, noisy, measurement_sd**2))
+    pilot = _first_rows(runs, _PILOT_ROWS)
+    trials = [_Setting(problem, pilot, blank, held).start() for held in ([True, False] if variables.inputs else [True])]
+    setting, start = min(trials, key=lambda trial: trial[1].criterion)
+    setting = _Setting(problem, runs, blank, setting.held_inputs, setting.step)
+    best = setting.scorer.maximise(start.guess)
+    if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
+        setting, best = setting.start()
+    best, selection = select_terms(setting.scorer, best)
+    while (finer := setting.refined(best.guess)) is not setting:
+        setting = finer
+        best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
+    equations = setting.equations(best)
+    _require_determined(best)
+    deviance = best.quadratic.deviance - problem.prior_deviance(equations.physics_values)
+    return Estimate(
+        equations, selection, "filter", setting.scorer.count, deviance, best.criterion, doubts=setting.doubts(best)
+    )
+
+
+def _first_rows(runs: list[Run], most: int) -> list[Run]:
+    """Up to `most` rows, from the beginnings of runs spread over the data."""
+    length = min(max(most // len(runs), 500), max(map(len, runs)))
+    return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
+
+
+class _Setting:
+    """The data as a track, with a substep and a treatment of the inputs."""
+
+    def __init__(
+        self, problem: Problem, runs: list[Run], blank: Guess, held_inputs: bool, step: float | None = None
+    ) -> None:
+        self.problem, self.runs, self.blank, self.held_inputs = problem, runs, blank, held_inputs
+        self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
+        self.step = step or self.dt
+        self.likelihood = Likelihood(track_of(runs, problem.known.variables, self.step, held_inputs))
+        floors = blank.noise[: blank.form.measurement.stop] * _MEASUREMENT_FLOOR
+        floors[blank.form.process] = blank.noise[blank.form.process] * _PROCESS_FLOOR
+        self.scorer = Scorer(problem, self.likelihood, floors)
+
+    def _with_step(self, step: float) -> "_Setting":
+        return _Setting(self.problem, self.runs, self.blank, self.held_inputs, step)
+
+    def start(self) -> tuple["_Setting", Optimum]:
+        """The best of a few first guesses after a few steps each, and a setting that can integrate it."""
+        hidden = bool(self.problem.known.variables.hidden)
+        setting = self._with_step(self.dt / self._first_substeps())
+        guesses = first_guesses(setting.scorer, self.runs, self.blank)[: None if hidden else _STARTS_TRIED]
+        best: Optimum | None = None
+        for guess in progress(guesses, "Trying first guesses"):
+            bar = best.criterion if best and not hidden else np.inf
+            found = setting.scorer.maximise(guess, _TRIAL_ITERATIONS * (4 if hidden else 1), bar)
+            best = found if best is None or found.criterion < best.criterion else best
+        if best is None or not np.isfinite(best.criterion):
+            raise FitError(
+                "The filter diverged from every first guess. Give the physics priors or bounds, guard its roots "
+                "as in sqrt(max(x, 0)), remove outliers, or lower degree."
+            )
+        if hidden:
+            best = setting._with_hidden_extent(best)
+        return self._with_step(setting._stable_step(best.guess)), best
+
+    def _first_substeps(self) -> int:
+        """From how far the states move in a step, before there is any drift to ask."""
+        moves = np.nanmean(
+            np.diff(self.likelihood.track.guesses, axis=0)[self.likelihood.track.substeps[1:] > 0][
+                :, : len(self.blank.form.given)
+            ]
+            ** 2,
+            axis=0,
+        )
+        return int(np.clip(np.ceil(3 * np.sqrt(moves / self.blank.extent[1, : len(moves)] ** 2).max()), 1, 4))
+
+    def _stable_step(self, guess: Guess) -> float:
+        return max(
+            integration_step(guess.drift, guess.values, self.likelihood.typical_points(guess), self.dt, 1.5),
+            self.dt / _MOST_SUBSTEPS,
+        )
+
+    def _with_hidden_extent(self, best: Optimum) -> Optimum:
+        """Centre a hidden state's prior where the runs are estimated to start."""
+        variables = self.problem.known.variables
+        means, covariances = smoothed(filtered(Model(self.equations(best)), self.runs))
+        starts = self.likelihood.track.substeps == 0
+        extent = np.stack(
+            [
+                means[starts].mean(axis=0),
+                np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0)),
+            ]
+        )
+        extent = np.where(np.isin(variables.states, variables.hidden), extent, best.guess.extent)
+        found = self.scorer.maximise(replace(best.guess, extent=extent))
+        return found if np.isfinite(found.criterion) else best
+
+    def refined(self, guess: Guess) -> "_Setting":
+        """A setting whose substep is short enough not to matter for `guess`."""
+        setting, (errors, _) = self, self.likelihood.innovations(guess)
+        while setting.step > 1.5 * self.dt / _MOST_SUBSTEPS:
+            finer = setting._with_step(setting.step / 2)
+            finer_errors, variances = finer.likelihood.innovations(guess)
+            if not np.sum((finer_errors - errors) ** 2 / variances) > _CONVERGED:
+                break
+            setting, errors = finer, finer_errors
+        return setting
+
+    def equations(self, best: Optimum) -> Equations:
+        guess, form, values = best.guess, best.guess.form, len(best.guess.values)
+        unit, lengths = unit_columns(best.quadratic.design)
+        _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
+        root = directions.T / np.maximum(sizes, 1e-10) / lengths[:, None]
+        # G and the measurement sds after a small step along each independent direction of the estimate's error.
+        shrink = 1e-4 / np.maximum(np.abs(root[values:]).max(axis=0), 1)
+        numbers = np.vstack([guess.noise, guess.noise + shrink[:, None] * root[values:].T * form.units(guess.noise)])
+        sds = np.pad(np.sqrt(form.variances(numbers)), [(0, 0), (0, len(form.noisy) - len(form.given))])
+        sd, sd_errors = _with_errors(sds, shrink)
+        present = sd > _ABSENT * sd_errors
+        noise = Noise(form.kind, *_with_errors(form.amplitudes(numbers), shrink), sd * present, sd_errors * present)
+        step = min(
+            self.step, integration_step(guess.drift, guess.values, self.likelihood.typical_points(guess), self.dt)
+        )
+        return Equations(
+            guess.drift, guess.values, root[:values] @ root[:values].T, noise, guess.extent, step, self.held_inputs
+        )
+
+    def doubts(self, best: Optimum) -> tuple[str, ...]:
+        errors, variances = self.likelihood.innovations(best.guess)
+        scores = np.where(self.likelihood.scored, errors / np.sqrt(variances), np.nan).T
+        names, t = self.problem.known.variables.measured, self.likelihood.track.forcing[:, -1]
+        doubts = outlier_doubts(names, scores, t) + correlation_doubts(
+            names, scores, np.arange(len(t)), 0.1, filtered=True
+        )
+        unsettled = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
+        return doubts + (unsettled,) * (not best.settled)
+
+
+def _with_errors(estimates: Array, shrink: Array) -> tuple[Array, Array]:
+    """The first of `estimates`, and its standard error from the others."""
+    errors = np.linalg.norm((estimates[1:] - estimates[0]).T / shrink, axis=-1).T
+    # Near zero a root has no slope to go by; there the error is the root of the variance's.
+    return estimates[0], np.minimum(errors, np.sqrt(2 * errors * np.abs(estimates[0])) + errors * (estimates[0] < 0))
+
+
+def _require_determined(best: Optimum) -> None:
+    free = best.guess.drift.known.free
+    unit = unit_columns(best.quadratic.design[:, : len(free)])[0]
+    if free and np.linalg.svd(unit, compute_uv=False)[-1] < _DEPENDENT:
+        raise undetermined(unit, [parameter.name for parameter in free])

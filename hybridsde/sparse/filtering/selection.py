@@ -1,0 +1,127 @@
+"""Term selection under the filter: search the quadratic approximation, and confirm on the likelihood itself."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.sparse.filtering.guess import Guess
+from hybridsde.sparse.filtering.likelihood import Quadratic
+from hybridsde.sparse.filtering.scoring import Optimum, Scorer
+from hybridsde.sparse.problem import Path, Selection
+from hybridsde.sparse.search import Candidates, independent, search
+from hybridsde.sparse.threshold import select_by_threshold
+
+_ROUNDS = 12
+_PROPOSALS = 3
+_NEAR = 6  # a support that the quadratic puts this little behind the best is still worth a true fit
+
+
+def select_terms(scorer: Scorer, start: Optimum) -> tuple[Optimum, Selection]:
+    """`threshold` and `none` also begin with the search, since the filter needs a sparse start."""
+    problem = scorer.problem
+    full = _largest_support(scorer, start.guess)
+    best, path = _search(
+        scorer,
+        scorer.maximise(scorer.with_support(start.guess, start.guess.support & full))
+        if np.any(start.guess.support & ~full)
+        else start,
+        full,
+    )
+    if problem.select == "search":
+        return best, Selection(best.guess.support, path)
+    whole = scorer.maximise(scorer.with_support(best.guess, full))
+    if problem.select == "none":
+        return whole, Selection(full)
+    landscape = _Landscape(scorer, whole.guess, whole.quadratic)
+    selection = select_by_threshold(problem, full, landscape.refit, scorer.count)
+    return scorer.maximise(landscape.guess_for(selection.support)), selection
+
+
+def _largest_support(scorer: Scorer, guess: Guess) -> Array:
+    """Judged on the terms themselves: finite differences are too rough to show an exact dependence."""
+    library, known = scorer.problem.library, scorer.problem.known
+    points = scorer.likelihood.typical_points(guess)
+    terms = np.nan_to_num(library.tape(points)).T
+    slopes = np.nan_to_num(known.slope_tape(points, guess.values[: len(known.free)]))
+    support = library.kept.copy()
+    for state, own in enumerate(slopes.reshape(len(support), len(known.free), points.shape[1])):
+        optional = library.allowed[state] & ~library.kept[state]
+        support[state, optional] = independent(terms[:, optional], np.hstack([own.T, terms[:, library.kept[state]]]))
+    return support
+
+
+def _search(scorer: Scorer, best: Optimum, full: Array) -> tuple[Optimum, Path]:
+    tried = {best.guess.support.tobytes()}
+    path = [{"terms": float(best.guess.support.sum()), "criterion": best.criterion}]
+    wide = scorer.with_support(best.guess, full)
+    for _ in range(_ROUNDS if np.any(full & ~scorer.problem.library.kept) else 0):
+        # The same drift object keeps its compiled tape from round to round.
+        wide = replace(
+            wide,
+            values=np.append(best.guess.values[: len(wide.drift.known.free)], best.guess.coefficients[full]),
+            noise=best.guess.noise,
+        )
+        landscape, before = _Landscape(scorer, wide, scorer.quadratic(wide)), best
+        for support in landscape.proposals():
+            if support.tobytes() not in tried:
+                found = scorer.maximise(landscape.guess_for(support), give_up_above=best.criterion)
+                path += [{"terms": float(support.sum()), "criterion": found.criterion}] * bool(
+                    np.isfinite(found.criterion)
+                )
+                tried.add(support.tobytes())
+                if found.criterion < best.criterion:
+                    best = found
+                    break
+        if best is before:
+            break
+    return best, path
+
+
+class _Landscape:
+    """The quadratic at a guess that has every term, as a regression of `target` on the terms kept."""
+
+    def __init__(self, scorer: Scorer, guess: Guess, quadratic: Quadratic) -> None:
+        self.scorer, self.guess, self.quadratic = scorer, guess, quadratic
+        self.terms = slice(len(guess.drift.known.free), len(guess.values))
+
+    def _columns(self, support: Array) -> Array:
+        columns = np.ones(self.guess.size, dtype=bool)
+        columns[self.terms] = support[self.guess.support]
+        return columns
+
+    def _without(self, columns: Array) -> Quadratic:
+        """The quadratic with the other values set to zero."""
+        design, dropped = self.quadratic.design, np.flatnonzero(~columns)
+        target = self.quadratic.target + design[:, dropped] @ self.guess.values[dropped]
+        return Quadratic(self.quadratic.deviance, design[:, columns], target)
+
+    def guess_for(self, support: Array) -> Guess:
+        guess = self.scorer.with_support(self.guess, support)
+        step = self.scorer.step(guess, self._without(self._columns(support)))
+        step[len(guess.values) :] = 0  # the noise was right for the old terms, and is safer left until the new fit
+        return guess.moved(step)
+
+    def refit(self, support: Array) -> tuple[Array, float]:
+        guess, reduced = self.scorer.with_support(self.guess, support), self._without(self._columns(support))
+        step = self.scorer.step(guess, reduced)
+        return guess.moved(step).coefficients, reduced.deviance + np.sum((reduced.design @ step - reduced.target) ** 2)
+
+    def proposals(self) -> list[Array]:
+        """The supports that look best, in that order."""
+        if not np.isfinite(self.quadratic.deviance):
+            return []
+        library = self.scorer.problem.library
+        optional, given = self.guess.support & ~library.kept, self._columns(library.kept)
+        terms, reduced = np.nonzero(optional)[1], self._without(given)
+        penalties = library.penalties(self.scorer.count)[terms]
+        candidates = Candidates(self.quadratic.design[:, ~given], penalties, library.degrees[terms], reduced.design)
+        scores = search(candidates, reduced.target, lambda misfit: misfit)
+        supports = []
+        for subset in sorted(scores, key=scores.__getitem__)[:_PROPOSALS]:
+            if scores[subset] < min(scores.values()) + _NEAR or not any(
+                np.array_equal(s, self.guess.coefficients != 0) for s in supports
+            ):
+                supports.append(library.kept.copy())
+                supports[-1][optional] = np.isin(range(len(terms)), list(subset))
+        return supports

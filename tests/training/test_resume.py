@@ -1,0 +1,44 @@
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from safetensors.numpy import load_file
+
+from hybridsde.cli.main import main
+
+ARGUMENTS = ["fit", "data=van_der_pol", "data.n=1500", "model=neural", "network.width=8", "trainer.max_steps=200"]
+
+
+def weights(folder):
+    return {name: array.tobytes() for name, array in load_file(folder / "weights.safetensors").items()}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert main([*ARGUMENTS, f"out={folder}"]) == 0
+    return folder
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_stopped_run_resumes_to_the_same_weights(unbroken, tmp_path, capsys, stop, code):
+    with subprocess.Popen(
+        [sys.executable, "-m", "hybridsde", *ARGUMENTS, f"out={tmp_path}"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs inherit it ignored
+    ) as process:
+        while not (tmp_path / "checkpoint.ckpt").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(stop)
+    assert process.returncode == code
+    assert not (tmp_path / "model.json").exists()
+    assert main([*ARGUMENTS, f"out={tmp_path}"]) == 0
+    assert "Resuming" in capsys.readouterr().err
+    assert weights(tmp_path) == weights(unbroken)
+
+
+def test_a_finished_run_repeats_without_change(unbroken):
+    before = weights(unbroken), (unbroken / "metrics.json").read_text()
+    assert main([*ARGUMENTS, f"out={unbroken}"]) == 0
+    assert (weights(unbroken), (unbroken / "metrics.json").read_text()) == before

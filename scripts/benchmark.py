@@ -1,6 +1,6 @@
 """Time and peak memory of the default fit on a long Lorenz series, against PySINDy's STLSQ.
 
-python scripts/benchmark.py [--rows 1000000] [--peer-python PYTHON]
+python -m scripts.benchmark [--rows 1000000] [--peer-python PYTHON]
 
 Each contender runs in a process of its own, on the same array. PYTHON is an interpreter that has pysindy.
 """

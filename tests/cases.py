@@ -4,6 +4,7 @@ import numpy as np
 
 import hybridsde as hs
 from hybridsde.systems.system import System
+from scripts.recovery import blurred as measurement
 
 LORENZ_TERMS = {
     ("x", "x"): -10,
@@ -49,3 +50,7 @@ def assert_parameters(fit, truth, errors=4):
     for name, true in truth.items():
         value, stderr = fit.parameters.loc[name]
         assert abs(value - true) < errors * stderr, (name, value, stderr)
+
+
+def blurred(series, sd, rows=1, cells=1, states=None, seed=1):
+    return measurement(sd, rows, cells, states)(series, np.random.default_rng(seed))

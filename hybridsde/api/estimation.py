@@ -114,6 +114,12 @@ def physics_doubts(equations: Equations, options: Options) -> tuple[str, ...]:
                 f"{parameter.name!r} came out as {value:.4g}, far outside its prior of {parameter.mean:.4g} ± "
                 f"{parameter.sd:.4g}. Check the prior's units and the physics."
             )
+    free = len(known.free)
+    errors = equations.errors[:free]
+    vague = errors > np.abs(equations.physics_values) / 2
+    tied = (np.abs(equations.covariance[:free, :free]) > 0.99 * np.outer(errors, errors)) & np.outer(vague, vague)
+    if names := [parameter.name for parameter, row in zip(known.free, tied, strict=True) if row.sum() > 1]:
+        doubts.append(f"The data determines only a combination of {listing(names)}. Fix one, or give it a prior.")
     bare = [state for state, row in zip(known.variables.states, known.expressions, strict=True) if row == 0]
     if options.model == "physics" and bare and not known.external:
         doubts.append(f"The physics gives {listing(bare)} no drift. Add equations, or let model=sparse find them.")

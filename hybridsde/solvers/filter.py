@@ -8,16 +8,12 @@ With Φ = exp(J h/2) at the midpoint, the covariance follows Simpson's rule for 
 Each measured value then makes one scalar update. Arrays end in the lane axis.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-import sympy
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Drift
-from hybridsde.model.functions import derivative
-from hybridsde.model.tape import Tape
+from hybridsde.solvers.filter_program import FilterProgram
 from hybridsde.solvers.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.track import Track
@@ -47,35 +43,6 @@ class Moments(NamedTuple):
     @classmethod
     def empty(cls, rows: int, d: int) -> "Moments":
         return cls(*(np.zeros((rows, *[d] * axes)) for axes in (1, 2, 1, 2, 2)))
-
-
-class FilterProgram:
-    """One tape for the drift, its Jacobian and its curvature. The drift's instructions come first."""
-
-    def __init__(self, drift: Drift) -> None:
-        self.d = d = len(drift.expressions)
-        states, self.first_value = drift.variables.symbols[:d], len(drift.variables.names)
-        covariance = [sympy.Dummy("p") for _ in range(d * d)]
-        arguments = drift.variables.symbols + drift.symbols + covariance
-        jacobian = [entry for row in drift.gradients for entry in row[:d]]
-        curvature = [_curvature(row, states, covariance) for row in drift.expressions]
-        self.tape = Tape(drift.expressions + jacobian + curvature, arguments)
-        self.places = (len(Tape(drift.expressions, arguments).code), len(arguments) - d * d)
-
-    @staticmethod
-    @lru_cache(maxsize=8)
-    def of(drift: Drift) -> "FilterProgram":
-        return FilterProgram(drift)
-
-
-def _curvature(drift: sympy.Expr, states: list[sympy.Symbol], covariance: list[sympy.Dummy]) -> sympy.Expr:
-    """Of the polynomial terms only: that of a root or a step is unbounded, and would throw the mean."""
-    smooth = sympy.Add(*[term for term in sympy.Add.make_args(drift) if term.is_polynomial(*states)])
-    slopes = [derivative(smooth, state) for state in states]
-    pairs = [(i, j) for i in range(len(states)) for j in range(i + 1)]
-    return sympy.Add(
-        *[derivative(slopes[i], states[j]) * covariance[i * len(states) + j] / (1 + (i == j)) for i, j in pairs]
-    )
 
 
 class Filter:
@@ -121,7 +88,7 @@ def _run(
         for substep in range(substeps[k]):
             h = change[k - 1, -1] / substeps[k]
             place = (k - 1, substep, substeps[k])
-            _step_mean(machine, stages, forcing, change, place, mean, covariance, begun, slope, half)
+            _step_mean(machine, stages, forcing, change, place, process, mean, covariance, begun, slope, half)
             _exponential(half, flow)
             _spread(flow, process, h / 6, 4 * h / 6, covariance, work)
             _spread(flow, process, 0.0, h / 6, covariance, work)
@@ -157,6 +124,7 @@ def _step_mean(
     forcing: Array,
     change: Array,
     place: tuple[int, int, int],
+    process: Array,
     mean: Array,
     covariance: Array,
     begun: Array,
@@ -172,7 +140,7 @@ def _step_mean(
             begun[i, lane], slope[i, lane] = mean[i, lane], 0
         for j in range(i + 1):
             for lane in range(lanes):
-                registers[first_covariance + i * d + j, lane] = covariance[i, j, lane]
+                registers[first_covariance + i * d + j, lane] = covariance[i, j, lane] + h / 2 * process[i, j, lane]
     for stage in range(4):
         along, weight = stages[stage, 0], stages[stage, 1] * h
         for j in range(forcing.shape[1]):

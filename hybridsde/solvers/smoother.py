@@ -7,7 +7,8 @@ from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.model.model import Model
 from hybridsde.progress import progress
-from hybridsde.solvers.filter import WIDE_PRIOR, Filter, FilterProgram, Lanes, Moments
+from hybridsde.solvers.filter import WIDE_PRIOR, Filter, Lanes, Moments
+from hybridsde.solvers.filter_program import FilterProgram
 from hybridsde.solvers.kernel import compiled
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.track import Track, track_of

@@ -1,6 +1,7 @@
 """Fits by the `euler` and `trapezoid` likelihoods, and the choice between them."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,19 +10,16 @@ from hybridsde.errors import FitError, listing
 from hybridsde.model.equations import Drift, Equations, integration_step
 from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
-from hybridsde.sparse.increments import Chunk, Increments
+from hybridsde.sparse.gauss_newton import settle
+from hybridsde.sparse.increments import Increments
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Estimate, Problem, Selection
 from hybridsde.sparse.quadrature import EndCorrection, log_volume
 from hybridsde.sparse.regression import Compressor
 from hybridsde.sparse.residuals import Residuals
-from hybridsde.sparse.selection import select
-from hybridsde.sparse.solution import solve
 
 PILOT_STEPS = 50_000
 _EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
-_ITERATIONS = 60
-_SELECTING_ITERATIONS = 10
 
 
 def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
@@ -81,23 +79,10 @@ class _Fitter:
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
     ) -> Estimate:
-        """Gauss–Newton in the physics parameters. One step suffices where they enter linearly."""
-        problem, known, free = self.problem, self.problem.known, len(anchor)
-        sample = increments.thinned(2000).whole()
-        damping, previous = 1.0, np.zeros(free)
-        for iteration in range(_ITERATIONS):
-            regression = self.compress(increments, likelihood, anchor, correction)
-            if iteration < _SELECTING_ITERATIONS:  # a support that flickers would never settle
-                selection = select(problem, regression)
-            solution = solve(problem, regression, selection.support)
-            step = solution.values[:free] - anchor
-            in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
-            unsettled = (np.abs(in_errors) > 0.01) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
-            if not unsettled.any():
-                break
-            damping *= 0.6 if in_errors @ previous < 0 else 1
-            anchor, previous = anchor + _trusted(known, sample, anchor, damping * step), in_errors
-        values = np.append(anchor, solution.values[free:]) if unsettled.any() else solution.values
+        problem, known, sample = self.problem, self.problem.known, increments.thinned(2000).whole()
+        linearise = partial(self.compress, increments, likelihood, correction=correction)
+        selection, solution, unsettled = settle(problem, linearise, sample, anchor)
+        values = solution.values
         drift = Drift(known, problem.library.chosen(selection.support))
         # The residuals have lost a degree of freedom to each value fitted.
         unbiased = len(increments) / (len(increments) - len(values) / increments.states)
@@ -120,18 +105,6 @@ class _Fitter:
     def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
         terms = (selection.support * self.problem.library.penalties(count)).sum()
         return float(terms) + self.problem.prior_deviance(equations.physics_values)
-
-
-def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
-    """`step`, halved until the physics follows its linearisation along it."""
-    here = known.tape(sample.start, anchor)
-    linear = step @ known.slope_tape(sample.start, anchor).reshape(len(here), len(step), -1)
-    scale = np.abs(sample.rate).mean(axis=1, keepdims=True)
-    for share in 0.5 ** np.arange(20):
-        error = known.tape(sample.start, anchor + share * step) - here - share * linear
-        if np.abs(error / scale).sum() <= share * np.abs(linear / scale).sum():
-            break
-    return share * step
 
 
 def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:

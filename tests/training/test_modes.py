@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -6,7 +7,16 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hybridsde as hs
-from tests.cases import LORENZ_TERMS, assert_recovers, coefficients, exact_ou, lorenz, sampled
+from tests.cases import (
+    LORENZ_TERMS,
+    assert_parameters,
+    assert_recovers,
+    blurred,
+    coefficients,
+    exact_ou,
+    lorenz,
+    sampled,
+)
 
 SHORT = {"max_steps": 100}
 
@@ -140,3 +150,22 @@ def test_an_earlier_fit_as_physics(bump, lorenz_fit, lorenz_series, tmp_path):
 def test_bad_options_are_named(options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(exact_ou(n=500), **{"model": "hybrid"} | options)
+
+
+def test_neural_is_not_biased_by_measurement_error():
+    series = blurred(exact_ou(n=40_000, dt=0.05), 0.4)
+    fit, x = hs.fit(series, model="neural", trainer={"max_steps": 200}), np.linspace(-1, 1, 21)
+    assert np.polyfit(x, fit.drift(x)[:, 0], 1)[0] == pytest.approx(-1, rel=0.12)
+    assert_parameters(fit, {"G[x]": 1, "measurement_sd[x]": 0.4})
+
+
+def test_hybrid_learns_a_force_from_noisy_positions(tmp_path):
+    truth = sampled({"x": "v", "v": "-4*x - 0.5*v + 3*sin(4*x)*cos(2*v)"}, noise=[0, 1], dt=0.05, n=6000)
+    series, (x, v) = blurred(truth, 0.02, states=1), truth.values[0].T
+    force = np.column_stack([v, -4 * x - 0.5 * v + 3 * np.sin(4 * x) * np.cos(2 * v)])
+    fit = hs.fit(series, model="hybrid", order=2, degree=1, trainer={"max_steps": 500}, out=tmp_path)
+    with warnings.catch_warnings(action="ignore", category=hs.FitWarning):
+        sparse = hs.fit(series, order=2, degree=1)
+    assert rms(fit.drift(truth.values[0]) - force) < 0.6 * rms(sparse.drift(truth.values[0]) - force)
+    np.testing.assert_array_equal(fit.drift(truth.values[0])[:, 0], v)
+    assert 0.8 < json.loads((tmp_path / "metrics.json").read_text())["coverage_90"] < 0.99

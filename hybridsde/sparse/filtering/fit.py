@@ -9,7 +9,6 @@ from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.model.equations import Equations, integration_step
 from hybridsde.model.model import Model
-from hybridsde.model.noise import Noise
 from hybridsde.progress import progress
 from hybridsde.solvers.smoother import filtered, smoothed
 from hybridsde.solvers.track import track_of
@@ -18,9 +17,8 @@ from hybridsde.sparse.filtering.likelihood import Likelihood
 from hybridsde.sparse.filtering.scoring import Optimum, Scorer
 from hybridsde.sparse.filtering.selection import select_terms
 from hybridsde.sparse.filtering.starts import blank_guess, first_guesses
+from hybridsde.sparse.filtering.uncertainty import error_root, noise_of, require_determined
 from hybridsde.sparse.problem import Estimate, Problem
-from hybridsde.sparse.search import unit_columns
-from hybridsde.sparse.solution import undetermined
 from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 
 _PILOT_ROWS = 3000
@@ -30,8 +28,6 @@ _MOST_SUBSTEPS = 32
 _CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
 _PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
 _MEASUREMENT_FLOOR = 1e-12
-_ABSENT = 0.3  # of its standard error: a smaller measurement sd was on its way to zero
-_DEPENDENT = 1e-6  # finite differences cannot show a closer dependence
 
 
 def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> Estimate:
@@ -51,7 +47,7 @@ def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> E
         setting = finer
         best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
     equations = setting.equations(best)
-    _require_determined(best)
+    require_determined(best)
     deviance = best.quadratic.deviance - problem.prior_deviance(equations.physics_values)
     return Estimate(
         equations, selection, "filter", setting.scorer.count, deviance, best.criterion, doubts=setting.doubts(best)
@@ -144,22 +140,14 @@ class _Setting:
         return setting
 
     def equations(self, best: Optimum) -> Equations:
-        guess, form, values = best.guess, best.guess.form, len(best.guess.values)
-        unit, lengths = unit_columns(best.quadratic.design)
-        _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
-        root = directions.T / np.maximum(sizes, 1e-10) / lengths[:, None]
-        # G and the measurement sds after a small step along each independent direction of the estimate's error.
-        shrink = 1e-4 / np.maximum(np.abs(root[values:]).max(axis=0), 1)
-        numbers = np.vstack([guess.noise, guess.noise + shrink[:, None] * root[values:].T * form.units(guess.noise)])
-        sds = np.pad(np.sqrt(form.variances(numbers)), [(0, 0), (0, len(form.noisy) - len(form.given))])
-        sd, sd_errors = _with_errors(sds, shrink)
-        present = sd > _ABSENT * sd_errors
-        noise = Noise(form.kind, *_with_errors(form.amplitudes(numbers), shrink), sd * present, sd_errors * present)
+        guess = best.guess
+        of_values, of_noise = np.split(error_root(best, self.likelihood.scored.sum()), [len(guess.values)])
         step = min(
             self.step, integration_step(guess.drift, guess.values, self.likelihood.typical_points(guess), self.dt)
         )
+        noise = noise_of(guess, of_noise)
         return Equations(
-            guess.drift, guess.values, root[:values] @ root[:values].T, noise, guess.extent, step, self.held_inputs
+            guess.drift, guess.values, of_values @ of_values.T, noise, guess.extent, step, self.held_inputs
         )
 
     def doubts(self, best: Optimum) -> tuple[str, ...]:
@@ -171,17 +159,3 @@ class _Setting:
         )
         unsettled = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
         return doubts + (unsettled,) * (not best.settled)
-
-
-def _with_errors(estimates: Array, shrink: Array) -> tuple[Array, Array]:
-    """The first of `estimates`, and its standard error from the others."""
-    errors = np.linalg.norm((estimates[1:] - estimates[0]).T / shrink, axis=-1).T
-    # Near zero a root has no slope to go by; there the error is the root of the variance's.
-    return estimates[0], np.minimum(errors, np.sqrt(2 * errors * np.abs(estimates[0])) + errors * (estimates[0] < 0))
-
-
-def _require_determined(best: Optimum) -> None:
-    free = best.guess.drift.known.free
-    unit = unit_columns(best.quadratic.design[:, : len(free)])[0]
-    if free and np.linalg.svd(unit, compute_uv=False)[-1] < _DEPENDENT:
-        raise undetermined(unit, [parameter.name for parameter in free])

@@ -10,6 +10,8 @@ from hybridsde.arrays import Array
 from hybridsde.model.equations import Drift
 from hybridsde.solvers.filter import Lanes
 
+_REVIVAL = 1e-5
+
 
 @dataclass(frozen=True)
 class NoiseForm:
@@ -57,10 +59,6 @@ class NoiseForm:
         variances[:, np.isnan(self.given)] = numbers[:, self.measurement]
         return variances
 
-    def units(self, numbers: Array) -> Array:
-        """What a step of 1 adds to each number: a variance moves in proportion to itself."""
-        return np.where(np.arange(len(numbers)) < self.measurement.stop, numbers, 1)
-
 
 @dataclass(frozen=True)
 class Guess:
@@ -69,6 +67,7 @@ class Guess:
     Attributes:
         support: the library's terms that `drift` has.
         extent: the centre and the spread of each state, (2, d), which set the prior at a restart.
+        roughness: the noise numbers that would each alone account for the steps of the data.
     """
 
     drift: Drift
@@ -77,6 +76,7 @@ class Guess:
     form: NoiseForm
     noise: Array
     extent: Array
+    roughness: Array
 
     @property
     def size(self) -> int:
@@ -89,9 +89,19 @@ class Guess:
         coefficients[self.support] = self.values[len(self.drift.known.free) :]
         return coefficients
 
+    @property
+    def noise_units(self) -> Array:
+        """What a step of 1 adds to each noise number.
+
+        A variance moves in proportion to itself, but one that is tiny beside the others must be able to return.
+        """
+        variances = slice(self.form.measurement.stop)
+        least = _REVIVAL * self.roughness[variances] * np.max(self.noise[variances] / self.roughness[variances])
+        return np.append(np.maximum(self.noise[variances], least), np.ones(len(self.noise) - len(least)))
+
     def _numbers(self, steps: Array) -> tuple[Array, Array]:
         of_values, of_noise = np.split(steps, [len(self.values)], axis=-1)
-        return self.values + of_values, self.noise + of_noise * self.form.units(self.noise)
+        return self.values + of_values, self.noise + of_noise * self.noise_units
 
     def moved(self, step: Array) -> Self:
         values, noise = self._numbers(step)

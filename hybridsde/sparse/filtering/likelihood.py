@@ -15,7 +15,8 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.tape import Tape
 from hybridsde.progress import progress
-from hybridsde.solvers.filter import Filter, FilterProgram, Lanes
+from hybridsde.solvers.filter import Filter, Lanes
+from hybridsde.solvers.filter_program import FilterProgram
 from hybridsde.solvers.track import Track
 from hybridsde.sparse.filtering.guess import Guess
 from hybridsde.sparse.regression import fold

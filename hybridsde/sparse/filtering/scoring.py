@@ -78,7 +78,8 @@ class Scorer:
         design = np.vstack([quadratic.design, np.diag(max(damping, 1e-8) * lengths)])
         low, high = np.full(len(guess.noise), -0.5), np.full(len(guess.noise), 0.5)
         variances = slice(len(self.floors))
-        low[variances] = np.clip(self.floors / guess.noise[variances], 1 / _NOISE_FACTOR, 1) - 1
+        least = np.clip(self.floors, guess.noise[variances] / _NOISE_FACTOR, guess.noise[variances])
+        low[variances] = (least - guess.noise[variances]) / guess.noise_units[variances]
         high[variances] = _NOISE_FACTOR - 1
         limits = np.hstack([guess.drift.limits - guess.values, [low, high]])
         return bounded_least_squares(design, np.pad(quadratic.target, (0, guess.size)), limits, [])[0]

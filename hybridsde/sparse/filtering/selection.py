@@ -14,6 +14,7 @@ from hybridsde.sparse.threshold import select_by_threshold
 
 _ROUNDS = 12
 _PROPOSALS = 3
+_DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislead
 _NEAR = 6  # a support that the quadratic puts this little behind the best is still worth a true fit
 
 
@@ -98,9 +99,11 @@ class _Landscape:
 
     def guess_for(self, support: Array) -> Guess:
         guess = self.scorer.with_support(self.guess, support)
-        step = self.scorer.step(guess, self._without(self._columns(support)))
-        step[len(guess.values) :] = 0  # the noise was right for the old terms, and is safer left until the new fit
-        return guess.moved(step)
+        reduced = self._without(self._columns(support))
+        steps = np.array([self.scorer.step(guess, reduced, damping) for damping in _DAMPINGS])
+        steps[:, len(guess.values) :] = 0  # the noise suited the old terms, and is safer left until the new fit
+        options = [guess.moved(step) for step in steps]
+        return options[int(np.argmin(self.scorer.deviances(options)))]
 
     def refit(self, support: Array) -> tuple[Array, float]:
         guess, reduced = self.scorer.with_support(self.guess, support), self._without(self._columns(support))

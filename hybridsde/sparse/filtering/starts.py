@@ -1,22 +1,26 @@
 """First guesses for the filter, which diverges from a poor one."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged
-from hybridsde.errors import ConfigError, FitError
+from hybridsde.errors import FitError
 from hybridsde.model.equations import Drift
+from hybridsde.model.physics import Parameter
 from hybridsde.solvers.track import rough_states
 from hybridsde.sparse.filtering.guess import Guess, NoiseForm
 from hybridsde.sparse.filtering.scoring import Scorer
+from hybridsde.sparse.gauss_newton import settle
 from hybridsde.sparse.increments import Increments
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Problem
 from hybridsde.sparse.regression import Compressor
-from hybridsde.sparse.selection import select
-from hybridsde.sparse.solution import solve
 
 _WINDOWS = (2, 8, 32, 128)
 _LEAST_WINDOWS = 8
@@ -41,7 +45,7 @@ def blank_guess(problem: Problem, runs: list[Run], form: NoiseForm) -> Guess:
     physics = np.clip(known.field("mean"), known.field("low"), known.field("high"))
     kept = problem.library.kept
     return Guess(
-        Drift(known, problem.library.chosen(kept)), kept, np.pad(physics, (0, kept.sum())), form, noise, extent
+        Drift(known, problem.library.chosen(kept)), kept, np.pad(physics, (0, kept.sum())), form, noise, extent, noise
     )
 
 
@@ -80,66 +84,59 @@ def _noise_options(guess: Guess, floors: Array) -> list[Guess]:
 
 def _weak_form_fits(scorer: Scorer, runs: list[Run], blank: Guess) -> list[list[Guess]]:
     """Regressions with both sides averaged over windows, at each degree cap; grouped by their support."""
-    problem, library, variables = scorer.problem, scorer.problem.library, scorer.problem.known.variables
-    compress, groups, failure = Compressor(problem), {blank.support.tobytes(): [blank]}, None
-    for window in _WINDOWS:
-        rough = [rough_states(run, variables, window / 8 if window > 2 else 0) for run in runs]
-        increments = Increments.along(
-            [replace(run, values=states, inputs=run.filled_inputs()) for run, states in zip(runs, rough, strict=True)]
-        )
-        if window > 2 and len(increments) < window * max(_LEAST_WINDOWS, len(library.terms)):
-            break
-        for anchor in starting_values(problem, increments):
-            regression = compress(increments, "trapezoid", anchor, window=window)
-            for cap in np.unique(np.append(library.degrees, 1)):
-                capped = replace(library, allowed=library.allowed & (library.degrees <= cap) | library.kept)
-                try:
-                    support = select(replace(problem, library=capped, select="search"), regression).support
-                    values = solve(problem, regression, support).values
-                except FitError as error:
-                    failure = error
-                    continue
-                known = groups.setdefault(support.tobytes(), [])
-                known.append(replace(known[0] if known else scorer.with_support(blank, support), values=values))
-    if failure and sum(map(len, groups.values())) == 1:
-        raise failure
+    problem, library = scorer.problem, scorer.problem.library
+    compress, groups = Compressor(problem), {blank.support.tobytes(): [blank]}
+    caps = np.unique(np.append(library.degrees, 1).clip(1))
+    capped = [replace(library, allowed=library.allowed & (library.degrees <= cap) | library.kept) for cap in caps]
+    for window, increments in _smoothed_increments(problem, runs):
+        linearise, sample = partial(compress, increments, "trapezoid", window=window), increments.whole()
+        for anchor, candidates in product(starting_values(problem, increments), capped):
+            with suppress(FitError):  # the final fit names parameters that cannot be determined
+                found = settle(replace(problem, library=candidates, select="search"), linearise, sample, anchor, 12)
+                group = groups.setdefault(found.selection.support.tobytes(), [])
+                like = group[0] if group else scorer.with_support(blank, found.selection.support)
+                group.append(replace(like, values=found.solution.values))
     return list(groups.values())
+
+
+def _smoothed_increments(problem: Problem, runs: list[Run]) -> Iterator[tuple[int, Increments]]:
+    """For each window that the data is long enough for, the steps of states smoothed to suit it."""
+    for window in _WINDOWS:
+        states = [rough_states(run, problem.known.variables, window / 8 if window > 2 else 0) for run in runs]
+        increments = Increments.along([Run(run.t, h, run.filled_inputs()) for run, h in zip(runs, states, strict=True)])
+        if len(increments) > (window * max(_LEAST_WINDOWS, len(problem.library.terms)) if window > 2 else window):
+            yield window, increments
 
 
 def _drawn(scorer: Scorer, blank: Guess) -> list[Guess]:
     """With a hidden state nothing can be regressed, so draw parameters at every time scale of the data."""
-    known, likelihood = scorer.problem.known, scorer.likelihood
-    rng, free = np.random.default_rng(scorer.problem.seed), len(known.free)
-    hidden = np.isin(known.variables.states, known.variables.hidden)
-    mean, sd, low, high = map(known.field, ("mean", "sd", "low", "high"))
-    ones = replace(
-        blank,
-        values=np.pad(
-            np.where(np.isfinite(sd), mean, np.clip(blank.extent[1, 0], low, high)), (0, blank.support.sum())
-        ),
-    )
-    sensitivities = likelihood.sensitivities(ones)[:free]
-    if not np.all(sensitivities[known.linear] > 0):
-        raise ConfigError(
-            "A parameter has no effect where the hidden states are like the measured ones. Give it a prior."
-        )
+    known, rng = scorer.problem.known, np.random.default_rng(scorer.problem.seed)
+    hidden, terms = np.isin(known.variables.states, known.variables.hidden), (0, blank.support.sum())
+    typical = np.where(np.isfinite(known.field("sd")), known.field("mean"), blank.extent[1, 0])
+    sensitivities = scorer.likelihood.sensitivities(replace(blank, values=np.pad(typical, terms)))[: len(typical)]
     guesses = []
     for _ in range(_DRAWS):
-        # How much of its spread a state covers in a step, and each parameter's share of that.
-        pace = np.exp(rng.uniform(-np.log(len(likelihood.track.measured)), 0) + rng.normal(size=free) / 2)
-        sizes = np.where(
-            known.linear,
-            pace / np.maximum(sensitivities, 1e-300),
-            blank.extent[1, 0] * np.exp(2 * rng.normal(size=free)),
-        )
-        physics = sizes * np.where((rng.random(free) < 0.15) & (low < 0) | (high <= 0), -1, 1)
-        between = rng.uniform(
-            np.nan_to_num(low, neginf=0), np.maximum(np.nan_to_num(high, posinf=0), np.nan_to_num(low, neginf=0))
-        )
-        physics = np.where(np.isfinite(high - low) & ((physics < low) | (physics > high)), between, physics)
-        physics = np.where(np.isfinite(sd), mean + np.nan_to_num(sd, posinf=0) * rng.normal(size=free), physics)
+        pace = np.exp(
+            rng.uniform(-np.log(len(scorer.likelihood.scored)), 0)
+        )  # of its spread that a state covers in a step
+        sizes = np.where(known.linear, pace / np.where(sensitivities > 0, sensitivities, pace), typical)
+        sizes *= np.exp(rng.normal(size=len(sizes)) * np.where(known.linear, rng.choice([0.3, 1]), 2))
+        physics = [_draw(parameter, size, rng) for parameter, size in zip(known.free, sizes, strict=True)]
         extent = blank.extent * np.where(hidden, np.exp(rng.normal(size=len(hidden)) * rng.choice([0, 2])), 1)
-        guess = replace(blank, values=np.pad(np.clip(physics, low, high), (0, blank.support.sum())), extent=extent)
+        guess = replace(blank, values=np.pad(np.array(physics), terms), extent=extent)
         guesses.append(_noise_options(guess, scorer.floors)[rng.integers(6)])
     deviances = scorer.deviances(guesses)
     return [guesses[i] for i in np.argsort(deviances)[:_DRAWS_KEPT] if np.isfinite(deviances[i])]
+
+
+def _draw(parameter: Parameter, size: float, rng: np.random.Generator) -> float:
+    """From the prior if there is one. Otherwise of the given size, and mostly positive, as parameters are written."""
+    low, high = parameter.low, parameter.high
+    if np.isfinite(parameter.sd):
+        return float(np.clip(rng.normal(parameter.mean, parameter.sd), low, high))
+    value = -size if high <= 0 or (low < 0 and rng.random() < 0.15) else size
+    return (
+        rng.uniform(low, high)
+        if np.isfinite(high - low) and not low < value < high
+        else float(np.clip(value, low, high))
+    )

@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+
+import hybridsde as hs
+from hybridsde.api import estimation
+from tests.cases import (
+    LORENZ_TERMS,
+    assert_parameters,
+    assert_recovers,
+    blurred,
+    coefficients,
+    exact_ou,
+    lorenz,
+    sampled,
+)
+
+VAN_DER_POL = {("x_dot", "x"): -1, ("x_dot", "x_dot"): 2, ("x_dot", "x**2*x_dot"): -2}
+
+
+@pytest.fixture(scope="module")
+def positions():
+    truth = sampled({"x": "v", "v": "2*(1 - x**2)*v - x"}, noise=[0, 0.5], start=[2, 0], dt=0.05, n=5000)
+    series = blurred(truth, 0.02, states=1)
+    return truth, series, hs.fit(series, order=2)
+
+
+def test_auto_separates_measurement_error_from_process_noise(lorenz_series):
+    fit = hs.fit(blurred(lorenz_series, 0.5))
+    assert "Likelihood: filter" in str(fit) and "measurement error" in str(fit)
+    assert_recovers(fit, LORENZ_TERMS)
+    assert_parameters(fit, {f"G[{state}]": 1 for state in "xyz"} | {f"measurement_sd[{state}]": 0.5 for state in "xyz"})
+
+
+def test_coarse_steps():
+    fit = hs.fit(lorenz(dt=0.1, n=1000))
+    assert_recovers(fit, LORENZ_TERMS)
+    assert_parameters(fit, {f"G[{state}]": 1 for state in "xyz"})
+
+
+def test_dropped_rows_and_missing_cells(lorenz_series):
+    assert_recovers(hs.fit(blurred(lorenz_series, 0.5, rows=0.5, cells=0.8)), LORENZ_TERMS)
+
+
+def test_states_that_are_never_measured_together():
+    series = sampled({"x": "y", "y": "-4*x - y"}, dt=0.05, n=6000)
+    series.values[0][::2, 0] = series.values[0][1::2, 1] = np.nan
+    assert_recovers(hs.fit(series), {("x", "y"): 1, ("y", "x"): -4, ("y", "y"): -1})
+
+
+def test_data_without_noise():
+    fit = hs.fit(lorenz(noise=0, n=600, dt=0.03), likelihood="filter", degree=2)
+    assert coefficients(fit) == pytest.approx(LORENZ_TERMS, rel=1e-4)
+
+
+def test_many_short_runs_with_gaps():
+    runs = np.array([exact_ou(n=8, dt=0.3, seed=seed).values[0] for seed in range(500)])
+    runs[np.random.default_rng(0).random(runs.shape) < 0.3] = np.nan
+    assert_recovers(hs.fit(hs.Series(runs, dt=0.3)), {("x", "x"): -1}, errors=3)
+
+
+def test_standard_errors_match_the_scatter_of_repeats():
+    physics, scores = hs.Physics({"x": "-k*x"}, {"k": None}), []
+    for seed in range(40):
+        found = hs.fit(
+            blurred(exact_ou(n=3000, dt=0.2, seed=seed), 0.4, seed=seed + 99), model="physics", physics=physics
+        )
+        scores.append((found.parameters.value - [1, 1, 0.4]) / found.parameters.stderr)
+    assert np.std(scores, axis=0) == pytest.approx(1, abs=3 / np.sqrt(2 * 40))
+    assert np.abs(np.mean(scores, axis=0)).max() < 3.5 / np.sqrt(40)
+
+
+def test_units_do_not_matter():
+    series, units = blurred(sampled({"x": "y", "y": "-x**3 - y"}, dt=0.05, n=4000), 0.2), np.array([1e-7, 1e4])
+    plain, scaled = hs.fit(series), hs.fit(hs.Series(series.values[0] * units, dt=50))
+    x = series.values[0][:20]
+    np.testing.assert_allclose(scaled.drift(x * units) * 1e3 / units, plain.drift(x), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{"select": "threshold"}, {"noise": "scalar"}, {"noise": "full"}, {"measurement_sd": {"x": 0.2}}]
+)
+def test_options(options):
+    fit = hs.fit(blurred(sampled({"x": "2*y", "y": "-2*x - y"}, dt=0.05, n=4000), 0.2), degree=1, **options)
+    assert_recovers(fit, {("x", "y"): 2, ("y", "x"): -2, ("y", "y"): -1})
+    np.testing.assert_allclose(fit.diffusion([0, 0])[0], np.eye(2), atol=0.15)
+    assert (fit.measurement_sd[0] == 0.2) == ("measurement_sd" in options)
+
+
+def test_inputs_own_terms_keep_and_nonlinear_physics():
+    truth = sampled({"x": "-3*tanh(2*x) + cos(3*x) + 2*sin(t) + 2*sin(2.3*t)"}, noise=0.3, dt=0.05, n=6000)
+    t = truth.t[0]
+    series = hs.Series(blurred(truth, 0.1).values, t=t, inputs={"u": np.sin(t) + np.sin(2.3 * t)})
+    physics = hs.Physics({"x": "-a*tanh(b*x)"}, {"a": None, "b": None})
+    fit = hs.fit(series, physics=physics, degree=1, terms=["cos(3*x)", "sin(5*x)"], keep={"x": ["1"]})
+    assert_recovers(fit, {("x", "1"): 0, ("x", "u"): 2, ("x", "cos(3*x)"): 1})
+    assert_parameters(fit, {"a": 3, "b": 2})
+
+
+def test_positions_alone(positions):
+    truth, series, fit = positions
+    assert_recovers(fit, VAN_DER_POL)
+    assert_parameters(fit, {"G[x_dot]": 0.5, "measurement_sd[x]": 0.02})
+    assert str(fit).startswith("dx = (x_dot) dt\n")
+    states = fit.smooth(series)
+    assert states.names == ("x", "x_dot")
+    assert np.std((states.mean[0] - truth.values[0]) / states.sd[0], axis=0) == pytest.approx(1, abs=0.1)
+
+
+def test_forecasts_start_from_the_filtered_state(positions, tmp_path):
+    _, series, fit = positions
+    fit.save(tmp_path)
+    x, t, loaded, inside = series.values[0], series.t[0], hs.load(tmp_path), []
+    for k in range(50, 4990, 10):
+        low, high = loaded.forecast(hs.Series(x[k - 50 : k], t=t[k - 50 : k]), t[[k, k + 9]], seed=k).quantile(
+            [0.05, 0.95]
+        )
+        inside.append((low[:, 0] < x[[k, k + 9], 0]) & (x[[k, k + 9], 0] < high[:, 0]))
+    assert np.mean(inside, axis=0) == pytest.approx(0.9, abs=3 * np.sqrt(0.09 / len(inside)))
+
+
+@pytest.mark.parametrize("unit", [1, 1e-6])
+def test_a_hidden_state(unit):
+    truth = sampled(
+        {"x": "0.8*(h - x) - 0.3*x", "h": "3*sin(t) + 2*sin(0.3*t) - 0.4*h"}, noise=[0.05, 0.2], dt=0.1, n=2000
+    )
+    t = truth.t[0]
+    series = hs.Series(
+        blurred(truth, 0.05, states=1).values[0] * unit, t=t, inputs={"u": 3 * np.sin(t) + 2 * np.sin(0.3 * t)}
+    )
+    physics = hs.Physics({"x": "0.8*(h - x) - a*x", "h": "b*u - c*h"}, {"a": None, "b": None, "c": None})
+    fit = hs.fit(series, physics=physics, hidden=["h"], degree=2)
+    assert fit.terms.empty
+    assert_parameters(fit, {"a": 0.3, "b": unit, "c": 0.4})
+    assert np.std(fit.smooth(series).mean[0][:, 1] / unit - truth.values[0][:, 1]) < 0.15
+
+
+def test_a_hidden_state_whose_scale_is_free_is_doubted():
+    series = blurred(sampled({"x": "h - 2*x", "h": "1 - 0.5*h"}, dt=0.1, n=2000), 0.05, states=1)
+    physics = hs.Physics({"x": "a*h - 2*x", "h": "b - 0.5*h"}, {"a": None, "b": None})
+    with pytest.warns(hs.FitWarning, match="only a combination of 'a', 'b'"):
+        hs.fit(series, model="physics", physics=physics, hidden="h")
+
+
+def test_auto_says_when_the_filter_is_too_large(monkeypatch):
+    monkeypatch.setattr(estimation, "_AUTO_WORK", 1000)
+    with pytest.warns(hs.FitWarning, match="needs the filter.*false terms.*too large"):
+        assert "Likelihood: filter" not in str(hs.fit(blurred(exact_ou(), 0.3)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"order": 3}, "1 or 2"),
+        ({"order": 2, "likelihood": "euler"}, "velocities are not measured"),
+        ({"order": 2, "physics": hs.Physics({"x": "-x"})}, "physics for 'x_dot'"),
+        ({"hidden": ["h"]}, "Only physics can pin down"),
+        ({"hidden": ["x"]}, "has that name"),
+        ({"measurement_sd": [1, 2]}, "2 entries"),
+        ({"measurement_sd": -1}, "measurement_sd must be"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(hs.ConfigError, match=message):
+        hs.fit(exact_ou(n=100), **options)

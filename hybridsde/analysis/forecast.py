@@ -59,7 +59,8 @@ def forecast(
     end = history.t[-1]
     if t[0] < end - 1e-6 * model.equations.step:
         raise DataError(
-            f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. Give absolute times from there on."
+            f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. "
+            "Give absolute times from there on."
         )
     first, starts = last_states(model, history, count, rng)
     # The paths pass the history's own times, for its inputs, and then the future's.

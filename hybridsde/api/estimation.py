@@ -65,6 +65,7 @@ def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Op
     risk = f"{closed.likelihood} was used instead, and may give false terms, biased coefficients and too large a G"
     return replace(
         closed,
+        misfits=(),
         doubts=(
             f"The data needs the filter, because {closed.rough}. {risk}. The filter was not used because {obstacle}",
         ),

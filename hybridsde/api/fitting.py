@@ -63,11 +63,11 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     runs = runs_of(series, variables.measured, variables.inputs)
     found = estimate(variables, runs, options)
     if options.is_trained:
-        model, training, scored, doubts = _trained(found, runs, options, folder)
+        model, training, scored, misfits = _trained(found, runs, options, folder)
     else:
-        model, training, doubts = Model(found.equations), None, found.doubts
+        model, training, misfits = Model(found.equations), None, found.misfits
         scored = [(run, slice(0, len(run))) for run in runs]
-    doubts += physics_doubts(model.equations, options)
+    doubts = found.doubts + misfits + physics_doubts(model.equations, options)
     result = Fit(model, _record(runs, options, found, training, doubts))
     if folder:
         folder.finish(result, found.selection.path, scored)

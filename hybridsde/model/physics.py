@@ -158,14 +158,16 @@ def _complete_unmeasured(rows: list[Expr], variables: Variables) -> None:
     for i, velocity in enumerate(variables.symbols[variables.velocities]):
         if rows[i] not in (0, velocity):
             raise ConfigError(
-                f"With order=2 the drift of {variables.states[i]!r} is its velocity. Give the physics for {velocity.name!r}."
+                f"With order=2 the drift of {variables.states[i]!r} is its velocity. "
+                f"Give the physics for {velocity.name!r}."
             )
         rows[i] = velocity
     for name in variables.hidden:
         others = [row for state, row in zip(variables.states, rows, strict=True) if state != name]
         if rows[variables.states.index(name)] == 0 or not any(row.has_free(sympy.Symbol(name)) for row in others):
             raise ConfigError(
-                f"Only physics can pin down the hidden state {name!r}. Give it an equation, and use it in another state's."
+                f"Only physics can pin down the hidden state {name!r}. "
+                "Give it an equation, and use it in another state's."
             )
 
 

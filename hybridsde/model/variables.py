@@ -28,7 +28,8 @@ class Variables:
         for name in states[len(measured) :]:
             if variables.names.count(name) > 1:
                 raise ConfigError(
-                    f"{name!r} is not measured, yet the data or time has that name. Leave that column out, or rename either."
+                    f"{name!r} is not measured, yet the data or time has that name. "
+                    "Leave that column out, or rename either."
                 )
         return variables
 

@@ -43,7 +43,8 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
         correction.remainder = np.maximum(correction.remainder, check.systematic)
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
         check = Residuals(estimate.equations, pilot, likelihood, correction)
-    return replace(estimate, reason=reason, doubts=estimate.doubts + check.doubts(increments), rough=check.roughness())
+    doubts = estimate.doubts + check.outliers(increments)
+    return replace(estimate, reason=reason, doubts=doubts, misfits=check.misfits(), rough=check.roughness())
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:

@@ -52,6 +52,7 @@ class Estimate:
         deviance: −2 ln L.
         criterion: the deviance with the priors and the terms' penalties; lower is better.
         doubts: reasons not to trust the fit, each worded for the user.
+        misfits: more such reasons, which say that the drift lacks something.
         rough: why the data needs the filter, if a closed form finds that it does.
     """
 
@@ -63,4 +64,5 @@ class Estimate:
     criterion: float
     reason: str = "it was asked for"
     doubts: tuple[str, ...] = ()
+    misfits: tuple[str, ...] = ()
     rough: str | None = None

@@ -46,16 +46,13 @@ class Residuals:
             return "the step is too coarse for the closed forms"
         return None
 
-    def doubts(self, increments: Increments) -> tuple[str, ...]:
-        states = self.equations.drift.variables.states
-        doubts = correlation_doubts(states, self.values, self.rows, self.negligible)
+    def misfits(self) -> tuple[str, ...]:
+        found = correlation_doubts(self.equations.drift.variables.states, self.values, self.rows, self.negligible)
         if self.correction and self.coarseness > _COARSE:
-            doubts += (
-                "The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",
-            )
-        return self._outliers(increments) + doubts
+            found += ("The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",)
+        return found
 
-    def _outliers(self, increments: Increments) -> tuple[str, ...]:
+    def outliers(self, increments: Increments) -> tuple[str, ...]:
         sd = np.sqrt(np.sum(self.equations.noise.amplitude**2, axis=1) + self.negligible)[:, None]
         for chunk in increments.chunks():
             scores = residuals(self.equations, chunk, self.likelihood, self.correction) / sd

@@ -46,7 +46,7 @@ def planned_steps(given: dict[str, Any]) -> int:
 
 def run_trainer(module: SDEModule, given: dict[str, Any], folder: Path | None, callbacks: list[Callback]) -> None:
     """With a folder, each epoch is saved there, and a checkpoint found there is resumed."""
-    arguments = _DEFAULTS | given | {"max_steps": module.plan.steps, "enable_progress_bar": False}
+    arguments: dict[str, Any] = _DEFAULTS | given | {"max_steps": module.plan.steps, "enable_progress_bar": False}
     arguments["callbacks"] = [*callbacks, *given.get("callbacks", [])]
     if given.get("enable_progress_bar", True):
         arguments["callbacks"].append(Progress())

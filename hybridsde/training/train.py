@@ -23,8 +23,9 @@ from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
 from hybridsde.solvers.schemes import Solver
 from hybridsde.sparse.problem import Estimate
-from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
+from hybridsde.sparse.whiteness import correlation_doubts
 from hybridsde.training.assessment import Assessor
+from hybridsde.training.calibration import calibrated
 from hybridsde.training.callbacks import Board
 from hybridsde.training.module import Plan, SDEModule
 from hybridsde.training.runner import planned_steps, run_trainer
@@ -48,12 +49,12 @@ class Recipe:
 
 
 class Trained(NamedTuple):
-    """The best model, facts about its training as plain data, the rows that were held out, and doubts."""
+    """The best model, facts about its training as plain data, the rows that were held out, and signs of misfit."""
 
     model: Model
     facts: dict[str, Any]
     held_out: list[tuple[Run, slice]]
-    doubts: tuple[str, ...]
+    misfits: tuple[str, ...]
 
 
 def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, folder: Path | None) -> Trained:
@@ -79,16 +80,16 @@ def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, 
             "window": module.plan.length,
             "shares": module.assessor.shares(best),
         }
-        doubts = () if states else _doubts(best, module.assessor)
-        return Trained(snapshot(best), facts, module.windows.stretches, doubts)
+        model, held_out = snapshot(best), module.windows.stretches
+        if model.network and module.best_step:
+            model = calibrated(model, held_out, recipe.seed)
+        return Trained(model, facts, held_out, () if states else _misfits(best, module.assessor))
 
 
-def _doubts(sde: HybridSDE, assessor: Assessor) -> tuple[str, ...]:
+def _misfits(sde: HybridSDE, assessor: Assessor) -> tuple[str, ...]:
     rows = assessor.windows.trainable[:50_000]
-    residuals = assessor.residuals(sde, rows).numpy().T
-    states, t = sde.variables.states, assessor.windows.forcing[rows + 1, -1].numpy()
-    scores = residuals / sde.noise.norm(dim=1, keepdim=True).numpy()
-    return outlier_doubts(states, scores, t) + correlation_doubts(states, scores, rows.numpy(), 0.1)
+    scores = (assessor.residuals(sde, rows) / sde.noise.norm(dim=1)).numpy().T
+    return correlation_doubts(sde.variables.states, scores, rows.numpy(), 0.1)
 
 
 def build_module(
@@ -129,9 +130,8 @@ def _scaled_network(sde: HybridSDE, assessor: Assessor, recipe: Recipe, fades: b
     network.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
     # A mean over a few steps lowers the noise, and keeps the drift.
     rows = windows.trainable[:10_000]
-    rates = (windows.states[rows + 1] - windows.states[rows]) / (windows.forcing[rows + 1] - windows.forcing[rows])[
-        :, -1:
-    ]
+    steps = windows.points(rows + 1) - windows.points(rows)
+    rates = steps[:, : len(sde.noise)] / steps[:, -1:]
     means = (rates - sde.drift(windows.points(rows))).unfold(0, min(_LONGEST_WINDOW, len(rows)), 1).nanmean(-1)
     floor = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
     network.output_scale.copy_(torch.fmax((means**2).nanmean(0).sqrt(), floor) * torch.tensor(sde.variables.learned))

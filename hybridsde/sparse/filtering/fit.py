@@ -18,7 +18,7 @@ from hybridsde.sparse.filtering.scoring import Optimum, Scorer
 from hybridsde.sparse.filtering.selection import select_terms
 from hybridsde.sparse.filtering.starts import blank_guess, first_guesses
 from hybridsde.sparse.filtering.uncertainty import error_root, noise_of, require_determined
-from hybridsde.sparse.problem import Estimate, Problem
+from hybridsde.sparse.problem import Estimate, Problem, Selection
 from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 
 _PILOT_ROWS = 3000
@@ -28,6 +28,7 @@ _MOST_SUBSTEPS = 32
 _CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
 _PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
 _MEASUREMENT_FLOOR = 1e-12
+_UNSETTLED = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
 
 
 def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> Estimate:
@@ -46,12 +47,8 @@ def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> E
     while (finer := setting.refined(best.guess)) is not setting:
         setting = finer
         best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
-    equations = setting.equations(best)
     require_determined(best)
-    deviance = best.quadratic.deviance - problem.prior_deviance(equations.physics_values)
-    return Estimate(
-        equations, selection, "filter", setting.scorer.count, deviance, best.criterion, doubts=setting.doubts(best)
-    )
+    return setting.estimate(best, selection)
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:
@@ -98,14 +95,9 @@ class _Setting:
 
     def _first_substeps(self) -> int:
         """From how far the states move in a step, before there is any drift to ask."""
-        moves = np.nanmean(
-            np.diff(self.likelihood.track.guesses, axis=0)[self.likelihood.track.substeps[1:] > 0][
-                :, : len(self.blank.form.given)
-            ]
-            ** 2,
-            axis=0,
-        )
-        return int(np.clip(np.ceil(3 * np.sqrt(moves / self.blank.extent[1, : len(moves)] ** 2).max()), 1, 4))
+        track, measured = self.likelihood.track, slice(len(self.blank.form.given))
+        moves = np.diff(track.guesses[:, measured], axis=0)[track.substeps[1:] > 0] / self.blank.extent[1, measured]
+        return int(np.clip(np.ceil(3 * np.sqrt(np.nanmean(moves**2, axis=0)).max()), 1, 4))
 
     def _stable_step(self, guess: Guess) -> float:
         return max(
@@ -118,13 +110,9 @@ class _Setting:
         variables = self.problem.known.variables
         means, covariances = smoothed(filtered(Model(self.equations(best)), self.runs))
         starts = self.likelihood.track.substeps == 0
-        extent = np.stack(
-            [
-                means[starts].mean(axis=0),
-                np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0)),
-            ]
-        )
-        extent = np.where(np.isin(variables.states, variables.hidden), extent, best.guess.extent)
+        spread = np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0))
+        hidden = np.isin(variables.states, variables.hidden)
+        extent = np.where(hidden, [means[starts].mean(axis=0), spread], best.guess.extent)
         found = self.scorer.maximise(replace(best.guess, extent=extent))
         return found if np.isfinite(found.criterion) else best
 
@@ -150,12 +138,14 @@ class _Setting:
             guess.drift, guess.values, of_values @ of_values.T, noise, guess.extent, step, self.held_inputs
         )
 
-    def doubts(self, best: Optimum) -> tuple[str, ...]:
+    def estimate(self, best: Optimum, selection: Selection) -> Estimate:
         errors, variances = self.likelihood.innovations(best.guess)
         scores = np.where(self.likelihood.scored, errors / np.sqrt(variances), np.nan).T
         names, t = self.problem.known.variables.measured, self.likelihood.track.forcing[:, -1]
-        doubts = outlier_doubts(names, scores, t) + correlation_doubts(
-            names, scores, np.arange(len(t)), 0.1, filtered=True
+        equations = self.equations(best)
+        deviance = best.quadratic.deviance - self.problem.prior_deviance(equations.physics_values)
+        return Estimate(
+            *(equations, selection, "filter", self.scorer.count, deviance, best.criterion),
+            doubts=outlier_doubts(names, scores, t) + (() if best.settled else (_UNSETTLED,)),
+            misfits=correlation_doubts(names, scores, np.arange(len(t)), 0.1, filtered=True),
         )
-        unsettled = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
-        return doubts + (unsettled,) * (not best.settled)

@@ -50,7 +50,7 @@ class NoiseForm:
         sizes = np.zeros((len(numbers), len(self.noisy)))
         sizes[:, self.noisy] = np.sqrt(numbers[:, self.process])
         mixing = np.tile(np.eye(len(self.noisy)), (len(numbers), 1, 1))
-        mixing[:, *self._below] = numbers[:, self.measurement.stop :]
+        mixing[:, self._below[0], self._below[1]] = numbers[:, self.measurement.stop :]
         return sizes[:, :, None] * mixing
 
     def variances(self, numbers: Array) -> Array:

@@ -45,14 +45,13 @@ class Scorer:
     def penalty(self, support: Array) -> float:
         return float((support * self.problem.library.penalties(self.count)).sum())
 
-    def with_support(self, guess: Guess, support: Array) -> Guess:
-        """New terms start at zero."""
+    def with_support(self, guess: Guess, support: Array, drift: Drift | None = None) -> Guess:
+        """New terms start at zero. `drift` may give the support's drift if it is already made."""
         if np.array_equal(support, guess.support):
             return guess
         values = np.append(guess.values[: len(self.problem.known.free)], guess.coefficients[support])
-        return replace(
-            guess, drift=Drift(self.problem.known, self.problem.library.chosen(support)), support=support, values=values
-        )
+        drift = drift or Drift(self.problem.known, self.problem.library.chosen(support))
+        return replace(guess, drift=drift, support=support, values=values)
 
     def deviances(self, guesses: list[Guess]) -> Array:
         free = len(self.problem.known.free)

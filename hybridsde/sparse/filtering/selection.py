@@ -1,7 +1,5 @@
 """Term selection under the filter: search the quadratic approximation, and confirm on the likelihood itself."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from hybridsde.arrays import Array
@@ -15,20 +13,15 @@ from hybridsde.sparse.threshold import select_by_threshold
 _ROUNDS = 12
 _PROPOSALS = 3
 _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislead
-_NEAR = 6  # a support that the quadratic puts this little behind the best is still worth a true fit
 
 
 def select_terms(scorer: Scorer, start: Optimum) -> tuple[Optimum, Selection]:
     """`threshold` and `none` also begin with the search, since the filter needs a sparse start."""
     problem = scorer.problem
     full = _largest_support(scorer, start.guess)
-    best, path = _search(
-        scorer,
-        scorer.maximise(scorer.with_support(start.guess, start.guess.support & full))
-        if np.any(start.guess.support & ~full)
-        else start,
-        full,
-    )
+    if np.any(start.guess.support & ~full):
+        start = scorer.maximise(scorer.with_support(start.guess, start.guess.support & full))
+    best, path = _search(scorer, start, full)
     if problem.select == "search":
         return best, Selection(best.guess.support, path)
     whole = scorer.maximise(scorer.with_support(best.guess, full))
@@ -53,30 +46,21 @@ def _largest_support(scorer: Scorer, guess: Guess) -> Array:
 
 
 def _search(scorer: Scorer, best: Optimum, full: Array) -> tuple[Optimum, Path]:
-    tried = {best.guess.support.tobytes()}
-    path = [{"terms": float(best.guess.support.sum()), "criterion": best.criterion}]
-    wide = scorer.with_support(best.guess, full)
+    tried = {best.guess.support.tobytes(): best}
+    wide = scorer.with_support(best.guess, full).drift  # made once, so that its tape is too
     for _ in range(_ROUNDS if np.any(full & ~scorer.problem.library.kept) else 0):
-        # The same drift object keeps its compiled tape from round to round.
-        wide = replace(
-            wide,
-            values=np.append(best.guess.values[: len(wide.drift.known.free)], best.guess.coefficients[full]),
-            noise=best.guess.noise,
-        )
-        landscape, before = _Landscape(scorer, wide, scorer.quadratic(wide)), best
+        guess = scorer.with_support(best.guess, full, wide)
+        landscape = _Landscape(scorer, guess, scorer.quadratic(guess))
         for support in landscape.proposals():
-            if support.tobytes() not in tried:
-                found = scorer.maximise(landscape.guess_for(support), give_up_above=best.criterion)
-                path += [{"terms": float(support.sum()), "criterion": found.criterion}] * bool(
-                    np.isfinite(found.criterion)
-                )
-                tried.add(support.tobytes())
-                if found.criterion < best.criterion:
-                    best = found
+            if (key := support.tobytes()) not in tried:
+                tried[key] = scorer.maximise(landscape.guess_for(support), give_up_above=best.criterion)
+                if tried[key].criterion < best.criterion:
+                    best = tried[key]
                     break
-        if best is before:
+        else:
             break
-    return best, path
+    finite = [found for found in tried.values() if np.isfinite(found.criterion)]
+    return best, [{"terms": float(found.guess.support.sum()), "criterion": found.criterion} for found in finite]
 
 
 class _Landscape:
@@ -120,11 +104,7 @@ class _Landscape:
         penalties = library.penalties(self.scorer.count)[terms]
         candidates = Candidates(self.quadratic.design[:, ~given], penalties, library.degrees[terms], reduced.design)
         scores = search(candidates, reduced.target, lambda misfit: misfit)
-        supports = []
-        for subset in sorted(scores, key=scores.__getitem__)[:_PROPOSALS]:
-            if scores[subset] < min(scores.values()) + _NEAR or not any(
-                np.array_equal(s, self.guess.coefficients != 0) for s in supports
-            ):
-                supports.append(library.kept.copy())
-                supports[-1][optional] = np.isin(range(len(terms)), list(subset))
-        return supports
+        supports = np.tile(library.kept, (min(len(scores), _PROPOSALS), 1, 1))
+        for support, subset in zip(supports, sorted(scores, key=scores.__getitem__), strict=False):
+            support[optional] = np.isin(range(len(terms)), list(subset))
+        return list(supports)

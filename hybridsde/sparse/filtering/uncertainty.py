@@ -32,7 +32,9 @@ def noise_of(guess: Guess, root: Array) -> Noise:
     np.fill_diagonal(errors, _near_zero(amplitude.diagonal(), errors.diagonal()))
     sd, sd_errors = _with_errors(np.sqrt(form.variances(numbers)), shrink)
     sd_errors = _near_zero(sd, sd_errors)
-    measurement = np.pad([sd, sd_errors] * (sd > _ABSENT * sd_errors), [(0, 0), (0, len(amplitude) - len(sd))])
+    measurement = np.pad(
+        np.stack([sd, sd_errors]) * (sd > _ABSENT * sd_errors), [(0, 0), (0, len(amplitude) - len(sd))]
+    )
     return Noise(form.kind, amplitude, errors, *measurement)
 
 

@@ -1,0 +1,27 @@
+"""Widen the weights' spread until held-out forecasts say that it is enough."""
+
+import copy
+import math
+from dataclasses import replace
+
+from hybridsde.analysis.scores import summary, trials_within
+from hybridsde.data.run import Run
+from hybridsde.model.model import Model
+
+_FACTORS = (1, 2, 3, 4)
+_FORECASTS = 6
+
+
+def calibrated(model: Model, held_out: list[tuple[Run, slice]], seed: int) -> Model:
+    """Independent weights understate the uncertainty of a drift, most of all where data is scarce."""
+    options = [_widened(model, factor) for factor in _FACTORS]
+    return min(
+        options, key=lambda option: summary(trials_within(option, held_out, seed, _FORECASTS)).get("nll", math.inf)
+    )
+
+
+def _widened(model: Model, factor: float) -> Model:
+    network = copy.deepcopy(model.network)
+    if network is not None:
+        network.log_sd.data += math.log(factor)
+    return replace(model, network=network)

@@ -2,12 +2,12 @@
 
 python -m scripts.recovery [--seeds 20] [--first-seed 0] [TEXT ...]
 
-With TEXT, only the cases whose names contain it are run.
+With TEXT, only the cases whose names contain it are run. "short runs" and "scaling" name two further tables.
 """
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -129,6 +129,32 @@ def summary(case: Case, trials: pd.DataFrame) -> dict[str, object]:
     }
 
 
+def short_runs(seeds: range) -> Iterator[dict[str, object]]:
+    """500 runs of 8 points of an Ornstein–Uhlenbeck process of rate 1, with 30% missing."""
+    scores = []
+    for seed in seeds:
+        runs = np.array(System({"x": "-x"}, n=8, dt=0.2, runs=500, burn_in=5, seed=seed).sample().values)
+        runs[np.random.default_rng([seed, 1]).random(runs.shape) < 0.3] = np.nan
+        terms = hs.fit(hs.Series(runs, dt=0.2)).terms.set_index("term")
+        scores.append(abs(terms.coefficient["x"] + 1) / terms.stderr["x"] if list(terms.index) == ["x"] else np.inf)
+    within = f"{np.sum(np.less(scores, 3))}/{len(seeds)}"
+    yield {"Exact, with the rate within 3 standard errors": within, "Largest error, in those": f"{max(scores):.1f}"}
+
+
+def scaling(seeds: range) -> Iterator[dict[str, object]]:
+    """Lorenz with measurement sd 0.5, one fit at a time, after a fit that loads the compiled code."""
+
+    def seconds(rows: int, seed: int) -> float:
+        series = blurred(0.5)(replace(LORENZ, n=rows, seed=seed).sample(), np.random.default_rng([seed, 1]))
+        began = time.perf_counter()
+        hs.fit(series)
+        return time.perf_counter() - began
+
+    seconds(1000, 0)
+    for rows in (10_000, 30_000, 100_000):
+        yield {"Rows": f"{rows:,}", "Seconds, median of 3": f"{np.median([seconds(rows, s) for s in seeds[:3]]):.1f}"}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="*", default=[""])
@@ -138,8 +164,12 @@ def main() -> None:
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     cases = [case for case in CASES if any(text in case.name for text in arguments.text)]
-    stream = in_parallel(trial, [(case.name, seed) for case in cases for seed in seeds], arguments.workers)
-    print_table(summary(case, pd.DataFrame(list(islice(stream, len(seeds))))) for case in cases)
+    if cases:
+        stream = in_parallel(trial, [(case.name, seed) for case in cases for seed in seeds], arguments.workers)
+        print_table(summary(case, pd.DataFrame(list(islice(stream, len(seeds))))) for case in cases)
+    for name, table in {"short runs": short_runs, "scaling": scaling}.items():
+        if any(text in name for text in arguments.text):
+            print_table(table(seeds))
 
 
 if __name__ == "__main__":

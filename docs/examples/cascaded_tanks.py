@@ -40,4 +40,5 @@ check = record("Val")
 t, level, pump = check.t[0], check.values[0][:, 0], check.inputs["pump"][0]
 start = hs.Series(level[:5], t=t[:5], names=["lower"], inputs={"pump": pump[:5]})
 free_run = fit.forecast(start, t[5:], inputs={"pump": pump[5:]}).mean[:, 0]
-print(f"Free-run RMSE on the validation record: {np.sqrt(np.mean((free_run - level[5:]) ** 2)):.3f}")
+rmse = np.sqrt(np.mean((free_run - level[5:]) ** 2))
+print(f"Free-run RMSE on the validation record: {rmse:.3f}")

@@ -18,4 +18,5 @@ physics = hs.Physics(
     {"log_hare": "alpha - beta*exp(log_lynx)", "log_lynx": "delta*exp(log_hare) - gamma"},
     parameters=dict.fromkeys(["alpha", "beta", "gamma", "delta"]),
 )
-print(hs.fit(series, model="physics", physics=physics))
+fit = hs.fit(series, model="physics", physics=physics)
+print(fit)

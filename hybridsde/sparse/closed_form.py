@@ -11,6 +11,7 @@ from hybridsde.model.equations import Drift, Equations, integration_step
 from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
 from hybridsde.sparse.gauss_newton import settle
+from hybridsde.sparse.holding import holding_cost
 from hybridsde.sparse.increments import Increments
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Estimate, Problem, Selection
@@ -75,7 +76,8 @@ class _Fitter:
                     failures.append(failure)
         if not estimates:
             raise failures[0]
-        return min(estimates, key=lambda estimate: estimate.criterion)
+        inputs = increments.points[increments.states : -1].T
+        return min(estimates, key=lambda found: found.criterion + holding_cost(inputs, found.equations.held_inputs))
 
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None

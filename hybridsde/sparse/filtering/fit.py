@@ -18,6 +18,7 @@ from hybridsde.sparse.filtering.scoring import Optimum, Scorer
 from hybridsde.sparse.filtering.selection import select_terms
 from hybridsde.sparse.filtering.starts import blank_guess, first_guesses
 from hybridsde.sparse.filtering.uncertainty import error_root, noise_of, require_determined
+from hybridsde.sparse.holding import holding_cost
 from hybridsde.sparse.problem import Estimate, Problem, Selection
 from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 
@@ -38,7 +39,8 @@ def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> E
     blank = blank_guess(problem, runs, NoiseForm(problem.noise_kind, noisy, measurement_sd**2))
     pilot = _first_rows(runs, _PILOT_ROWS)
     trials = [_Setting(problem, pilot, blank, held).start() for held in ([True, False] if variables.inputs else [True])]
-    setting, start = min(trials, key=lambda trial: trial[1].criterion)
+    inputs = np.concatenate([run.inputs for run in runs])
+    setting, start = min(trials, key=lambda trial: trial[1].criterion + holding_cost(inputs, trial[0].held_inputs))
     setting = _Setting(problem, runs, blank, setting.held_inputs, setting.step)
     best = setting.scorer.maximise(start.guess)
     if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -118,10 +121,14 @@ def test_forecasts_start_from_the_filtered_state(positions, tmp_path):
     assert np.mean(inside, axis=0) == pytest.approx(0.9, abs=3 * np.sqrt(0.09 / len(inside)))
 
 
-@pytest.mark.parametrize("unit", [1, 1e-6])
-def test_a_hidden_state(unit):
+@pytest.mark.parametrize(("unit", "seed"), [(1, 1), (1e-6, 2)])
+def test_a_hidden_state(unit, seed):
     truth = sampled(
-        {"x": "0.8*(h - x) - 0.3*x", "h": "3*sin(t) + 2*sin(0.3*t) - 0.4*h"}, noise=[0.05, 0.2], dt=0.1, n=2000
+        {"x": "0.8*(h - x) - 0.3*x", "h": "3*sin(t) + 2*sin(0.3*t) - 0.4*h"},
+        noise=[0.05, 0.2],
+        dt=0.1,
+        n=2000,
+        seed=seed,
     )
     t = truth.t[0]
     series = hs.Series(
@@ -131,7 +138,9 @@ def test_a_hidden_state(unit):
     fit = hs.fit(series, physics=physics, hidden=["h"], degree=2)
     assert fit.terms.empty
     assert_parameters(fit, {"a": 0.3, "b": unit, "c": 0.4})
-    assert np.std(fit.smooth(series).mean[0][:, 1] / unit - truth.values[0][:, 1]) < 0.15
+    states, true = fit.smooth(series), truth.values[0][:, 1] * unit
+    scale_error = 3 * fit.parameters.stderr["b"] / unit * true.std()  # which the smoother's sd leaves out
+    assert np.std(states.mean[0][:, 1] - true) < np.hypot(states.sd[0][:, 1].mean(), scale_error)
 
 
 def test_a_hidden_state_whose_scale_is_free_is_doubted():
@@ -162,3 +171,14 @@ def test_auto_says_when_the_filter_is_too_large(monkeypatch):
 def test_bad_options_are_named(options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(exact_ou(n=100), **options)
+
+
+def test_compiled_code_is_cached_across_processes():
+    hs.fit(exact_ou(n=200), likelihood="filter")
+    program = (
+        "import numpy, hybridsde as hs\n"
+        "from hybridsde.solvers.filter import _run\n"
+        "hs.fit(hs.Series(numpy.random.default_rng(0).normal(size=(200, 2)).cumsum(0), dt=1), order=2, degree=1)\n"
+        "assert _run.stats.cache_hits and not _run.stats.cache_misses"
+    )
+    subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True)

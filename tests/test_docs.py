@@ -1,0 +1,53 @@
+"""The manual's code runs, and its worked examples agree with the published values."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import hybridsde as hs
+from tests.cases import assert_parameters, coefficients, lorenz, sampled
+
+ROOT = Path(__file__).parents[1]
+BLOCKS = [
+    pytest.param(code, id=page.name)
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+]
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_a_code_block_runs_without_a_warning(code, tmp_path, monkeypatch):
+    series = lorenz(n=1500, dt=0.01)
+    pd.DataFrame(series.values[0], columns=series.names).assign(t=series.t[0]).to_csv(tmp_path / "run.csv", index=False)
+    x = sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=1500)
+    pd.DataFrame({"t": x.t[0], "x": x.values[0][:, 0]}).to_csv(tmp_path / "positions.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+
+
+@pytest.fixture
+def example(real_data, monkeypatch):
+    def run(name, data):
+        monkeypatch.setattr(sys, "argv", [name, str(real_data / data)])
+        return runpy.run_path(str(ROOT / "docs" / "examples" / name))
+
+    return run
+
+
+def test_the_pendulum(example):
+    fit = example("pendulum.py", "pendulum.mat")["fit"]
+    assert coefficients(fit)["theta_dot", "sin(theta)"] == pytest.approx(64.22, rel=0.01)
+
+
+def test_the_lynx_and_hare(example):
+    fit = example("lynx_hare.py", "lynx_hare.csv")["fit"]
+    assert_parameters(fit, {"alpha": 0.55, "beta": 0.028, "gamma": 0.80, "delta": 0.024}, errors=2)
+
+
+def test_the_cascaded_tanks(example):
+    with pytest.warns(hs.FitWarning, match="correlate"):  # as they must, with the sensor's error overstated
+        assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.757

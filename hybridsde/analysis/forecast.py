@@ -11,8 +11,9 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import Model
-from hybridsde.solvers.ensemble import Ensemble, uncertain_scales
+from hybridsde.solvers.ensemble import Ensemble, drawn_values, uncertain_scales
 from hybridsde.solvers.schemes import Solver
+from hybridsde.solvers.simulation import Members
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,16 @@ def forecast(
             f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. "
             "Give absolute times from there on."
         )
-    first, starts = last_states(model, history, count, rng)
+    values, noise = drawn_values(model.equations, count, rng), model.equations.noise
+    first, starts = last_states(model, history, values, rng)
+    scales = uncertain_scales(noise.amplitude.diagonal(), noise.amplitude_errors.diagonal(), count, rng)
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
     course = course_for(model.equations, times, signals, as_fitted=True)
-    paths = Ensemble(model, solver, uncertain=True).paths(starts, course, rng)[:, -len(t) :]
+    paths = Ensemble(model, solver, uncertain=True).paths(Members(starts, values, scales), course, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
-    noise = model.equations.noise
     if noise.measurement_sd.any():
         sd = noise.measurement_sd * uncertain_scales(noise.measurement_sd, noise.measurement_errors, count, rng)
         paths += sd[:, None] * rng.standard_normal(paths.shape)

@@ -1,6 +1,7 @@
 """The states behind the measurements."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,9 +9,12 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
 from hybridsde.model.model import Model
-from hybridsde.solvers.smoother import draw_states, filtered, smoothed
+from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
-_MEMORY = 300  # rows of history that the NumPy filter reads; a filter soon forgets, and that one is slow
+# Rows of history that a forecast reads. A filter soon forgets, and the one in NumPy is slow.
+_MEMORY, _NUMPY_MEMORY = 20_000, 300
+_NUDGE = 0.1  # standard errors
+_DIRECTIONS = 12
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Smoothed:
     """The estimated states, given all measurements. Like a `Series`, it holds lists of arrays, one a run.
 
     Attributes:
-        mean, sd: arrays (n, d), with a column for each of `names`.
+        mean, sd: arrays (n, d), with a column for each of `names`. `sd` includes the parameters' uncertainty.
     """
 
     t: list[Array]
@@ -29,8 +33,25 @@ class Smoothed:
 
 def smooth(model: Model, runs: list[Run]) -> Smoothed:
     mean, covariance = smoothed(filtered(model, runs))
-    sd = np.sqrt(np.maximum(np.einsum("kii->ki", covariance), 0))
+    variance = np.maximum(np.einsum("kii->ki", covariance), 0)
+    for nearby in _nearby(model) if model.is_symbolic else ():
+        variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _NUDGE) ** 2
+    sd = np.sqrt(variance)
     return Smoothed([run.t for run in runs], model.variables.states, _by_run(mean, runs), _by_run(sd, runs))
+
+
+def _nearby(model: Model) -> Iterator[Model]:
+    """The model moved a little along each independent direction of its values' error.
+
+    With many values, a few random directions of the same total variance stand in for them.
+    """
+    equations, count = model.equations, len(model.equations.values)
+    signs = np.random.default_rng(0).choice([-1, 1], (count, _DIRECTIONS)) / np.sqrt(_DIRECTIONS)
+    for direction in (equations.root if count <= _DIRECTIONS else equations.root @ signs).T:
+        values = equations.values + _NUDGE * direction
+        if np.any(values != np.clip(values, *equations.drift.limits)):
+            values = np.clip(equations.values - _NUDGE * direction, *equations.drift.limits)
+        yield Model(replace(equations, values=values))
 
 
 def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) -> list[Array]:
@@ -42,16 +63,16 @@ def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) ->
     return _by_run(draw_states(*smoothed(filtered(model, runs)), rng), runs)
 
 
-def last_states(model: Model, history: Run, count: int, rng: np.random.Generator) -> tuple[int, Array]:
-    """The last measured row of `history`, and draws (count, d) from the filtered state there."""
+def last_states(model: Model, history: Run, values: Array, rng: np.random.Generator) -> tuple[int, Array]:
+    """The last measured row of `history`, and for each row of `values` a draw from the filtered state there."""
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
     if not len(seen):
         raise DataError("The history holds no measurement to start from. Give a longer one.")
     last = int(seen[-1])
     if is_exact(model) and not np.isnan(history.values[last]).any():
-        return last, np.tile(history.values[last], (count, 1))
-    moments = filtered(model, [history[0 if model.is_symbolic else max(last - _MEMORY, 0) : last + 1]])
-    return last, draw_states(np.tile(moments.mean[-1], (count, 1)), moments.covariance[-1], rng)
+        return last, np.tile(history.values[last], (len(values), 1))
+    recent = history[max(last - (_MEMORY if model.is_symbolic else _NUMPY_MEMORY), 0) : last + 1]
+    return last, draw_states(*final_states(model, recent, values), rng)
 
 
 def is_exact(model: Model) -> bool:

@@ -1,6 +1,7 @@
 """The likelihood fit that a series and its options call for, and `auto`'s choice of likelihood."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.api.options import Options
 from hybridsde.arrays import Array
+from hybridsde.data.checks import isolated_spike
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, FitError, listing, require_known
 from hybridsde.model.equations import Equations
@@ -19,6 +21,8 @@ from hybridsde.sparse.library import build_library
 from hybridsde.sparse.problem import Estimate, Problem
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
+_FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
+_MEASURABLE = 4  # standard errors of an sd, which are 2 of its variance
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
@@ -46,36 +50,41 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
 def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Options, steps: int) -> Estimate:
     """The closed forms, unless the data or their residuals call for the filter."""
     gaps = f"only {len(increments):,} of about {steps:,} steps join two complete rows"
-    obstacle, sparse = _obstacle(problem, runs), len(increments) < _USABLE * steps
-    if sparse and not obstacle:
+    if len(increments) < _USABLE * steps and not _obstacle(problem, runs):
         return _by_filter(problem, runs, options, gaps, steps)
     closed = fit_closed_form(problem, increments, "auto")
-    if not closed.rough:
-        return closed
-    try:
-        if not obstacle:
-            found = _by_filter(problem, runs, options, closed.rough, steps)
-            # Data that Euler steps made is not the sampled process that the filter assumes.
-            made_by_euler = (
-                closed.likelihood == "euler" and closed.criterion / closed.count < found.criterion / found.count
-            )
-            return closed if made_by_euler and closed.count == found.count else found
-    except FitError as failure:
-        obstacle = f"it failed. {failure}"
-    risk = f"{closed.likelihood} was used instead, and may give false terms, biased coefficients and too large a G"
-    return replace(
-        closed,
-        misfits=(),
-        doubts=(
-            f"The data needs the filter, because {closed.rough}. {risk}. The filter was not used because {obstacle}",
-        ),
-    )
+    obstacle = _obstacle(problem, runs) if closed.rough or steps < _FEW_STEPS else None
+    if closed.rough and not obstacle:
+        try:
+            return _better(closed, _by_filter(problem, runs, options, closed.rough, steps))
+        except FitError as failure:
+            obstacle = f"it failed. {failure}"
+    if closed.rough:
+        warning = (
+            f"The data needs the filter, because {closed.rough}. {closed.likelihood} was used instead, and may give "
+            f"false terms, biased coefficients and too large a G. The filter was not used because {obstacle}"
+        )
+        return replace(closed, doubts=(*closed.doubts, warning), misfits=())
+    if steps < _FEW_STEPS and not obstacle:
+        with suppress(FitError):
+            found = _by_filter(problem, runs, options, "it finds measurement error", steps)
+            noise = found.equations.noise
+            return found if np.any(noise.measurement_sd > _MEASURABLE * noise.measurement_errors) else closed
+    return closed
+
+
+def _better(closed: Estimate, filtered: Estimate) -> Estimate:
+    """The filter's fit, unless Euler steps made the data: that is not the sampled process that it assumes."""
+    comparable = closed.likelihood == "euler" and closed.count == filtered.count
+    return closed if comparable and closed.criterion < filtered.criterion else filtered
 
 
 def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
     """Why `auto` cannot use the filter."""
     if problem.known.external:
-        return "it cannot run a torch module. Write the physics as equations."
+        return "it cannot run a torch module or a network. Write the physics as equations."
+    if spike := isolated_spike(runs, problem.known.variables.measured):
+        return f"{spike}, far outside the rest. If that is an outlier or a code for a missing value, replace it by NaN."
     d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
     lanes = values + 2 * d
     if sum(map(len, runs)) * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
@@ -89,7 +98,9 @@ def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str,
     from hybridsde.sparse.filtering.fit import fit_by_filter  # Numba is slow to import
 
     if problem.known.external:
-        raise ConfigError("The filter cannot run physics that is a torch module. Write it as equations.")
+        raise ConfigError(
+            "The filter cannot run physics that is a torch module or has a network. Write it as equations."
+        )
     problem.require_steps(steps, "are measured")
     given = _measurement_sd(options.measurement_sd, problem.known.variables.measured)
     return replace(fit_by_filter(problem, runs, given), reason=reason)

@@ -117,11 +117,14 @@ class Fit:
         """
         from hybridsde.analysis.paths import course_for, report_divergence, starts_for  # Numba is slow to import
         from hybridsde.solvers.ensemble import Ensemble
+        from hybridsde.solvers.simulation import Members
 
         times = time_grid(t)
         starts = starts_for(self._variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
         course = course_for(self._equations, times, self._variables.input_rows(inputs, len(times)), substeps)
-        found = Ensemble(self._model, Solver.of(solver)).paths(starts, course, _generator(seed))
+        found = Ensemble(self._model, Solver.of(solver)).paths(
+            Members.at_means(self._equations, starts), course, _generator(seed)
+        )
         report_divergence(found, times)
         return found
 

@@ -96,7 +96,7 @@ FILE, read like the run's data unless data.* says otherwise, supplies the start,
 def usage(command: str | None) -> str:
     if command is None:
         return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
-    options = [f"  {_with_default(o.name, o.default):<18} {o.metadata['meaning']}" for o in fields(Options)]
+    options = [f"  {_with_default(o.name, o.default):<19} {o.metadata['meaning']}" for o in fields(Options)]
     return _DETAILS[command].format(options="\n".join(options))
 
 

@@ -1,13 +1,17 @@
 """What a `Series` needs before a model can be learned from it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, doubt, listing
 
 _FEWEST_STEPS = 8
 _SAMPLE_ROWS = 5000
+_SPIKE = 10
 
 
 def require_learnable(series: Series) -> None:
@@ -62,3 +66,14 @@ def _check_independent(series: Series) -> None:
             f"Columns {listing(names[np.abs(directions[-1]) > 1e-3].tolist())} are linearly dependent, so "
             "the equations are not unique. Leave one of them out."
         )
+
+
+def isolated_spike(runs: list[Run], names: Sequence[str]) -> str | None:
+    """Words for a value that lies many ranges outside its column while its neighbours do not, such as −999."""
+    values, t = np.concatenate([run.values for run in runs]), np.concatenate([run.t for run in runs])
+    low, high = np.nanquantile(values, [0.02, 0.98], axis=0)
+    outside = np.nan_to_num(np.maximum(values - high, low - values)) / np.where(high > low, high - low, np.inf)
+    beside = np.pad(outside, [(1, 1), (0, 0)])
+    for row, column in np.argwhere((outside > _SPIKE) & (np.maximum(beside[:-2], beside[2:]) < 1)):
+        return f"{names[column]!r} is {values[row, column]:.6g} at t = {t[row]:.6g}"
+    return None

@@ -167,7 +167,7 @@ def _complete_unmeasured(rows: list[Expr], variables: Variables) -> None:
         if rows[variables.states.index(name)] == 0 or not any(row.has_free(sympy.Symbol(name)) for row in others):
             raise ConfigError(
                 f"Only physics can pin down the hidden state {name!r}. "
-                "Give it an equation, and use it in another state's."
+                "Give it an equation, and use it in another state's; if nothing depends on it, leave it out."
             )
 
 

@@ -58,7 +58,8 @@ class Variables:
 
     def state_index(self, name: str, option: str) -> int:
         if name not in self.states:
-            raise ConfigError(f"In {option}: {unknown('state', name, self.states)}")
+            hint = " If it is not measured, list it under hidden." * (option == "the physics")
+            raise ConfigError(f"In {option}: {unknown('state', name, self.states)}{hint}")
         return self.states.index(name)
 
     def state_rows(self, x: Any, what: str) -> Array:

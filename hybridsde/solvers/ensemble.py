@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.model.equations import Equations
 from hybridsde.model.model import Model
 from hybridsde.progress import progress
 from hybridsde.solvers.schemes import Solver
@@ -12,27 +13,17 @@ from hybridsde.solvers.simulation import Course, Members, simulate
 
 
 class Ensemble(NamedTuple):
-    """A model and a solver. If `uncertain`, each path draws its own values, weights and noise level."""
+    """A model and a solver. If `uncertain`, the members differ in values and noise, and each draws its own weights."""
 
     model: Model
     solver: Solver = Solver()
     uncertain: bool = False
 
-    def paths(self, starts: Array, course: Course, rng: np.random.Generator) -> Array:
+    def paths(self, members: Members, course: Course, rng: np.random.Generator) -> Array:
         """Array (paths, times, d). A path that overflows is NaN from there on."""
-        members = self._members(starts, rng)
         if self.model.is_symbolic and self.solver.name == "builtin":
             return simulate(self.model.equations, members, course, rng)
         return self._by_torch(members, course, rng)
-
-    def _members(self, starts: Array, rng: np.random.Generator) -> Members:
-        equations = self.model.equations
-        if not self.uncertain:
-            return Members.at_means(equations, starts)
-        values = equations.values + rng.standard_normal((len(starts), len(equations.values))) @ equations.root.T
-        noise = equations.noise
-        scales = uncertain_scales(noise.amplitude.diagonal(), noise.amplitude_errors.diagonal(), len(starts), rng)
-        return Members(starts, np.clip(values, *equations.drift.limits), scales)
 
     def _by_torch(self, members: Members, course: Course, rng: np.random.Generator) -> Array:
         import torch
@@ -57,6 +48,11 @@ class Ensemble(NamedTuple):
             states = states.where(states.isfinite().all(-1, keepdim=True), np.nan)
             paths[:, k + 1] = states.reshape(count, d).numpy()
         return paths
+
+
+def drawn_values(equations: Equations, count: int, rng: np.random.Generator) -> Array:
+    normal = rng.standard_normal((count, len(equations.values)))
+    return np.clip(equations.values + normal @ equations.root.T, *equations.drift.limits)
 
 
 def uncertain_scales(sizes: Array, errors: Array, count: int, rng: np.random.Generator) -> Array:

@@ -13,16 +13,43 @@ from hybridsde.solvers.kernel import compiled
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.track import Track, track_of
 
+_ROWS_AT_A_TIME = 500
 _NUDGE = 1e-3  # of a state's spread, which also suits a network in single precision
 
 
-def filtered(model: Model, runs: list[Run]) -> Moments:
+def _prepared(model: Model, runs: list[Run], values: Array) -> tuple[Lanes, Track]:
+    """A lane for each row of `values`."""
     equations, noise = model.equations, model.equations.noise
     track = track_of(runs, model.variables, equations.step, equations.held_inputs)
-    measurement = noise.measurement_sd[: track.measured.shape[1]] ** 2
-    parts = (equations.values, noise.amplitude @ noise.amplitude.T, measurement, *equations.extent)
-    lanes = Lanes(*(part[None] for part in parts))
-    moments = Moments.empty(len(track.measured), len(noise.amplitude))
+    shared = (
+        noise.amplitude @ noise.amplitude.T,
+        noise.measurement_sd[: track.measured.shape[1]] ** 2,
+        *equations.extent,
+    )
+    return Lanes(values, *(np.repeat(part[None], len(values), axis=0) for part in shared)), track
+
+
+def final_states(model: Model, run: Run, values: Array) -> tuple[Array, Array]:
+    """The filtered mean and covariance at the end of `run`, for each row of `values`; NaN if that diverged.
+
+    A model that the compiled filter cannot run is filtered once, at its own values.
+    """
+    if not model.is_symbolic:
+        moments = filtered(model, [run])
+        return np.tile(moments.mean[-1], (len(values), 1)), moments.covariance[-1]
+    lanes, track = _prepared(model, [run], values)
+    running = Filter(FilterProgram.of(model.equations.drift), lanes, track)
+    for first in range(0, len(run), _ROWS_AT_A_TIME):
+        running.advance(first, min(first + _ROWS_AT_A_TIME, len(run)))
+    mean, covariance = (np.moveaxis(part, -1, 0) for part in running.state)
+    lost = ~np.isfinite(covariance).all(axis=(1, 2))
+    return np.where(lost[:, None], np.nan, mean), np.where(lost[:, None, None], 0, covariance)
+
+
+def filtered(model: Model, runs: list[Run]) -> Moments:
+    equations = model.equations
+    lanes, track = _prepared(model, runs, equations.values[None])
+    moments = Moments.empty(len(track.measured), len(model.variables.states))
     if model.is_symbolic:
         Filter(FilterProgram.of(equations.drift), lanes, track, moments).advance(0, len(track.measured))
     else:

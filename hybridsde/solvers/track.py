@@ -10,6 +10,8 @@ from hybridsde.data.run import Run, bridged
 from hybridsde.model.variables import Variables
 from hybridsde.solvers.schemes import substep_counts
 
+_HIDDEN_PAUSE = 1000
+
 
 class Track(NamedTuple):
     """Attributes:
@@ -31,18 +33,19 @@ def track_of(runs: list[Run], variables: Variables, step: float, held_inputs: bo
     change = np.diff(forcing, axis=0, append=forcing[-1:])
     if held_inputs:
         change[:, :-1] = 0
-    substeps = np.concatenate([_substeps(run, step) for run in runs])
+    substeps = np.concatenate([_substeps(run, step, bool(variables.hidden)) for run in runs])
     guesses = np.concatenate([rough_states(run, variables) for run in runs])
     return Track(np.array(np.concatenate([run.values for run in runs]), order="C"), forcing, change, substeps, guesses)
 
 
-def _substeps(run: Run, step: float) -> Array:
+def _substeps(run: Run, step: float, hidden: bool) -> Array:
     """Nothing is carried into the first measured row, or across a long stretch without measurements."""
     substeps = np.append(0, substep_counts(np.diff(run.t), step))
     seen = np.flatnonzero(~np.isnan(run.values).all(axis=1))
     if len(seen):
         substeps[: seen[0] + 1] = 0
-        substeps[seen[1:][pauses(run.t[seen])]] = 0
+        # A restart costs a measured state one step, but a hidden state everything that was known of it.
+        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if hidden else pauses(run.t[seen])]] = 0
     return substeps
 
 

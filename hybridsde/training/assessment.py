@@ -79,7 +79,7 @@ class Assessor:
         """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
         points = self.windows.points(evenly(self.windows.trainable, _SAMPLE))[None]
         sizes = {
-            name: float((part(points) / self.windows.spread).nan_to_num().norm())
+            name: float((part(points) / self.windows.spread)[..., sde.noise.diagonal() > 0].nan_to_num().norm())
             for name, part in sde.field().parts.items()
         }
         return {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}

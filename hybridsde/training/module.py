@@ -22,7 +22,7 @@ _STEPS_PER_DRAW = 256  # of all windows together
 _FIRST_LENGTH = 2
 _GROWTH = 0.9  # the share of the run over which windows grow
 _AVERAGING = 0.98
-_PATIENCE = 0.4  # the share of the run without a better validation after which it stops
+_PATIENCE = 400  # steps without a good validation after which it stops; in a long run, 40% of it
 _LEARNING_RATE = 0.05
 _WEIGHT_DECAY = 0.15  # of a full prior; the PAC-Bayes penalty is weak on few windows, and empirical Bayes has none
 _LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
@@ -192,5 +192,5 @@ class SDEModule(LightningModule):
         self._stop_if_stalled()  # a resumed run may have ended already
 
     def _stop_if_stalled(self) -> None:
-        if self.global_step >= int(self.best_step) + _PATIENCE * self.plan.steps:
+        if self.global_step >= int(self.best_step) + max(_PATIENCE, 0.4 * self.plan.steps):
             self.trainer.should_stop = True

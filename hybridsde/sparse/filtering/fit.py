@@ -29,6 +29,10 @@ _MOST_SUBSTEPS = 32
 _CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
 _PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
 _MEASUREMENT_FLOOR = 1e-12
+_DIVERGED = (
+    "The filter diverged. Remove outliers, give the physics priors or bounds, guard its roots as in "
+    "sqrt(max(x, 0)), or lower degree."
+)
 _UNSETTLED = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
 
 
@@ -49,6 +53,8 @@ def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> E
     while (finer := setting.refined(best.guess)) is not setting:
         setting = finer
         best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
+    if not np.isfinite(best.criterion):
+        raise FitError(_DIVERGED)
     require_determined(best)
     return setting.estimate(best, selection)
 
@@ -87,10 +93,7 @@ class _Setting:
             found = setting.scorer.maximise(guess, _TRIAL_ITERATIONS * (4 if hidden else 1), bar)
             best = found if best is None or found.criterion < best.criterion else best
         if best is None or not np.isfinite(best.criterion):
-            raise FitError(
-                "The filter diverged from every first guess. Give the physics priors or bounds, guard its roots "
-                "as in sqrt(max(x, 0)), remove outliers, or lower degree."
-            )
+            raise FitError(_DIVERGED)
         if hidden:
             best = setting._with_hidden_extent(best)
         return self._with_step(setting._stable_step(best.guess)), best

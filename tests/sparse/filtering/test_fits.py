@@ -6,6 +6,8 @@ import pytest
 
 import hybridsde as hs
 from hybridsde.api import estimation
+from hybridsde.data.checks import isolated_spike
+from hybridsde.data.run import runs_of
 from tests.cases import (
     LORENZ_TERMS,
     assert_parameters,
@@ -139,8 +141,7 @@ def test_a_hidden_state(unit, seed):
     assert fit.terms.empty
     assert_parameters(fit, {"a": 0.3, "b": unit, "c": 0.4})
     states, true = fit.smooth(series), truth.values[0][:, 1] * unit
-    scale_error = 3 * fit.parameters.stderr["b"] / unit * true.std()  # which the smoother's sd leaves out
-    assert np.std(states.mean[0][:, 1] - true) < np.hypot(states.sd[0][:, 1].mean(), scale_error)
+    assert 0.5 < np.std((states.mean[0][:, 1] - true) / states.sd[0][:, 1]) < 1.5
 
 
 def test_a_hidden_state_whose_scale_is_free_is_doubted():
@@ -182,3 +183,27 @@ def test_compiled_code_is_cached_across_processes():
         "assert _run.stats.cache_hits and not _run.stats.cache_misses"
     )
     subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True)
+
+
+def test_auto_finds_measurement_error_in_a_short_series():
+    t, physics = np.arange(30.0), hs.Physics({"x": "r*x*(1 - x/K)"}, {"r": None, "K": None})
+    logistic = hs.Series(100 / (1 + 49 * np.exp(-0.5 * t)), t=t)
+    assert_parameters(hs.fit(blurred(logistic, 4, seed=3), model="physics", physics=physics), {"measurement_sd[x]": 4})
+
+
+def test_a_code_for_a_missing_value_is_named_before_the_filter_tries_to_fit_it():
+    series = blurred(exact_ou(n=600), 0.3)
+    series.values[0][300] = -999
+    with pytest.warns(hs.FitWarning) as caught:
+        assert "Likelihood: filter" not in str(hs.fit(series))
+    assert "at t = 15" in str(caught[0].message)
+    assert isolated_spike(runs_of(series, "x", []), "x") == "'x' is -999 at t = 15"
+
+
+def test_a_late_sample_does_not_reset_a_hidden_state():
+    rows = {"x": "0.3*h - 0.8*x", "h": "0.5*x - 0.3*h"}
+    truth, kept = sampled(rows, noise=0.02, start=[10, 0], dt=0.25, n=49, runs=6), [*range(13), 48]
+    series = hs.Series([run[kept, 0] for run in truth.values], t=truth.t[0][kept])
+    physics = hs.Physics({"x": "0.3*h - k*x", "h": "0.5*x - 0.3*h"}, {"k": None})
+    states = hs.fit(series, model="physics", physics=physics, hidden="h").smooth(series)
+    assert abs(states.mean[0][-1, 1] - truth.values[0][-1, 1]) < 4 * states.sd[0][-1, 1] < 0.4

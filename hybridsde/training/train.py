@@ -34,6 +34,7 @@ from hybridsde.training.windows import Windows, evenly
 _LONGEST_WINDOW = 10  # solver steps
 _SPREAD_IN_WINDOW = 0.15
 _EULER_SUBSTEPS = 4
+_FAINT = 1.25
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def build_module(
     with torch.no_grad():
         sde.noise.copy_(assessor.amplitude(sde))
         if recipe.network["width"]:
-            sde.network = _scaled_network(sde, assessor, recipe, fades=fitted)
+            sde.network = _scaled_network(sde, windows, recipe, fitted)
     plan = Plan(recipe.objective, recipe.rollout, length, planned_steps(recipe.trainer), recipe.seed, fitted)
     return SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
 
@@ -121,21 +122,27 @@ def _window_length(equations: Equations, assessor: Assessor) -> int:
     return int(max(min(np.inf if assessor.smoothed else by_noise, round(by_speed)), 2))
 
 
-def _scaled_network(sde: HybridSDE, assessor: Assessor, recipe: Recipe, fades: bool) -> Network:
+def _scaled_network(sde: HybridSDE, windows: Windows, recipe: Recipe, fitted: bool) -> Network:
     """Inputs scaled to the data, and outputs to the drift that the other parts may have left."""
-    windows, shape = assessor.windows, recipe.network
+    shape, (left, noise) = recipe.network, _unexplained(sde, windows)
     points = windows.points(evenly(windows.trainable, 10_000))[:, : None if shape["time"] else -1]
+    # A faint residual cannot be learned where data is thin, and is better left to the equations there.
+    fades = fitted and bool((left <= _FAINT * noise).all())
     network = Network([points.shape[1], *[shape["width"]] * shape["depth"], len(sde.noise)], fades, recipe.seed)
     network.centre.copy_(points.mean(0))
     network.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
-    # A mean over a few steps lowers the noise, and keeps the drift.
+    network.output_scale.copy_(left)
+    return network
+
+
+def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each state, the RMS of the rates that `sde` leaves, averaged over a few steps; and the noise's part in it."""
     rows = windows.trainable[:10_000]
     steps = windows.points(rows + 1) - windows.points(rows)
-    rates = steps[:, : len(sde.noise)] / steps[:, -1:]
-    means = (rates - sde.drift(windows.points(rows))).unfold(0, min(_LONGEST_WINDOW, len(rows)), 1).nanmean(-1)
-    floor = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
-    network.output_scale.copy_(torch.fmax((means**2).nanmean(0).sqrt(), floor) * torch.tensor(sde.variables.learned))
-    return network
+    rates = steps[:, : len(sde.noise)] / steps[:, -1:] - sde.drift(windows.points(rows))
+    means = rates.unfold(0, min(_LONGEST_WINDOW, len(rows)), 1).nanmean(-1)
+    noise = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
+    return torch.fmax((means**2).nanmean(0).sqrt(), noise) * torch.tensor(sde.variables.learned), noise
 
 
 def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model:

@@ -169,3 +169,9 @@ def test_hybrid_learns_a_force_from_noisy_positions(tmp_path):
     assert rms(fit.drift(truth.values[0]) - force) < 0.6 * rms(sparse.drift(truth.values[0]) - force)
     np.testing.assert_array_equal(fit.drift(truth.values[0])[:, 0], v)
     assert 0.8 < json.loads((tmp_path / "metrics.json").read_text())["coverage_90"] < 0.99
+
+
+def test_hybrid_learns_a_large_force_that_acts_only_in_rare_excursions():
+    series = sampled({"x": "y", "y": "5.5*(1 - x**2)*y - x"}, noise=0.25, start=[2, 0], n=3000)
+    fit = hs.fit(series, model="hybrid", degree=1, trainer={"max_steps": 600})
+    np.testing.assert_allclose(fit.diffusion([0, 0])[0], 0.25 * np.eye(2), rtol=0.15)

@@ -63,6 +63,7 @@ CASES = [
     Case("Lorenz, n = 1,000", replace(LORENZ, n=1000), 16),
     Case("Lorenz, G = 10", replace(LORENZ, noise=10), 12),
     Case("Lorenz, G = 0.001, Euler", replace(LORENZ, noise=0.001, **EULER), 19),
+    Case("Lorenz, G = 0.001, 40 Euler substeps", replace(LORENZ, noise=0.001, scheme="euler"), 18),
     Case("Three random walks", WALKS, 17),
     Case("Lorenz, states and time × 1e3", LORENZ, 19, rescaled(1e3, 1e3), noise_unit=1e3 / 1e3**0.5),
     Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, 19, rescaled(1e-3, 1e3), noise_unit=1e-3 / 1e3**0.5),

@@ -10,6 +10,7 @@ from hybridsde.errors import FitError, listing
 from hybridsde.model.equations import Drift, Equations, integration_step
 from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
+from hybridsde.sparse.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
 from hybridsde.sparse.gauss_newton import settle
 from hybridsde.sparse.holding import holding_cost
 from hybridsde.sparse.increments import Increments
@@ -39,6 +40,9 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
     correction = EndCorrection(estimate.equations, pilot.whole()) if likelihood == "trapezoid" else None
     if correction or len(pilot) < len(increments):
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+    if correction and len(names) > 1 and (lagged := fitter.with_lag(estimate, increments)):
+        estimate, correction = lagged
+        reason = f"the data looks simulated by about {1 / correction.lag:.0f} Euler steps a sample, which it allows for"
     check = Residuals(estimate.equations, pilot, likelihood, correction)
     if correction and np.any(check.systematic > correction.remainder):
         correction.remainder = np.maximum(correction.remainder, check.systematic)
@@ -104,6 +108,21 @@ class _Fitter:
             criterion=deviance + self._penalty(selection, equations, len(increments)),
             doubts=_unsettled(known, unsettled),
         )
+
+    def with_lag(self, estimate: Estimate, increments: Increments) -> tuple[Estimate, EndCorrection] | None:
+        """The fit that allows for a simulator's Euler steps, if that makes several terms unnecessary."""
+        sample, anchor = increments.thinned(PILOT_STEPS).whole(), estimate.equations.physics_values
+        minor, major = minor_terms(estimate.equations, sample), estimate.selection.support.copy()
+        if self.problem.select != "search" or minor.sum() < FEWEST_EXPLAINED:
+            return None
+        major[estimate.selection.support] = ~minor
+        lagged = partial(EndCorrection, estimate.equations, sample)
+        plain, whole = (self.compress(increments, "trapezoid", anchor, each) for each in (lagged(0), lagged(1)))
+        if (lag := likely_lag(plain, whole, major)) is None:
+            return None
+        found = self.fit(increments, "trapezoid", anchor, lagged(lag))
+        explained = estimate.selection.support.sum() - found.selection.support.sum()
+        return (found, lagged(lag)) if explained >= FEWEST_EXPLAINED else None
 
     def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
         terms = (selection.support * self.problem.library.penalties(count)).sum()

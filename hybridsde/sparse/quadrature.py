@@ -4,6 +4,7 @@
     trapezoid:  Δh/Δt = (f_k + f_k+1)/2 − Δt (ḟ_k+1 − ḟ_k)/12 + noise
 
 The last term is the Euler–Maclaurin end correction. It is small, so a first fit can supply it.
+Data simulated by m Euler steps a sample lies between the two rules: subtract (f_k+1 − f_k)/2m as well.
 """
 
 from collections.abc import Callable
@@ -24,19 +25,27 @@ class EndCorrection:
     """The end correction under a first fit.
 
     Attributes:
+        lag: 1/m, if the data was made by m Euler steps a sample.
         coarseness: its size against the drift's, about (ω Δt)²/12 for motion at the frequency ω.
         remainder: for each state, the mean of Δt times the squared error that is left after it.
     """
 
-    def __init__(self, equations: Equations, sample: Chunk) -> None:
-        self.equations = equations
+    def __init__(self, equations: Equations, sample: Chunk, lag: float = 0.0) -> None:
+        self.equations, self.lag = equations, lag
         self.drift_sizes = _rms(equations.drift(sample.start, equations.values))
-        sizes = _rms(self(sample))
+        sizes = _rms(self._of_ends(sample))
         self.coarseness = float(np.max(sizes / np.where(self.drift_sizes > 0, self.drift_sizes, np.inf)))
-        # The next term of the series, and the first fit's own error, are each smaller by about that ratio.
-        self.remainder = (3 * self.coarseness * sizes) ** 2 * sample.dt.mean()
+        # The next term of the series, and the first fit's own error, are smaller by about these ratios.
+        ratio = 3 * self.coarseness + lag * np.sqrt(12 * self.coarseness)
+        self.remainder = (ratio * sizes) ** 2 * sample.dt.mean()
 
     def __call__(self, chunk: Chunk) -> Array:
+        if not self.lag:
+            return self._of_ends(chunk)
+        start, end = (self.equations.drift(points, self.equations.values) for points in (chunk.start, chunk.end))
+        return self._of_ends(chunk) - self.lag * (end - start) / 2
+
+    def _of_ends(self, chunk: Chunk) -> Array:
         inputs = slice(len(chunk.rate), -1)
         input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
         start, end = (

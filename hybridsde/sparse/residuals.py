@@ -41,6 +41,8 @@ class Residuals:
         if correlations.min() < -max(_MEASURED, 3.5 * error):
             state = self.equations.drift.variables.states[int(np.argmin(correlations))]
             return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
+        if self.correction and self.correction.lag:  # the filter knows nothing of a simulator's Euler steps
+            return None
         rule_error = self.correction.remainder * (self.systematic == 0) if self.correction else 0
         if self.coarseness > _COARSE or np.any(rule_error > _RULE_ERROR * self.variances):
             return "the step is too coarse for the closed forms"

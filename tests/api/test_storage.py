@@ -1,13 +1,18 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hybridsde as hs
+from hybridsde.api.storage import FORMAT
 from tests.cases import exact_ou
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize(
@@ -63,3 +68,20 @@ def test_a_sparse_fit_writes_nothing_and_leaves_torch_unloaded(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format_*/*")), ids=lambda path: "/".join(path.parts[-2:]))
+def test_a_model_of_each_format_opens_whole(folder):
+    fit, expected = hs.load(folder), json.loads((folder / "expected.json").read_text())
+    inputs = dict.fromkeys(fit._variables.inputs, 0.3)
+    assert fit.drift([0.4, -0.7], t=2, inputs=inputs)[0] == pytest.approx(expected["drift"], rel=1e-5)
+    assert fit.diffusion([0, 0])[0].tolist() == expected["diffusion"]
+    assert fit.measurement_sd.tolist() == expected["measurement_sd"]
+    assert fit.terms.to_numpy().tolist() == expected["terms"]
+    assert fit.parameters.to_dict("index") == expected["parameters"]
+    history = hs.Series(np.zeros((3, len(fit._variables.measured))), dt=0.05, inputs=inputs)
+    assert np.isfinite(fit.forecast(history, [0.2], inputs=inputs).paths).all()
+
+
+def test_the_present_format_has_fixtures():
+    assert list(FIXTURES.glob(f"format_{FORMAT}/*/model.json"))

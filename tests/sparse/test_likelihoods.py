@@ -152,3 +152,16 @@ def test_the_error_of_an_ode_solver_is_not_fitted(tolerance):
     )
     truth = {("x", "x"): 1, ("x", "x*y"): -0.5, ("y", "y"): -2, ("y", "x*y"): 1}
     assert coefficients(hs.fit(hs.Series(solved.y.T, t=t))) == pytest.approx(truth, rel=2e-3)
+
+
+@pytest.mark.parametrize(("noise", "substeps"), [(0, 40), (0.001, 40), (0.1, 10)])
+def test_the_substeps_of_an_euler_simulator_are_not_reported_as_terms(noise, substeps):
+    fit = hs.fit(lorenz(noise=noise, scheme="euler", substeps=substeps))
+    assert_recovers(fit, LORENZ_TERMS)
+    assert "Euler steps a sample" in str(fit)
+
+
+def test_small_true_terms_are_not_taken_for_euler_substeps():
+    rows = {"x": "10*(y - x) + 0.002*x*z", "y": "x*(28 - z) - y + 0.001*x**2*y", "z": "x*y - 8/3*z + 0.003*y**2"}
+    small = {("x", "x*z"): 0.002, ("y", "x**2*y"): 0.001, ("z", "y**2"): 0.003}
+    assert_recovers(hs.fit(sampled(rows, noise=0.01, start=[1, 1, 28])), LORENZ_TERMS | small)

@@ -41,9 +41,9 @@ class Residuals:
         if correlations.min() < -max(_MEASURED, 3.5 * error):
             state = self.equations.drift.variables.states[int(np.argmin(correlations))]
             return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
-        if self.correction and self.correction.lag:  # the filter knows nothing of a simulator's Euler steps
-            return None
-        rule_error = self.correction.remainder * (self.systematic == 0) if self.correction else 0
+        # The filter knows nothing of a simulator's Euler steps, so with those it would do no better.
+        correction = self.correction
+        rule_error = correction.remainder * (self.systematic == 0) if correction and not correction.lag else 0
         if self.coarseness > _COARSE or np.any(rule_error > _RULE_ERROR * self.variances):
             return "the step is too coarse for the closed forms"
         return None

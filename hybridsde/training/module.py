@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +68,7 @@ class SDEModule(LightningModule):
         nats = assessor.validation(self.averaged, plan.length)[0] - _EVIDENCE * plan.starts_fitted
         self.register_buffer("best_nats", torch.tensor(nats, dtype=torch.float64))
         self.register_buffer("best_step", torch.tensor(0))
-        self.history: list[dict[str, Tensor]] = []  # of the steps in this epoch
+        self.history: dict[str, list[float]] = defaultdict(list)  # of the steps in this epoch
         self.figures: dict[str, float] = {}  # of the last epoch
 
     def configure_optimizers(self) -> Any:
@@ -87,7 +88,8 @@ class SDEModule(LightningModule):
         (seed,) = np.random.SeedSequence([self.plan.seed, self.global_step, self.global_rank]).generate_state(1)
         generator = torch.Generator().manual_seed(int(seed))
         terms = self.objective(self._batch(generator), generator)
-        self.history.append({name: value.detach() for name, value in terms.items()})
+        for name, value in terms.items():
+            self.history[name].append(value.item())
         return -terms["objective"] / self.length
 
     def _batch(self, generator: torch.Generator) -> Batch:
@@ -139,11 +141,9 @@ class SDEModule(LightningModule):
             "network": field.parts.get("network"),
         }
         parts = {name: part for name, part in added.items() if part}
-        return (
-            objectives.path_kl(Field(parts, ()), paths, batch.forcing, self.sde.noise)
-            if parts
-            else values.new_zeros(())
-        )
+        if not parts:
+            return values.new_zeros(())
+        return objectives.path_kl(Field(parts, ()), paths, batch.forcing, self.sde.noise)
 
     def _log_prior(self) -> Tensor:
         known, values = self.sde.form.known, self.sde.values()
@@ -174,16 +174,9 @@ class SDEModule(LightningModule):
             self.best.load_state_dict(self.averaged.state_dict())
             self.best_nats.clamp_(max=nats)
             self.best_step.fill_(self.global_step)
-        names = {name for step in self.history for name in step}
-        self.figures = {
-            f"train/{name}": float(np.mean([float(step[name]) for step in self.history if name in step]))
-            for name in sorted(names)
-        }
-        self.figures |= {
-            "train/window": self.length,
-            "validation/nll": nats / len(self.windows.held_out),
-            "validation/mse": mse,
-        }
+        self.figures = {f"train/{name}": float(np.mean(values)) for name, values in self.history.items()}
+        self.figures["train/window"] = self.length
+        self.figures |= {"validation/nll": nats / len(self.windows.held_out), "validation/mse": mse}
         self.history.clear()
         self.log_dict(self.figures, logger=False)
         self._stop_if_stalled()

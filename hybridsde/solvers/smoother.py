@@ -42,7 +42,7 @@ def final_states(model: Model, run: Run, values: Array) -> tuple[Array, Array]:
     for first in range(0, len(run), _ROWS_AT_A_TIME):
         running.advance(first, min(first + _ROWS_AT_A_TIME, len(run)))
     mean, covariance = (np.moveaxis(part, -1, 0) for part in running.state)
-    lost = ~np.isfinite(covariance).all(axis=(1, 2))
+    lost = ~np.isfinite(covariance.sum(axis=(1, 2)))
     return np.where(lost[:, None], np.nan, mean), np.where(lost[:, None, None], 0, covariance)
 
 

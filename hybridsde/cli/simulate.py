@@ -10,6 +10,7 @@ from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
+from hybridsde.solvers.smoother import filtered, smoothed
 
 _KEYS = ["x0", "horizon", "dt", "t0", "inputs", "paths", "seed", "substeps", "solver"]
 _HORIZON = 1000
@@ -46,7 +47,7 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
     (drive,) = runs_of(series, variables.measured, variables.inputs)
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
-        "x0": run.fit.smooth(series).mean[0][0],
+        "x0": smoothed(filtered(run.fit._model, [drive]))[0][0],
         "t": drive.t[rows],
         "inputs": dict(zip(variables.inputs, drive.filled_inputs()[rows].T, strict=True)),
     }

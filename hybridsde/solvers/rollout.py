@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.model.field import Field
-from hybridsde.solvers.schemes import SCHEMES, TORCHSDE_METHODS, Solver
+from hybridsde.solvers.schemes import SCHEMES, TORCHSDE_METHODS, Solver, substep_counts
 
 
 class Interval(NamedTuple):
@@ -51,7 +51,7 @@ class Integrator:
         """
         states = [starts]
         for interval in self.intervals(forcing):
-            substeps = max(math.ceil(float(interval.dt.max()) / self.step - 1e-3), 1)
+            substeps = int(substep_counts(float(interval.dt.max()), self.step))
             states.append(self.advance(field, states[-1], interval, substeps, noise, generator))
         return torch.stack(states, dim=2)
 

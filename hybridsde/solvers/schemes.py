@@ -21,7 +21,7 @@ TORCHSDE_METHODS = {
 }
 
 
-def substep_counts(dt: Array, step: float) -> Array:
+def substep_counts(dt: Array | float, step: float) -> Array:
     return np.maximum(np.ceil(dt / step - 1e-3), 1).astype(np.int64)
 
 

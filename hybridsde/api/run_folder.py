@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from hybridsde.api import storage
 from hybridsde.api.options import Options
 from hybridsde.api.result import Fit
+from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError
@@ -20,7 +20,7 @@ from hybridsde.sparse.problem import Path as SelectionPath
 from hybridsde.training import CHECKPOINT
 
 CONFIG, _TERMS, METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
-_RESULTS = [storage.STRUCTURE, storage.WEIGHTS, CONFIG, _TERMS, METRICS, CHECKPOINT]
+_RESULTS = [STRUCTURE, WEIGHTS, CONFIG, _TERMS, METRICS, CHECKPOINT]
 
 
 def fingerprint(series: Series, options: Options) -> str:

@@ -1,7 +1,5 @@
 """The saved form of a model: its structure in `model.json`, its numbers in `weights.safetensors`."""
 
-import hashlib
-import json
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,9 +8,9 @@ import numpy as np
 import safetensors.numpy
 
 from hybridsde.api.record import Record
+from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, DataError
-from hybridsde.files import write_together
+from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Drift, Equations, Term
 from hybridsde.model.model import Model
 from hybridsde.model.noise import Noise
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
     from hybridsde.model.network import Network
 
 FORMAT = 1
-STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
 _NOISE_ARRAYS = [field.name for field in fields(Noise) if field.name != "kind"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
@@ -34,13 +31,11 @@ def save(folder: Path, model: Model, record: Record) -> None:
     weights = safetensors.numpy.save(
         {name: np.ascontiguousarray(array) for name, array in _arrays(model, record).items()}
     )
-    structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
-    structure["checksum"] = _checksum(structure, weights)
-    write_together({folder / WEIGHTS: weights, folder / STRUCTURE: json.dumps(structure, indent=2) + "\n"})
+    write_files(folder, {"format": FORMAT, **_describe(model), "record": asdict(record)}, weights)
 
 
 def load(folder: Path, module: Any) -> tuple[Model, Record]:
-    structure, weights = _read(folder)
+    structure, weights = read_files(folder, FORMAT)
     arrays, record = safetensors.numpy.load(weights), Record(**structure["record"])
     variables = Variables.of(*(structure[key] for key in ("measured", "inputs", "order", "hidden")))
     known = KnownDrift(_physics(structure["physics"], module), variables)
@@ -102,26 +97,3 @@ def _network(shape: dict[str, Any], arrays: dict[str, Array]) -> "Network":
         {name: own.new_tensor(arrays[f"network.{name}"]) for name, own in network.state_dict().items()}
     )
     return network
-
-
-def _read(folder: Path) -> tuple[dict[str, Any], bytes]:
-    damaged = DataError(f"The model in {folder} is damaged or was edited. Restore it, or fit again.")
-    try:
-        structure = json.loads((folder / STRUCTURE).read_bytes())
-        version, weights = int(structure["format"]), (folder / WEIGHTS).read_bytes()
-    except OSError as error:
-        raise DataError(
-            f"Cannot open {error.filename}: {error.strerror}. Give the folder of a run, or one from Fit.save."
-        ) from None
-    except (ValueError, KeyError, TypeError):
-        raise damaged from None
-    if version > FORMAT:
-        raise DataError(f"The model in {folder} has format {version}, newer than {FORMAT}. Upgrade hybridsde.")
-    if structure.pop("checksum", None) != _checksum(structure, weights):
-        raise damaged
-    return structure, weights
-
-
-def _checksum(structure: dict[str, Any], weights: bytes) -> str:
-    """Of the content, not the layout, so that changed line ends do no harm."""
-    return hashlib.sha256(json.dumps(structure).encode() + weights).hexdigest()

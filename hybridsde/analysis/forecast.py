@@ -11,7 +11,8 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import Model
-from hybridsde.solvers.ensemble import Ensemble, drawn_values, uncertain_scales
+from hybridsde.model.unknowns import Unknowns
+from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.simulation import Members
 
@@ -54,26 +55,35 @@ class Forecast:
 
 
 def forecast(
-    model: Model, history: Run, t: Array, inputs: Array, count: int, rng: np.random.Generator, solver: Solver
+    model: Model,
+    history: Run,
+    t: Array,
+    inputs: Array,
+    count: int,
+    rng: np.random.Generator,
+    solver: Solver,
+    sampled: Array | None = None,
 ) -> Forecast:
-    """Paths that carry the uncertainty of the last state, parameters, weights, process and measurement."""
+    """Paths that carry the uncertainty of the last state, parameters, weights, process and measurement.
+
+    The parameters come from the rows of `sampled`, or else from their Gaussian approximation.
+    """
     end = history.t[-1]
     if t[0] < end - 1e-6 * model.equations.step:
         raise DataError(
             f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. "
             "Give absolute times from there on."
         )
-    values, noise = drawn_values(model.equations, count, rng), model.equations.noise
-    first, starts = last_states(model, history, values, rng)
-    scales = uncertain_scales(noise.amplitude.diagonal(), noise.amplitude_errors.diagonal(), count, rng)
+    unknowns = Unknowns(model.equations)
+    draws = unknowns.drawn(count, rng) if sampled is None else unknowns.split(rng.choice(sampled, count))
+    first, starts = last_states(model, history, draws, rng)
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
     course = course_for(model.equations, times, signals, as_fitted=True)
-    paths = Ensemble(model, solver, uncertain=True).paths(Members(starts, values, scales), course, rng)[:, -len(t) :]
+    paths = Ensemble(model, solver, uncertain=True).paths(Members(starts, draws), course, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
-    if noise.measurement_sd.any():
-        sd = noise.measurement_sd * uncertain_scales(noise.measurement_sd, noise.measurement_errors, count, rng)
-        paths += sd[:, None] * rng.standard_normal(paths.shape)
+    if draws.measurement_sd.any():
+        paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
     return Forecast(t, model.variables.states, paths)

@@ -9,6 +9,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
 from hybridsde.model.model import Model
+from hybridsde.model.unknowns import Draws
 from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in NumPy is slow.
@@ -63,16 +64,16 @@ def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) ->
     return _by_run(draw_states(*smoothed(filtered(model, runs)), rng), runs)
 
 
-def last_states(model: Model, history: Run, values: Array, rng: np.random.Generator) -> tuple[int, Array]:
-    """The last measured row of `history`, and for each row of `values` a draw from the filtered state there."""
+def last_states(model: Model, history: Run, draws: Draws, rng: np.random.Generator) -> tuple[int, Array]:
+    """The last measured row of `history`, and for each of the `draws` a draw from the filtered state there."""
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
     if not len(seen):
         raise DataError("The history holds no measurement to start from. Give a longer one.")
     last = int(seen[-1])
     if is_exact(model) and not np.isnan(history.values[last]).any():
-        return last, np.tile(history.values[last], (len(values), 1))
+        return last, np.tile(history.values[last], (len(draws.values), 1))
     recent = history[max(last - (_MEMORY if model.is_symbolic else _NUMPY_MEMORY), 0) : last + 1]
-    return last, draw_states(*final_states(model, recent, values), rng)
+    return last, draw_states(*final_states(model, recent, draws), rng)
 
 
 def is_exact(model: Model) -> bool:

@@ -3,8 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
+from hybridsde.model.formulas import Formulas
 from hybridsde.model.notation import to_text
+from hybridsde.model.unknowns import amplitude_places
 
 
 def terms(equations: Equations) -> pd.DataFrame:
@@ -20,25 +23,23 @@ def terms(equations: Equations) -> pd.DataFrame:
 
 
 def physics_parameters(equations: Equations) -> pd.DataFrame:
-    known = equations.drift.known
-    estimates = zip(known.free, equations.values, equations.errors, strict=False)
-    rows = {parameter.name: (value, error) for parameter, value, error in estimates}
-    return _by_name(rows | {parameter.name: (parameter.mean, 0.0) for parameter in known.fixed})
+    return _by_name(_estimates(equations.drift.known, equations.values, equations.errors))
 
 
 def noise_parameters(equations: Equations) -> pd.DataFrame:
     states, noise = equations.drift.variables.states, equations.noise
-    places = {
-        "scalar": {"G": (-1, -1)},
-        "diagonal": {f"G[{state}]": (i, i) for i, state in enumerate(states)},
-        "full": {f"G[{states[i]},{states[j]}]": (i, j) for i in range(len(states)) for j in range(i + 1)},
-    }[noise.kind]
-    # Under order=2 the positions have no noise of their own.
-    rows = {
-        name: (noise.amplitude[at], noise.amplitude_errors[at]) for name, at in places.items() if noise.amplitude[at]
-    }
+    rows = _estimates(noise.law.form, noise.law.values, noise.law.errors) if noise.law else {}
+    for name, at in amplitude_places(noise, states).items():
+        rows[name] = (noise.amplitude[at][0], noise.amplitude_errors[at][0])
     errors = zip(states, noise.measurement_sd, noise.measurement_errors, strict=True)
     return _by_name(rows | {f"measurement_sd[{state}]": (sd, error) for state, sd, error in errors if sd})
+
+
+def _estimates(formulas: Formulas, values: Array, errors: Array) -> dict[str, tuple[float, float]]:
+    rows = {
+        parameter.name: (value, error) for parameter, value, error in zip(formulas.free, values, errors, strict=False)
+    }
+    return rows | {parameter.name: (parameter.mean, 0.0) for parameter in formulas.fixed}
 
 
 def _by_name(rows: dict[str, tuple[float, float]]) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.model import notation
 from hybridsde.model.model import Model
+from hybridsde.model.noise import Noise
 
 DIGITS = 4
 
@@ -29,7 +30,7 @@ def as_sympy(model: Model) -> Symbolic:
     return Symbolic(
         sympy.Matrix(model.variables.symbols[: len(model.variables.states)]),
         sympy.Matrix([row + sum(rest) for row, rest in zip(written, _unwritten(model), strict=True)]),
-        sympy.Matrix([[entry or 0 for entry in row] for row in equations.noise.amplitude.tolist()]),
+        sympy.Matrix([[notation.to_sympy(entry) for entry in row] for row in _diffusion(equations.noise, False)]),
     )
 
 
@@ -79,10 +80,33 @@ def _rows(model: Model, write: Callable[[Expr], str]) -> list[tuple[str, str, li
         (
             name,
             _sum([write(part) for part in row + rest if part != 0] or ["0"]),
-            [(write(_rounded(size, DIGITS)), source) for size, source in zip(noise, names, strict=True) if size],
+            [(_as_factor(size, write), source) for size, source in zip(noise, names, strict=True) if size != 0],
         )
-        for name, row, rest, noise in zip(names, parts, _unwritten(model), equations.noise.amplitude, strict=True)
+        for name, row, rest, noise in zip(
+            names, parts, _unwritten(model), _diffusion(equations.noise, True), strict=True
+        )
     ]
+
+
+def _diffusion(noise: Noise, rounded: bool) -> list[list[Expr]]:
+    def number(value: float, digits: int) -> Expr:
+        return (_rounded(value, digits) if rounded else sympy.Float(value)) if value else sympy.S.Zero
+
+    if not noise.law:
+        return [[number(entry, DIGITS) for entry in row] for row in noise.amplitude.tolist()]
+    values = map(number, noise.law.values.tolist(), _digits_needed(noise.law.covariance))
+    numbers = dict(zip(noise.law.form.symbols, values, strict=True))
+    rows = [_with_constants(row.xreplace(numbers)) for row in noise.law.form.shown]
+    return sympy.diag(*(map(_tidied, rows) if rounded else rows)).tolist()
+
+
+def _with_constants(expression: Expr) -> Expr:
+    """A variance that is just a number is shown as its root."""
+    return expression if expression.free_symbols else notation.to_sympy(expression)
+
+
+def _as_factor(expression: Expr, write: Callable[[Expr], str]) -> str:
+    return f"({write(expression)})" if expression.is_Add else write(expression)
 
 
 def _digits_needed(covariance: Array) -> Array:

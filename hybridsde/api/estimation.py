@@ -1,5 +1,6 @@
 """The likelihood fit that a series and its options call for, and `auto`'s choice of likelihood."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,16 +14,18 @@ from hybridsde.data.checks import isolated_spike
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, FitError, listing, require_known
 from hybridsde.model.equations import Equations
+from hybridsde.model.noise_law import LawForm
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.variables import Variables
 from hybridsde.sparse.closed_form import fit_closed_form
 from hybridsde.sparse.increments import Increments
-from hybridsde.sparse.library import build_library
+from hybridsde.sparse.library import MAX_TERMS, Library, build_library
 from hybridsde.sparse.problem import Estimate, Problem
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
 _FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
 _MEASURABLE = 4  # standard errors of an sd, which are 2 of its variance
+_QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic G, in up to four variables
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
@@ -32,7 +35,10 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
     degree = None if options.model == "physics" else options.degree
     carried = len(increments) if options.likelihood in ("euler", "trapezoid") else steps
     library = build_library(variables, degree, carried, options.terms, options.keep, options.forbid)
-    problem = Problem(library, known, options.noise, options.select, options.threshold, options.seed)
+    law = _wanted_law(variables, options, carried)
+    problem = Problem(
+        library, known, "diagonal" if law else options.noise, options.select, options.threshold, options.seed, law
+    )
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.likelihood == "filter" or options.filter_reason:
             found = _by_filter(problem, runs, options, options.filter_reason or Estimate.reason, steps)
@@ -45,6 +51,17 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
     ):
         raise FitError("The fit overflowed. Rescale the data nearer to 1, or lower degree.")
     return found
+
+
+def _wanted_law(variables: Variables, options: Options, steps: int) -> LawForm | Library | None:
+    if not isinstance(options.noise, str):
+        return LawForm.of_physics(options.noise, variables)
+    if options.noise != "state":
+        return None
+    visible = len(variables.names) - len(variables.hidden) - 1
+    sizes = {degree: math.comb(visible + degree, degree) for degree in (1, 2, 4)}
+    most = {1: math.inf, 2: min(MAX_TERMS / 2, steps / 5), 4: min(_QUARTIC_TERMS, steps / 20)}
+    return build_library(variables, max(n for n in sizes if sizes[n] <= most[n]), steps, options.terms)
 
 
 def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Options, steps: int) -> Estimate:

@@ -34,9 +34,10 @@ def fit(series: Series, **options: Any) -> Fit:
         degree, terms: the candidates: monomials up to this degree, and a list of more terms.
         keep, forbid: `{state: [terms]}` forced in or out.
         likelihood: `auto`, `euler`, `trapezoid` or `filter`.
-        select: `search`, `threshold` or `none`.
+        select: `search`, `threshold`, `lasso`, `ridge`, `elastic_net` or `none`.
         threshold: the cut of `select="threshold"`; tuned unless given.
-        noise: the form of G: `diagonal`, `scalar` or `full`.
+        noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
+            for each variance; or an `hs.Physics` whose equations give G's diagonal.
         measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
         order, hidden: 2 if only positions are measured; the names of states that only the physics knows.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.

@@ -7,10 +7,19 @@ from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Any, Self
 
-from hybridsde.errors import ConfigError, require_choice, require_flag, require_integer, require_known, require_positive
+from hybridsde.errors import (
+    ConfigError,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_known,
+    require_positive,
+    unknown,
+)
 
 NETWORK = {"width": 64, "depth": 1, "time": False}
 _TRAINING = ("objective", "rollout", "solver", "network", "trainer")
+_NOISES = ("diagonal", "scalar", "full", "state")
 _MAX_WEIGHTS = 20_000_000
 
 
@@ -31,9 +40,11 @@ class Options:
     keep: Any = _option(None, "terms forced in, by state, such as keep.y=[x]")
     forbid: Any = _option(None, "terms forced out, by state")
     likelihood: str = _choice("auto", "euler", "trapezoid", "filter", meaning="how steps are scored")
-    select: str = _choice("search", "threshold", "none", meaning="how terms are chosen")
+    select: str = _choice(
+        "search", "threshold", "lasso", "ridge", "elastic_net", "none", meaning="how terms are chosen"
+    )
     threshold: float | None = _option(None, "the cut of select=threshold; tuned unless given")
-    noise: str = _choice("diagonal", "scalar", "full", meaning="the form of G")
+    noise: Any = _option("diagonal", f"the form of G: {', '.join(_NOISES)}, or a law written like physics")
     measurement_sd: Any = _option(None, "one number, or one for each measured state; estimated unless given")
     order: int = _option(1, "2 if only positions are measured; the velocity of x is x_dot")
     hidden: Any = _option((), "the states of the physics that are not measured")
@@ -107,6 +118,11 @@ class Options:
     def _check_physics(self) -> None:
         from hybridsde.model.physics import Physics
 
+        if isinstance(self.noise, Mapping) and "equations" in self.noise:
+            require_known("key of the noise law", self.noise, ["equations", "parameters", "gamma", "bounds"])
+            self.noise = Physics(**self.noise)
+        elif not isinstance(self.noise, Physics) and self.noise not in _NOISES:
+            raise ConfigError(unknown("noise", self.noise, _NOISES) + " Or write a law, in the form of physics.")
         if isinstance(self.physics, Mapping) and "equations" in self.physics:
             require_known("key of the physics", self.physics, ["equations", "parameters", "gamma", "bounds"])
             self.physics = Physics(**self.physics)
@@ -121,6 +137,10 @@ class Options:
     def _check_combination(self) -> None:
         if self.threshold is not None and self.select != "threshold":
             raise ConfigError("threshold has no effect without select=threshold. Add that, or remove it.")
+        for name in getattr(self.noise, "parameters", {}).keys() & getattr(self.physics, "parameters", {}).keys():
+            raise ConfigError(
+                f"The physics and the noise law both have a parameter {name!r}. They are fitted apart: rename one."
+            )
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
         if not self.has_terms and (self.terms or self.keep or self.forbid):
@@ -143,6 +163,7 @@ class Options:
         """Everything that shapes the result, as plain data."""
         idle = ["out", "overwrite", *([] if self.is_trained else _TRAINING)]
         given = vars(self) | {"physics": self.physics and self.physics._arguments(), "solver": asdict(self.solver)}
+        given["noise"] = self.noise if isinstance(self.noise, str) else self.noise._arguments()
         return _plain({name: value for name, value in given.items() if name not in idle})
 
 

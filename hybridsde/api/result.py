@@ -39,7 +39,10 @@ class Fit:
 
     def __str__(self) -> str:
         physics = tables.physics_parameters(self._equations)
-        shown = pd.concat([physics, tables.noise_parameters(self._equations).filter(regex="^measurement_sd", axis=0)])
+        noise = tables.noise_parameters(self._equations).filter(
+            regex=r"^(?!G$|G\[|variance\[)", axis=0
+        )  # not in the equations
+        shown = pd.concat([physics, noise])
         estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
         return "\n".join([*writing.as_text(self._model), *estimates, *self._record.method()])
 
@@ -79,19 +82,27 @@ class Fit:
 
     def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """The drift at the states `x`, as an (n, d) array."""
-        rows = self._variables.state_rows(x, "x")
-        if t is None and self._model.uses_time:
-            raise ConfigError("This drift depends on time. Pass t=, one number or one a row.")
-        times = per_row(0 if t is None else t, len(rows), "t")
-        points = np.column_stack([rows, self._variables.input_rows(inputs, len(rows)), times])
-        drift = self._model.drift(points.T).T
+        drift = self._model.drift(self._points(x, t, inputs, self._model.uses_time)).T
         if undefined := np.count_nonzero(~np.isfinite(drift).all(axis=1)):
-            doubt(f"The drift is undefined or infinite at {undefined} of the {len(rows)} states.")
+            doubt(f"The drift is undefined or infinite at {undefined} of the {len(drift)} states.")
         return drift
 
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
-        return np.tile(self._equations.noise.amplitude, (len(self._variables.state_rows(x, "x")), 1, 1))
+        noise, names = self._equations.noise, self._variables.inputs
+        used = {symbol.name for row in (noise.law.form.rows if noise.law else []) for symbol in row.free_symbols}
+        inputs = inputs if used & set(names) else dict.fromkeys(names, 0)
+        found = noise.at(self._points(x, t, inputs, "t" in used))
+        if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
+            doubt(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
+        return found
+
+    def _points(self, x: Any, t: Any, inputs: Inputs, uses_time: bool) -> Array:
+        rows = self._variables.state_rows(x, "x")
+        if t is None and uses_time:
+            raise ConfigError("This model depends on time. Pass t=, one number or one a row.")
+        times = per_row(0 if t is None else t, len(rows), "t")
+        return np.column_stack([rows, self._variables.input_rows(inputs, len(rows)), times]).T
 
     def simulate(
         self,

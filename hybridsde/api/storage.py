@@ -1,6 +1,6 @@
 """The saved form of a model: its structure in `model.json`, its numbers in `weights.safetensors`."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,10 @@ from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Drift, Equations, Term
+from hybridsde.model.formulas import Parameter
 from hybridsde.model.model import Model
 from hybridsde.model.noise import Noise
+from hybridsde.model.noise_law import Law, LawForm
 from hybridsde.model.notation import to_text
 from hybridsde.model.parser import parse
 from hybridsde.model.physics import KnownDrift, Physics
@@ -22,8 +24,9 @@ from hybridsde.model.variables import Variables
 if TYPE_CHECKING:
     from hybridsde.model.network import Network
 
-FORMAT = 1
-_NOISE_ARRAYS = [field.name for field in fields(Noise) if field.name != "kind"]
+FORMAT = 2
+_NOISE_ARRAYS = [field.name for field in fields(Noise) if field.name not in ("kind", "law")]
+_LAW_ARRAYS = ["values", "covariance", "floor"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
@@ -44,7 +47,11 @@ def load(folder: Path, module: Any) -> tuple[Model, Record]:
             "This physics gives another drift than the one that the model was fitted with. Pass that one."
         )
     terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
-    noise = Noise(structure["noise"], **{name: arrays[f"noise.{name}"] for name in _NOISE_ARRAYS})
+    noise = Noise(structure["noise"], *(arrays[f"noise.{name}"] for name in _NOISE_ARRAYS))  # type: ignore[arg-type]
+    if structure.get("law"):
+        noise = replace(
+            noise, law=Law(_law_form(structure["law"], variables), *(arrays[f"law.{name}"] for name in _LAW_ARRAYS))
+        )
     plain = {name: structure[name] for name in _PLAIN_FIELDS}
     equations = Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, arrays["extent"], **plain)
     return Model(equations, structure["network"] and _network(structure["network"], arrays)), record
@@ -59,14 +66,31 @@ def _describe(model: Model) -> dict[str, Any]:
         "terms": [[drift.variables.states[term.state], to_text(term.expression)] for term in drift.terms],
         "network": model.network and {"sizes": model.network.sizes, "fades": model.network.fades},
         "noise": equations.noise.kind,
+        "law": equations.noise.law and _describe_law(equations.noise.law.form),
         **{name: getattr(equations, name) for name in _PLAIN_FIELDS},
     }
+
+
+def _describe_law(form: LawForm) -> dict[str, Any]:
+    """JSON has no infinity, so a parameter lists only what differs from a free one."""
+    parameters = [
+        {key: value for key, value in asdict(p).items() if value not in (np.inf, -np.inf)} for p in form.parameters
+    ]
+    return {"rows": list(map(to_text, form.rows)), "parameters": parameters}
+
+
+def _law_form(described: dict[str, Any], variables: Variables) -> LawForm:
+    parameters = [Parameter(**each) for each in described["parameters"]]
+    names = [*variables.names, *(parameter.name for parameter in parameters)]
+    return LawForm([parse(text, names) for text in described["rows"]], parameters, variables)
 
 
 def _arrays(model: Model, record: Record) -> dict[str, Array]:
     equations = model.equations
     arrays = {"values": equations.values, "covariance": equations.covariance, "extent": equations.extent}
     arrays |= {f"noise.{name}": getattr(equations.noise, name) for name in _NOISE_ARRAYS}
+    if equations.noise.law:
+        arrays |= {f"law.{name}": getattr(equations.noise.law, name) for name in _LAW_ARRAYS}
     if model.network:
         arrays |= {f"network.{name}": tensor.numpy() for name, tensor in model.network.state_dict().items()}
     if equations.drift.known.external:

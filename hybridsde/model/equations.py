@@ -11,6 +11,7 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.model.functions import derivative
 from hybridsde.model.noise import Noise
+from hybridsde.model.noise_law import Law, LawForm
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.tape import Tape
 
@@ -42,7 +43,7 @@ class Drift:
     def limits(self) -> Array:
         """The lowest and the highest of each value, (2, values)."""
         unbounded = np.tile([[-np.inf], [np.inf]], len(self.terms))
-        return np.hstack([[self.known.field("low"), self.known.field("high")], unbounded])
+        return np.hstack([self.known.limits, unbounded])
 
     @property
     def uses_time(self) -> bool:
@@ -89,7 +90,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class Equations:
-    """dh = drift(h, u, t; values) dt + G dW.
+    """dh = drift(h, u, t; values) dt + G(h, u, t) dW.
 
     Attributes:
         covariance: of the values.
@@ -114,17 +115,22 @@ class Equations:
         return ("rk4", self.step) if self.euler_step is None else ("euler", self.euler_step)
 
     @property
+    def forms(self) -> tuple[Drift, LawForm | None]:
+        return self.drift, self.noise.law.form if self.noise.law else None
+
+    @property
     def errors(self) -> Array:
         return np.sqrt(self.covariance.diagonal())
 
     @cached_property
     def root(self) -> Array:
-        """Lower triangular, with root rootᵀ = covariance."""
-        units = np.where(self.errors > 0, self.errors, 1)
-        correlation = self.covariance / np.outer(units, units)
-        # From the eigenvectors, since Cholesky's method fails where rounding has made an eigenvalue negative.
-        sizes, directions = np.linalg.eigh(correlation)
-        return units[:, None] * np.linalg.qr((directions * np.sqrt(np.maximum(sizes, 0))).T)[1].T
+        return root_of(self.covariance)
+
+    def with_law(self, law: Law, points: Array) -> Self:
+        """The step is shortened until G changes by under a fifth in it, at most of the data's `points`."""
+        steepness = np.nan_to_num(law.form.steepness_tape(points[:, :: points.shape[1] // 2000 + 1], law.values))
+        substeps = np.clip(np.ceil(30 * self.step * np.quantile(np.abs(steepness), 0.9, axis=1).max() ** 2), 1, 16)
+        return replace(self, noise=self.noise.with_law(law, points), step=float(self.step / substeps))
 
     def without_terms(self) -> Self:
         free = slice(len(self.drift.known.free))
@@ -138,6 +144,14 @@ class Equations:
     @property
     def coefficients(self) -> Array:
         return self.values[len(self.drift.known.free) :]
+
+
+def root_of(covariance: Array) -> Array:
+    """Lower triangular, with root rootᵀ = covariance."""
+    units = np.where(covariance.diagonal() > 0, np.sqrt(covariance.diagonal()), 1)
+    # From the eigenvectors, since Cholesky's method fails where rounding has made an eigenvalue negative.
+    sizes, directions = np.linalg.eigh(covariance / np.outer(units, units))
+    return units[:, None] * np.linalg.qr((directions * np.sqrt(np.maximum(sizes, 0))).T)[1].T
 
 
 def integration_step(

@@ -1,12 +1,14 @@
-"""The drift in torch, for given draws of its uncertain numbers."""
+"""The drift and the noise law in torch, for given draws of their uncertain numbers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hybridsde.model.noise_law import LawForm
 from hybridsde.model.tape import Tape
 
 Part = Callable[[Tensor], Tensor]
@@ -26,6 +28,25 @@ class Field:
 
     def __call__(self, points: Tensor) -> Tensor:
         return reduce(torch.add, [part(points) for part in self.parts.values()])
+
+
+class Diffusion(NamedTuple):
+    """A noise law in torch: `values` (draws, free) are its parameters, and `scales` (d,) multiply its rows."""
+
+    form: LawForm
+    values: Tensor
+    scales: Tensor | float = 1.0
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """G's diagonal (draws, n, d), from points (draws, n, variables)."""
+        return self._run(self.form.tape, points).abs()
+
+    def ito_term(self, points: Tensor) -> Tensor:
+        """G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
+        return self._run(self.form.tape, points) * self._run(self.form.steepness_tape, points) / 2
+
+    def _run(self, tape: Tape, points: Tensor) -> Tensor:
+        return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
 
 
 def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> Tensor:

@@ -1,11 +1,12 @@
 """The noise of a model: in the process, and in its measurement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.model.noise_law import Law
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Noise:
     kind: `scalar`, `diagonal` or `full`.
     amplitude, amplitude_errors: G, lower triangular, and the standard error of each entry.
     measurement_sd, measurement_errors: for each state; zero where it is taken as exact.
+    law: G's diagonal, if it depends on the state. `amplitude` is then its RMS over the data.
     """
 
     kind: str
@@ -21,6 +23,7 @@ class Noise:
     amplitude_errors: Array
     measurement_sd: Array
     measurement_errors: Array
+    law: Law | None = None
 
     @classmethod
     def of(cls, amplitude: Array, kind: str = "diagonal", count: float = np.inf) -> Self:
@@ -29,6 +32,25 @@ class Noise:
         to_the_right = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] - squares
         variances = np.tril(squares / 2 + to_the_right) / (count * (len(amplitude) if kind == "scalar" else 1))
         return cls(kind, amplitude, np.sqrt(variances), exact, exact)
+
+    def with_law(self, law: Law, points: Array) -> Self:
+        """`points` stand for the data."""
+        return replace(
+            self, law=law, amplitude=np.diag(np.sqrt(np.mean(np.fmax(law(points), law.floor[:, None]) ** 2, axis=1)))
+        )
+
+    def at(self, points: Array) -> Array:
+        """G, (n, d, d), from points (variables, n)."""
+        if self.law:
+            return self.law(points).T[:, :, None] * np.eye(len(self.amplitude))
+        return np.tile(self.amplitude, (points.shape[1], 1, 1))
+
+    def profile(self, points: Array) -> Array:
+        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
+        if not self.law:
+            return np.ones((len(self.amplitude), 1))
+        typical, sizes = self.amplitude.diagonal()[:, None], np.fmax(self.law(points), self.law.floor[:, None])
+        return np.divide(sizes, typical, out=np.ones_like(sizes), where=typical > 0)
 
 
 def amplitude_of(covariance: Array, kind: str) -> Array:

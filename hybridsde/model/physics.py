@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,24 +10,12 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, is_number, listing, unknown
-from hybridsde.model.functions import derivative
+from hybridsde.model.formulas import Formulas, Parameter
 from hybridsde.model.parser import parse
-from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
     from hybridsde.model.external import ExternalDrift
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """A normal prior within bounds. An sd of zero fixes the value; an infinite one leaves it free."""
-
-    name: str
-    mean: float = 0.0
-    sd: float = math.inf
-    low: float = -math.inf
-    high: float = math.inf
 
 
 class Physics:
@@ -83,26 +69,18 @@ class Physics:
         }
 
 
-class KnownDrift:
-    """γ ∘ r(h, u, t; ξ), one expression a state, with the fixed parameters written in.
+class KnownDrift(Formulas):
+    """γ ∘ r(h, u, t; ξ).
 
     Attributes:
-        free: the parameters left to estimate. Those that γ masks out are neither free nor fixed.
         external: the physics if it is a torch module; the expressions are then zero.
     """
 
     def __init__(self, physics: Physics | None, variables: Variables) -> None:
         self.physics = physics
-        self.variables = variables
-        priors = physics._priors if physics else []
         masked = _masked_equations(physics, variables) if physics else [sympy.S.Zero] * len(variables.states)
         _complete_unmeasured(masked, variables)
-        used = [p for p in priors if any(row.has_free(sympy.Symbol(p.name)) for row in masked)]
-        self.free = [p for p in used if p.sd > 0]
-        self.fixed = [p for p in used if p.sd == 0]
-        self.symbols = [sympy.Symbol(p.name) for p in self.free]
-        self.expressions = [_with_fixed(row, self.fixed) for row in masked]
-        self.slopes = [[derivative(row, symbol) for symbol in self.symbols] for row in self.expressions]
+        super().__init__(masked, physics._priors if physics else [], variables)
         self.external: ExternalDrift | None = None
         if physics and physics.module is not None:
             from hybridsde.model import external  # torch is slow to import
@@ -113,43 +91,27 @@ class KnownDrift:
         """Array (d, n) from points (variables, n)."""
         return self.external.at(points) if self.external else self.tape(points, values)
 
-    @cached_property
-    def tape(self) -> Tape:
-        return Tape(self.expressions, self.variables.symbols + self.symbols)
 
-    @cached_property
-    def slope_tape(self) -> Tape:
-        """The derivatives by the free parameters, state by state."""
-        return Tape([slope for row in self.slopes for slope in row], self.variables.symbols + self.symbols)
-
-    @cached_property
-    def linear(self) -> Array:
-        """Marks a largest set of free parameters in which the drift is jointly linear."""
-        chosen: list[sympy.Symbol] = []
-        for j, symbol in enumerate(self.symbols):
-            if not any(row[j].has_free(symbol, *chosen) for row in self.slopes):
-                chosen.append(symbol)
-        return np.array([symbol in chosen for symbol in self.symbols], dtype=bool)
-
-    def field(self, name: str) -> Array:
-        """One of `mean`, `sd`, `low` and `high`, over the free parameters."""
-        return np.array([getattr(parameter, name) for parameter in self.free], dtype=float)
-
-
-def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
+def parsed_rows(physics: Physics, variables: Variables, option: str) -> list[Expr]:
+    """An expression for each state; zero where there is no equation."""
     for name in physics.parameters.keys() & set(variables.names):
         raise ConfigError(f"The parameter {name!r} has the name of a state, an input or time. Rename it.")
     rows = [sympy.S.Zero] * len(variables.states)
     for state, text in physics.equations.items():
-        row = variables.state_index(state, "the physics")
+        row = variables.state_index(state, option)
         try:
             rows[row] = parse(text, [*variables.names, *physics.parameters])
         except ConfigError as error:
             hint = " Declare each parameter under parameters." * ("Unknown name" in str(error))
-            raise ConfigError(f"In the physics of {state!r}: {error}{hint}") from None
+            raise ConfigError(f"In {option} of {state!r}: {error}{hint}") from None
     unused = [name for name in physics.parameters if not any(row.has_free(sympy.Symbol(name)) for row in rows)]
     if unused:
         raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
+    return rows
+
+
+def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
+    rows = parsed_rows(physics, variables, "the physics")
     return [row if weight == 1 else weight * row for weight, row in zip(mask(physics, variables), rows, strict=True)]
 
 
@@ -183,18 +145,6 @@ def mask(physics: Physics, variables: Variables) -> list[float]:
     for name in gamma or {}:
         variables.state_index(name, "gamma")
     return [(gamma or {}).get(state, 1.0) for state in variables.states]
-
-
-def _with_fixed(expression: Expr, fixed: list[Parameter]) -> Expr:
-    written = expression.xreplace({sympy.Symbol(p.name): _exact(p.mean) for p in fixed})
-    if written.has(sympy.zoo, sympy.nan, sympy.I):
-        raise ConfigError(f"The physics is undefined at the values of {listing(p.name for p in fixed)}. Change them.")
-    return written
-
-
-def _exact(value: float) -> Expr:
-    """Small whole numbers stay whole, so that `x**n` is defined for negative x."""
-    return sympy.Integer(int(value)) if value in range(-8, 9) else sympy.Float(value)
 
 
 def _mapping(given: Any, option: str, example: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Equations
-from hybridsde.model.field import Field, Part, physics_part, sparse_part
+from hybridsde.model.field import Diffusion, Field, Part, physics_part, sparse_part
 from hybridsde.model.network import Network
 from hybridsde.model.notation import to_text
 from hybridsde.model.tape import Tape
@@ -22,6 +22,7 @@ class HybridSDE(nn.Module):
 
     The physics parameters and coefficients are `centre + root @ shift`, where `root` is a square root of
     their covariance. So the parameter `shift` is in standard errors, and one learning rate suits all units.
+    `noise` is G, or under a law its RMS over the data, by which training rescales the law.
     """
 
     sde_type = "ito"
@@ -30,12 +31,17 @@ class HybridSDE(nn.Module):
     limits: Tensor
     placement: Tensor
     noise: Tensor
+    law_values: Tensor
+    law_floor: Tensor
+    law_sizes: Tensor
 
     def __init__(self, equations: Equations, network: Network | None = None) -> None:
         super().__init__()
         drift, known = equations.drift, equations.drift.known
         self.form, self.variables, self.held_inputs = drift, drift.variables, equations.held_inputs
         self.noise_type = "additive" if equations.noise.kind == "full" else "diagonal"
+        law = equations.noise.law
+        self.law = law.form if law else None
         self.terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)
         self.external, self.network = copy.deepcopy(known.external), copy.deepcopy(network)
         self.shift = nn.Parameter(torch.zeros(len(equations.values), dtype=torch.float64))
@@ -44,6 +50,9 @@ class HybridSDE(nn.Module):
             "centre": equations.values,
             "root": equations.root,
             "limits": drift.limits,
+            "law_values": law.values if law else np.empty(0),
+            "law_floor": law.floor if law else np.empty(0),
+            "law_sizes": np.where(equations.noise.amplitude.diagonal() > 0, equations.noise.amplitude.diagonal(), 1),
             "placement": np.eye(len(drift.expressions))[[term.state for term in drift.terms]],
         }
         for name, array in fixed.items():
@@ -82,14 +91,29 @@ class HybridSDE(nn.Module):
         """From points (n, variables) to (n, d), at the means."""
         return self.field()(points[None])[0]
 
+    def diffusion(self) -> Tensor | Diffusion:
+        """G as the solvers take it."""
+        if self.law is None:
+            return self.noise
+        return Diffusion(self.law, self.law_values[None], self.noise.diagonal() / self.law_sizes)
+
+    def profile(self, points: Tensor) -> Tensor:
+        """`Noise.profile` for points (draws, ..., variables). It is a weight, so no gradient passes through it."""
+        if self.law is None:
+            return points.new_ones(()).expand(*points.shape[:-1], len(self.noise))
+        sizes = Diffusion(self.law, self.law_values[None])(points.detach().flatten(1, -2)).fmax(self.law_floor)
+        return (sizes / self.law_sizes).where(self.law_floor > 0, 1).view(*points.shape[:-1], -1)
+
     def f(self, t: Tensor | float, y: Tensor) -> Tensor:
-        time = torch.as_tensor(t, dtype=torch.float64).cpu()
-        forcing = torch.cat([self._inputs_at(time), time.reshape(1)]).to(y)
-        return self.drift(torch.cat([y, forcing.expand(len(y), -1)], dim=-1))
+        return self.drift(self._points(t, y))
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
-        noise = self.noise.to(y)
-        return noise.diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.expand(len(y), -1, -1)
+        noise = self.diffusion()
+        if isinstance(noise, Diffusion):
+            return noise(self._points(t, y)[None])[0]
+        return (
+            noise.to(y).diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.to(y).expand(len(y), -1, -1)
+        )
 
     def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
         """This module, sharing its parameters, with its inputs following `inputs` at the times `t`."""
@@ -104,6 +128,11 @@ class HybridSDE(nn.Module):
             return None
         rows = self.form.written(self.values().detach().cpu().numpy())
         return dict(zip(self.variables.states, map(to_text, rows), strict=True))
+
+    def _points(self, t: Tensor | float, y: Tensor) -> Tensor:
+        time = torch.as_tensor(t, dtype=torch.float64).cpu()
+        forcing = torch.cat([self._inputs_at(time), time.reshape(1)]).to(y)
+        return torch.cat([y, forcing.expand(len(y), -1)], dim=-1)
 
     def _inputs_at(self, t: Tensor) -> Tensor:
         if not self.variables.inputs:

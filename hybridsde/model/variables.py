@@ -49,6 +49,11 @@ class Variables:
         return learned
 
     @property
+    def noisy(self) -> Array:
+        """Marks the states that have process noise: under order 2 the positions have none of their own."""
+        return np.arange(len(self.states)) >= (len(self.measured) if self.order == 2 else 0)
+
+    @property
     def names(self) -> tuple[str, ...]:
         return (*self.states, *self.inputs, "t")
 

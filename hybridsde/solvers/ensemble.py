@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
 from hybridsde.model.model import Model
 from hybridsde.progress import progress
 from hybridsde.solvers.schemes import Solver
@@ -28,15 +27,18 @@ class Ensemble(NamedTuple):
     def _by_torch(self, members: Members, course: Course, rng: np.random.Generator) -> Array:
         import torch
 
-        from hybridsde.solvers.rollout import Integrator
+        from hybridsde.model.field import Diffusion
+        from hybridsde.solvers.rollout import Integrator, Noise
 
         sde, (count, d) = self.model.sde, members.starts.shape
         generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
         draws = count if self.uncertain else 1  # paths that share a draw share its matrix products
         field = sde.field(
-            torch.tensor(members.values[:draws]), sde.draw_weights(draws, generator) if self.uncertain else None
+            torch.tensor(members.draws.values[:draws]), sde.draw_weights(draws, generator) if self.uncertain else None
         )
-        noise = torch.tensor(members.noise_scales[:draws, :, None]) * sde.noise
+        noise: Noise = torch.tensor(members.draws.amplitudes[:draws])
+        if sde.law:
+            noise = Diffusion(sde.law, torch.tensor(members.draws.law_values[:draws]))
         forcing = torch.tensor(np.column_stack([course.inputs, course.t])).expand(draws, count // draws, -1, -1)
         integrator = Integrator(np.inf, course.scheme, sde.held_inputs, self.solver)
         paths = np.empty((count, len(course.t), d))
@@ -48,14 +50,3 @@ class Ensemble(NamedTuple):
             states = states.where(states.isfinite().all(-1, keepdim=True), np.nan)
             paths[:, k + 1] = states.reshape(count, d).numpy()
         return paths
-
-
-def drawn_values(equations: Equations, count: int, rng: np.random.Generator) -> Array:
-    normal = rng.standard_normal((count, len(equations.values)))
-    return np.clip(equations.values + normal @ equations.root.T, *equations.drift.limits)
-
-
-def uncertain_scales(sizes: Array, errors: Array, count: int, rng: np.random.Generator) -> Array:
-    """Factors (count, d) by which positive `sizes` with these standard errors may be off."""
-    relative = np.minimum(errors / np.where(sizes > 0, sizes, np.inf), 0.5)
-    return np.exp(relative * rng.standard_normal((count, len(sizes))))

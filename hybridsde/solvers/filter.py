@@ -5,6 +5,7 @@ With Φ = exp(J h/2) at the midpoint, the covariance follows Simpson's rule for 
 
     P ← Φ (Φ (P + hQ/6) Φᵀ + 4hQ/6) Φᵀ + hQ/6
 
+A noise law raises Q's diagonal to its expected variances at the midpoint.
 Each measured value then makes one scalar update. Arrays end in the lane axis.
 """
 
@@ -13,6 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.model.equations import Equations
+from hybridsde.model.unknowns import Draws
 from hybridsde.solvers.filter_program import FilterProgram
 from hybridsde.solvers.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
@@ -22,13 +25,23 @@ WIDE_PRIOR = 10  # spreads, for a state that is measured in a first row
 
 
 class Lanes(NamedTuple):
-    """A row for each lane: drift values, Q, measurement variances, and the states' typical place and spread."""
+    """A row for each lane: the drift's and law's values, Q, measurement variances, the states' place and spread."""
 
     values: Array
     process: Array
     measurement: Array
     centre: Array
     spread: Array
+
+    @classmethod
+    def of(cls, equations: Equations, draws: Draws) -> "Lanes":
+        law = equations.noise.law
+        process = (
+            np.tile(np.diag(law.floor**2), (len(draws.values), 1, 1)) if law else draws.amplitudes @ draws.amplitudes.mT
+        )
+        measurement = draws.measurement_sd[:, : len(equations.drift.variables.measured)] ** 2
+        extent = np.repeat(equations.extent[:, None], len(process), axis=1)
+        return cls(np.hstack([draws.values, draws.law_values]), process, measurement, *extent)
 
 
 class Moments(NamedTuple):
@@ -57,7 +70,7 @@ class Filter:
             make_registers(program.tape, program.first_value, lanes.values),
             program.places,
         )
-        self.model = tuple(np.array(np.moveaxis(array, 0, -1), order="C") for array in lanes[1:])
+        self.model = tuple(np.array(np.moveaxis(array, 0, -1), order="C") for array in [*lanes[1:], lanes.process])
         self.state = (np.zeros((d, count)), np.zeros((d, d, count)))
 
     def advance(self, first: int, last: int) -> Array:
@@ -73,7 +86,8 @@ class Filter:
 def _run(
     machine: tuple, model: tuple, track: tuple, state: tuple, stages: Array, first: int, result: Array, moments: tuple
 ) -> None:
-    process, measurement, centre, spread = model
+    least, measurement, centre, spread, process = model
+    _, outputs, registers, _ = machine
     measured, forcing, change, substeps, guesses = track
     mean, covariance = state
     d, lanes = mean.shape
@@ -89,6 +103,9 @@ def _run(
             h = change[k - 1, -1] / substeps[k]
             place = (k - 1, substep, substeps[k])
             _step_mean(machine, stages, forcing, change, place, process, mean, covariance, begun, slope, half)
+            for i in range(len(outputs) - d * (d + 2)):
+                for lane in range(lanes):
+                    process[i, i, lane] = max(least[i, i, lane], registers[outputs[d * (d + 2) + i], lane])
             _exponential(half, flow)
             _spread(flow, process, h / 6, 4 * h / 6, covariance, work)
             _spread(flow, process, 0.0, h / 6, covariance, work)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybridsde.model.field import Field
+from hybridsde.model.field import Diffusion, Field
 from hybridsde.solvers.schemes import SCHEMES, TORCHSDE_METHODS, Solver, substep_counts
+
+Noise = Tensor | Diffusion | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
 
 
 class Interval(NamedTuple):
@@ -42,13 +44,10 @@ class Integrator:
         field: Field,
         starts: Tensor,
         forcing: Tensor,
-        noise: Tensor | None = None,
+        noise: Noise = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1).
-
-        `noise` is G, as (d, d) or (draws, d, d). Without it the paths are noise-free.
-        """
+        """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1)."""
         states = [starts]
         for interval in self.intervals(forcing):
             substeps = int(substep_counts(float(interval.dt.max()), self.step))
@@ -67,43 +66,59 @@ class Integrator:
         states: Tensor,
         interval: Interval,
         substeps: int,
-        noise: Tensor | None,
+        noise: Noise,
         generator: torch.Generator | None,
     ) -> Tensor:
         if self.solver.name == "torchsde":
             return _by_torchsde(self.solver, field, states, interval, substeps, noise, generator)
         dt = interval.dt / substeps
         for substep in range(substeps):
-            kick = None
-            if noise is not None:
-                normal = torch.randn(states.shape, generator=generator, dtype=states.dtype).to(states.device)
-                kick = dt.sqrt() * (normal @ noise.mT)
             begun = trial = move = states
+            kick = None
             for along, weight in SCHEMES[self.scheme].tolist():
                 if along:
                     trial = torch.add(begun, move, alpha=along)
                 move = field(interval.points(trial, (substep + along) / substeps)) * dt
+                if kick is None and noise is not None:
+                    lead = 0.5 * (self.scheme != "euler")
+                    kick = dt.sqrt() * _shaped(
+                        noise, generator, interval, begun + lead * move, (substep + lead) / substeps
+                    )
                 move = move if kick is None else move + kick
                 states = torch.add(states, move, alpha=weight)
         return states
 
 
+def _shaped(
+    noise: Tensor | Diffusion, generator: torch.Generator | None, interval: Interval, states: Tensor, along: float
+) -> Tensor:
+    """G times standard normals."""
+    normal = torch.randn(states.shape, generator=generator, dtype=states.dtype).to(states.device)
+    return noise(interval.points(states, along)) * normal if isinstance(noise, Diffusion) else normal @ noise.mT
+
+
 class _UnitInterval(torch.nn.Module):
     """One interval in a time that runs from 0 to 1, so that one call serves steps of any lengths."""
 
-    noise_type = "additive"
-
-    def __init__(self, field: Field, interval: Interval, noise: Tensor, sde_type: str) -> None:
+    def __init__(self, field: Field, interval: Interval, noise: Tensor | Diffusion, sde_type: str) -> None:
         super().__init__()
-        self.field, self.interval, self.sde_type = field, interval, sde_type
-        self.amplitude = (interval.dt.sqrt()[..., None] * noise.unsqueeze(-3)).flatten(0, 1)
+        self.field, self.interval, self.noise, self.sde_type = field, interval, noise, sde_type
+        self.noise_type = "diagonal" if isinstance(noise, Diffusion) else "additive"
 
     def f(self, along: Tensor, y: Tensor) -> Tensor:
-        states = y.unflatten(0, self.interval.dt.shape[:2])
-        return (self.field(self.interval.points(states, along)) * self.interval.dt).flatten(0, 1)
+        points = self._points(along, y)
+        drift = self.field(points)
+        if isinstance(self.noise, Diffusion) and self.sde_type == "stratonovich":
+            drift = drift - self.noise.ito_term(points)
+        return (drift * self.interval.dt).flatten(0, 1)
 
     def g(self, along: Tensor, y: Tensor) -> Tensor:
-        return self.amplitude
+        if isinstance(self.noise, Diffusion):
+            return (self.interval.dt.sqrt() * self.noise(self._points(along, y))).flatten(0, 1)
+        return (self.interval.dt.sqrt()[..., None] * self.noise.unsqueeze(-3)).flatten(0, 1)
+
+    def _points(self, along: Tensor, y: Tensor) -> Tensor:
+        return self.interval.points(y.unflatten(0, self.interval.dt.shape[:2]), along)
 
 
 def _by_torchsde(
@@ -112,7 +127,7 @@ def _by_torchsde(
     states: Tensor,
     interval: Interval,
     substeps: int,
-    noise: Tensor | None,
+    noise: Noise,
     generator: torch.Generator | None,
 ) -> Tensor:
     import torchsde

@@ -14,7 +14,7 @@ SCHEMES = {
     "euler": np.array([[0.0, 1.0]]),
     "rk4": np.array([[0.0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1.0, 1 / 6]]),
 }
-# With constant G the two calculi agree, so every method of torchsde applies.
+# The calculus of each method. The drift is converted for it.
 TORCHSDE_METHODS = {
     **dict.fromkeys(["srk", "euler", "milstein"], "ito"),
     **dict.fromkeys(["heun", "midpoint", "euler_heun", "reversible_heun"], "stratonovich"),

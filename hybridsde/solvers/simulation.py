@@ -2,7 +2,8 @@
 
 Within a substep the noise is a constant force G ΔW / Δt, and the resulting ODE takes one Runge–Kutta
 step. With constant G this has weak order 2 and strong order 1, and order 4 as the noise vanishes.
-Its first stage alone is the Euler–Maruyama step.
+A G that depends on the state is taken where the drift alone leads in half a step, which keeps to Itô's rule.
+The first stage alone, with G at the start, is the Euler–Maruyama step.
 """
 
 import os
@@ -14,6 +15,8 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
+from hybridsde.model.tape import Tape
+from hybridsde.model.unknowns import Draws, Unknowns
 from hybridsde.progress import progress
 from hybridsde.solvers.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
@@ -32,20 +35,20 @@ class Course(NamedTuple):
 
 
 class Members(NamedTuple):
-    """A row for each path: its first state, its drift's values, and the factors on the rows of G."""
+    """A row for each path: its first state, and its values of the model's unknowns."""
 
     starts: Array
-    values: Array
-    noise_scales: Array
+    draws: Draws
 
     @classmethod
     def at_means(cls, equations: Equations, starts: Array) -> Self:
-        return cls(starts, np.tile(equations.values, (len(starts), 1)), np.ones(starts.shape))
+        return cls(starts, Unknowns(equations).at_estimate(len(starts)))
 
 
 def simulate(equations: Equations, members: Members, course: Course, rng: np.random.Generator) -> Array:
     """Array (paths, times, d). A path that overflows is NaN from there on."""
     tape, starts, substeps = equations.drift.tape, members.starts, course.substeps
+    law = equations.noise.law.form.tape if equations.noise.law else Tape([], equations.drift.variables.symbols)
     forcing = np.column_stack([course.inputs, course.t])
     change = np.diff(forcing, axis=0)
     if equations.held_inputs:
@@ -57,9 +60,11 @@ def simulate(equations: Equations, members: Members, course: Course, rng: np.ran
     schedule = (forcing, change, substeps, SCHEMES[course.scheme])
 
     def advance(span: tuple[int, int], block: slice, generator: np.random.Generator) -> None:
-        registers = make_registers(tape, len(equations.drift.variables.names), members.values[block])
-        noise = (np.array(equations.noise.amplitude, order="C"), members.noise_scales[block].T.copy())
-        _advance(tape.code, tape.outputs, registers, noise, schedule, span, generator, paths[block])
+        draws, first = Draws(*(part[block] for part in members.draws)), len(equations.drift.variables.names)
+        drift = (tape.code, tape.outputs, make_registers(tape, first, draws.values))
+        sizes = (law.code, law.outputs, make_registers(law, first, draws.law_values))
+        amplitudes = np.array(np.moveaxis(draws.amplitudes, 0, -1), order="C")
+        _advance(drift, sizes, amplitudes, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for span in progress(_spans(substeps, len(starts)), "Simulating"):
@@ -75,36 +80,39 @@ def _spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
 
 @compiled
 def _advance(
-    code: Array,
-    outputs: Array,
-    registers: Array,
-    noise: tuple[Array, Array],
+    drift: tuple[Array, Array, Array],
+    law: tuple[Array, Array, Array],
+    amplitudes: Array,
     schedule: tuple[Array, Array, Array, Array],
     span: tuple[int, int],
     rng: np.random.Generator,
     paths: Array,
 ) -> None:
-    forcing, change, substeps, stages = schedule
+    """`drift` and `law` are each a tape's code, its outputs and its registers."""
+    (_, outputs, registers), (forcing, change, substeps, stages) = drift, schedule
     lanes, _, d = paths.shape
     state = paths[:, span[0]].T.copy()
     kick, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
     for k in range(span[0], span[1]):
         dt = change[k, -1] / substeps[k]
         for substep in range(substeps[k]):
-            _draw_kick(noise, np.sqrt(dt), rng, kick, move)
             for i in range(d):
                 for lane in range(lanes):
                     begun[i, lane] = state[i, lane]
             for stage in range(len(stages)):
                 along, weight = stages[stage, 0], stages[stage, 1]
-                for j in range(forcing.shape[1]):
-                    value = forcing[k, j] + change[k, j] * (substep + along) / substeps[k]
-                    for lane in range(lanes):
-                        registers[d + j, lane] = value
-                for i in range(d):
-                    for lane in range(lanes):
-                        registers[i, lane] = begun[i, lane] + along * move[i, lane]
-                execute(code, registers)
+                _evaluate(drift, begun, move, along, forcing[k], change[k], (substep + along) / substeps[k])
+                if stage == 0:
+                    if len(law[1]):
+                        lead = 0.5 if len(stages) > 1 else 0.0
+                        for i in range(d):
+                            for lane in range(lanes):
+                                move[i, lane] = registers[outputs[i], lane] * dt
+                        _evaluate(law, begun, move, lead, forcing[k], change[k], (substep + lead) / substeps[k])
+                        for i in range(d):
+                            for lane in range(lanes):
+                                amplitudes[i, i, lane] = abs(law[2][law[1][i], lane])
+                    _draw_kick(amplitudes, np.sqrt(dt), rng, kick, move)
                 for i in range(d):
                     for lane in range(lanes):
                         move[i, lane] = registers[outputs[i], lane] * dt + kick[i, lane]
@@ -113,19 +121,37 @@ def _advance(
 
 
 @compiled
-def _draw_kick(
-    noise: tuple[Array, Array], root_dt: float, rng: np.random.Generator, kick: Array, normal: Array
+def _evaluate(
+    machine: tuple[Array, Array, Array],
+    begun: Array,
+    move: Array,
+    along: float,
+    forcing: Array,
+    change: Array,
+    share: float,
 ) -> None:
-    amplitude, scales = noise
+    """Run a tape at the states `begun + along * move`, a `share` of the way through an interval."""
+    (code, _, registers), (d, lanes) = machine, begun.shape
+    for i in range(d):
+        for lane in range(lanes):
+            registers[i, lane] = begun[i, lane] + along * move[i, lane]
+    for j in range(len(forcing)):
+        for lane in range(lanes):
+            registers[d + j, lane] = forcing[j] + change[j] * share
+    execute(code, registers)
+
+
+@compiled
+def _draw_kick(amplitudes: Array, root_dt: float, rng: np.random.Generator, kick: Array, normal: Array) -> None:
     d, lanes = kick.shape
     for i in range(d):
         for lane in range(lanes):
             normal[i, lane] = root_dt * rng.standard_normal()
-            kick[i, lane] = 0
-        for j in range(i + 1):
-            if amplitude[i, j] != 0:
+            kick[i, lane] = amplitudes[i, i, lane] * normal[i, lane]
+        for j in range(i):
+            if amplitudes[i, j, 0] != 0:
                 for lane in range(lanes):
-                    kick[i, lane] += scales[i, lane] * amplitude[i, j] * normal[j, lane]
+                    kick[i, lane] += amplitudes[i, j, lane] * normal[j, lane]
 
 
 @compiled

@@ -6,6 +6,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.model.model import Model
+from hybridsde.model.unknowns import Draws, Unknowns
 from hybridsde.progress import progress
 from hybridsde.solvers.filter import WIDE_PRIOR, Filter, Lanes, Moments
 from hybridsde.solvers.filter_program import FilterProgram
@@ -17,28 +18,21 @@ _ROWS_AT_A_TIME = 500
 _NUDGE = 1e-3  # of a state's spread, which also suits a network in single precision
 
 
-def _prepared(model: Model, runs: list[Run], values: Array) -> tuple[Lanes, Track]:
-    """A lane for each row of `values`."""
-    equations, noise = model.equations, model.equations.noise
-    track = track_of(runs, model.variables, equations.step, equations.held_inputs)
-    shared = (
-        noise.amplitude @ noise.amplitude.T,
-        noise.measurement_sd[: track.measured.shape[1]] ** 2,
-        *equations.extent,
-    )
-    return Lanes(values, *(np.repeat(part[None], len(values), axis=0) for part in shared)), track
+def _prepared(model: Model, runs: list[Run], draws: Draws) -> tuple[Lanes, Track]:
+    equations = model.equations
+    return Lanes.of(equations, draws), track_of(runs, model.variables, equations.step, equations.held_inputs)
 
 
-def final_states(model: Model, run: Run, values: Array) -> tuple[Array, Array]:
-    """The filtered mean and covariance at the end of `run`, for each row of `values`; NaN if that diverged.
+def final_states(model: Model, run: Run, draws: Draws) -> tuple[Array, Array]:
+    """The filtered mean and covariance at the end of `run`, for each of the `draws`; NaN if that diverged.
 
     A model that the compiled filter cannot run is filtered once, at its own values.
     """
     if not model.is_symbolic:
         moments = filtered(model, [run])
-        return np.tile(moments.mean[-1], (len(values), 1)), moments.covariance[-1]
-    lanes, track = _prepared(model, [run], values)
-    running = Filter(FilterProgram.of(model.equations.drift), lanes, track)
+        return np.tile(moments.mean[-1], (len(draws.values), 1)), moments.covariance[-1]
+    lanes, track = _prepared(model, [run], draws)
+    running = Filter(FilterProgram.of(*model.equations.forms), lanes, track)
     for first in range(0, len(run), _ROWS_AT_A_TIME):
         running.advance(first, min(first + _ROWS_AT_A_TIME, len(run)))
     mean, covariance = (np.moveaxis(part, -1, 0) for part in running.state)
@@ -48,10 +42,10 @@ def final_states(model: Model, run: Run, values: Array) -> tuple[Array, Array]:
 
 def filtered(model: Model, runs: list[Run]) -> Moments:
     equations = model.equations
-    lanes, track = _prepared(model, runs, equations.values[None])
+    lanes, track = _prepared(model, runs, Unknowns(equations).at_estimate(1))
     moments = Moments.empty(len(track.measured), len(model.variables.states))
     if model.is_symbolic:
-        Filter(FilterProgram.of(equations.drift), lanes, track, moments).advance(0, len(track.measured))
+        Filter(FilterProgram.of(*equations.forms), lanes, track, moments).advance(0, len(track.measured))
     else:
         with np.errstate(all="ignore"):
             plain_filter(model, lanes, track, moments)
@@ -95,8 +89,8 @@ def _backwards(gains: Array, predicted_mean: Array, predicted: Array, mean: Arra
 
 def plain_filter(model: Model, lanes: Lanes, track: Track, moments: Moments) -> None:
     """`solvers.filter` in NumPy for a drift that has no tape, with J by central differences and no curvature."""
-    process, measurement, centre, spread = (part[0] for part in lanes[1:])
-    d = len(process)
+    measurement, centre, spread = (part[0] for part in lanes[2:])
+    d, noise = len(centre), model.equations.noise
     for k in progress(range(len(track.measured)), "Filtering"):
         seen = np.flatnonzero(~np.isnan(track.measured[k]))
         if track.substeps[k] == 0:
@@ -106,8 +100,10 @@ def plain_filter(model: Model, lanes: Lanes, track: Track, moments: Moments) -> 
             moments.transition[k] = np.eye(d)
         for substep in range(track.substeps[k]):
             change = track.change[k - 1] / track.substeps[k]
-            mean, half = _plain_step(model, mean, track.forcing[k - 1] + substep * change, change, _NUDGE * spread)
-            flow, sixth = np.eye(d) + half + half @ half / 2, change[-1] * process / 6
+            forcing, begun = track.forcing[k - 1] + substep * change, mean
+            mean, half = _plain_step(model, mean, forcing, change, _NUDGE * spread)
+            amplitude = noise.profile(np.append((begun + mean) / 2, forcing + change / 2)[:, None]) * noise.amplitude
+            flow, sixth = np.eye(d) + half + half @ half / 2, change[-1] * amplitude @ amplitude.T / 6
             covariance = flow @ (flow @ (covariance + sixth) @ flow.T + 4 * sixth) @ flow.T + sixth
             moments.transition[k] = flow @ flow @ moments.transition[k]
         moments.predicted_mean[k], moments.predicted[k] = mean, covariance

@@ -14,13 +14,16 @@ from hybridsde.sparse.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
 from hybridsde.sparse.gauss_newton import settle
 from hybridsde.sparse.holding import holding_cost
 from hybridsde.sparse.increments import Increments
+from hybridsde.sparse.law_fit import fit_law, law_cost
 from hybridsde.sparse.physics_start import starting_values
 from hybridsde.sparse.problem import Estimate, Problem, Selection
-from hybridsde.sparse.quadrature import EndCorrection, log_volume
+from hybridsde.sparse.quadrature import EndCorrection, centres, kicks, log_volume
 from hybridsde.sparse.regression import Compressor
 from hybridsde.sparse.residuals import Residuals
 
 PILOT_STEPS = 50_000
+_LAW_STEPS = 200_000
+_LAW_ROUNDS = 2  # of fitting the law to the residuals, and the drift under its weights
 _EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
 
 
@@ -49,7 +52,14 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
         check = Residuals(estimate.equations, pilot, likelihood, correction)
     doubts = estimate.doubts + check.outliers(increments)
-    return replace(estimate, reason=reason, doubts=doubts, misfits=check.misfits(), rough=check.roughness())
+    return replace(
+        estimate,
+        reason=reason,
+        doubts=doubts,
+        misfits=check.misfits(),
+        rough=check.roughness(),
+        lag=correction.lag if correction else 0.0,
+    )
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:
@@ -86,13 +96,32 @@ class _Fitter:
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
     ) -> Estimate:
+        estimate = self._weighted(increments, likelihood, anchor, correction, None)
+        for _ in range(_LAW_ROUNDS if self.problem.law else 0):
+            found, sample = estimate.equations, increments.thinned(_LAW_STEPS).whole()
+            left = kicks(found, sample, likelihood, correction) * np.sqrt(_unbiased(increments, found.values))
+            points = centres(found, sample, likelihood)
+            if not (law := fit_law(self.problem, points, left)):
+                break
+            guide = found.with_law(law, points)
+            estimate = self._weighted(increments, likelihood, found.physics_values, correction, guide)
+        return estimate
+
+    def _weighted(
+        self,
+        increments: Increments,
+        likelihood: str,
+        anchor: Array,
+        correction: EndCorrection | None,
+        guide: Equations | None,
+    ) -> Estimate:
+        """Under the noise law of `guide`, or with a constant G."""
         problem, known, sample = self.problem, self.problem.known, increments.thinned(2000).whole()
-        linearise = partial(self.compress, increments, likelihood, correction=correction)
+        linearise = partial(self.compress, increments, likelihood, correction=correction, guide=guide)
         selection, solution, unsettled = settle(problem, linearise, sample, anchor)
         values = solution.values
         drift = Drift(known, problem.library.chosen(selection.support))
-        # The residuals have lost a degree of freedom to each value fitted.
-        unbiased = len(increments) / (len(increments) - len(values) / increments.states)
+        unbiased = _unbiased(increments, values)
         noise, dt = amplitude_of(solution.scatter * unbiased, problem.noise_kind), float(np.median(sample.dt))
         equations = Equations(
             *(drift, values, solution.covariance * unbiased, Noise.of(noise, problem.noise_kind, len(increments))),
@@ -101,6 +130,8 @@ class _Fitter:
             held_inputs=increments.held_inputs,
             euler_step=dt if likelihood == "euler" else None,
         )
+        if guide and guide.noise.law:
+            equations = replace(equations.with_law(guide.noise.law, sample.start), noise=guide.noise)
         deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
         deviance -= 2 * len(increments) * log_volume(equations, increments.thinned(PILOT_STEPS), likelihood)
         return Estimate(
@@ -117,7 +148,10 @@ class _Fitter:
             return None
         major[estimate.selection.support] = ~minor
         lagged = partial(EndCorrection, estimate.equations, sample)
-        plain, whole = (self.compress(increments, "trapezoid", anchor, each) for each in (lagged(0), lagged(1)))
+        guide = estimate.equations if estimate.equations.noise.law else None
+        plain, whole = (
+            self.compress(increments, "trapezoid", anchor, each, guide=guide) for each in (lagged(0), lagged(1))
+        )
         if (lag := likely_lag(plain, whole, major)) is None:
             return None
         found = self.fit(increments, "trapezoid", anchor, lagged(lag))
@@ -126,7 +160,16 @@ class _Fitter:
 
     def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
         terms = (selection.support * self.problem.library.penalties(count)).sum()
-        return float(terms) + self.problem.prior_deviance(equations.physics_values)
+        return (
+            float(terms)
+            + self.problem.known.prior_deviance(equations.physics_values)
+            + law_cost(equations.noise.law, count)
+        )
+
+
+def _unbiased(increments: Increments, values: Array) -> float:
+    """The residuals have lost a degree of freedom to each value fitted."""
+    return len(increments) / (len(increments) - len(values) / increments.states)
 
 
 def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ def likely_lag(plain: Regression, lagged: Regression, major: Array) -> float | N
     variances = np.maximum(plain.unexplained.diagonal() / plain.count, plain.floor)
     targets, effects = (rows / np.sqrt(variances) for rows in (plain.projected, plain.projected - lagged.projected))
     for state, effect in enumerate(effects.T):
-        basis = span(np.hstack([plain.slopes(state), plain.design[:, np.flatnonzero(major[state])]]))
+        basis = span(np.hstack([plain.slopes(state), plain.design[state][:, np.flatnonzero(major[state])]]))
         effect -= basis @ (basis.T @ effect)
     lag = float(np.sum(effects * targets) / max(np.sum(effects**2), 1e-300))
     return lag if 0 < lag < _LARGEST_LAG else None

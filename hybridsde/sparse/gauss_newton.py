@@ -35,7 +35,7 @@ def settle(
         regression = linearise(anchor)
         if iteration < _SELECTING_ITERATIONS:
             selection = select(problem, regression)
-        solution = solve(problem, regression, selection.support)
+        solution = solve(problem, regression, selection.support, selection.ridge)
         step = solution.values[:free] - anchor
         in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
         unsettled = (np.abs(in_errors) > 0.01) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
@@ -49,7 +49,7 @@ def settle(
 def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
     """`step`, halved until the physics follows its linearisation along it."""
     here = known.tape(sample.start, anchor)
-    linear = step @ known.slope_tape(sample.start, anchor).reshape(len(here), len(step), -1)
+    linear = step @ known.slopes_at(sample.start, anchor)
     scale = np.abs(sample.rate).mean(axis=1, keepdims=True)
     for share in 0.5 ** np.arange(20):
         error = known.tape(sample.start, anchor + share * step) - here - share * linear

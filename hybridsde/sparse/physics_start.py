@@ -1,4 +1,4 @@
-"""Starting values for physics parameters, found without asking for any.
+"""Starting values for the parameters of physics and of noise laws, found without asking for any.
 
 Parameters that enter linearly are solved for. The others are scanned over values that the data's own
 scales suggest, so the units do not matter, and the best few are polished by least squares.
@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 
 from hybridsde.arrays import Array
 from hybridsde.errors import FitError, listing
-from hybridsde.model.physics import Parameter
+from hybridsde.model.formulas import Formulas, Parameter
 from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.problem import Problem
 from hybridsde.sparse.search import span, unit_columns
@@ -25,37 +25,41 @@ _LARGEST_PROJECTED_LIBRARY = 200
 def starting_values(problem: Problem, increments: Increments) -> list[Array]:
     """One start from the physics alone, and one with the library free to take what the physics lacks."""
     known = problem.known
-    neutral = np.clip(known.field("mean"), known.field("low"), known.field("high"))
     if known.linear.all():
-        return [neutral]
+        return [np.clip(known.field("mean"), *known.limits)]
     sample = increments.thinned(_SAMPLE).whole()
-    pools = {int(j): _pool(known.free[j], problem, increments, sample) for j in np.flatnonzero(~known.linear)}
     others = [np.empty((len(sample.dt), 0))]
     if 0 < len(problem.library.terms) <= _LARGEST_PROJECTED_LIBRARY:
         others.append(span(np.nan_to_num(problem.library.tape(sample.start) * np.sqrt(sample.dt)).T))
-    rng = np.random.default_rng(problem.seed)
+    return scanned(known, sample, others, _frequencies(increments), problem.seed)
+
+
+def scanned(formulas: Formulas, sample: Chunk, bases: list[Array], hints: Array, seed: int) -> list[Array]:
+    """The values at which `formulas` best match the rates of `sample`, beside each of the `bases`."""
+    neutral, rng = np.clip(formulas.field("mean"), *formulas.limits), np.random.default_rng(seed)
+    pools = {int(j): _pool(formulas.free[j], formulas, sample, hints) for j in np.flatnonzero(~formulas.linear)}
     with np.errstate(all="ignore"):
-        return [_Misfit(problem, sample, basis).minimum(neutral, pools, rng) for basis in others]
+        return [_Misfit(formulas, sample, basis).minimum(neutral, pools, rng) for basis in bases]
 
 
-def _pool(parameter: Parameter, problem: Problem, increments: Increments, sample: Chunk) -> Array:
+def _pool(parameter: Parameter, formulas: Formulas, sample: Chunk, hints: Array) -> Array:
     """Values to try for a parameter that enters non-linearly."""
     low, high = parameter.low, parameter.high
     if np.isfinite(parameter.sd):
         values = parameter.mean + parameter.sd * np.linspace(-3, 3, 61)
     else:
-        used = set().union(*(row.free_symbols for row in problem.known.expressions))
-        rows = sample.start[[symbol in used for symbol in problem.known.variables.symbols]]
+        used = set().union(*(row.free_symbols for row in formulas.expressions))
+        rows = sample.start[[symbol in used for symbol in formulas.variables.symbols]]
         spreads = rows.std(axis=1)[rows.std(axis=1) > 0]
         scales = np.concatenate([[1], spreads, 1 / spreads, spreads**2, spreads**-2.0])
         # A constant such as Boltzmann's changes the scale of a parameter that it stands beside.
-        numbers = [abs(float(n)) for row in problem.known.expressions for n in row.atoms(sympy.Float, sympy.Integer)]
+        numbers = [abs(float(n)) for row in formulas.expressions for n in row.atoms(sympy.Float, sympy.Integer)]
         extreme = np.array(sorted({number for number in numbers if number and not 0.1 < number < 10}))
         scales = np.outer([1, *extreme[:_CONSTANTS], *1 / extreme[:_CONSTANTS]], scales).ravel()
         times = np.geomspace(np.median(sample.dt), max(np.ptp(sample.start[-1]), sample.dt.max()), 8)
         sizes = np.concatenate([np.outer(scales, np.geomspace(1 / 16, 16, 17)).ravel(), times, 1 / times])
         places = np.quantile(rows, np.linspace(0.05, 0.95, 9), axis=1).ravel()
-        values = np.concatenate([sizes, -sizes[::2], places, _frequencies(increments)])
+        values = np.concatenate([sizes, -sizes[::2], places, hints])
     if np.isfinite(high - low):
         values = np.append(values, np.linspace(low, high, 101))
     return np.unique(np.clip(values, low, high))
@@ -75,14 +79,15 @@ def _frequencies(increments: Increments) -> Array:
 class _Misfit:
     """Euler residuals of the physics on a sample, less their part in the span of `basis`."""
 
-    def __init__(self, problem: Problem, sample: Chunk, basis: Array) -> None:
-        self.known, self.sample, self.basis = problem.known, sample, basis
+    def __init__(self, formulas: Formulas, sample: Chunk, basis: Array) -> None:
+        self.known, self.sample, self.basis = formulas, sample, basis
         root_dt = np.sqrt(sample.dt)
-        self.weights = root_dt / np.sqrt(np.mean((sample.rate * root_dt) ** 2, axis=1, keepdims=True))
+        sizes = np.sqrt(np.mean((sample.rate * root_dt) ** 2, axis=1, keepdims=True))
+        self.weights = root_dt / np.where(sizes > 0, sizes, np.inf)
         self.mean, self.sd, self.low, self.high = map(self.known.field, ("mean", "sd", "low", "high"))
 
     def minimum(self, neutral: Array, pools: dict[int, Array], rng: np.random.Generator) -> Array:
-        draws = np.tile(neutral, (max(_DRAWS * len(pools), *map(len, pools.values())), 1))
+        draws = np.tile(neutral, (max(1, _DRAWS * len(pools), *map(len, pools.values())), 1))
         for j, pool in pools.items():
             draws[:, j] = rng.permutation(np.resize(pool, len(draws)))  # every value is tried
         ranked = sorted(map(self._profiled, np.unique(draws, axis=0)), key=self._cost)
@@ -90,7 +95,7 @@ class _Misfit:
         results = [self._polished(start) for start in starts if np.isfinite(self._cost(start))]
         if not results:
             raise FitError(
-                f"The physics is undefined on the data for every value of {listing(p.name for p in self.known.free)} "
+                f"An equation is undefined on the data for every value of {listing(p.name for p in self.known.free)} "
                 "that was tried. Check its roots, logarithms and divisions, or give bounds or priors."
             )
         # Mirror images and aliases fit equally well; the positive and smallest is the one meant.
@@ -110,7 +115,7 @@ class _Misfit:
         return np.append(rows, (values - self.mean) / self.sd)
 
     def _jacobian(self, values: Array) -> Array:
-        slopes = self.known.slope_tape(self.sample.start, values).reshape(len(self.weights), len(values), -1)
+        slopes = self.known.slopes_at(self.sample.start, values)
         rows = self._projected(slopes * self.weights[:, None]).transpose(0, 2, 1).reshape(-1, len(values))
         return np.nan_to_num(np.vstack([rows, np.diag(1 / self.sd)]), posinf=0, neginf=0)
 

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from hybridsde.arrays import Array
 from hybridsde.errors import DataError
 from hybridsde.model.equations import Equations
+from hybridsde.model.noise_law import LawForm
 from hybridsde.model.physics import KnownDrift
 from hybridsde.sparse.library import Library
 
@@ -15,12 +14,15 @@ Path = list[dict[str, float]]
 
 @dataclass(frozen=True)
 class Problem:
+    """`law` is the form of a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal."""
+
     library: Library
     known: KnownDrift
     noise_kind: str
     select: str
     threshold: float | None
     seed: int
+    law: LawForm | Library | None = None
 
     def require_steps(self, steps: int, which: str) -> None:
         needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, 8)
@@ -30,17 +32,19 @@ class Problem:
                 "Record more, leave out columns with many missing values, or use fewer terms."
             )
 
-    def prior_deviance(self, physics_values: Array) -> float:
-        return float(np.sum(((physics_values - self.known.field("mean")) / self.known.field("sd")) ** 2))
-
 
 @dataclass(frozen=True)
 class Selection:
-    """A support, the steps that led to it (for TensorBoard), and the threshold if one was used."""
+    """A support, the steps that led to it (for TensorBoard), and the threshold if one was used.
+
+    Attributes:
+        ridge: shaped like the support: 1/sd of a normal prior that shrinks each coefficient towards zero.
+    """
 
     support: Array
     path: Path = field(default_factory=list)
     threshold: float | None = None
+    ridge: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Estimate:
         doubts: reasons not to trust the fit, each worded for the user.
         misfits: more such reasons, which say that the drift lacks something.
         rough: why the data needs the filter, if a closed form finds that it does.
+        lag: 1/m, if the trapezoid allowed for a simulator's m Euler steps a sample.
     """
 
     equations: Equations
@@ -66,3 +71,4 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     misfits: tuple[str, ...] = ()
     rough: str | None = None
+    lag: float = 0.0

@@ -57,17 +57,36 @@ class EndCorrection:
         return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)
 
 
-def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
-    """Array (d, n), scaled to have the covariance G Gᵀ."""
+def centres(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
+    """The points that stand for the steps, yet owe nothing to their noise: the starts, or the expected midpoints."""
+    if likelihood == "euler":
+        return chunk.start
+    points, d = (chunk.start + chunk.end) / 2, len(chunk.rate)
+    points[:d] = chunk.start[:d] + equations.drift(chunk.start, equations.values) * chunk.dt / 2
+    return np.where(np.isfinite(equations.drift(points, equations.values)).all(axis=0), points, chunk.start)
+
+
+def profile(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
+    """`Noise.profile` in each step."""
+    return equations.noise.profile(centres(equations, chunk, likelihood) if equations.noise.law else chunk.start)
+
+
+def kicks(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """What the drift leaves of each step, over √Δt: (d, n), with the covariance G Gᵀ."""
     expected = averaged(equations.drift, chunk, equations.values, likelihood)
     return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
+
+
+def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """The kicks, scaled to the same covariance in every step."""
+    return kicks(equations, chunk, likelihood, correction) / profile(equations, chunk, likelihood)
 
 
 def log_volume(equations: Equations, increments: Increments, likelihood: str) -> float:
     """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
     total = 0.0
     for chunk in increments.chunks():
-        total -= increments.states * np.log(chunk.dt).sum() / 2
+        total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(equations, chunk, likelihood)).sum()
         if likelihood == "trapezoid":
             half_step = equations.drift.jacobian(chunk.end, equations.values) * (chunk.dt / 2)[:, None, None]
             volumes = np.linalg.slogdet(np.eye(increments.states) - np.nan_to_num(half_step))[1]

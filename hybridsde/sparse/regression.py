@@ -5,7 +5,8 @@ R has the same inner products as the rows, without squaring their condition numb
 would. Its top rows are the projection onto the instruments, so least squares on those is two-stage
 least squares. For `euler` the regressors are their own instruments.
 
-The columns are the library's terms, then the physics' derivatives by its free parameters.
+The columns are the library's terms, then the physics' derivatives by its free parameters. Under a noise law
+each state weights the rows in its own way, and so has a triangle of its own.
 """
 
 from dataclasses import dataclass
@@ -16,12 +17,13 @@ from scipy.linalg import lapack, lstsq
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
+from hybridsde.model.equations import Equations
 from hybridsde.model.notation import to_text
 from hybridsde.model.tape import Tape
 from hybridsde.progress import progress
 from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.problem import Problem
-from hybridsde.sparse.quadrature import EndCorrection, averaged
+from hybridsde.sparse.quadrature import EndCorrection, averaged, profile
 from hybridsde.sparse.search import DEPENDENT, span, unit_columns
 
 _ROUNDING = 1e-11  # relative to the rates: no noise below this can be told from arithmetic error
@@ -32,7 +34,7 @@ class Regression:
     """Least squares for the drift, with the physics linearised at `anchor`.
 
     Attributes:
-        regressors, targets: stand-ins for all rows, with a column for each regressor or state.
+        regressors, targets: stand-ins for all rows, (states, rows, columns) and (rows, states).
         design, projected: the same, projected onto the instruments.
         slope_columns: (states, free parameters): the column of each derivative. The last column is zero.
         unexplained: the sums of products of the residuals that all columns together leave.
@@ -53,7 +55,7 @@ class Regression:
     count: int
 
     def slopes(self, state: int) -> Array:
-        return self.design[:, self.slope_columns[state]]
+        return self.design[state][:, self.slope_columns[state]]
 
     def floored(self, covariance: Array) -> Array:
         return covariance + np.diag(np.maximum(self.floor - covariance.diagonal(), 0))
@@ -78,22 +80,26 @@ class Compressor:
         anchor: Array,
         correction: EndCorrection | None = None,
         window: int | None = None,
+        guide: Equations | None = None,
     ) -> Regression:
-        """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments."""
+        """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments.
+
+        The noise law of a `guide` weights the rows.
+        """
         width, d, count = len(self.labels), increments.states, 0
         size = width * (1 if likelihood == "euler" or window else 2) + d
-        triangle, scale = np.zeros((size, size), order="F"), np.zeros(d)
+        triangles, scale = [np.zeros((size, size), order="F") for _ in range(d if guide else 1)], np.zeros(d)
         for chunk in progress(increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count):
             rows = self._rows(chunk, likelihood, anchor, correction)
             rows = _windowed(rows[width:] * np.sqrt(chunk.dt), window) / np.sqrt(chunk.dt.mean()) if window else rows
-            triangle, count = fold(triangle, rows.T), count + rows.shape[1]
-            if not np.isfinite(triangle).all():
+            weighted = (rows / factors for factors in profile(guide, chunk, likelihood)) if guide else [rows]
+            triangles = [fold(triangle, each.T) for triangle, each in zip(triangles, weighted, strict=True)]
+            if not np.isfinite(triangles[0]).all():
                 raise self._not_finite(chunk, anchor)
-            scale += (chunk.rate**2) @ chunk.dt
-        regressors, targets = np.pad(triangle[:, size - d - width : -d], [(0, 0), (0, 1)]), triangle[:, -d:]
-        instruments = span(triangle[:width, :width])
-        design, projected = instruments.T @ regressors[:width], instruments.T @ targets[:width]
-        residuals = targets - regressors @ _least_squares(design, projected)
+            scale, count = scale + (chunk.rate**2) @ chunk.dt, count + rows.shape[1]
+        regressors, targets, design, projected, residuals = _by_state(
+            [_parts(triangle, width, d) for triangle in triangles], d
+        )
         rounding = _ROUNDING**2 * scale / count
         quadrature = correction.remainder * count / np.log(count) if correction else 0
         return Regression(
@@ -124,6 +130,24 @@ class Compressor:
             f"{label} is undefined or overflows on the data, at {', '.join(f'{n} = {v:.4g}' for n, v in place)}. "
             "Remove it, rescale the data, or guard it, as in sqrt(max(x, 0))."
         )
+
+
+def _parts(triangle: Array, width: int, d: int) -> tuple[Array, ...]:
+    """The regressors, the targets, both projected, and the residuals that all columns leave."""
+    regressors, targets = np.pad(triangle[:, len(triangle) - d - width : -d], [(0, 0), (0, 1)]), triangle[:, -d:]
+    instruments = span(triangle[:width, :width])
+    instruments = np.pad(instruments, [(0, 0), (0, width - instruments.shape[1])])  # as many rows for every state
+    design, projected = instruments.T @ regressors[:width], instruments.T @ targets[:width]
+    return regressors, targets, design, projected, targets - regressors @ _least_squares(design, projected)
+
+
+def _by_state(parts: list[tuple[Array, ...]], d: int) -> tuple[Array, Array, Array, Array, Array]:
+    """From the parts of one triangle for all states, or of one for each."""
+    regressors, targets, design, projected, residuals = (
+        np.broadcast_to(np.stack(each), (d, *each[0].shape)) for each in zip(*parts, strict=True)
+    )
+    targets, projected, residuals = (np.einsum("srs->rs", each) for each in (targets, projected, residuals))
+    return regressors, targets, design, projected, residuals
 
 
 def _least_squares(design: Array, targets: Array) -> Array:

@@ -6,6 +6,7 @@ from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
 from hybridsde.model.notation import to_text
 from hybridsde.progress import progress
+from hybridsde.sparse.penalised import Block, select_by_penalty
 from hybridsde.sparse.problem import Problem, Selection
 from hybridsde.sparse.regression import Regression
 from hybridsde.sparse.search import Candidates, independent, search
@@ -27,7 +28,15 @@ def select(problem: Problem, regression: Regression) -> Selection:
         coefficients[support] = solution.values[len(problem.known.free) :]
         return coefficients, solution.deviance
 
-    return select_by_threshold(problem, full, refit, regression.count)
+    if problem.select == "threshold":
+        return select_by_threshold(problem, full, refit, regression.count)
+    sds = np.sqrt(regression.floored(regression.unexplained / regression.count).diagonal())
+    blocks = []
+    for state, sd in enumerate(sds):
+        optional, candidates = _candidates(problem, regression, state)
+        columns = candidates.columns[:, full[state, optional]]
+        blocks.append(Block.of(columns / sd, candidates.given, regression.projected[:, state] / sd))
+    return select_by_penalty(problem, full, blocks, refit, regression.count)
 
 
 def largest_support(problem: Problem, regression: Regression) -> Array:
@@ -42,9 +51,9 @@ def largest_support(problem: Problem, regression: Regression) -> Array:
 def _candidates(problem: Problem, regression: Regression, state: int) -> tuple[Array, Candidates]:
     library = problem.library
     optional = np.flatnonzero(library.allowed[state] & ~library.kept[state])
-    given = np.hstack([regression.slopes(state), regression.design[:, np.flatnonzero(library.kept[state])]])
+    given = np.hstack([regression.slopes(state), regression.design[state][:, np.flatnonzero(library.kept[state])]])
     penalties = library.penalties(regression.count)[optional]
-    return optional, Candidates(regression.design[:, optional], penalties, library.degrees[optional], given)
+    return optional, Candidates(regression.design[state][:, optional], penalties, library.degrees[optional], given)
 
 
 def _search_each_state(problem: Problem, regression: Regression) -> Selection:
@@ -79,7 +88,7 @@ def _require_independent_kept(problem: Problem, regression: Regression) -> None:
     library = problem.library
     for state, name in enumerate(library.variables.states):
         kept = np.flatnonzero(library.kept[state])
-        for j in kept[~independent(regression.design[:, kept], regression.slopes(state))]:
+        for j in kept[~independent(regression.design[state][:, kept], regression.slopes(state))]:
             raise ConfigError(
                 f"In keep: {to_text(library.terms[j])!r} of {name!r} cannot be told from the other kept terms "
                 "or from a change in the physics' parameters. Remove it, or fix those parameters."

@@ -31,35 +31,36 @@ class Solution:
     deviance: float
 
 
-def solve(problem: Problem, regression: Regression, support: Array) -> Solution:
-    """Generalised least squares, alternating with the noise that weights it."""
-    system = _System(problem, regression, support)
+def solve(problem: Problem, regression: Regression, support: Array, ridge: Array | None = None) -> Solution:
+    """Generalised least squares, alternating with the noise that weights it. `ridge` is as in a `Selection`."""
+    system = _System(problem, regression, support, ridge)
     scatter = regression.unexplained / regression.count
     coupled = problem.noise_kind == "full" or len(problem.known.free) > 0
     for _ in range(_REWEIGHTINGS if coupled else 2):
         change, covariance = system.solve(amplitude_of(regression.floored(scatter), problem.noise_kind))
         weights = system.weights(change)
-        residuals = regression.targets - regression.regressors @ weights
+        residuals = regression.targets - np.einsum("src,cs->rs", regression.regressors, weights)
         scatter = residuals.T @ residuals / regression.count + np.diag(regression.rounding)
-    misfit = regression.projected - regression.design @ weights
+    misfit = regression.projected - np.einsum("src,cs->rs", regression.design, weights)
     seen = regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
     values = change + np.pad(regression.anchor, (0, int(support.sum())))
     deviance = gaussian_deviance(seen, problem.noise_kind, regression.count)
-    return Solution(values, covariance, scatter, deviance + problem.prior_deviance(values[: system.free]))
+    return Solution(values, covariance, scatter, deviance + problem.known.prior_deviance(values[: system.free]))
 
 
 class _System:
     """The unknowns are the physics parameters' changes from the anchor, then the coefficients."""
 
-    def __init__(self, problem: Problem, regression: Regression, support: Array) -> None:
+    def __init__(self, problem: Problem, regression: Regression, support: Array, ridge: Array | None) -> None:
         self.problem, self.regression = problem, regression
         self.free = len(problem.known.free)
         self.states, self.terms = np.nonzero(support)
+        self.ridge = np.zeros(len(self.terms)) if ridge is None else ridge[support]
         self.size = self.free + len(self.terms)
 
     def weights(self, change: Array) -> Array:
         """(columns, states): what multiplies each column in each state's drift."""
-        weights = np.zeros((self.regression.design.shape[1], len(self.regression.slope_columns)))
+        weights = np.zeros((self.regression.design.shape[2], len(self.regression.slope_columns)))
         weights[self.terms, self.states] = change[self.free :]
         for state, columns in enumerate(self.regression.slope_columns):
             np.add.at(weights[:, state], columns, change[: self.free])
@@ -83,13 +84,12 @@ class _System:
     def _solve_group(self, states: Array, unknowns: Array, noise: Array) -> tuple[Array, Array]:
         regression, known = self.regression, self.problem.known
         free, own = unknowns[unknowns < self.free], unknowns[unknowns >= self.free] - self.free
-        terms = regression.design[:, self.terms[own]]
         rows = np.stack(
             [
                 np.column_stack(
                     [
                         regression.slopes(i)[:, free],
-                        terms * (self.states[own] == i),
+                        regression.design[i][:, self.terms[own]] * (self.states[own] == i),
                         regression.projected[:, i],
                     ]
                 )
@@ -98,7 +98,8 @@ class _System:
         )
         whitened = solve_triangular(noise[np.ix_(states, states)], rows.reshape(len(states), -1), lower=True)
         mean, low, high = ((known.field(name) - regression.anchor)[free] for name in ("mean", "low", "high"))
-        priors = np.column_stack([np.eye(len(free), len(unknowns)), mean]) / known.field("sd")[free, None]
+        pulls = np.append(1 / known.field("sd")[free], self.ridge[own])
+        priors = (np.column_stack([np.eye(len(unknowns)), np.pad(mean, (0, len(own)))]) * pulls[:, None])[pulls > 0]
         system = np.vstack([whitened.reshape(-1, len(unknowns) + 1), priors])
         limits = (
             np.pad(low, (0, len(own)), constant_values=-np.inf),
@@ -113,7 +114,7 @@ class _System:
 
 
 def bounded_least_squares(
-    design: Array, target: Array, limits: tuple[Array, Array] | Array, names: list[object]
+    design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
 ) -> tuple[Array, Array]:
     """The solution within `limits`, and its covariance for residuals of unit variance."""
     unit, lengths = unit_columns(design)
@@ -135,6 +136,6 @@ def undetermined(triangle: Array, names: list[object]) -> FitError:
     flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
     involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
     return FitError(
-        f"The data cannot determine {listing(involved)}: some change in them leaves the drift the same. "
+        f"The data cannot determine {listing(involved)}: some change in them leaves the model the same. "
         "Fix one of them, give it a prior (mean, sd), or remove it."
     )

@@ -1,7 +1,7 @@
 """A known SDE, and series sampled from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice, require_integer, require_positive
 from hybridsde.model.equations import Drift, Equations, Term
 from hybridsde.model.noise import Noise
+from hybridsde.model.noise_law import Law, LawForm
 from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables, per_row
 from hybridsde.solvers.schemes import SCHEMES
@@ -26,7 +27,7 @@ class System:
 
     Attributes:
         system: a name from the catalogue, or the drift of each state.
-        noise: G's diagonal: one number, or one a state.
+        noise: G's diagonal: one number or expression, or one a state.
         start: the state before the burn-in: one number, or one a state.
         n, dt, runs: rows in each run, their spacing, and the number of runs.
         substeps, scheme: steps a sample, by `rk4` or `euler`.
@@ -64,16 +65,24 @@ class System:
             if coefficient != 0
         }
         terms = sorted(found, key=lambda term: (term.state, sympy.count_ops(term[1]), str(term[1])))
-        noise = np.diag(np.abs(per_row(self.noise, len(rows), "noise")))
         values, exact = np.array([found[term] for term in terms]), np.zeros((len(terms), len(terms)))
         return Equations(
             Drift(KnownDrift(None, variables), terms),
             values,
             exact,
-            Noise.of(noise),
+            self._noise(variables),
             np.outer([0, 1], np.ones(len(rows))),
             self.dt,
         )
+
+    def _noise(self, variables: Variables) -> Noise:
+        d, sizes = len(variables.states), np.atleast_1d(np.array(self.noise, dtype=object))
+        if not any(isinstance(size, str) for size in sizes):
+            return Noise.of(np.diag(np.abs(per_row(self.noise, d, "noise"))))
+        if len(sizes) not in (1, d):
+            raise ConfigError(f"noise has {len(sizes)} entries. Give one, or one for each of the {d} states.")
+        form = LawForm.of_physics(Physics(dict(zip(variables.states, np.resize(sizes, d), strict=True))), variables)
+        return replace(Noise.of(np.eye(d)), law=Law(form, np.empty(0), np.empty((0, 0)), np.zeros(d)))
 
     def sample(self) -> Series:
         states = self.equations.drift.variables.states

@@ -1,6 +1,7 @@
 """Measurements of a model in training: its noise, its error on held-out time, and its parts' shares."""
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from hybridsde.model.equations import Equations
@@ -27,29 +28,42 @@ class Assessor:
         """For each path, as (draws, n)."""
         return ~((paths - paths[:, :, :1]).abs() < _REACH * self.windows.spread).flatten(2).all(-1)
 
-    def covariance(self, amplitude: Tensor, batch: Batch) -> Tensor:
-        """Of the targets about a noise-free rollout: G Gᵀ (t − t₀), plus the measurement error's."""
-        variances = amplitude.new_tensor(self.noise.measurement_sd**2)
+    def covariance(self, sde: HybridSDE, batch: Batch, paths: Tensor) -> Tensor:
+        """Of the targets about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
+        amplitude, variances, elapsed = sde.noise, sde.noise.new_tensor(self.noise.measurement_sd**2), batch.elapsed
+        if sde.law:  # the time in which the typical G would spread a state as far
+            squares = sde.profile(torch.cat([paths, batch.forcing], dim=-1)) ** 2
+            elapsed = torch.cumulative_trapezoid(squares, batch.forcing[..., -1:], dim=2)
         if self.variables.order == 2:  # a position integrates the noise of its velocity
-            driving = (amplitude**2).sum(1)[self.variables.velocities]
-            variances = variances + batch.elapsed**3 / 3 * nn.functional.pad(
-                driving, (0, len(amplitude) - len(driving))
+            driving = (elapsed * (amplitude**2).sum(1))[..., self.variables.velocities]
+            variances = variances + batch.elapsed**2 / 3 * nn.functional.pad(
+                driving, (0, len(amplitude) - driving.shape[-1])
             )
         if self.noise.kind == "full":
-            return batch.elapsed[..., None] * (amplitude @ amplitude.T) + variances.diag_embed()
-        return batch.elapsed * amplitude.diagonal() ** 2 + variances
+            return elapsed[..., None] * (amplitude @ amplitude.T) + variances.diag_embed()
+        return elapsed * amplitude.diagonal() ** 2 + variances
 
     def residuals(self, sde: HybridSDE, first: Tensor) -> Tensor:
-        """The noise in the steps from the rows `first`, over √Δt. Missing values and diverged steps are NaN."""
+        """The kicks, scaled to the same covariance in every step."""
+        points, kicks = self.kicks(sde, first)
+        return kicks / sde.profile(points[None])[0]
+
+    def kicks(self, sde: HybridSDE, first: Tensor) -> tuple[Tensor, Tensor]:
+        """The expected midpoints of the steps from the rows `first`, and the noise in those steps over √Δt.
+
+        Missing values and diverged steps are NaN.
+        """
         field, batch = sde.field(), self.windows.cut(first[None], 1)
         paths = self.integrator.rollout(field, batch.starts, batch.forcing)
         expected, (interval,) = paths[:, :, 1], self.integrator.intervals(batch.forcing)
         errors = batch.targets[:, :, 0] - expected
-        if self.integrator.scheme != "euler" or self.integrator.step < self.windows.dt / 2:
+        continuous = self.integrator.scheme != "euler" or self.integrator.step < self.windows.dt / 2
+        if continuous:
             # Noise enters all along a step, and the drift has acted on it for half of it: undo that.
             ends = [interval.points(states, 1) for states in (expected + errors.nan_to_num(), expected)]
             errors = errors - (field(ends[0]) - field(ends[1])) * interval.dt / 2
-        return (errors / interval.dt.sqrt()).where(~self.diverged(paths)[..., None], np.nan)[0]
+        centres = interval.points(batch.starts.lerp(expected, continuous / 2), continuous / 2)
+        return centres[0], (errors / interval.dt.sqrt()).where(~self.diverged(paths)[..., None], np.nan)[0]
 
     def amplitude(self, sde: HybridSDE, most: int = _SAMPLE) -> Tensor:
         """The G that makes single steps of the training data most likely under the drift of `sde`."""
@@ -67,7 +81,7 @@ class Assessor:
         """−ln L of the held-out time, in nats, and the mean squared error in its windows."""
         batch = self.windows.cut(evenly(self.windows.held_out, _SAMPLE)[None], length)
         paths = self.integrator.rollout(sde.field(), batch.starts, batch.forcing)
-        covariance, lost = self.covariance(sde.noise, batch), self.diverged(paths)
+        covariance, lost = self.covariance(sde, batch, paths), self.diverged(paths)
         worst = log_likelihood(batch.targets.nan_to_num(), batch.targets, covariance)
         worst -= _WORST_NATS * batch.targets[0, 0].numel()
         scores = log_likelihood(paths[:, :, 1:], batch.targets, covariance).where(~lost, worst)

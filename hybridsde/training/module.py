@@ -110,7 +110,7 @@ class SDEModule(LightningModule):
         if paths.shape[1] == 0:
             return terms | {"objective": 0 * sde.shift.sum()}
         sampled = self.plan.rollout == "sampled"
-        covariance = (2 * self.log_observation_sd).exp() if sampled else self.assessor.covariance(sde.noise, batch)
+        covariance = (2 * self.log_observation_sd).exp() if sampled else self.assessor.covariance(sde, batch, paths)
         scores = objectives.log_likelihood(paths[:, :, 1:], batch.targets, covariance)
         count = max(len(self.windows.trainable) // length, 1)
         regularised = self.plan.objective == "pac_bayes"
@@ -125,7 +125,7 @@ class SDEModule(LightningModule):
 
     def _stable_rollout(self, field: Field, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
         """Windows that diverge are dropped and the rest redone: masking would leave NaN in the gradient."""
-        noise = self.sde.noise if self.plan.rollout == "sampled" else None
+        noise = self.sde.diffusion() if self.plan.rollout == "sampled" else None
         while batch.starts.shape[1]:
             paths = self.integrator.rollout(field, batch.starts, batch.forcing, noise, generator)
             stable = ~self.assessor.diverged(paths).any(0)
@@ -143,7 +143,10 @@ class SDEModule(LightningModule):
         parts = {name: part for name, part in added.items() if part}
         if not parts:
             return values.new_zeros(())
-        return objectives.path_kl(Field(parts, ()), paths, batch.forcing, self.sde.noise)
+        excess = Field(parts, ())
+        return objectives.path_kl(
+            lambda points: excess(points) / self.sde.profile(points), paths, batch.forcing, self.sde.noise
+        )
 
     def _log_prior(self) -> Tensor:
         known, values = self.sde.form.known, self.sde.values()

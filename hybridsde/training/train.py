@@ -22,6 +22,7 @@ from hybridsde.model.noise import Noise
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
 from hybridsde.solvers.schemes import Solver
+from hybridsde.sparse.law_fit import fitted_law
 from hybridsde.sparse.problem import Estimate
 from hybridsde.sparse.whiteness import correlation_doubts
 from hybridsde.training.assessment import Assessor
@@ -35,6 +36,7 @@ _LONGEST_WINDOW = 10  # solver steps
 _SPREAD_IN_WINDOW = 0.15
 _EULER_SUBSTEPS = 4
 _FAINT = 1.25
+_LAW_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,11 @@ def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.
 
 def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model:
     noise = equations.noise
-    if not assessor.smoothed:
+    if noise.law and not assessor.smoothed:
+        steps = assessor.kicks(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
+        points, kicks = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
+        noise = noise.with_law(fitted_law(noise.law.form, [noise.law.values], points, kicks, noise.law.floor), points)
+    elif not assessor.smoothed:
         noise = Noise.of(sde.noise.cpu().numpy().copy(), noise.kind, len(assessor.windows.trainable))
     network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
     return Model(replace(equations, values=sde.values().cpu().numpy(), noise=noise), network)

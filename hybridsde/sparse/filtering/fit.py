@@ -13,13 +13,16 @@ from hybridsde.progress import progress
 from hybridsde.solvers.smoother import filtered, smoothed
 from hybridsde.solvers.track import track_of
 from hybridsde.sparse.filtering.guess import Guess, NoiseForm
+from hybridsde.sparse.filtering.law import with_law
 from hybridsde.sparse.filtering.likelihood import Likelihood
 from hybridsde.sparse.filtering.scoring import Optimum, Scorer
 from hybridsde.sparse.filtering.selection import select_terms
 from hybridsde.sparse.filtering.starts import blank_guess, first_guesses
 from hybridsde.sparse.filtering.uncertainty import error_root, noise_of, require_determined
 from hybridsde.sparse.holding import holding_cost
+from hybridsde.sparse.law_fit import law_cost
 from hybridsde.sparse.problem import Estimate, Problem, Selection
+from hybridsde.sparse.variance_terms import dispersion
 from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 
 _PILOT_ROWS = 3000
@@ -39,8 +42,7 @@ _UNSETTLED = "The filter's fit did not settle, so the data may not determine thi
 def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> Estimate:
     """`measurement_sd` has an entry for each measured state: NaN where it is to be estimated."""
     variables = problem.known.variables
-    noisy = np.array([variables.order == 1 or name not in variables.measured for name in variables.states])
-    blank = blank_guess(problem, runs, NoiseForm(problem.noise_kind, noisy, measurement_sd**2))
+    blank = blank_guess(problem, runs, NoiseForm(problem.noise_kind, variables.noisy, measurement_sd**2))
     pilot = _first_rows(runs, _PILOT_ROWS)
     trials = [_Setting(problem, pilot, blank, held).start() for held in ([True, False] if variables.inputs else [True])]
     inputs = np.concatenate([run.inputs for run in runs])
@@ -49,14 +51,23 @@ def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> E
     best = setting.scorer.maximise(start.guess)
     if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
         setting, best = setting.start()
+    setting, best, selection = _selected(setting, best)
+    if problem.law and (lawful := with_law(setting.scorer, best.guess, setting.smoothed(best)[0])):
+        setting = _Setting(problem, runs, lawful.guess, setting.held_inputs, setting.step)
+        setting, best, selection = _selected(setting, lawful)
+    require_determined(best)
+    return setting.estimate(best, selection)
+
+
+def _selected(setting: "_Setting", best: Optimum) -> tuple["_Setting", Optimum, Selection]:
+    """The terms, under a substep that is short enough for them."""
     best, selection = select_terms(setting.scorer, best)
     while (finer := setting.refined(best.guess)) is not setting:
         setting = finer
         best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
     if not np.isfinite(best.criterion):
         raise FitError(_DIVERGED)
-    require_determined(best)
-    return setting.estimate(best, selection)
+    return setting, best, selection
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:
@@ -75,8 +86,8 @@ class _Setting:
         self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
         self.step = step or self.dt
         self.likelihood = Likelihood(track_of(runs, problem.known.variables, self.step, held_inputs))
-        floors = blank.noise[: blank.form.measurement.stop] * _MEASUREMENT_FLOOR
-        floors[blank.form.process] = blank.noise[blank.form.process] * _PROCESS_FLOOR
+        floors = blank.roughness[: blank.form.measurement.stop] * _MEASUREMENT_FLOOR
+        floors[blank.form.process] = blank.roughness[blank.form.process] * _PROCESS_FLOOR
         self.scorer = Scorer(problem, self.likelihood, floors)
 
     def _with_step(self, step: float) -> "_Setting":
@@ -113,7 +124,7 @@ class _Setting:
     def _with_hidden_extent(self, best: Optimum) -> Optimum:
         """Centre a hidden state's prior where the runs are estimated to start."""
         variables = self.problem.known.variables
-        means, covariances = smoothed(filtered(Model(self.equations(best)), self.runs))
+        means, covariances = self.smoothed(best)
         starts = self.likelihood.track.substeps == 0
         spread = np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0))
         hidden = np.isin(variables.states, variables.hidden)
@@ -132,25 +143,33 @@ class _Setting:
             setting, errors = finer, finer_errors
         return setting
 
+    def smoothed(self, best: Optimum) -> tuple[Array, Array]:
+        return smoothed(filtered(Model(self.equations(best)), self.runs))
+
     def equations(self, best: Optimum) -> Equations:
-        guess = best.guess
+        guess, points = best.guess, self.likelihood.typical_points(best.guess)
         of_values, of_noise = np.split(error_root(best, self.likelihood.scored.sum()), [len(guess.values)])
-        step = min(
-            self.step, integration_step(guess.drift, guess.values, self.likelihood.typical_points(guess), self.dt)
-        )
-        noise = noise_of(guess, of_noise)
-        return Equations(
+        step = min(self.step, integration_step(guess.drift, guess.values, points, self.dt))
+        noise = noise_of(guess, of_noise, dispersion(self.likelihood.scores(guess)))
+        found = Equations(
             guess.drift, guess.values, of_values @ of_values.T, noise, guess.extent, step, self.held_inputs
         )
+        return found.with_law(noise.law, points) if noise.law else found
 
     def estimate(self, best: Optimum, selection: Selection) -> Estimate:
-        errors, variances = self.likelihood.innovations(best.guess)
-        scores = np.where(self.likelihood.scored, errors / np.sqrt(variances), np.nan).T
+        scores, equations, count = self.likelihood.scores(best.guess).T, self.equations(best), self.scorer.count
         names, t = self.problem.known.variables.measured, self.likelihood.track.forcing[:, -1]
-        equations = self.equations(best)
-        deviance = best.quadratic.deviance - self.problem.prior_deviance(equations.physics_values)
+        deviance = float(self.likelihood.deviances([best.guess])[0])
+        cost = self.problem.known.prior_deviance(equations.physics_values) + law_cost(equations.noise.law, count)
         return Estimate(
-            *(equations, selection, "filter", self.scorer.count, deviance, best.criterion),
+            *(
+                equations,
+                selection,
+                "filter",
+                count,
+                deviance,
+                deviance + cost + self.scorer.penalty(selection.support),
+            ),
             doubts=outlier_doubts(names, scores, t) + (() if best.settled else (_UNSETTLED,)),
             misfits=correlation_doubts(names, scores, np.arange(len(t)), 0.1, filtered=True),
         )

@@ -8,7 +8,9 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Drift
+from hybridsde.model.noise_law import Law
 from hybridsde.solvers.filter import Lanes
+from hybridsde.solvers.filter_program import FilterProgram
 
 _REVIVAL = 1e-5
 
@@ -18,19 +20,22 @@ class NoiseForm:
     """How the noise numbers make G and the measurement variances.
 
     They list process variances, measurement variances, and for `full` noise the ratios below G's diagonal.
+    Under a law they list the measurement variances and then the law's values.
 
     Attributes:
         noisy: marks the states that have process noise.
         given: the variance of each measurement where the user stated it, else NaN.
+        law: the form and the floor of the law; its errors are the changes that about double a variance.
     """
 
     kind: str
     noisy: Array
     given: Array
+    law: Law | None = None
 
     @cached_property
     def process(self) -> slice:
-        return slice(0, 1 if self.kind == "scalar" else int(self.noisy.sum()))
+        return slice(0, 0 if self.law else 1 if self.kind == "scalar" else int(self.noisy.sum()))
 
     @cached_property
     def measurement(self) -> slice:
@@ -46,12 +51,17 @@ class NoiseForm:
         return np.concatenate([own, measurement[np.isnan(self.given)], np.zeros(len(self._below[0]))])
 
     def amplitudes(self, numbers: Array) -> Array:
-        """G for each row of `numbers`."""
+        """G for each row of `numbers`, or the floor of the law."""
+        if self.law:
+            return np.tile(np.diag(self.law.floor), (len(numbers), 1, 1))
         sizes = np.zeros((len(numbers), len(self.noisy)))
         sizes[:, self.noisy] = np.sqrt(numbers[:, self.process])
         mixing = np.tile(np.eye(len(self.noisy)), (len(numbers), 1, 1))
         mixing[:, self._below[0], self._below[1]] = numbers[:, self.measurement.stop :]
         return sizes[:, :, None] * mixing
+
+    def law_values(self, numbers: Array) -> Array:
+        return numbers[..., self.measurement.stop if self.law else numbers.shape[-1] :]
 
     def variances(self, numbers: Array) -> Array:
         """Of the measurements, for each row of `numbers`."""
@@ -96,8 +106,14 @@ class Guess:
         A variance moves in proportion to itself, but one that is tiny beside the others must be able to return.
         """
         variances = slice(self.form.measurement.stop)
-        least = _REVIVAL * self.roughness[variances] * np.max(self.noise[variances] / self.roughness[variances])
-        return np.append(np.maximum(self.noise[variances], least), np.ones(len(self.noise) - len(least)))
+        largest = 1 if self.form.law else np.max(self.noise[variances] / self.roughness[variances])
+        least = _REVIVAL * self.roughness[variances] * largest
+        rest = self.form.law.errors if self.form.law else np.ones(len(self.noise) - len(least))
+        return np.append(np.maximum(self.noise[variances], least), rest)
+
+    @property
+    def program(self) -> FilterProgram:
+        return FilterProgram.of(self.drift, self.form.law.form if self.form.law else None)
 
     def _numbers(self, steps: Array) -> tuple[Array, Array]:
         of_values, of_noise = np.split(steps, [len(self.values)], axis=-1)
@@ -112,4 +128,5 @@ class Guess:
         values, noise = self._numbers(np.zeros((1, self.size)) if steps is None else steps)
         amplitudes = self.form.amplitudes(noise)
         centre, spread = np.repeat(self.extent[:, None], len(values), axis=1)
+        values = np.hstack([values, self.form.law_values(noise)])
         return Lanes(values, amplitudes @ amplitudes.mT, self.form.variances(noise), centre, spread)

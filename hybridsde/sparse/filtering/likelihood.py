@@ -51,17 +51,25 @@ class Likelihood:
     def deviances(self, guesses: list[Guess]) -> Array:
         """Of guesses that share a drift; infinite where the filter diverges."""
         lanes = Lanes(*map(np.concatenate, zip(*(guess.lanes() for guess in guesses), strict=True)))
-        return self._total(sum(_deviance(*chunk) for chunk in self._chunks(guesses[0], lanes)))
+        return self.of_lanes(guesses[0].program, lanes)
+
+    def of_lanes(self, program: FilterProgram, lanes: Lanes) -> Array:
+        return self._total(sum(_deviance(*chunk) for chunk in self._chunks(program, lanes)))
 
     def innovations(self, guess: Guess) -> Array:
         """The innovations and their variances, (2, rows, measured states)."""
-        return np.concatenate(list(self._chunks(guess, guess.lanes())), axis=1).reshape(2, *self.scored.shape)
+        return np.concatenate(list(self._chunks(guess.program, guess.lanes())), axis=1).reshape(2, *self.scored.shape)
+
+    def scores(self, guess: Guess) -> Array:
+        """The innovations over their sds, (rows, measured states); NaN where nothing is scored."""
+        errors, variances = self.innovations(guess)
+        return np.where(self.scored, errors / np.sqrt(variances), np.nan)
 
     def quadratic(self, guess: Guess) -> Quadratic:
         nudges = np.append(self._nudges(guess), np.full(len(guess.noise), _NOISE_NUDGE))
         lanes = guess.lanes(np.vstack([np.diag(nudges), np.zeros(guess.size)]))
         triangle, total = np.zeros((guess.size + 1, guess.size + 1), order="F"), np.zeros(1)
-        for errors, variances in self._chunks(guess, lanes):
+        for errors, variances in self._chunks(guess.program, lanes):
             error, variance = errors[:, -1:].copy(), variances[:, -1:].copy()
             total += _deviance(error, variance)
             with np.errstate(all="ignore"):
@@ -89,7 +97,7 @@ class Likelihood:
         """For each value, how far a change of 1 moves the states in a step, in units of their spread."""
         drift, points = guess.drift, self.typical_points(guess)
         free, spread = len(drift.known.free), guess.extent[1]
-        physics = drift.known.slope_tape(points, guess.values[:free]).reshape(len(spread), free, points.shape[1])
+        physics = drift.known.slopes_at(points, guess.values[:free])
         terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)(points)
         slopes = [
             np.abs(physics / spread[:, None, None]).sum(0),
@@ -105,12 +113,12 @@ class Likelihood:
         nudges[curved] = np.minimum(nudges[curved], 1e-5 * np.abs(guess.values[curved]) + 1e-6 * nudges[curved])
         return np.where(guess.values + nudges > guess.drift.limits[1], -nudges, nudges)
 
-    def _chunks(self, guess: Guess, lanes: Lanes) -> Iterator[Array]:
+    def _chunks(self, program: FilterProgram, lanes: Lanes) -> Iterator[Array]:
         """The lanes are shared among the cores, which work on the next chunk while this one is used."""
         (rows, measured), count = self.track.measured.shape, len(lanes.values)
         threads = int(np.clip(count // _LANES_PER_THREAD, 1, os.cpu_count() or 1))
         groups = zip(*(np.array_split(part, threads) for part in lanes), strict=True)
-        filters = [Filter(FilterProgram.of(guess.drift), Lanes(*group), self.track) for group in groups]
+        filters = [Filter(program, Lanes(*group), self.track) for group in groups]
         length = max(_CHUNK // (measured * count), 64)
         with ThreadPoolExecutor(threads) as pool:
 

@@ -32,11 +32,13 @@ class Optimum(NamedTuple):
 class Scorer:
     """Attributes:
     floors: the least of each variance among the noise numbers.
+    ridge: as in a `Selection`.
     """
 
     problem: Problem
     likelihood: Likelihood
     floors: Array
+    ridge: Array | None = None
 
     @property
     def count(self) -> int:
@@ -54,22 +56,28 @@ class Scorer:
         return replace(guess, drift=drift, support=support, values=values)
 
     def deviances(self, guesses: list[Guess]) -> Array:
-        free = len(self.problem.known.free)
-        return self.likelihood.deviances(guesses) + [self.problem.prior_deviance(g.values[:free]) for g in guesses]
+        return self.likelihood.deviances(guesses) + [self.prior_deviance(guess) for guess in guesses]
+
+    def prior_deviance(self, guess: Guess) -> float:
+        return float(np.sum(self._priors(guess)[1] ** 2))
 
     def quadratic(self, guess: Guess) -> Quadratic:
         """With a row for each prior."""
-        found, known = self.likelihood.quadratic(guess), self.problem.known
-        physics = guess.values[: len(known.free)]
-        weights = np.concatenate(
-            [1 / known.field("sd"), np.zeros(guess.support.sum()), np.full(len(guess.noise), _NOISE_RIDGE)]
-        )
-        pulls = weights * np.pad(known.field("mean") - physics, (0, guess.size - len(physics)))
-        design, target = (
-            np.vstack([found.design, np.diag(weights)[weights > 0]]),
-            np.append(found.target, pulls[weights > 0]),
-        )
-        return Quadratic(found.deviance + self.problem.prior_deviance(physics), design, target)
+        found, (weights, pulls) = self.likelihood.quadratic(guess), self._priors(guess)
+        design = np.vstack([found.design, np.diag(weights)[weights > 0]])
+        return Quadratic(found.deviance + pulls @ pulls, design, np.append(found.target, pulls[weights > 0]))
+
+    def _priors(self, guess: Guess) -> tuple[Array, Array]:
+        """For each entry of a step: the weight of its prior, and the weighted step to that prior's mean."""
+        known, law, terms = self.problem.known, guess.form.law, int(guess.support.sum())
+        ridge = np.zeros(terms) if self.ridge is None else self.ridge[guess.support]
+        weights = np.concatenate([1 / known.field("sd"), ridge, np.full(len(guess.noise), _NOISE_RIDGE)])
+        steps = np.pad(np.pad(known.field("mean"), (0, terms)) - guess.values, (0, len(guess.noise)))
+        if law:
+            stated, last = np.isfinite(law.form.field("sd")), slice(guess.size - len(law.values), None)
+            weights[last] = np.where(stated, law.errors / law.form.field("sd"), _NOISE_RIDGE)
+            steps[last] = stated * (law.form.field("mean") - guess.form.law_values(guess.noise)) / law.errors
+        return weights, weights * steps
 
     def step(self, guess: Guess, quadratic: Quadratic, damping: float = 0.0) -> Array:
         """To the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
@@ -80,6 +88,10 @@ class Scorer:
         least = np.clip(self.floors, guess.noise[variances] / _NOISE_FACTOR, guess.noise[variances])
         low[variances] = (least - guess.noise[variances]) / guess.noise_units[variances]
         high[variances] = _NOISE_FACTOR - 1
+        if law := guess.form.law:
+            low[variances.stop :], high[variances.stop :] = (
+                law.form.limits - guess.form.law_values(guess.noise)
+            ) / law.errors
         limits = np.hstack([guess.drift.limits - guess.values, [low, high]])
         return bounded_least_squares(design, np.pad(quadratic.target, (0, guess.size)), limits, [])[0]
 

@@ -1,11 +1,14 @@
 """Term selection under the filter: search the quadratic approximation, and confirm on the likelihood itself."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.sparse.filtering.guess import Guess
 from hybridsde.sparse.filtering.likelihood import Quadratic
 from hybridsde.sparse.filtering.scoring import Optimum, Scorer
+from hybridsde.sparse.penalised import Block, select_by_penalty
 from hybridsde.sparse.problem import Path, Selection
 from hybridsde.sparse.search import Candidates, independent, search
 from hybridsde.sparse.threshold import select_by_threshold
@@ -16,7 +19,7 @@ _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislea
 
 
 def select_terms(scorer: Scorer, start: Optimum) -> tuple[Optimum, Selection]:
-    """`threshold` and `none` also begin with the search, since the filter needs a sparse start."""
+    """The other methods also begin with the search, since the filter needs a sparse start."""
     problem = scorer.problem
     full = _largest_support(scorer, start.guess)
     if np.any(start.guess.support & ~full):
@@ -28,8 +31,11 @@ def select_terms(scorer: Scorer, start: Optimum) -> tuple[Optimum, Selection]:
     if problem.select == "none":
         return whole, Selection(full)
     landscape = _Landscape(scorer, whole.guess, whole.quadratic)
-    selection = select_by_threshold(problem, full, landscape.refit, scorer.count)
-    return scorer.maximise(landscape.guess_for(selection.support)), selection
+    if problem.select == "threshold":
+        selection = select_by_threshold(problem, full, landscape.refit, scorer.count)
+    else:
+        selection = select_by_penalty(problem, full, [landscape.block()], landscape.refit, scorer.count)
+    return replace(scorer, ridge=selection.ridge).maximise(landscape.guess_for(selection.support)), selection
 
 
 def _largest_support(scorer: Scorer, guess: Guess) -> Array:
@@ -37,9 +43,9 @@ def _largest_support(scorer: Scorer, guess: Guess) -> Array:
     library, known = scorer.problem.library, scorer.problem.known
     points = scorer.likelihood.typical_points(guess)
     terms = np.nan_to_num(library.tape(points)).T
-    slopes = np.nan_to_num(known.slope_tape(points, guess.values[: len(known.free)]))
+    slopes = np.nan_to_num(known.slopes_at(points, guess.values[: len(known.free)]))
     support = library.kept.copy()
-    for state, own in enumerate(slopes.reshape(len(support), len(known.free), points.shape[1])):
+    for state, own in enumerate(slopes):
         optional = library.allowed[state] & ~library.kept[state]
         support[state, optional] = independent(terms[:, optional], np.hstack([own.T, terms[:, library.kept[state]]]))
     return support
@@ -93,6 +99,11 @@ class _Landscape:
         guess, reduced = self.scorer.with_support(self.guess, support), self._without(self._columns(support))
         step = self.scorer.step(guess, reduced)
         return guess.moved(step).coefficients, reduced.deviance + np.sum((reduced.design @ step - reduced.target) ** 2)
+
+    def block(self) -> Block:
+        given = self._columns(self.scorer.problem.library.kept)
+        reduced = self._without(given)
+        return Block.of(self.quadratic.design[:, ~given], reduced.design, reduced.target)
 
     def proposals(self) -> list[Array]:
         """The supports that look best, in that order."""

@@ -12,7 +12,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged
 from hybridsde.errors import FitError
 from hybridsde.model.equations import Drift
-from hybridsde.model.physics import Parameter
+from hybridsde.model.formulas import Parameter
 from hybridsde.solvers.track import rough_states
 from hybridsde.sparse.filtering.guess import Guess, NoiseForm
 from hybridsde.sparse.filtering.scoring import Scorer
@@ -42,7 +42,7 @@ def blank_guess(problem: Problem, runs: list[Run], form: NoiseForm) -> Guess:
     roughness = np.concatenate([np.diff(bridged(run.t, run.values), 2, axis=0) ** 2 / 6 for run in runs])
     error = np.nanmean(roughness, axis=0) if len(roughness) else np.nanvar(measured, axis=0) / 100
     noise = form.pack(np.nanmean(rates[:, like], axis=0), error + 1e-12 * np.nanvar(measured, axis=0))
-    physics = np.clip(known.field("mean"), known.field("low"), known.field("high"))
+    physics = np.clip(known.field("mean"), *known.limits)
     kept = problem.library.kept
     return Guess(
         Drift(known, problem.library.chosen(kept)), kept, np.pad(physics, (0, kept.sum())), form, noise, extent, noise

@@ -1,5 +1,7 @@
 """Standard errors at the filter's optimum, from the Fisher information."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hybridsde.arrays import Array
@@ -21,12 +23,12 @@ def error_root(best: Optimum, measurements: int) -> Array:
     return directions.T / np.maximum(sizes, 1e-10) / lengths[:, None] * np.sqrt(unbiased)
 
 
-def noise_of(guess: Guess, root: Array) -> Noise:
-    """`root` holds the rows of `error_root` that belong to the noise numbers."""
+def noise_of(guess: Guess, root: Array, spread: float) -> Noise:
+    """`root` holds the rows of `error_root` that belong to the noise numbers. `spread` is their `dispersion`."""
     form, changes = guess.form, root.T * guess.noise_units
     # G and the sds after a small step along each independent direction of the error.
-    scales = np.where(np.arange(len(guess.noise)) < form.measurement.stop, guess.noise, 1)
-    shrink = 1e-4 / np.maximum(np.abs(changes / scales).max(axis=1), 1)
+    scales = np.where(np.arange(len(guess.noise)) < form.measurement.stop, guess.noise, guess.noise_units)
+    shrink = 1e-4 / np.maximum(np.abs(changes / scales).max(axis=1, initial=0), 1)
     numbers = np.vstack([guess.noise, guess.noise + shrink[:, None] * changes])
     amplitude, errors = _with_errors(form.amplitudes(numbers), shrink)
     np.fill_diagonal(errors, _near_zero(amplitude.diagonal(), errors.diagonal()))
@@ -35,7 +37,9 @@ def noise_of(guess: Guess, root: Array) -> Noise:
     measurement = np.pad(
         np.stack([sd, sd_errors]) * (sd > _ABSENT * sd_errors), [(0, 0), (0, len(amplitude) - len(sd))]
     )
-    return Noise(form.kind, amplitude, errors, *measurement)
+    of_law = form.law_values(changes)
+    law = form.law and replace(form.law, values=form.law_values(guess.noise), covariance=of_law.T @ of_law * spread)
+    return Noise(form.kind, amplitude, errors, measurement[0], measurement[1], law)
 
 
 def _with_errors(estimates: Array, shrink: Array) -> tuple[Array, Array]:
@@ -48,7 +52,10 @@ def _near_zero(roots: Array, errors: Array) -> Array:
 
 
 def require_determined(best: Optimum) -> None:
-    free = best.guess.drift.known.free
-    unit = unit_columns(best.quadratic.design[:, : len(free)])[0]
-    if free and np.linalg.svd(unit, compute_uv=False)[-1] < _DEPENDENT:
-        raise undetermined(unit, [parameter.name for parameter in free])
+    known, law, design = best.guess.drift.known, best.guess.form.law, best.quadratic.design
+    groups = [(known.free, design[:, : len(known.free)])]
+    groups += [(law.form.free, design[:, design.shape[1] - len(law.values) :])] if law else []
+    for free, columns in groups:
+        unit = unit_columns(columns)[0]
+        if free and np.linalg.svd(unit, compute_uv=False)[-1] < _DEPENDENT:
+            raise undetermined(unit, [parameter.name for parameter in free])

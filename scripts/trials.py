@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 import hybridsde as hs
+from hybridsde.analysis import tables
+from hybridsde.systems.system import System
 
 Result = TypeVar("Result")
 
@@ -32,3 +34,11 @@ def print_table(rows: Iterable[Mapping[str, object]]) -> None:
 
 def mean_and_error(values: Sequence[float]) -> str:
     return f"{np.mean(values):.2f} ± {np.std(values, ddof=min(len(values) - 1, 1)) / np.sqrt(len(values)):.2f}"
+
+
+def coefficients(fit: hs.Fit) -> dict[tuple[str, str], float]:
+    return {(row.state, row.term): row.coefficient for row in fit.terms.itertuples()}
+
+
+def true_coefficients(system: System) -> dict[tuple[str, str], float]:
+    return {(row.state, row.term): row.coefficient for row in tables.terms(system.equations).itertuples()}

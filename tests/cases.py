@@ -5,6 +5,7 @@ import numpy as np
 import hybridsde as hs
 from hybridsde.systems.system import System
 from scripts.recovery import blurred as measurement
+from scripts.trials import coefficients
 
 LORENZ_TERMS = {
     ("x", "x"): -10,
@@ -34,10 +35,6 @@ def exact_ou(rate=1.0, noise=1.0, n=5000, dt=0.05, seed=0, t=None):
     for decay in np.exp(-rate * np.diff(t)):
         x.append(decay * x[-1] + sd * np.sqrt(1 - decay**2) * rng.normal())
     return hs.Series(np.array(x), t=t)
-
-
-def coefficients(fit):
-    return {(row.state, row.term): row.coefficient for row in fit.terms.itertuples()}
 
 
 def assert_recovers(fit, truth, errors=4):

@@ -1,5 +1,6 @@
 """Figures. They are drawn without pyplot, so that no window opens and no global state changes."""
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -30,3 +31,20 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
         axes.set_ylabel(name, parse_math=False)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
+
+
+def plot_selection(axes: Axes, path: list[dict[str, float]]) -> None:
+    """How much worse than the best each set of terms was: against the setting that was tuned, or its size."""
+    setting = next((name for name in ("threshold", "l1", "l2") if name in path[0]), "terms")
+    x, terms, criterion = np.array(sorted((visit[setting], visit["terms"], visit["criterion"]) for visit in path)).T
+    axes.plot(x, criterion - criterion.min(), "o" if setting == "terms" else ".-", markersize=4, alpha=0.7)
+    axes.set_yscale("symlog", linthresh=10)
+    axes.set(xlabel=setting, ylabel="criterion above the best", ylim=(-1, None))
+    if setting == "terms":
+        axes.locator_params("x", integer=True)
+        return
+    axes.set_xscale("log" if x.min() > 0 else "linear")
+    counts = axes.twinx()
+    counts.step(x, terms, "C1", where="mid")
+    counts.set_ylabel("terms", color="C1")
+    counts.locator_params("y", integer=True)

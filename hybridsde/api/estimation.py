@@ -29,16 +29,21 @@ _QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic 
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
+def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
+    known, degree = KnownDrift(options.physics, variables), None if options.model == "physics" else options.degree
+    steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else _measured_steps(runs)
+    library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid)
+    law = _wanted_law(variables, options, steps)
+    kind = "diagonal" if law else options.noise
+    return Problem(library, known, kind, options.select, options.threshold, options.seed, law)
+
+
+def _measured_steps(runs: list[Run]) -> int:
+    return sum(int(np.isfinite(run.values).sum()) for run in runs) // runs[0].values.shape[1] - len(runs)
+
+
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
-    known, increments = KnownDrift(options.physics, variables), Increments.along(runs)
-    steps = sum(int(np.isfinite(run.values).sum()) for run in runs) // len(variables.measured) - len(runs)
-    degree = None if options.model == "physics" else options.degree
-    carried = len(increments) if options.likelihood in ("euler", "trapezoid") else steps
-    library = build_library(variables, degree, carried, options.terms, options.keep, options.forbid)
-    law = _wanted_law(variables, options, carried)
-    problem = Problem(
-        library, known, "diagonal" if law else options.noise, options.select, options.threshold, options.seed, law
-    )
+    problem, increments, steps = problem_of(variables, runs, options), Increments.along(runs), _measured_steps(runs)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.likelihood == "filter" or options.filter_reason:
             found = _by_filter(problem, runs, options, options.filter_reason or Estimate.reason, steps)

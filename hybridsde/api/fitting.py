@@ -1,6 +1,6 @@
 """`fit`: from a series and options to a `Fit`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from hybridsde.api.estimation import estimate, physics_doubts
 from hybridsde.api.options import Options
+from hybridsde.api.origin import exactly, options_of, signature
 from hybridsde.api.record import Record
 from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import RunFolder
@@ -15,6 +16,7 @@ from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, doubt
+from hybridsde.model.equations import Term
 from hybridsde.model.model import Model
 from hybridsde.model.variables import Variables
 from hybridsde.solvers.track import rough_states
@@ -22,6 +24,8 @@ from hybridsde.sparse.problem import Estimate
 
 if TYPE_CHECKING:
     from hybridsde.training.train import Trained
+
+_LONGEST_PATH = 500
 
 
 def fit(series: Series, **options: Any) -> Fit:
@@ -69,12 +73,18 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
         model, training, misfits = Model(found.equations), None, found.misfits
         scored = [(run, slice(0, len(run))) for run in runs]
     doubts = found.doubts + misfits + physics_doubts(model.equations, options)
-    result = Fit(model, _record(runs, options, found, training, doubts))
+    result = Fit(model, _record(runs, options, found, training, doubts), series)
     if folder:
         folder.finish(result, found.selection.path, scored)
     for message in doubts:
         doubt(message)
     return result
+
+
+def refitted(fit: Fit, series: Series, terms: list[Term], **facts: Any) -> Fit:
+    """A sparse fit like `fit`, with exactly these terms. `facts` go into its record."""
+    found = run(series, options_of(fit, **exactly(fit, terms)))
+    return Fit(found._model, replace(found._record, reason=fit._record.reason, **facts), series)
 
 
 def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
@@ -101,4 +111,9 @@ def _record(
         start_time=float(runs[0].t[0]),
         start=np.where(np.isnan(first), found.equations.extent[0], first).tolist(),
         training=training,
+        lag=found.lag,
+        substep=found.substep,
+        settings=options.settings(),
+        signature=signature(runs),
+        path=found.selection.path[-_LONGEST_PATH:],
     )

@@ -11,11 +11,13 @@ import pandas as pd
 
 from hybridsde.analysis import tables, writing
 from hybridsde.api import storage
+from hybridsde.api.origin import own_series
 from hybridsde.api.record import Record
+from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, doubt, require_integer
+from hybridsde.errors import ConfigError, doubt, require_choice, require_integer
 from hybridsde.model.model import Model
 from hybridsde.model.variables import per_row, time_grid
 from hybridsde.solvers.schemes import Solver
@@ -23,6 +25,7 @@ from hybridsde.solvers.schemes import Solver
 if TYPE_CHECKING:
     from hybridsde.analysis.forecast import Forecast
     from hybridsde.analysis.states import Smoothed
+    from hybridsde.api.posterior import Posterior
     from hybridsde.model.sde import HybridSDE
 
 Inputs = Mapping[str, Any] | None
@@ -31,7 +34,11 @@ Inputs = Mapping[str, Any] | None
 class Fit:
     """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one."""
 
-    def __init__(self, model: Model, record: Record) -> None:
+    def __init__(
+        self, model: Model, record: Record, series: Series | None = None, sampled: Sampled | None = None
+    ) -> None:
+        self._series = series
+        self._sampled = sampled
         self._model = model
         self._record = record
         self._equations = model.equations
@@ -140,11 +147,20 @@ class Fit:
         return found
 
     def forecast(
-        self, history: Series, t: Any, paths: int = 200, seed: int = 0, *, inputs: Inputs = None, solver: Any = None
+        self,
+        history: Series,
+        t: Any,
+        paths: int = 200,
+        seed: int = 0,
+        *,
+        inputs: Inputs = None,
+        solver: Any = None,
+        posterior: "Posterior | bool" = False,
     ) -> "Forecast":
         """What may be measured at the absolute times `t`, from the end of the last run of `history`.
 
         Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
+        The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
         """
         from hybridsde.analysis.forecast import forecast
         from hybridsde.analysis.paths import report_divergence, require_room
@@ -153,8 +169,55 @@ class Fit:
         count = require_integer("paths", paths, 1)
         require_room(count, len(times), len(self._variables.states))
         signals = self._variables.input_rows(inputs, len(times))
-        found = forecast(self._model, run, times, signals, count, _generator(seed), Solver.of(solver))
+        model, rows = self._drawn_from(posterior)
+        found = forecast(model, run, times, signals, count, _generator(seed), Solver.of(solver), rows)
         report_divergence(found.paths, times)
+        return found
+
+    def _drawn_from(self, posterior: "Posterior | bool") -> tuple[Model, Array | None]:
+        if posterior is False or posterior is None:
+            return self._model, None
+        sampled = self._sampled if posterior is True else getattr(posterior, "_sampled", None)
+        if sampled is None or sampled.equations.drift.variables != self._variables:
+            raise ConfigError(
+                "There are no posterior draws of this model. Call fit.posterior(), or hybridsde posterior RUN."
+            )
+        return Model(sampled.equations), np.concatenate(sampled.samples)
+
+    def posterior(
+        self,
+        draws: int | None = None,
+        chains: int | None = None,
+        seed: int | None = None,
+        *,
+        terms: str | None = None,
+        series: Series | None = None,
+    ) -> "Posterior":
+        """Draw the coefficients and all parameters by NUTS. The draws stay with the fit, and are saved with it.
+
+        With no argument it returns those that the fit has, if any.
+
+        Args:
+            draws, chains, seed: 1,000 draws in each of 4 chains, and seed 0.
+            terms: `selected`, or `all` the candidates, which also gives their inclusion probabilities.
+            series: the data again, for a fit that was loaded.
+        """
+        from hybridsde.api.posterior import Posterior
+        from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
+
+        if self._sampled is not None and all(given is None for given in (draws, chains, seed, terms)):
+            return Posterior(self, self._sampled)
+        size = (
+            require_integer("draws", 1000 if draws is None else draws, 10),
+            require_integer("chains", 4 if chains is None else chains, 1),
+        )
+        which = require_choice("terms", terms or "selected", ["selected", "all"])
+        runs = own_series(self, series, "the posterior")[1]
+        self._sampled = draw_posterior(self, runs, *size, which, require_integer("seed", seed or 0, 0))
+        self._series = self._series if series is None else series
+        found = Posterior(self, self._sampled)
+        for message in found._doubts():
+            doubt(message)
         return found
 
     def smooth(self, series: Series) -> "Smoothed":
@@ -165,7 +228,7 @@ class Fit:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`."""
-        storage.save(Path(folder).expanduser(), self._model, self._record)
+        storage.save(Path(folder).expanduser(), self._model, self._record, self._sampled)
 
 
 def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
@@ -173,7 +236,8 @@ def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
 
     Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
     """
-    return Fit(*storage.load(Path(folder).expanduser(), physics))
+    model, record, sampled = storage.load(Path(folder).expanduser(), physics)
+    return Fit(model, record, sampled=sampled)
 
 
 def _generator(seed: int) -> np.random.Generator:

@@ -1,6 +1,6 @@
 """The saved form of a model: its structure in `model.json`, its numbers in `weights.safetensors`."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from hybridsde.api.record import Record
+from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
@@ -27,17 +28,26 @@ if TYPE_CHECKING:
 FORMAT = 2
 _NOISE_ARRAYS = [field.name for field in fields(Noise) if field.name not in ("kind", "law")]
 _LAW_ARRAYS = ["values", "covariance", "floor"]
+_SAMPLED_ARRAYS = ["samples", "diverging", "inclusion"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
-def save(folder: Path, model: Model, record: Record) -> None:
-    weights = safetensors.numpy.save(
-        {name: np.ascontiguousarray(array) for name, array in _arrays(model, record).items()}
-    )
-    write_files(folder, {"format": FORMAT, **_describe(model), "record": asdict(record)}, weights)
+def save(folder: Path, model: Model, record: Record, sampled: Sampled | None) -> None:
+    structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
+    arrays = _arrays(model, record)
+    if sampled:
+        structure["posterior"] = {
+            "terms": sampled.terms,
+            "seed": sampled.seed,
+            "model": _describe_fitted(sampled.equations),
+        }
+        drawn = _fitted_arrays(sampled.equations) | {name: getattr(sampled, name) for name in _SAMPLED_ARRAYS}
+        arrays |= {f"posterior.{name}": array for name, array in drawn.items()}
+    weights = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+    write_files(folder, structure, weights)
 
 
-def load(folder: Path, module: Any) -> tuple[Model, Record]:
+def load(folder: Path, module: Any) -> tuple[Model, Record, Sampled | None]:
     structure, weights = read_files(folder, FORMAT)
     arrays, record = safetensors.numpy.load(weights), Record(**structure["record"])
     variables = Variables.of(*(structure[key] for key in ("measured", "inputs", "order", "hidden")))
@@ -46,25 +56,41 @@ def load(folder: Path, module: Any) -> tuple[Model, Record]:
         raise ConfigError(
             "This physics gives another drift than the one that the model was fitted with. Pass that one."
         )
+    model = Model(_equations(structure, arrays, known), structure["network"] and _network(structure["network"], arrays))
+    return model, record, _sampled(structure["posterior"], arrays, known) if "posterior" in structure else None
+
+
+def _equations(structure: dict[str, Any], arrays: dict[str, Array], known: KnownDrift) -> Equations:
+    variables, law = known.variables, None
     terms = [Term(variables.states.index(state), parse(text, variables.names)) for state, text in structure["terms"]]
-    noise = Noise(structure["noise"], *(arrays[f"noise.{name}"] for name in _NOISE_ARRAYS))  # type: ignore[arg-type]
-    if structure.get("law"):
-        noise = replace(
-            noise, law=Law(_law_form(structure["law"], variables), *(arrays[f"law.{name}"] for name in _LAW_ARRAYS))
-        )
+    if structure.get("law"):  # format 1 has none
+        law = Law(_law_form(structure["law"], variables), **{name: arrays[f"law.{name}"] for name in _LAW_ARRAYS})
+    noise = Noise(structure["noise"], law=law, **{name: arrays[f"noise.{name}"] for name in _NOISE_ARRAYS})
     plain = {name: structure[name] for name in _PLAIN_FIELDS}
-    equations = Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, arrays["extent"], **plain)
-    return Model(equations, structure["network"] and _network(structure["network"], arrays)), record
+    return Equations(Drift(known, terms), arrays["values"], arrays["covariance"], noise, arrays["extent"], **plain)
+
+
+def _sampled(structure: dict[str, Any], arrays: dict[str, Array], known: KnownDrift) -> Sampled:
+    own = {name.removeprefix("posterior."): array for name, array in arrays.items() if name.startswith("posterior.")}
+    equations = _equations(structure["model"], own, known)
+    return Sampled(equations, structure["terms"], structure["seed"], *(own[name] for name in _SAMPLED_ARRAYS))
 
 
 def _describe(model: Model) -> dict[str, Any]:
-    equations, drift = model.equations, model.equations.drift
-    physics = drift.known.physics and drift.known.physics._arguments()
+    known = model.equations.drift.known
+    physics = known.physics and known.physics._arguments()
     return {
-        **{key: getattr(drift.variables, key) for key in ("measured", "inputs", "order", "hidden")},
-        "physics": physics | {"equations": None} if physics and drift.known.external else physics,
-        "terms": [[drift.variables.states[term.state], to_text(term.expression)] for term in drift.terms],
+        **{key: getattr(known.variables, key) for key in ("measured", "inputs", "order", "hidden")},
+        "physics": physics | {"equations": None} if physics and known.external else physics,
         "network": model.network and {"sizes": model.network.sizes, "fades": model.network.fades},
+        **_describe_fitted(model.equations),
+    }
+
+
+def _describe_fitted(equations: Equations) -> dict[str, Any]:
+    drift = equations.drift
+    return {
+        "terms": [[drift.variables.states[term.state], to_text(term.expression)] for term in drift.terms],
         "noise": equations.noise.kind,
         "law": equations.noise.law and _describe_law(equations.noise.law.form),
         **{name: getattr(equations, name) for name in _PLAIN_FIELDS},
@@ -85,12 +111,14 @@ def _law_form(described: dict[str, Any], variables: Variables) -> LawForm:
     return LawForm([parse(text, names) for text in described["rows"]], parameters, variables)
 
 
-def _arrays(model: Model, record: Record) -> dict[str, Array]:
-    equations = model.equations
+def _fitted_arrays(equations: Equations) -> dict[str, Array]:
     arrays = {"values": equations.values, "covariance": equations.covariance, "extent": equations.extent}
     arrays |= {f"noise.{name}": getattr(equations.noise, name) for name in _NOISE_ARRAYS}
-    if equations.noise.law:
-        arrays |= {f"law.{name}": getattr(equations.noise.law, name) for name in _LAW_ARRAYS}
+    return arrays | {f"law.{name}": getattr(equations.noise.law, name) for name in _LAW_ARRAYS if equations.noise.law}
+
+
+def _arrays(model: Model, record: Record) -> dict[str, Array]:
+    equations, arrays = model.equations, _fitted_arrays(model.equations)
     if model.network:
         arrays |= {f"network.{name}": tensor.numpy() for name, tensor in model.network.state_dict().items()}
     if equations.drift.known.external:

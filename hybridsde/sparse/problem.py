@@ -59,6 +59,7 @@ class Estimate:
         misfits: more such reasons, which say that the drift lacks something.
         rough: why the data needs the filter, if a closed form finds that it does.
         lag: 1/m, if the trapezoid allowed for a simulator's m Euler steps a sample.
+        substep: that of the filter.
     """
 
     equations: Equations
@@ -72,3 +73,4 @@ class Estimate:
     misfits: tuple[str, ...] = ()
     rough: str | None = None
     lag: float = 0.0
+    substep: float | None = None

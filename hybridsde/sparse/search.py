@@ -10,6 +10,8 @@ from hybridsde.arrays import Array
 
 DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
 _LARGEST_BACKWARD_START = 24
+_EXPLORED = 200
+_NEGLIGIBLE = 20  # above the best score
 
 Subset = frozenset[int]
 
@@ -68,6 +70,30 @@ def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Ar
     return landscape.scores or {best: 0.0}
 
 
+def inclusion(candidates: Candidates, target: Array) -> Array:
+    """For each column, its share of exp(−(residual sum of squares + penalties)/2), summed over subsets.
+
+    The sum runs over the subsets that matter: from those that `search` meets, outwards by moves, the best first.
+    """
+    landscape, permitted = _Landscape(candidates, target, lambda misfit: misfit), np.ones(len(candidates.degrees), bool)
+    scores, explored = search(candidates, target, landscape.deviance), set[Subset]()
+    while len(explored) < _EXPLORED:
+        bar = min(scores.values()) + _NEGLIGIBLE
+        if not (waiting := [subset for subset, score in scores.items() if score < bar and subset not in explored]):
+            break
+        explored.add(subset := min(waiting, key=scores.__getitem__))
+        moves = landscape.moves(subset, permitted)
+        scores |= {
+            _moved(subset, drop, add, len(permitted)): moves[drop, add] for drop, add in np.argwhere(moves < bar)
+        }
+    weights = np.exp((min(scores.values()) - np.array(list(scores.values()))) / 2)
+    return weights @ [np.isin(range(len(permitted)), list(subset)) for subset in scores] / weights.sum()
+
+
+def _moved(subset: Subset, drop: int, add: int, columns: int) -> Subset:
+    return subset - set(sorted(subset)[drop : drop + 1]) | ({int(add)} - {columns})
+
+
 class _Landscape:
     def __init__(self, candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> None:
         given = span(candidates.given)
@@ -106,6 +132,11 @@ class _Landscape:
         return basis, own / np.linalg.norm(own, axis=0)
 
     def _best_move(self, subset: Subset, permitted: Array) -> tuple[float, Subset]:
+        scores = self.moves(subset, permitted)
+        drop, add = divmod(int(np.argmin(scores)), scores.shape[1])
+        return float(scores[-1, -1]), _moved(subset, drop, add, len(permitted))
+
+    def moves(self, subset: Subset, permitted: Array) -> Array:
         """Score every pair of a column dropped and a column added. The last of each is "none"."""
         members = np.array(sorted(subset), dtype=int)
         basis, own = self._factorise(members)
@@ -120,7 +151,4 @@ class _Landscape:
         squares = residual @ residual + lost[:, None] ** 2 - np.column_stack([gains, np.zeros(len(lost))])
         added = np.column_stack([np.where(addable, self.penalties, np.inf), np.zeros(len(lost))])
         remaining = self.penalties[members].sum() - np.append(self.penalties[members], 0)
-        scores = self.deviance(np.maximum(squares, 0)) + remaining[:, None] + added
-        drop, add = np.unravel_index(np.argmin(scores), scores.shape)
-        moved = subset - set(members[drop : drop + 1].tolist()) | ({int(add)} - {len(permitted)})
-        return float(scores[-1, -1]), moved
+        return self.deviance(np.maximum(squares, 0)) + remaining[:, None] + added

@@ -172,4 +172,5 @@ class _Setting:
             ),
             doubts=outlier_doubts(names, scores, t) + (() if best.settled else (_UNSETTLED,)),
             misfits=correlation_doubts(names, scores, np.arange(len(t)), 0.1, filtered=True),
+            substep=self.step,
         )

@@ -1,0 +1,64 @@
+"""The way back from a `Fit` to its data and its options, for what needs them again."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybridsde.api.options import Options
+from hybridsde.data.run import Run, runs_of
+from hybridsde.data.series import Series
+from hybridsde.errors import DataError
+from hybridsde.model.equations import Term
+from hybridsde.model.notation import to_text
+
+if TYPE_CHECKING:
+    from hybridsde.api.result import Fit
+
+_CARRIED = ("degree", "terms", "keep", "forbid", "noise", "measurement_sd", "seed")
+
+
+def signature(runs: list[Run]) -> list[float]:
+    """Tells data apart, but survives a trip through a text file."""
+    sizes = sum(np.nansum(np.abs(np.column_stack([run.values, run.inputs])), axis=0) for run in runs)
+    return [float(sum(run.t[-1] - run.t[0] for run in runs)), *np.ravel(sizes).tolist()]
+
+
+def series_of(fit: "Fit", series: Series | None, purpose: str) -> Series:
+    if (series := fit._series if series is None else series) is None:
+        raise DataError(f"A saved model does not hold its data, which {purpose} needs. Pass it as series=.")
+    return series
+
+
+def own_series(fit: "Fit", series: Series | None, purpose: str) -> tuple[Series, list[Run]]:
+    """The data that `fit` was fitted to."""
+    series = series_of(fit, series, purpose)
+    runs, expected = runs_of(series, fit._variables.measured, fit._variables.inputs), fit._record.signature
+    if expected and not np.allclose(signature(runs), expected, rtol=1e-4, atol=0):
+        raise DataError(
+            f"This is not the data that the model was fitted to, which {purpose} needs. Give that, or fit again."
+        )
+    return series, runs
+
+
+def options_of(fit: "Fit", **changes: Any) -> Options:
+    """Those of a sparse fit with the physics, the likelihood and the candidates of `fit`."""
+    variables, settings = fit._variables, fit._record.settings or {"noise": fit._equations.noise.kind}
+    fixed = {
+        "physics": fit._equations.drift.known.physics,
+        "likelihood": fit._record.likelihood,
+        "order": variables.order,
+        "hidden": variables.hidden,
+    }
+    return Options(**{key: settings[key] for key in _CARRIED if key in settings} | fixed | changes)
+
+
+def exactly(fit: "Fit", terms: list[Term]) -> dict[str, Any]:
+    """The options that allow these terms and no others."""
+    states = fit._variables.states
+    keep = {state: [to_text(term.expression) for term in terms if term.state == i] for i, state in enumerate(states)}
+    return {
+        "degree": 0,
+        "terms": (),
+        "keep": keep,
+        "forbid": {state: ["1"] for state in states if "1" not in keep[state]},
+    }

@@ -1,0 +1,1 @@
+"""The posterior of a likelihood fit, by the no-U-turn sampler."""

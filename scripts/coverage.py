@@ -20,7 +20,7 @@ from hybridsde.systems.system import System
 from scripts.recovery import EULER, blurred
 from scripts.trials import in_parallel, print_table, true_coefficients
 
-VAN_DER_POL = System("van_der_pol", {"mu": 2}, noise=0.5, start=[2, 0], n=1000, dt=0.04)
+VAN_DER_POL = System("van_der_pol", {"mu": 2}, noise=0.5, start=[2, 0], n=2000, dt=0.02)
 SQUARE_ROOT = System({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, n=4000, dt=0.05)
 POWER_LAW = hs.Physics({"x": "sigma*x**beta"}, {"sigma": None, "beta": None})
 MEASUREMENT_SD = 0.05

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 import hybridsde as hs
 from hybridsde.analysis.plots import plot_selection
+from hybridsde.api.fitting import refitted
 from hybridsde.systems.system import System
 from scripts.trials import coefficients, in_parallel, print_table, true_coefficients
 
@@ -41,7 +42,7 @@ EXPERIMENTS = {
     "Van der Pol μ = 5.5, q = 0.25": Experiment(
         replace(VAN_DER_POL, parameters={"mu": 5.5}, noise=0.25, dt=0.015),
         {"G": 0.25},
-        "0.90 y; −0.99 x + 5.33 y − 5.28 x²y; q = 0.25",
+        "0.90 y; −0.99 x + 5.33 y − 5.28 x²y; q = 0.25; λ 0.2 to 0.6",
     ),
     "Lorenz q = 10": Experiment(replace(LORENZ, noise=10), {"G": 10}, "two false constants; q = 10.25"),
     "Lorenz q = 0.001": Experiment(replace(LORENZ, noise=0.001), {"G": 0.001}, "exact to two decimals; q = 0.000984"),
@@ -71,12 +72,18 @@ def fitted(name: str, seed: int) -> tuple[hs.Series, hs.Fit, int]:
 
 
 def trial(name: str, seed: int) -> dict[str, Any]:
-    experiment, (_, fit, redrawn) = EXPERIMENTS[name], fitted(name, seed)
+    experiment, (series, fit, redrawn) = EXPERIMENTS[name], fitted(name, seed)
+    told = coefficients(refitted(fit, series, experiment.system.equations.drift.terms))
+    visits = pd.DataFrame(fit._record.path)
+    flat = visits.threshold[visits.criterion == visits.criterion.min()]
     true, found, noise = true_coefficients(experiment.system), coefficients(fit), fit.parameters.value
     return {
         "false": len(found.keys() - true.keys()),
         "missed": len(true.keys() - found.keys()),
         "error": max(abs(found.get(term, 0) / value - 1) for term, value in true.items()),
+        "least error": max(abs(told[term] / value - 1) for term, value in true.items()),
+        "low": flat.min(),
+        "high": flat.max(),
         "noise error": max(abs(noise[key] / value - 1) for key, value in experiment.noise.items()),
         "redrawn": redrawn,
         "values": pd.Series({f"d{state}: {term}": found.get((state, term), 0) for state, term in true} | dict(noise)),
@@ -93,6 +100,8 @@ def table(seeds: int, workers: int | None) -> Iterator[dict[str, object]]:
             "Exact": f"{((trials.false == 0) & (trials.missed == 0)).sum()}/{seeds}",
             "False terms": f"{trials.false.median():g}",
             "Worst coefficient": f"{trials.error.median():.1%}",
+            "The same, given the true terms": f"{trials['least error'].median():.1%}",
+            "BIC flat for λ": f"{trials.low.median():.2g} to {trials.high.median():.2g}",
             "Worst noise parameter": f"{trials['noise error'].median():.1%}",
             "Redrawn": trials.redrawn.sum(),
             "Found": ", ".join(f"`{key}` {value:.4g}" for key, value in medians.items()),
@@ -104,9 +113,6 @@ def overview() -> Figure:
     """For the first seed: BIC against λ, the reconstructed trajectory, and BIC over sample size and noise."""
     name, figure = next(iter(EXPERIMENTS)), Figure(figsize=(13, 3.6), layout="constrained")
     (series, fit, _), (path, trajectory, contour) = fitted(name, 0), figure.subplots(1, 3)
-    visits = pd.DataFrame(fit._record.path)
-    flat = visits.threshold[visits.criterion == visits.criterion.min()]
-    print(f"\n{name}: BIC is flat for λ from {flat.min():.2f} to {flat.max():.2f} (published: 0.2 to 0.6).")
     plot_selection(path, fit._record.path or [])
     path.set(xlabel="λ", ylabel="BIC above the best", title=name)
     trajectory.plot(*series.values[0].T, "k", linewidth=0.4, label="data")
@@ -114,14 +120,14 @@ def overview() -> Figure:
     trajectory.set(xlabel="x", ylabel="y", title="Data and a path of the fit")
     trajectory.legend(frameon=False)
     sizes, noises = np.geomspace(500, 20_000, 7).astype(int), np.geomspace(0.01, 1, 7)
-    bics = [[bic(replace(EXPERIMENTS[name].system, n=n, noise=q)) / 1000 for n in sizes] for q in noises]
+    bics = [[bic(replace(VAN_DER_POL, n=n, noise=q)) / 1000 for n in sizes] for q in noises]
     figure.colorbar(contour.contourf(sizes, noises, bics, 12), label="BIC / 1000")
-    contour.set(xscale="log", yscale="log", xlabel="rows", ylabel="q", title="At λ = 0.313")
+    contour.set(xscale="log", yscale="log", xlabel="rows", ylabel="q", title="μ = 2, at λ = 0.313")
     return figure
 
 
 def bic(system: System) -> float:
-    fit = hs.fit(system.sample(), threshold=0.313, **OPTIONS)
+    fit = hs.fit(bounded_sample(system, 0)[0], threshold=0.313, **OPTIONS)
     return float(len(fit.terms) * np.log(fit._record.count) - 2 * fit._record.log_likelihood)
 
 
@@ -140,7 +146,7 @@ def mcmc() -> Figure:
     )
     correlation = posterior.samples["dy: y"].corr(posterior.samples["dy: x**2*y"])
     print(
-        f"\nThe y and x²y coefficients correlate by {correlation:.2f}. R-hat is at most {posterior.summary().r_hat.max():.3f}."
+        f"\nThe y and x²y coefficients correlate by {correlation:.2f}; R-hat ≤ {posterior.summary().r_hat.max():.3f}."
     )
     return posterior.plot_corner(["dx: y", "dy: x", "dy: y", "dy: x**2*y", "G"])
 

@@ -19,13 +19,24 @@ BLOCKS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With the files that the manual reads."""
+    folder = tmp_path_factory.mktemp("manual")
+    files = {
+        "run.csv": (lorenz(n=1500, dt=0.01), 3),
+        "positions.csv": (sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=1500), 1),
+        "rates.csv": (sampled({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, dt=0.1, n=1500), 1),
+    }
+    for name, (series, columns) in files.items():
+        table = pd.DataFrame(series.values[0], columns=series.names).iloc[:, :columns]
+        table.assign(t=series.t[0]).to_csv(folder / name, index=False)
+    return folder
+
+
 @pytest.mark.parametrize("code", BLOCKS)
-def test_a_code_block_runs_without_a_warning(code, tmp_path, monkeypatch):
-    series = lorenz(n=1500, dt=0.01)
-    pd.DataFrame(series.values[0], columns=series.names).assign(t=series.t[0]).to_csv(tmp_path / "run.csv", index=False)
-    x = sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=1500)
-    pd.DataFrame({"t": x.t[0], "x": x.values[0][:, 0]}).to_csv(tmp_path / "positions.csv", index=False)
-    monkeypatch.chdir(tmp_path)
+def test_a_code_block_runs_without_a_warning(code, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     exec(code, {})
 
 

@@ -47,6 +47,6 @@ class Ensemble(NamedTuple):
         for k in progress(range(len(course.substeps)), "Simulating"):
             (interval,) = integrator.intervals(forcing[:, :, k : k + 2])
             states = integrator.advance(field, states, interval, int(course.substeps[k]), noise, generator)
-            states = states.where(states.isfinite().all(-1, keepdim=True), np.nan)
+            states = states.detach().where(states.isfinite().all(-1, keepdim=True), np.nan)
             paths[:, k + 1] = states.reshape(count, d).numpy()
         return paths

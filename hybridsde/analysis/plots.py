@@ -10,10 +10,10 @@ from hybridsde.arrays import Array
 _MOST_STATES = 6
 
 
-def plot_band(axes: Axes, forecast: Forecast, state: int) -> None:
+def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
     low, high = forecast.quantile([0.05, 0.95])[..., state]
-    axes.fill_between(forecast.t, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band")
-    axes.plot(forecast.t, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast")
+    axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" * labelled)
+    axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" * labelled)
 
 
 def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
@@ -23,7 +23,7 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
     grid = figure.subplots(len(names), len(panels), sharex="col", squeeze=False)
     for column, (forecast, t, measured) in zip(grid.T, panels, strict=True):
         for state, axes in enumerate(column):
-            plot_band(axes, forecast, state)
+            plot_band(axes, forecast, state, forecast.t)
             if state < measured.shape[1]:
                 axes.plot(t, measured[:, state], "k.", markersize=2.5, label="measured")
         column[-1].set_xlabel("t")

@@ -29,8 +29,8 @@ def as_sympy(model: Model) -> Symbolic:
     written = map(notation.to_sympy, equations.drift.written(equations.values))
     return Symbolic(
         sympy.Matrix(model.variables.symbols[: len(model.variables.states)]),
-        sympy.Matrix([row + sum(rest) for row, rest in zip(written, _unwritten(model), strict=True)]),
-        sympy.Matrix([[notation.to_sympy(entry) for entry in row] for row in _diffusion(equations.noise, False)]),
+        sympy.Matrix([row + sum(rest) for row, rest in zip(written, unwritten(model), strict=True)]),
+        sympy.Matrix([[notation.to_sympy(entry) for entry in row] for row in diffusion(equations.noise, False)]),
     )
 
 
@@ -51,7 +51,7 @@ def as_latex(model: Model) -> str:
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
-def _unwritten(model: Model) -> list[list[Expr]]:
+def unwritten(model: Model) -> list[list[Expr]]:
     """For each state, symbols such as `network_x` for the parts of its drift that have no formula."""
     parts = {"physics": model.equations.drift.known.external, "network": model.network}
     learned = zip(model.variables.states, model.variables.learned, strict=True)
@@ -82,13 +82,13 @@ def _rows(model: Model, write: Callable[[Expr], str]) -> list[tuple[str, str, li
             _sum([write(part) for part in row + rest if part != 0] or ["0"]),
             [(_as_factor(size, write), source) for size, source in zip(noise, names, strict=True) if size != 0],
         )
-        for name, row, rest, noise in zip(
-            names, parts, _unwritten(model), _diffusion(equations.noise, True), strict=True
-        )
+        for name, row, rest, noise in zip(names, parts, unwritten(model), diffusion(equations.noise, True), strict=True)
     ]
 
 
-def _diffusion(noise: Noise, rounded: bool) -> list[list[Expr]]:
+def diffusion(noise: Noise, rounded: bool) -> list[list[Expr]]:
+    """The rows of G."""
+
     def number(value: float, digits: int) -> Expr:
         return (_rounded(value, digits) if rounded else sympy.Float(value)) if value else sympy.S.Zero
 

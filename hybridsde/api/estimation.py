@@ -43,7 +43,11 @@ def _measured_steps(runs: list[Run]) -> int:
 
 
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
-    problem, increments, steps = problem_of(variables, runs, options), Increments.along(runs), _measured_steps(runs)
+    return solved(problem_of(variables, runs, options), runs, options)
+
+
+def solved(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+    increments, steps = Increments.along(runs), _measured_steps(runs)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.likelihood == "filter" or options.filter_reason:
             found = _by_filter(problem, runs, options, options.filter_reason or Estimate.reason, steps)
@@ -86,7 +90,7 @@ def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Op
             f"The data needs the filter, because {closed.rough}. {closed.likelihood} was used instead, and may give "
             f"false terms, biased coefficients and too large a G. The filter was not used because {obstacle}"
         )
-        return replace(closed, doubts=(*closed.doubts, warning), misfits=())
+        return replace(closed, doubts=(*closed.doubts, warning))
     if steps < _FEW_STEPS and not obstacle:
         with suppress(FitError):
             found = _by_filter(problem, runs, options, "it finds measurement error", steps)

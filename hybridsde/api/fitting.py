@@ -67,16 +67,34 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
     runs = runs_of(series, variables.measured, variables.inputs)
     found = estimate(variables, runs, options)
-    if options.is_trained:
-        model, training, scored, misfits = _trained(found, runs, options, folder)
-    else:
-        model, training, misfits = Model(found.equations), None, found.misfits
-        scored = [(run, slice(0, len(run))) for run in runs]
-    doubts = found.doubts + misfits + physics_doubts(model.equations, options)
-    result = Fit(model, _record(runs, options, found, training, doubts), series)
+    model, training, held_out = (
+        _trained(found, runs, options, folder)[:3] if options.is_trained else (Model(found.equations), None, [])
+    )
+    result = checked(model, record_of(runs, options, found, training, held_out), series, options)
     if folder:
-        folder.finish(result, found.selection.path, scored)
-    for message in doubts:
+        folder.finish(result, found.selection.path, held_out or [(run, slice(0, len(run))) for run in runs])
+    return warned(result)
+
+
+def checked(model: Model, record: Record, series: Series, options: Options) -> Fit:
+    """The `Fit`, with its findings and all doubts in its record."""
+    from hybridsde.api.checking import findings_of  # Numba is slow to import
+
+    result = Fit(model, record, series)
+    findings = findings_of(result, series)
+    doubts = [
+        *record.doubts,
+        *physics_doubts(model.equations, options),
+        *(str(each) for each in findings if each.serious),
+    ]
+    result._record = replace(
+        record, doubts=doubts, findings=[(each.code, each.message, each.serious) for each in findings]
+    )
+    return result
+
+
+def warned(result: Fit) -> Fit:
+    for message in result._record.doubts:
         doubt(message)
     return result
 
@@ -94,9 +112,14 @@ def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFold
     return train(found, runs, recipe, options.has_terms, folder.begin() if folder else None)
 
 
-def _record(
-    runs: list[Run], options: Options, found: Estimate, training: dict[str, Any] | None, doubts: tuple[str, ...]
+def record_of(
+    runs: list[Run],
+    options: Options,
+    found: Estimate,
+    training: dict[str, Any] | None,
+    held_out: list[tuple[Run, slice]],
 ) -> Record:
+    places = {id(run): place for place, run in enumerate(runs)}
     first = rough_states(runs[0], found.equations.drift.variables)[0]
     return Record(
         model=options.model,
@@ -106,7 +129,7 @@ def _record(
         log_likelihood=-found.deviance / 2,
         criterion=found.criterion,
         threshold=found.selection.threshold,
-        doubts=list(doubts),
+        doubts=list(found.doubts),
         sampling_step=float(np.median(np.concatenate([np.diff(run.t) for run in runs]))),
         start_time=float(runs[0].t[0]),
         start=np.where(np.isnan(first), found.equations.extent[0], first).tolist(),
@@ -116,4 +139,5 @@ def _record(
         settings=options.settings(),
         signature=signature(runs),
         path=found.selection.path[-_LONGEST_PATH:],
+        held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )

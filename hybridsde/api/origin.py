@@ -29,11 +29,16 @@ def series_of(fit: "Fit", series: Series | None, purpose: str) -> Series:
     return series
 
 
+def is_own(fit: "Fit", runs: list[Run]) -> bool:
+    expected = fit._record.signature
+    return not expected or np.allclose(signature(runs), expected, rtol=1e-4, atol=0)
+
+
 def own_series(fit: "Fit", series: Series | None, purpose: str) -> tuple[Series, list[Run]]:
     """The data that `fit` was fitted to."""
     series = series_of(fit, series, purpose)
-    runs, expected = runs_of(series, fit._variables.measured, fit._variables.inputs), fit._record.signature
-    if expected and not np.allclose(signature(runs), expected, rtol=1e-4, atol=0):
+    runs = runs_of(series, fit._variables.measured, fit._variables.inputs)
+    if not is_own(fit, runs):
         raise DataError(
             f"This is not the data that the model was fitted to, which {purpose} needs. Give that, or fit again."
         )
@@ -50,6 +55,14 @@ def options_of(fit: "Fit", **changes: Any) -> Options:
         "hidden": variables.hidden,
     }
     return Options(**{key: settings[key] for key in _CARRIED if key in settings} | fixed | changes)
+
+
+def same_options(fit: "Fit") -> Options:
+    """Those that `fit` was asked for, less any objects, such as Lightning callbacks, that settings only name."""
+    settings = dict(fit._record.settings or {"model": fit._record.model, "likelihood": "auto"})
+    if "trainer" in settings:
+        settings["trainer"] = {key: value for key, value in settings["trainer"].items() if "'<" not in repr(value)}
+    return options_of(fit, **{key: value for key, value in settings.items() if key != "physics"})
 
 
 def exactly(fit: "Fit", terms: list[Term]) -> dict[str, Any]:

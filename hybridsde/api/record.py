@@ -15,6 +15,8 @@ class Record:
     lag, substep: as in an `Estimate`.
     settings, signature: the options, and a few numbers by which to know the data again.
     path: the sets of terms that selection tried.
+    findings: the fields of each `Finding`.
+    held_out: the run, and the first and last row, of each stretch that training held out.
     """
 
     model: str
@@ -35,6 +37,8 @@ class Record:
     settings: dict[str, Any] | None = None
     signature: list[float] | None = None
     path: list[dict[str, float]] | None = None
+    findings: list[tuple[str, str, bool]] | None = None
+    held_out: list[tuple[int, int, int]] | None = None
 
     def method(self) -> list[str]:
         """Lines that say how the model was fitted."""

@@ -10,21 +10,27 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.analysis import tables, writing
+from hybridsde.analysis.finding import Finding
 from hybridsde.api import storage
-from hybridsde.api.origin import own_series
+from hybridsde.api.origin import own_series, series_of
 from hybridsde.api.record import Record
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, doubt, require_choice, require_integer
+from hybridsde.files import write_together
 from hybridsde.model.model import Model
 from hybridsde.model.variables import per_row, time_grid
 from hybridsde.solvers.schemes import Solver
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from hybridsde.analysis.diagnostics.evidence import Evidence
     from hybridsde.analysis.forecast import Forecast
     from hybridsde.analysis.states import Smoothed
+    from hybridsde.api.certificate import Certificate
     from hybridsde.api.posterior import Posterior
     from hybridsde.model.sde import HybridSDE
 
@@ -39,6 +45,7 @@ class Fit:
     ) -> None:
         self._series = series
         self._sampled = sampled
+        self._evidence: Evidence | None = None
         self._model = model
         self._record = record
         self._equations = model.equations
@@ -97,9 +104,7 @@ class Fit:
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
         noise, names = self._equations.noise, self._variables.inputs
-        used = {symbol.name for row in (noise.law.form.rows if noise.law else []) for symbol in row.free_symbols}
-        inputs = inputs if used & set(names) else dict.fromkeys(names, 0)
-        found = noise.at(self._points(x, t, inputs, "t" in used))
+        found = noise.at(self._points(x, t, inputs if noise.uses(*names) else dict.fromkeys(names, 0), noise.uses("t")))
         if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
             doubt(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
         return found
@@ -225,6 +230,65 @@ class Fit:
         from hybridsde.analysis.states import smooth
 
         return smooth(self._model, runs_of(series, self._variables.measured, self._variables.inputs))
+
+    def diagnose(self, series: Series | None = None) -> list[Finding]:
+        """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
+        if series is None and self._record.findings is not None:
+            return [Finding(*each) for each in self._record.findings]
+        from hybridsde.api.checking import findings_of
+
+        return findings_of(self, series_of(self, series, "a diagnosis"))
+
+    def plot(
+        self, kind: str, ax: "Axes | None" = None, *, state: str | None = None, series: Series | None = None
+    ) -> "Axes":
+        """One of the report's plots, on the Matplotlib axes `ax` or on a new pyplot figure's.
+
+        Args:
+            kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
+                `forecast`, `shares` or `selection`.
+            state: by default the first.
+            series: by default the fit's own data.
+        """
+        from hybridsde.api.plotting import KINDS, Plotter
+
+        require_choice("plot", kind, KINDS)
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.subplots(layout="constrained")[1]
+        Plotter(self, series).draw(kind, ax, state)
+        if kind != "shares" and ax.get_legend_handles_labels()[0]:
+            ax.legend(frameon=False)
+        return ax
+
+    def report(self, path: str | os.PathLike[str], series: Series | None = None) -> Path:
+        """Write one self-contained HTML page, about the fit's own data or `series`."""
+        from hybridsde.api.report import report_of
+
+        write_together({(file := Path(path).expanduser()): report_of(self, series)})
+        return file
+
+    def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
+        """A sparse fit that may also use the terms of a wider library, or else `terms`, where they pay their way."""
+        from hybridsde.api.distillation import distilled
+
+        return distilled(self, series_of(self, series, "distilling"), terms)
+
+    def certificate(
+        self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None
+    ) -> "Certificate":
+        """This kind of model fitted to half the data, with a bound from the other half on how often it misses.
+
+        Args:
+            tolerance: the Euclidean error, over the measured states, past which a forecast step is a miss.
+            horizon: the steps in a forecast.
+            delta: the probability that the bound fails.
+        """
+        from hybridsde.api.certificate import certify
+
+        runs = runs_of(series_of(self, series, "a certificate"), self._variables.measured, self._variables.inputs)
+        return certify(self, runs, tolerance, horizon, delta, require_integer("seed", seed, 0))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`."""

@@ -39,6 +39,10 @@ class Noise:
             self, law=law, amplitude=np.diag(np.sqrt(np.mean(np.fmax(law(points), law.floor[:, None]) ** 2, axis=1)))
         )
 
+    def uses(self, *names: str) -> bool:
+        """Whether G depends on any of these variables."""
+        return bool(self.law and any(s.name in names for row in self.law.form.rows for s in row.free_symbols))
+
     def at(self, points: Array) -> Array:
         """G, (n, d, d), from points (variables, n)."""
         if self.law:

@@ -51,15 +51,9 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
         correction.remainder = np.maximum(correction.remainder, check.systematic)
         estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
         check = Residuals(estimate.equations, pilot, likelihood, correction)
-    doubts = estimate.doubts + check.outliers(increments)
-    return replace(
-        estimate,
-        reason=reason,
-        doubts=doubts,
-        misfits=check.misfits(),
-        rough=check.roughness(),
-        lag=correction.lag if correction else 0.0,
-    )
+    doubts = estimate.doubts + (check.doubts() if len(names) == 1 else ())  # `auto` acts on the roughness itself
+    lag = correction.lag if correction else 0.0
+    return replace(estimate, reason=reason, doubts=doubts, rough=check.roughness(), lag=lag)
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:

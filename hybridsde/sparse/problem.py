@@ -56,7 +56,6 @@ class Estimate:
         deviance: −2 ln L.
         criterion: the deviance with the priors and the terms' penalties; lower is better.
         doubts: reasons not to trust the fit, each worded for the user.
-        misfits: more such reasons, which say that the drift lacks something.
         rough: why the data needs the filter, if a closed form finds that it does.
         lag: 1/m, if the trapezoid allowed for a simulator's m Euler steps a sample.
         substep: that of the filter.
@@ -70,7 +69,6 @@ class Estimate:
     criterion: float
     reason: str = "it was asked for"
     doubts: tuple[str, ...] = ()
-    misfits: tuple[str, ...] = ()
     rough: str | None = None
     lag: float = 0.0
     substep: float | None = None

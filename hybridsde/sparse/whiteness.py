@@ -7,7 +7,6 @@ import numpy as np
 from hybridsde.arrays import Array
 
 _CORRELATED = 0.1
-_OUTLYING = 8  # standard deviations
 
 
 def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 0.0) -> tuple[Array, float]:
@@ -37,16 +36,4 @@ def correlation_doubts(
     return (
         f"The residuals of {states[worst]!r} correlate from one step to the next ({correlations[worst]:+.2f}), "
         f"which suggests {cause}. The model and its errors may be wrong.",
-    )
-
-
-def outlier_doubts(states: Sequence[str], scores: Array, t: Array) -> tuple[str, ...]:
-    """For residuals (d, n) over their standard deviations, at the times `t`."""
-    sizes = np.nan_to_num(np.abs(scores))
-    state, row = np.unravel_index(np.argmax(sizes), sizes.shape)
-    if sizes[state, row] <= _OUTLYING:
-        return ()
-    return (
-        f"{states[int(state)]!r} jumps by {sizes[state, row]:.0f} standard deviations at t = {t[row]:.6g}, and such a "
-        "value can decide the whole fit. If it is an outlier or a code for a missing value, replace it by NaN.",
     )

@@ -23,7 +23,6 @@ from hybridsde.sparse.holding import holding_cost
 from hybridsde.sparse.law_fit import law_cost
 from hybridsde.sparse.problem import Estimate, Problem, Selection
 from hybridsde.sparse.variance_terms import dispersion
-from hybridsde.sparse.whiteness import correlation_doubts, outlier_doubts
 
 _PILOT_ROWS = 3000
 _STARTS_TRIED = 3
@@ -157,8 +156,7 @@ class _Setting:
         return found.with_law(noise.law, points) if noise.law else found
 
     def estimate(self, best: Optimum, selection: Selection) -> Estimate:
-        scores, equations, count = self.likelihood.scores(best.guess).T, self.equations(best), self.scorer.count
-        names, t = self.problem.known.variables.measured, self.likelihood.track.forcing[:, -1]
+        equations, count = self.equations(best), self.scorer.count
         deviance = float(self.likelihood.deviances([best.guess])[0])
         cost = self.problem.known.prior_deviance(equations.physics_values) + law_cost(equations.noise.law, count)
         return Estimate(
@@ -170,7 +168,6 @@ class _Setting:
                 deviance,
                 deviance + cost + self.scorer.penalty(selection.support),
             ),
-            doubts=outlier_doubts(names, scores, t) + (() if best.settled else (_UNSETTLED,)),
-            misfits=correlation_doubts(names, scores, np.arange(len(t)), 0.1, filtered=True),
+            doubts=() if best.settled else (_UNSETTLED,),
             substep=self.step,
         )

@@ -1,0 +1,124 @@
+"""What a model leaves unexplained in single steps of the data, in one form for every likelihood."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.model.model import Model
+from hybridsde.solvers.smoother import filtered
+from hybridsde.sparse.increments import Chunk, Increments
+from hybridsde.sparse.quadrature import EndCorrection, centres, kicks
+from hybridsde.sparse.residuals import negligible_variances
+
+OUTLYING = 8  # standard deviations
+_MOST_STEPS, _MOST_FILTERED_IN_NUMPY = 30_000, 1000
+_AROUND = np.arange(-50, 51)
+
+
+class Method(NamedTuple):
+    """How a model was fitted; `lag` is as in an `Estimate`."""
+
+    likelihood: str
+    lag: float = 0.0
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Arrays end in the axis of the steps. NaN marks what was not measured, or is too small to mean anything.
+
+    Attributes:
+        scores: for each measured state, the residual over its standard deviation.
+        pushes, push_sds: for each state, the rate by which the data moved it beyond the drift, and that rate's sd.
+        points: the model's variables, as far as they were known before the step's noise.
+        drift: the model's, there.
+        rows, t: the step's place in the data, and the time at its end.
+    """
+
+    scores: Array
+    pushes: Array
+    push_sds: Array
+    points: Array
+    drift: Array
+    rows: Array
+    t: Array
+
+
+def steps_of(model: Model, runs: list[Run], method: Method) -> Steps:
+    return _filtered(model, runs) if method.likelihood == "filter" else _Exact(model, runs, method).steps()
+
+
+class _Exact:
+    def __init__(self, model: Model, runs: list[Run], method: Method) -> None:
+        self.model, self.equations, self.likelihood = model, model.equations, method.likelihood
+        self.increments = replace(Increments.along(runs), held_inputs=self.equations.held_inputs)
+        self.correction = None
+        if method.likelihood == "trapezoid" and model.network is None:
+            self.correction = EndCorrection(self.equations, self.increments.thinned(5000).whole(), method.lag)
+
+    def steps(self) -> Steps:
+        sample = self._sample()
+        chunk = sample.whole()
+        left, points = self._kicks(chunk), self._centres(chunk)
+        sds = self._sds(points) * np.ones_like(left)
+        negligible = negligible_variances(left, chunk, sample.first, self.correction)[1]
+        left[np.mean(left**2, axis=1) <= negligible] = np.nan
+        pushes = (part / np.sqrt(chunk.dt) for part in (left, sds))
+        return Steps(left / sds, *pushes, points, self.model.drift(points), sample.first, chunk.end[-1])
+
+    def _sample(self) -> Increments:
+        """Blocks spread over long data, and one around its worst step if that is an outlier."""
+        whole, sample = self.increments, self.increments.thinned(_MOST_STEPS)
+        if len(sample) == len(whole):
+            return whole
+        worst, place, seen = 0.0, 0, 0
+        for chunk in whole.chunks():
+            sizes = np.nan_to_num(np.abs(self._kicks(chunk) / self._sds(chunk.start))).max(axis=0)
+            worst, place = max((worst, place), (sizes.max(), seen + int(sizes.argmax())))
+            seen += len(sizes)
+        around = whole.first[np.clip(place + _AROUND, 0, len(whole) - 1)]
+        return replace(sample, first=np.union1d(sample.first, around)) if worst > OUTLYING else sample
+
+    def _sds(self, points: Array) -> Array:
+        noise = self.equations.noise
+        return noise.profile(points) * np.linalg.norm(noise.amplitude, axis=1)[:, None]
+
+    def _centres(self, chunk: Chunk) -> Array:
+        if self.model.network is None or self.likelihood == "euler":
+            return centres(self.equations, chunk, self.likelihood)
+        expected = chunk.start[: len(chunk.rate)] + self.model.drift(chunk.start) * chunk.dt / 2
+        return np.vstack([expected, (chunk.start + chunk.end)[len(expected) :] / 2])
+
+    def _kicks(self, chunk: Chunk) -> Array:
+        if self.model.network is None:
+            return kicks(self.equations, chunk, self.likelihood, self.correction)
+        mean = start = self.model.drift(chunk.start)
+        if self.likelihood != "euler":  # Simpson's rule, on the cubic through both ends
+            end, middle = self.model.drift(chunk.end), (chunk.start + chunk.end) / 2
+            middle[: len(start)] += (start - end) * chunk.dt / 8
+            mean = (start + 4 * self.model.drift(middle) + end) / 6
+        return (chunk.rate - mean) * np.sqrt(chunk.dt)
+
+
+def _filtered(model: Model, runs: list[Run]) -> Steps:
+    runs = first_rows(runs, 4 * _MOST_STEPS if model.is_symbolic else _MOST_FILTERED_IN_NUMPY)
+    moments, measured = filtered(model, runs), np.concatenate([run.values for run in runs])
+    forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in runs])
+    rows, m = np.flatnonzero(moments.transition.any(axis=(1, 2))), measured.shape[1]
+    before, after = (np.einsum("kii->ki", part[rows]) for part in (moments.predicted, moments.covariance))
+    errors = measured[rows] - moments.predicted_mean[rows, :m]
+    scores = (errors / np.sqrt(before[:, :m] + model.equations.noise.measurement_sd[:m] ** 2)).T
+    # Without noise the innovations lie far below the variance that the filter assumes at the least.
+    is_clean = np.nansum(scores**2, axis=1) < 0.1 * np.isfinite(scores).sum(axis=1)
+    scores[is_clean], dt = np.nan, forcing[rows, -1] - forcing[rows - 1, -1]
+    sds = np.sqrt(np.where((before > after) & ~is_clean.all(), before - after, np.nan)).T / dt
+    pushes = (moments.mean - moments.predicted_mean)[rows].T / dt + 0 * sds
+    points = np.hstack([moments.mean[rows - 1] + moments.predicted_mean[rows], forcing[rows - 1] + forcing[rows]]).T / 2
+    return Steps(scores, pushes, sds, points, model.drift(points), rows, forcing[rows, -1])
+
+
+def first_rows(runs: list[Run], most: int) -> list[Run]:
+    firsts = np.cumsum([0, *map(len, runs)])
+    return [run[: most - first] for run, first in zip(runs, firsts, strict=False) if first < most - 1]

@@ -1,0 +1,142 @@
+"""Checks of the drift's terms: whether one is missing, and whether the data can tell them from others."""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
+
+import numpy as np
+import sympy
+from scipy.special import chdtrc, chdtri
+from sympy import Expr
+
+from hybridsde.analysis.diagnostics.residuals import CHANCE, variance_ratio
+from hybridsde.analysis.diagnostics.steps import Steps
+from hybridsde.analysis.finding import Finding
+from hybridsde.arrays import Array
+from hybridsde.errors import listing
+from hybridsde.model.model import Model
+from hybridsde.model.notation import to_text
+from hybridsde.model.tape import Tape
+from hybridsde.model.variables import Variables
+from hybridsde.sparse.library import Library
+from hybridsde.sparse.search import span, unit_columns
+from hybridsde.sparse.wide_library import wide_terms
+
+_MISSING = 0.05  # of the drift's RMS
+_MOST_MONOMIALS = 300
+_MOST_ENTRIES = 4_000_000  # of the candidates' table
+_WAVES = 24
+_ALIKE = 0.99  # the correlation of two terms, given the others
+_TOLD_APART = 6  # in −2 ln L
+
+
+def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
+    """Score tests, robust to uneven noise: for each of many further terms, and for smooth functions together."""
+    variables, found = model.variables, []
+    terms = _monomials(variables) + wide_terms(variables, steps.points)
+    rows = slice(None, None, len(terms) * len(steps.t) // _MOST_ENTRIES + 1)
+    points = np.ascontiguousarray(steps.points[:, rows])
+    table = np.vstack([_scaled(Tape(terms, variables.symbols)(points)), _waves(points[:-1])])
+    for state in np.flatnonzero(variables.learned):
+        weights = np.nan_to_num(1 / steps.push_sds[state, rows]) * np.isfinite(steps.pushes[state, rows])
+        scores = np.clip(np.nan_to_num(steps.pushes[state, rows]) * weights, -5, 5)
+        if np.count_nonzero(scores) < 2 * _WAVES:
+            continue
+        basis = span((_present(model, state, points) * weights).T)
+        columns = table * weights
+        columns -= (columns @ basis) @ basis.T
+        scores -= basis @ (basis.T @ scores)
+        inflation = max(variance_ratio(scores), 1)
+        explained, best = _explained(columns[: len(terms)], columns[len(terms) :], scores, inflation)
+        fitted = np.sum((np.nan_to_num(steps.drift[state, rows]) * weights) ** 2)
+        found.append((np.sqrt(explained / (fitted + explained + 1e-300)), variables.states[state], best))
+    share, state_name, best = max(found, key=lambda entry: entry[0], default=(0, "", None))
+    if share > _MISSING:
+        hint = "" if best is None else f", and {to_text(terms[best])!r} explains most"
+        remedy = (
+            "Raise trainer.max_steps or network.width"
+            if model.network
+            else "Raise degree, add terms, call distill, or use model=hybrid"
+        )
+        yield Finding(
+            "missing_drift",
+            f"The drift of {state_name!r} lacks a part, about {share:.0%} of its size: the residuals still depend "
+            f"on the state{hint}. {remedy}.",
+        )
+
+
+def _explained(singles: Array, waves: Array, scores: Array, inflation: float) -> tuple[float, int | None]:
+    """The sum of squares that is explained beyond chance, and by which single column, if one does about as well."""
+    lengths, products = np.einsum("ij,ij->i", singles, singles), singles @ scores
+    usable = lengths > 1e-12 * lengths.max(initial=0)
+    evidence = products**2 / (singles**2 @ scores**2 + 1e-300) * usable / inflation
+    gains = products**2 / (lengths + 1e-300) * (evidence > chdtri(1, CHANCE / len(singles)))
+    moments = waves @ scores
+    spread = moments @ np.linalg.lstsq((waves * scores**2) @ waves.T, moments, rcond=1e-9)[0] / inflation
+    together = moments @ np.linalg.lstsq(waves @ waves.T, moments, rcond=1e-9)[0] - len(waves) * np.mean(scores**2)
+    together *= chdtrc(len(waves), spread) < CHANCE
+    return max(gains.max(), together, 0), int(np.argmax(gains)) if gains.max() > max(together / 2, 0) else None
+
+
+def confounded_terms(model: Model, steps: Steps, library: Library) -> Iterator[Finding]:
+    """A term is confounded with rivals that are at least as simple, and would fit as well in its place."""
+    equations, terms = model.equations, model.equations.drift.terms
+    points = np.ascontiguousarray(steps.points[:, :: len(steps.t) // 2000 + 1])
+    table = unit_columns(np.nan_to_num(library.tape(points)).T)[0]
+    strengths = (equations.coefficients / equations.errors[len(equations.physics_values) :]) ** 2
+    for (state, expression), strength in zip(terms, strengths, strict=True):
+        if expression not in library.terms or library.kept[state, j := library.terms.index(expression)]:
+            continue
+        rivals = np.flatnonzero(library.allowed[state] & (library.degrees <= library.degrees[j]))
+        rivals, basis = rivals[rivals != j], span(_present(model, state, points, without=expression).T)
+        rest = table[:, [j, *rivals]] - basis @ (basis.T @ table[:, [j, *rivals]])
+        # Linear terms are few and cheap, so several together may stand in for one.
+        if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / strength), library.degrees[j] <= 1)]):
+            yield Finding(
+                "confounded_terms",
+                f"In the drift of {model.variables.states[state]!r}, the data cannot tell {to_text(expression)!r} from "
+                f"{listing((to_text(library.terms[k]) for k in alike), 5)}, so the choice between them is arbitrary. "
+                "Forbid the ones that you can rule out, or record a wider range of states.",
+            )
+            return
+
+
+def _stand_ins(columns: Array, leeway: float, together: bool) -> Array:
+    """Marks the further columns that, alone or `together`, leave under `leeway` of the first one's square."""
+    unit, lengths = unit_columns(columns)
+    own, others = unit[:, 0], unit[:, 1:] * (lengths[1:] > 1e-9)
+    alone = 1 - (own @ others) ** 2 < leeway
+    if alone.any() or not together:
+        return alone
+    weights = np.linalg.lstsq(others, own)[0]
+    return (np.abs(weights) > 0.05) & (np.sum((own - others @ weights) ** 2) < leeway)
+
+
+def _present(model: Model, state: int, points: Array, without: Expr | None = None) -> Array:
+    """What the fitted values multiply in a state's drift, (values, n)."""
+    drift = model.equations.drift
+    own = [term.expression for term in drift.terms if term.state == state and term.expression != without]
+    slopes = drift.known.slopes_at(points, model.equations.physics_values)[state]
+    return np.nan_to_num(np.vstack([Tape(own, drift.variables.symbols)(points), slopes]), posinf=0, neginf=0)
+
+
+def _monomials(variables: Variables) -> list[Expr]:
+    visible, terms = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden], list[Expr]()
+    for degree in range(6):
+        more = list(combinations_with_replacement(visible, degree))
+        if degree > 1 and len(terms) + len(more) > _MOST_MONOMIALS:
+            break
+        terms += [sympy.Mul(*factors) for factors in more]
+    return terms
+
+
+def _scaled(rows: Array) -> Array:
+    rows[~np.isfinite(rows.sum(axis=1))] = 0
+    return rows / np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-300)
+
+
+def _waves(points: Array) -> Array:
+    """Random smooth functions of all variables."""
+    rng, spreads = np.random.default_rng(0), points.std(axis=1, keepdims=True)
+    scaled = (points - points.mean(axis=1, keepdims=True)) / np.where(spreads > 0, spreads, 1) / np.sqrt(len(points))
+    frequencies = rng.standard_normal((_WAVES, len(points))) * np.linspace(0.7, 3, _WAVES)[:, None]
+    return np.cos((frequencies @ scaled + rng.uniform(0, 2 * np.pi, (_WAVES, 1))).astype(np.float32))

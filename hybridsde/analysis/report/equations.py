@@ -1,0 +1,51 @@
+"""A model's equations with their error bars, in pieces between which a line may break."""
+
+import sympy
+from markupsafe import Markup
+
+from hybridsde.analysis import writing
+from hybridsde.analysis.report.mathml import estimate, factor, tag, typeset
+from hybridsde.model.model import Model
+
+_D = Markup('<mspace width="0.17em"/><mi mathvariant="normal">d</mi>')
+
+
+def equations_of(model: Model) -> list[list[Markup]]:
+    symbols = model.variables.symbols[: len(model.variables.states)]
+    rows = zip(symbols, writing.unwritten(model), writing.diffusion(model.equations.noise, True), strict=True)
+    return [
+        [
+            _D + typeset(symbol) + _operator("=") + _operator("["),
+            *_drift(model, state, rest),
+            _operator("]") + _D + tag("mi", "t"),
+            *(
+                _operator("+") + factor(g) + _D + tag("msub", tag("mi", "W"), typeset(w))
+                for g, w in zip(noise, symbols, strict=True)
+                if g != 0
+            ),
+        ]
+        for state, (symbol, rest, noise) in enumerate(rows)
+    ]
+
+
+def _drift(model: Model, state: int, unwritten: list[sympy.Expr]) -> list[Markup]:
+    """The physics keeps its parameters' names, which a table explains."""
+    equations, physics = model.equations, model.equations.drift.known.expressions[state]
+    errors = equations.errors[len(equations.physics_values) :]
+    signed = [(part.could_extract_minus_sign(), part) for part in physics.as_ordered_terms() if part != 0]
+    pieces = [(is_negative, typeset(-part if is_negative else part)) for is_negative, part in signed]
+    for term, value, error in zip(equations.drift.terms, equations.coefficients, errors, strict=True):
+        if term.state == state:
+            pieces.append(
+                (value < 0, estimate(value, error) + (Markup() if term.expression == 1 else factor(term.expression)))
+            )
+    pieces += [(False, typeset(part)) for part in unwritten]
+    return [
+        (_operator("−") if is_negative else _operator("+") if number else Markup()) + piece
+        for number, (is_negative, piece) in enumerate(pieces or [(False, tag("mn", 0))])
+    ]
+
+
+def _operator(sign: str) -> Markup:
+    space = "0.05em" if sign in "[]" else "0.22em"
+    return Markup('<mo stretchy="false" lspace="{0}" rspace="{0}">{1}</mo>').format(space, sign)

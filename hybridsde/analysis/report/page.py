@@ -1,0 +1,48 @@
+"""The page: its template filled in, with the pictures inside."""
+
+import base64
+import io
+from collections.abc import Sequence
+from importlib import metadata, resources
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
+
+_SHARPNESS = 1.4  # pixels of a picture for each of the page
+_PIXELS_PER_INCH = 85
+
+
+class Section(NamedTuple):
+    """The first row of `table` is its header."""
+
+    title: str
+    note: str
+    figures: Sequence[Figure] = ()
+    table: Sequence[Sequence[str]] = ()
+
+    @property
+    def pictures(self) -> list[tuple[int, str]]:
+        return [(round(figure.get_figwidth() * _PIXELS_PER_INCH), _encoded(figure)) for figure in self.figures]
+
+
+def page(**content: Any) -> str:
+    """Everything but `Markup` is escaped."""
+    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return environment.from_string(template).render(version=metadata.version("hybridsde"), **content)
+
+
+def grid(rows: int, columns: int, width: float = 12) -> Figure:
+    """With fixed margins, since an automatic layout would draw everything twice."""
+    figure = Figure(figsize=(width, 2.5 * rows + 0.3))
+    height, inner = figure.get_figheight(), width / columns
+    figure.subplots_adjust(0.95 / width, 0.55 / height, 1 - 0.2 / width, 1 - 0.3 / height, 1.05 / (inner - 1), 0.42)
+    figure.subplots(rows, columns)
+    return figure
+
+
+def _encoded(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=_SHARPNESS * _PIXELS_PER_INCH, pil_kwargs={"compress_level": 3})
+    return base64.b64encode(picture.getvalue()).decode()

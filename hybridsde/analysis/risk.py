@@ -1,0 +1,91 @@
+"""The share of forecast steps that miss a tolerance, on windows of data, and bounds on its expectation."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import rel_entr
+
+from hybridsde.analysis.paths import course_for
+from hybridsde.analysis.states import is_exact, last_states
+from hybridsde.arrays import Array
+from hybridsde.data.grid import pauses
+from hybridsde.data.run import Run
+from hybridsde.model.model import Model
+from hybridsde.model.unknowns import Draws, Unknowns
+from hybridsde.solvers.ensemble import Ensemble
+from hybridsde.solvers.simulation import Members
+
+_HISTORY = 20  # rows before a window, if the state has to be filtered
+_BATCH = 2000  # paths at a time
+
+
+class Window(NamedTuple):
+    """`future` begins with the last row of `history`."""
+
+    history: Run
+    future: Run
+
+
+def windows_of(model: Model, run: Run, horizon: int) -> list[Window]:
+    """Those that share no step, start from a complete row, span no pause, and have something to score."""
+    before = 0 if is_exact(model) else int(np.clip(len(run) - horizon - 1, 0, _HISTORY))
+    is_pause, missing = pauses(run.t), np.isnan(run.values)
+    return [
+        Window(run[k - before : k + 1], run[k : k + horizon + 1])
+        for k in range(before, len(run) - horizon, horizon + before)
+        if not (missing[k].any() or is_pause[k : k + horizon].any() or missing[k + 1 : k + horizon + 1].all())
+    ]
+
+
+def misses(predicted: Array, future: Run, tolerance: float) -> Array:
+    """The share of a window's measured rows that forecasts (..., horizon, states) miss. NaN is a miss."""
+    truth = future.values[1:]
+    with np.errstate(all="ignore"):
+        errors = np.where(np.isnan(truth), 0, predicted[..., : truth.shape[1]] - truth)
+        return np.mean(~(np.linalg.norm(errors, axis=-1) <= tolerance)[..., ~np.isnan(truth).all(axis=1)], axis=-1)
+
+
+def forecast_misses(
+    model: Model, windows: list[Window], tolerance: float, paths: int, rng: np.random.Generator
+) -> Array:
+    """For each window, the mean over `paths` independent paths, as `forecast` draws them; and that of their mean."""
+    found = np.empty((len(windows), 2))
+    for group in _alike(model, windows, max(_BATCH // paths, 1)):
+        predicted = _paths(model, [windows[i] for i in group], paths, rng)
+        for i, own in zip(group, predicted, strict=True):
+            found[i] = [misses(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
+    return found
+
+
+def kl_inverse(share: float, budget: float) -> float:
+    """The largest p for which the divergence kl(share ‖ p) between two coins is within `budget`."""
+
+    def excess(p: float) -> float:
+        return float(rel_entr(share, p) + rel_entr(1 - share, 1 - p)) - budget
+
+    top = 1 - 1e-12
+    return float(brentq(excess, share, top)) if share < top and excess(top) > 0 else 1.0
+
+
+def _alike(model: Model, windows: list[Window], most: int) -> list[list[int]]:
+    """Groups of windows that can be simulated together, since they have the same steps and inputs."""
+    groups, timed = defaultdict(list), model.uses_time or model.equations.noise.uses("t")
+    for i, (_, future) in enumerate(windows):
+        clock = future.t if timed else np.diff(future.t).astype(np.float32)
+        groups[clock.tobytes(), future.filled_inputs().tobytes()].append(i)
+    return [group[first : first + most] for group in groups.values() for first in range(0, len(group), most)]
+
+
+def _paths(model: Model, windows: list[Window], count: int, rng: np.random.Generator) -> Array:
+    """Array (windows, count, horizon, d)."""
+    draws, first = Unknowns(model.equations).drawn(len(windows) * count, rng), windows[0].future
+    shares = zip(*(np.split(part, len(windows)) for part in draws), strict=True)
+    starts = [
+        last_states(model, window.history, Draws(*own), rng)[1] for window, own in zip(windows, shares, strict=True)
+    ]
+    course = course_for(model.equations, first.t, first.filled_inputs(), as_fitted=True)
+    paths = Ensemble(model, uncertain=True).paths(Members(np.vstack(starts), draws), course, rng)[:, 1:]
+    paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
+    return paths.reshape(len(windows), count, *paths.shape[1:])

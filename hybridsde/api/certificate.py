@@ -1,0 +1,156 @@
+"""A PAC-Bayes bound on how often forecasts miss.
+
+One half of the data fixes the prior P: a whole fit, with its terms, noise, scaling and spreads. On the n independent
+units of the other half, with probability 1 − δ and for every Q at once (Seeger, 2002; Maurer, 2004),
+
+    kl( measured risk of Q ‖ true risk of Q ) ≤ (KL(Q ‖ P) + ln(2 √n / δ)) / n.
+
+The measured risk is itself an average over random paths, and is first raised to its own kl bound.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
+from hybridsde.api.fitting import run
+from hybridsde.api.origin import same_options
+from hybridsde.api.result import Fit
+from hybridsde.data.run import Run
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
+from hybridsde.training.update import updated
+
+_MANY_RUNS = 40  # from here on, the data is split by runs, and each run is one unit of the bound
+_WINDOWS_PER_RUN, _MOST_WINDOWS = 5, 5000
+_PATHS = 20_000  # in all
+_MONTE_CARLO = 0.2  # its share of δ
+_VACUOUS = 0.99
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """A *miss* is a measured row, within `horizon` of a forecast's start, that a path misses by over `tolerance`.
+
+    Attributes:
+        fit: the model that is certified.
+        bound: with probability 1 − `delta`, its paths' expected share of misses on new data is at most this.
+        risk: that share on the data of the bound. `mean_risk` is that of the mean forecast, and `persistence` that
+            of repeating the last row; these two are measured, not certified.
+        paper_bound: the square-root bound of Haußmann et al. (2021) on the same quantities.
+        kl: KL(Q ‖ P), in nats.
+        units: the number of runs or windows that are taken as independent, which `assumption` spells out.
+    """
+
+    fit: Fit = field(repr=False)
+    tolerance: float
+    horizon: int
+    delta: float
+    bound: float
+    paper_bound: float
+    risk: float
+    mean_risk: float
+    persistence: float
+    kl: float
+    units: int
+    assumption: str
+
+    @property
+    def vacuous(self) -> bool:
+        return self.bound >= _VACUOUS
+
+    def __str__(self) -> str:
+        lines = [
+            f"With probability {1 - self.delta:.4g}, a forecast path is off by over {self.tolerance:g} in at most "
+            f"{self.bound:.1%} of its next {self.horizon} steps, on average.",
+            f"Measured: {self.risk:.1%} for paths, {self.mean_risk:.1%} for their mean, {self.persistence:.1%} for "
+            f"persistence. KL: {self.kl:.3g} nats.",
+            f"The paper's bound: {self.paper_bound:.1%}{', which is vacuous' * (self.paper_bound >= _VACUOUS)}.",
+            self.assumption,
+        ]
+        if self.vacuous or self.bound >= self.persistence:
+            verdict = "is vacuous" if self.vacuous else "does not show the model to beat persistence"
+            lines.append(f"The bound {verdict}. Record more, or change tolerance or horizon.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: float, seed: int) -> Certificate:
+    tolerance, horizon = require_positive("tolerance", tolerance), require_integer("horizon", horizon, 1)
+    if not is_number(delta) or not 0 < delta < 1:
+        raise ConfigError(f"delta must lie between 0 and 1, such as 0.05, not {delta!r}.")
+    rng, by_runs = np.random.default_rng(seed), len(runs) >= _MANY_RUNS
+    first, second = _halves(runs, by_runs, rng)
+    if max(map(len, second)) <= horizon:
+        raise DataError(
+            f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
+        )
+    prior = run(_as_series(first, fit), same_options(fit))
+    units = _units([windows_of(prior._model, each, horizon) for each in second], by_runs)
+    windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
+    # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
+    options, paths = [(prior._model, 0.0), updated(prior._model, windows, rng)], max(_PATHS // len(windows), 2)
+    sampling = math.log(len(options) / (_MONTE_CARLO * delta)) / (len(units) * paths)
+    confidence, found = (1 - _MONTE_CARLO) * delta, []
+
+    def by_unit(shares: object) -> float:
+        return float(np.mean(np.bincount(owners, np.asarray(shares)) / np.bincount(owners)))
+
+    persistence = by_unit([misses(future.values[:1], future, tolerance) for _, future in windows])
+    for model, kl in options:
+        risk, mean_risk = map(by_unit, forecast_misses(model, windows, tolerance, paths, rng).T)
+        upper, n = kl_inverse(risk, sampling), len(units)
+        bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
+        paper = upper + math.sqrt((kl + math.log(4 * math.sqrt(n) / delta)) / (2 * n))
+        certified = Fit(model, prior._record, prior._series)
+        found.append(
+            Certificate(
+                certified,
+                tolerance,
+                horizon,
+                delta,
+                bound,
+                paper,
+                risk,
+                mean_risk,
+                persistence,
+                kl,
+                n,
+                _assumption(n, by_runs),
+            )
+        )
+    return min(found, key=lambda certificate: certificate.bound)
+
+
+def _halves(runs: list[Run], by_runs: bool, rng: np.random.Generator) -> tuple[list[Run], list[Run]]:
+    if not by_runs:
+        return [each[: len(each) // 2] for each in runs if len(each) > 1], [each[len(each) // 2 :] for each in runs]
+    shuffled = [runs[i] for i in rng.permutation(len(runs))]
+    return shuffled[: len(runs) // 2], shuffled[len(runs) // 2 :]
+
+
+def _as_series(runs: list[Run], fit: Fit) -> Series:
+    inputs = {name: [each.inputs[:, j] for each in runs] for j, name in enumerate(fit._variables.inputs)}
+    return Series(
+        [each.values for each in runs], t=[each.t for each in runs], names=fit._variables.measured, inputs=inputs
+    )
+
+
+def _units(by_run: list[list[Window]], by_runs: bool) -> list[list[Window]]:
+    if not any(by_run):
+        raise DataError("No window for the bound starts from a complete row and is free of pauses. Lower horizon.")
+    if by_runs:
+        return [own[:: -(-len(own) // _WINDOWS_PER_RUN)] for own in by_run if own][:_MOST_WINDOWS]
+    windows = [window for own in by_run for window in own]
+    return [[window] for window in windows[:: -(-len(windows) // _MOST_WINDOWS)]]
+
+
+def _assumption(units: int, by_runs: bool) -> str:
+    if by_runs:
+        return f"It assumes that the {units:,} runs of the bound, and new ones, are independent and alike."
+    return (
+        f"It assumes that the {units:,} windows of the bound are independent and alike. Windows of one run are only "
+        "nearly so, if the run is stationary and forgets within a few windows; else this is no guarantee."
+    )

@@ -1,0 +1,40 @@
+"""A `Fit` beside data: its evidence, and the findings from that."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+from threadpoolctl import threadpool_limits
+
+from hybridsde.analysis.diagnostics.evidence import Evidence
+from hybridsde.analysis.diagnostics.steps import Method
+from hybridsde.analysis.finding import Finding
+from hybridsde.api.estimation import problem_of
+from hybridsde.api.origin import options_of
+from hybridsde.data.run import runs_of
+from hybridsde.data.series import Series
+from hybridsde.errors import FitError, FitWarning
+
+if TYPE_CHECKING:
+    from hybridsde.api.result import Fit
+
+
+def evidence_of(fit: "Fit", series: Series) -> Evidence:
+    """That of the fit's own data is kept."""
+    if series is fit._series and fit._evidence:
+        return fit._evidence
+    record, runs = fit._record, runs_of(series, fit._variables.measured, fit._variables.inputs)
+    evidence = Evidence(fit._model, runs, Method(record.likelihood, record.lag), (record.settings or {}).get("seed", 0))
+    fit._evidence = evidence if series is fit._series else fit._evidence
+    return evidence
+
+
+def findings_of(fit: "Fit", series: Series) -> list[Finding]:
+    evidence, library = evidence_of(fit, series), None
+    if fit._equations.drift.terms and (fit._record.settings or {}).get("select") not in ("none", "ridge"):
+        with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these
+            library = problem_of(fit._variables, evidence.runs, options_of(fit)).library
+    try:
+        with threadpool_limits(1, "blas"):
+            return evidence.findings(library)
+    except FitError as failure:
+        return [Finding("unstable", str(failure))]

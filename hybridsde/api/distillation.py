@@ -1,0 +1,46 @@
+"""From a `Fit` to a sparse one whose terms name what it had learned."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hybridsde.api.checking import evidence_of
+from hybridsde.api.estimation import problem_of, solved
+from hybridsde.api.fitting import checked, record_of, warned
+from hybridsde.api.options import Options
+from hybridsde.api.origin import options_of
+from hybridsde.api.result import Fit
+from hybridsde.data.series import Series
+from hybridsde.model.model import Model
+from hybridsde.model.notation import to_text
+from hybridsde.sparse.distillation import Widened, shortlist
+from hybridsde.sparse.library import build_library
+from hybridsde.sparse.wide_library import wide_terms
+
+_MOST_ENTRIES = 5_000_000  # of the wide library's table
+
+
+def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
+    evidence, variables, options = evidence_of(fit, series), fit._variables, options_of(fit)
+    runs, steps, problem = evidence.runs, evidence.steps, problem_of(variables, evidence.runs, options)
+    offered = (
+        wide_terms(variables, steps.points)
+        if terms is None
+        else build_library(variables, None, 0, Options(terms=terms).terms).terms
+    )
+    offered = [term for term in offered if term not in problem.library.terms]
+    rows = slice(None, None, len(offered) * len(steps.t) // _MOST_ENTRIES + 1)
+    points, weights = steps.points[:, rows], np.nan_to_num(1 / steps.push_sds[:, rows])
+    learned = steps.drift[:, rows] - fit._equations.drift.known(points, fit._equations.physics_values)
+    # The data also counts: training keeps no network that held-out time cannot show to help.
+    marks = shortlist(problem.library, offered, points, weights, [learned, learned + steps.pushes[:, rows]])
+    marks |= variables.learned[:, None] & (len(offered) <= marks.sum(axis=1).max())
+    listed = np.flatnonzero(marks.any(axis=0))
+    library = Widened.of(problem.library, [offered[j] for j in listed], marks[:, listed], len(offered))
+    plain, wide = solved(problem, runs, options), solved(replace(problem, library=library), runs, options)
+    added = [to_text(term.expression) for term in wide.equations.drift.terms if term.expression in offered]
+    if improves := bool(added and wide.criterion < plain.criterion):
+        options = replace(options, terms=[*options.terms, *dict.fromkeys(added)])
+    found = replace(wide if improves else plain, reason=fit._record.reason)
+    return warned(checked(Model(found.equations), record_of(runs, options, found, None, []), series, options))

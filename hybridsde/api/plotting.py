@@ -1,0 +1,95 @@
+"""The plots of a `Fit`, by name."""
+
+import warnings
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from hybridsde.analysis.diagnostics.evidence import Evidence
+from hybridsde.analysis.plots import plot_selection
+from hybridsde.analysis.report import panels
+from hybridsde.analysis.scores import Trial, trials_within
+from hybridsde.api.checking import evidence_of
+from hybridsde.api.estimation import estimate
+from hybridsde.api.origin import exactly, is_own, options_of, series_of
+from hybridsde.api.result import Fit
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, require_choice
+from hybridsde.model.model import Model
+
+OF_MEASURED = ("simulation", "density", "autocorrelation", "residuals", "residual_correlation", "forecast")
+KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection")
+_TRAINED_ON = 0.85
+_SHOWN_FORECASTS = 5
+
+
+class HeldOut(NamedTuple):
+    trials: list[Trial]
+    how: str
+
+
+class Plotter:
+    def __init__(self, fit: Fit, series: Series | None) -> None:
+        self.fit, self.series = fit, series
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return evidence_of(self.fit, series_of(self.fit, self.series, "this plot"))
+
+    def draw(self, kind: str, axes: Axes, state: str | None) -> None:
+        variables = self.fit._variables
+        choices = variables.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else variables.states
+        usual = choices[0] if kind in OF_MEASURED else choices[int(np.argmax(variables.noisy))]
+        index = choices.index(require_choice("state", usual if state is None else state, choices))
+        with np.errstate(all="ignore"):
+            if kind == "selection":
+                plot_selection(axes, self._path)
+            elif kind == "shares":
+                panels.shares(
+                    axes, self.evidence, np.flatnonzero(variables.noisy).tolist() if state is None else [index]
+                )
+            elif kind == "forecast":
+                trials = self.held_out.trials
+                panels.forecasts(axes, trials[:: -(-len(trials) // _SHOWN_FORECASTS) or 1], index)
+            else:
+                getattr(panels, kind)(axes, self.evidence, index)
+
+    @property
+    def _path(self) -> list[dict[str, float]]:
+        if not self.fit._record.path:
+            raise ConfigError("This fit selected no terms, so it has no selection to plot.")
+        return self.fit._record.path
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """Forecasts of rows that the forecasting model was not fitted to, as far as that can be had quickly."""
+        fit, runs, seed = self.fit, self.evidence.runs, self.evidence.seed
+        whole = [(run, slice(0, len(run))) for run in runs]
+        if not is_own(fit, runs):
+            return HeldOut(trials_within(fit._model, whole, seed), "The model was fitted to other data.")
+        if fit._record.held_out:
+            stretches = [(runs[place], slice(first, last)) for place, first, last in fit._record.held_out]
+            how = "Training held these rows out, though they chose when to stop, and the first sparse fit saw them."
+            return HeldOut(trials_within(fit._model, stretches, seed), how)
+        return self._refitted() or HeldOut(
+            trials_within(fit._model, whole, seed), "The fit has seen these rows: none could be held out."
+        )
+
+    def _refitted(self) -> HeldOut | None:
+        fit, runs, edge = self.fit, self.evidence.runs, _TRAINED_ON * sum(map(len, self.evidence.runs))
+        cuts = np.clip(edge - np.cumsum([0, *map(len, runs[:-1])]), 0, list(map(len, runs))).astype(int)
+        later = [
+            (run, slice(max(cut - 1, 0), len(run))) for run, cut in zip(runs, cuts, strict=True) if cut < len(run) - 1
+        ]
+        if fit._variables.hidden or fit._model.network or not later:  # such a fit would take as long again
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore", category=FitWarning):
+                earlier = [run[:cut] for run, cut in zip(runs, cuts, strict=True) if cut > 1]
+                found = estimate(fit._variables, earlier, options_of(fit, **exactly(fit, fit._equations.drift.terms)))
+        except (DataError, FitError):
+            return None
+        how = f"The same terms were fitted again to the first {_TRAINED_ON:.0%} of the rows, and forecast the rest."
+        return HeldOut(trials_within(Model(found.equations), later, self.evidence.seed), how)

@@ -1,0 +1,121 @@
+"""What goes into `report.html`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from hybridsde.analysis.finding import Finding
+from hybridsde.analysis.report.equations import equations_of
+from hybridsde.analysis.report.page import Section, grid, page
+from hybridsde.analysis.scores import summary
+from hybridsde.analysis.writing import with_error
+from hybridsde.api.plotting import OF_MEASURED, Plotter
+from hybridsde.api.result import Fit
+from hybridsde.data.series import Series
+from hybridsde.errors import listing
+from hybridsde.files import as_yaml
+
+_MOST_STATES = 4
+
+
+def report_of(fit: Fit, series: Series | None, source: dict[str, Any] | None = None) -> str:
+    """`source` holds the `data.*` keys that made the data."""
+    record, data = fit._record, fit._series if series is None else series
+    findings = fit.diagnose(series) if data or record.findings is not None else []
+    found_before = {str(Finding(*each)) for each in record.findings or []}
+    others = [Finding("", message) for message in record.doubts if message not in found_before]
+    facts = [
+        f"Data: {repr(data).removeprefix('Series(')[:-1]}."
+        if data
+        else "Without its data, this report lacks the plots that need it."
+    ]
+    return page(
+        title=f"A {record.model} model of {listing(fit._variables.states, 6).replace(chr(39), '')}",
+        facts=facts + record.method(),
+        findings=[*findings, *others],
+        equations=equations_of(fit._model),
+        parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in fit.parameters.iterrows())],
+        sections=[*(_with_data(Plotter(fit, series), findings) if data else []), *_without_data(fit)],
+        settings=as_yaml(({"data": source} if source else {}) | (record.settings or {"model": record.model})),
+        has_source=bool(source),
+    )
+
+
+def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
+    variables = plotter.fit._variables
+    noisy = [state for state, is_noisy in zip(variables.states, variables.noisy, strict=True) if is_noisy]
+
+    def section(title: str, note: str, kinds: Sequence[str], table: Sequence[Sequence[str]] = ()) -> Section:
+        states = variables.measured if kinds[0] in OF_MEASURED else noisy
+        named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
+        shown = [state for state in states if state in named_first[:_MOST_STATES]]
+        more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
+        return Section(title, note + more, [_panels(plotter, kinds, shown)], table)
+
+    yield section(
+        "Data against simulation",
+        "Simulations from the data's start should look like the data, not follow it. The band holds 90% of them.",
+        ["simulation", "density", "autocorrelation"],
+    )
+    yield section(
+        "Drift and noise against binned estimates",
+        "The data's means in bins of one variable, ± two standard errors, and the model's means in the same bins.",
+        ["drift", "noise"],
+    )
+    yield section(
+        "Residuals",
+        "They should follow the line, and their correlations stay near the band.",
+        ["residuals", "residual_correlation"],
+    )
+    trials, how = plotter.held_out
+    if trials:
+        scores = summary(trials)
+        yield section(
+            "Held-out forecasts", how, ["forecast"], [list(scores), [f"{value:.3g}" for value in scores.values()]]
+        )
+    figure = grid(1, 1, float(np.clip(3 + len(noisy) / 4, 6, 12)))
+    plotter.draw("shares", figure.axes[0], None)
+    yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])
+
+
+def _without_data(fit: Fit) -> Iterator[Section]:
+    if fit._record.path and fit._record.model != "neural":
+        figure = grid(1, 1, 7)
+        figure.subplots_adjust(right=0.9)
+        Plotter(fit, None).draw("selection", figure.axes[0], None)
+        yield Section(
+            "The selection",
+            "Each point is a set of terms that was tried. A rival within about 5 of the best is a close call.",
+            [figure],
+        )
+    if fit._sampled:
+        posterior = fit.posterior()
+        note = " ".join([str(posterior).splitlines()[-1], *posterior._doubts()])
+        yield Section(
+            "The posterior", note, [posterior.plot_corner(), posterior.plot_trace()], _cells(posterior.summary())
+        )
+
+
+def _panels(plotter: Plotter, kinds: Sequence[str], states: Sequence[str]) -> Figure:
+    figure = grid(len(states), len(kinds))
+    for axes, (state, kind) in zip(figure.axes, [(state, kind) for state in states for kind in kinds], strict=True):
+        plotter.draw(kind, axes, state)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="upper right",
+        ncols=3,
+        frameon=False,
+        borderaxespad=0,
+        fontsize=9,
+    )
+    return figure
+
+
+def _cells(table: pd.DataFrame) -> list[list[str]]:
+    rows = [
+        [str(name), *("" if np.isnan(value) else f"{value:.4g}" for value in row)] for name, row in table.iterrows()
+    ]
+    return [["", *table.columns], *rows]

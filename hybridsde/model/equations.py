@@ -82,6 +82,16 @@ class Drift:
         external = self.known.external
         return written + (external.slopes(points) * flow[:, None]).sum(axis=0) if external else written
 
+    @cached_property
+    def pullback_tape(self) -> Tape:
+        """The derivatives of λ · drift by the states and then by the values. λ follows the values as arguments."""
+        weights = [sympy.Dummy("λ") for _ in self.expressions]
+        rows = [
+            sympy.Add(*[weight * derivative(row, by) for weight, row in zip(weights, self.expressions, strict=True)])
+            for by in self.variables.symbols[: len(weights)] + self.symbols
+        ]
+        return Tape(rows, self.variables.symbols + self.symbols + weights)
+
     def written(self, values: Array) -> list[Expr]:
         """The expressions with numbers in place of symbols."""
         numbers = dict(zip(self.symbols, map(sympy.Float, values.tolist()), strict=True))

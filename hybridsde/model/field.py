@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hybridsde.model.equations import Drift
+from hybridsde.model.network import Network
 from hybridsde.model.noise_law import LawForm
 from hybridsde.model.tape import Tape
 
@@ -21,10 +23,13 @@ class Field:
     Attributes:
         parts: `physics`, `sparse` and `network`, as far as the model has them.
         drawn: the tensors that the parts depend on, which an adjoint solver must be told.
+        form, network: if the parts are just these, at the values and weights in `drawn`. They can then be compiled.
     """
 
     parts: dict[str, Part]
     drawn: tuple[Tensor, ...]
+    form: Drift | None = None
+    network: Network | None = None
 
     def __call__(self, points: Tensor) -> Tensor:
         return reduce(torch.add, [part(points) for part in self.parts.values()])

@@ -78,7 +78,8 @@ class HybridSDE(nn.Module):
             weights = self.network.weights().expand(len(values), -1) if weights is None else weights
             parts["network"] = self.network.function(weights)
         nothing: dict[str, Part] = {"physics": physics_part(known.tape, values[:, :0])}
-        return Field(parts or nothing, (values,) if weights is None else (values, weights))
+        drawn = (values,) if weights is None else (values, weights)
+        return Field(parts or nothing, drawn, self.form if self.external is None else None, self.network)
 
     def draw_weights(self, count: int, generator: torch.Generator) -> Tensor | None:
         if self.network is None:

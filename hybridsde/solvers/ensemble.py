@@ -8,7 +8,9 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import Model
 from hybridsde.progress import progress
 from hybridsde.solvers.schemes import Solver
-from hybridsde.solvers.simulation import Course, Members, simulate
+from hybridsde.solvers.simulation import Course, Members, simulate, spans
+
+_NETWORK_COST = 5  # against a step of a compiled equation
 
 
 class Ensemble(NamedTuple):
@@ -44,9 +46,9 @@ class Ensemble(NamedTuple):
         paths = np.empty((count, len(course.t), d))
         paths[:, 0] = members.starts
         states = torch.tensor(members.starts).reshape(draws, -1, d)
-        for k in progress(range(len(course.substeps)), "Simulating"):
-            (interval,) = integrator.intervals(forcing[:, :, k : k + 2])
-            states = integrator.advance(field, states, interval, int(course.substeps[k]), noise, generator)
-            states = states.detach().where(states.isfinite().all(-1, keepdim=True), np.nan)
-            paths[:, k + 1] = states.reshape(count, d).numpy()
+        for first, last in progress(spans(course.substeps, count * _NETWORK_COST), "Simulating"):
+            part = forcing[:, :, first : last + 1]
+            found = integrator.rollout(field, states, part, noise, generator, course.substeps[first:last]).detach()
+            found = found.where(found.isfinite().all(-1, keepdim=True).cummin(2).values, np.nan)
+            states, paths[:, first + 1 : last + 1] = found[:, :, -1], found[:, :, 1:].flatten(0, 1).numpy()
         return paths

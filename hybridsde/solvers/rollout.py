@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hybridsde.arrays import Array
 from hybridsde.model.field import Diffusion, Field
+from hybridsde.solvers.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, TORCHSDE_METHODS, Solver, substep_counts
 
 Noise = Tensor | Diffusion | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
@@ -32,12 +35,14 @@ class Integrator:
     """Attributes:
     step: the longest substep.
     scheme: of the built-in solver, which steps as `solvers.simulation` does.
+    fuses: whether to use `solvers.fused` where that can run.
     """
 
     step: float
     scheme: str = "rk4"
     held_inputs: bool = True
     solver: Solver = Solver()
+    fuses: bool = True
 
     def rollout(
         self,
@@ -46,55 +51,71 @@ class Integrator:
         forcing: Tensor,
         noise: Noise = None,
         generator: torch.Generator | None = None,
+        substeps: Array | None = None,
     ) -> Tensor:
         """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1)."""
-        states = [starts]
-        for interval in self.intervals(forcing):
-            substeps = int(substep_counts(float(interval.dt.max()), self.step))
-            states.append(self.advance(field, states[-1], interval, substeps, noise, generator))
+        change, states = self._change(forcing), [starts]
+        if substeps is None:
+            substeps = substep_counts(change[..., -1].amax((0, 1)).cpu().numpy(), self.step)
+        if self.solver.name == "torchsde":
+            for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
+                states.append(_by_torchsde(self.solver, field, states[-1], interval, count, noise, generator))
+            return torch.stack(states, dim=2)
+        kicks = _kicks(starts, int(substeps.sum()), noise, generator)
+        if self.fuses and not isinstance(noise, Diffusion) and can_fuse(field, starts):
+            return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], kicks)
+        law, each = (
+            noise if isinstance(noise, Diffusion) else None,
+            repeat(None) if kicks is None else iter(kicks.unbind(1)),
+        )
+        for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
+            states.append(states[-1])
+            for substep in range(count):
+                states[-1] = self._step(field, states[-1], interval, substep, count, next(each), law)
         return torch.stack(states, dim=2)
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
+        return list(map(Interval, forcing.unbind(2), self._change(forcing).unbind(2)))
+
+    def _change(self, forcing: Tensor) -> Tensor:
         change = forcing.diff(dim=2)
         if self.held_inputs:
             change[..., :-1] = 0
-        return list(map(Interval, forcing.unbind(2), change.unbind(2)))
+        return change
 
-    def advance(
+    def _step(
         self,
         field: Field,
         states: Tensor,
         interval: Interval,
-        substeps: int,
-        noise: Noise,
-        generator: torch.Generator | None,
+        substep: int,
+        count: int,
+        kick: Tensor | None,
+        law: Diffusion | None,
     ) -> Tensor:
-        if self.solver.name == "torchsde":
-            return _by_torchsde(self.solver, field, states, interval, substeps, noise, generator)
-        dt = interval.dt / substeps
-        for substep in range(substeps):
-            begun = trial = move = states
-            kick = None
-            for along, weight in SCHEMES[self.scheme].tolist():
-                if along:
-                    trial = torch.add(begun, move, alpha=along)
-                move = field(interval.points(trial, (substep + along) / substeps)) * dt
-                if kick is None and noise is not None:
-                    lead = 0.5 * (self.scheme != "euler")
-                    kick = dt.sqrt() * _shaped(
-                        noise, generator, interval, begun + lead * move, (substep + lead) / substeps
-                    )
-                move = move if kick is None else move + kick
-                states = torch.add(states, move, alpha=weight)
+        dt, begun, move = interval.dt / count, states, states
+        for along, weight in SCHEMES[self.scheme].tolist():
+            trial = torch.add(begun, move, alpha=along) if along else begun
+            move = field(interval.points(trial, (substep + along) / count)) * dt
+            if kick is not None and not along:
+                lead = 0.5 * (self.scheme != "euler")
+                kick = (
+                    kick
+                    * dt.sqrt()
+                    * (law(interval.points(begun + lead * move, (substep + lead) / count)) if law else 1)
+                )
+            move = move if kick is None else move + kick
+            states = torch.add(states, move, alpha=weight)
         return states
 
 
-def _shaped(
-    noise: Tensor | Diffusion, generator: torch.Generator | None, interval: Interval, states: Tensor, along: float
-) -> Tensor:
-    """G times standard normals."""
-    normal = torch.randn(states.shape, generator=generator, dtype=states.dtype).to(states.device)
-    return noise(interval.points(states, along)) * normal if isinstance(noise, Diffusion) else normal @ noise.mT
+def _kicks(starts: Tensor, steps: int, noise: Noise, generator: torch.Generator | None) -> Tensor | None:
+    """Standard normals (draws, steps, n, d), times G if that is constant."""
+    if noise is None:
+        return None
+    draws, n, d = starts.shape
+    normal = torch.randn(draws, steps * n, d, generator=generator).to(starts)  # single precision is far quicker to draw
+    return (normal if isinstance(noise, Diffusion) else normal @ noise.mT).view(draws, steps, n, d)
 
 
 class _UnitInterval(torch.nn.Module):

@@ -67,12 +67,12 @@ def simulate(equations: Equations, members: Members, course: Course, rng: np.ran
         _advance(drift, sizes, amplitudes, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for span in progress(_spans(substeps, len(starts)), "Simulating"):
+        for span in progress(spans(substeps, len(starts)), "Simulating"):
             list(pool.map(partial(advance, span), blocks, generators))
     return paths
 
 
-def _spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
+def spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
     """Ranges of intervals that each take a moment, so that progress shows and Ctrl-C is heard."""
     length = max(int(_STEPS_PER_SPAN / (paths * substeps.max(initial=1))), 1)
     return [(first, min(first + length, len(substeps))) for first in range(0, len(substeps), length)]

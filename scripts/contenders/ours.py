@@ -1,0 +1,114 @@
+"""hybridsde, and torchsde, which is installed beside it."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from scripts.contenders import DT, WIDTH, Terms, Work
+
+_LORENZ = {"x": "10*(y - x)", "y": "x*(28 - z) - y", "z": "x*y - 8/3*z"}
+
+
+def fit(dt: float, degree: int) -> Work:
+    import sympy
+
+    import hybridsde as hs
+    from hybridsde.api import checking  # noqa: F401  (as the peers' imports, outside the timer)
+
+    def work(values: np.ndarray) -> Terms:
+        with warnings.catch_warnings(action="ignore"):
+            drift = hs.fit(hs.Series(values, dt=dt), degree=degree)._equations.drift
+        states = drift.variables.symbols[: values.shape[1]]
+        return [(state, [int(sympy.degree(term, x)) for x in states]) for state, term in drift.terms]
+
+    return work
+
+
+def _lorenz_fit() -> Any:
+    from hybridsde import fit
+    from hybridsde.systems.system import System
+
+    return fit(System(_LORENZ, start=[1, 1, 28], n=100_000, substeps=4).sample())
+
+
+def simulate(paths: int, steps: int) -> Work:
+    model = _lorenz_fit()
+    return lambda start: model.simulate(start, DT * np.arange(steps + 1), paths, substeps=1)[:, -1, 2].mean()
+
+
+def train(draws: int, windows: int, steps: int, fuses: bool = True) -> Work:
+    import torch
+
+    from hybridsde.model.network import Network
+    from hybridsde.model.sde import HybridSDE
+    from hybridsde.solvers.rollout import Integrator
+    from hybridsde.systems.system import System
+
+    sde = HybridSDE(System(_LORENZ).equations, Network([3, WIDTH, WIDTH, 3], fades=False))
+    integrator, generator = Integrator(DT, "euler", fuses=fuses), torch.Generator()
+    forcing = (DT * torch.arange(steps + 1, dtype=torch.float64))[:, None].expand(draws, windows, -1, 1)
+
+    def work(start: np.ndarray) -> float:
+        field = sde.field(sde.values().expand(draws, -1), sde.draw_weights(draws, generator))
+        paths = integrator.rollout(field, torch.tensor(start).expand(draws, windows, 3), forcing, sde.noise, generator)
+        (loss := paths.square().mean()).backward()
+        return loss.item()
+
+    return work
+
+
+def _torchsde_paths(drift: Any, starts: Any, steps: int) -> Any:
+    import torch
+    import torchsde
+
+    class Lorenz(torch.nn.Module):
+        noise_type, sde_type = "diagonal", "ito"
+
+        def f(self, _: Any, h: Any) -> Any:
+            x, y, z = h.unbind(-1)
+            return torch.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z], -1) + drift(h)
+
+        def g(self, _: Any, h: Any) -> Any:
+            return torch.ones_like(h)
+
+    brownian = torchsde.BrownianInterval(0.0, DT * steps, tuple(starts.shape), starts.dtype, dt=DT)
+    return torchsde.sdeint(
+        Lorenz(), starts, DT * torch.arange(steps + 1, dtype=torch.float64), brownian, "euler", dt=DT
+    )
+
+
+def torchsde_simulate(paths: int, steps: int) -> Work:
+    import torch
+    import torchsde  # noqa: F401
+
+    return lambda start: (
+        _torchsde_paths(lambda _: 0, torch.tensor(start).expand(paths, 3), steps)[-1, :, 2].mean().item()
+    )
+
+
+def torchsde_train(draws: int, windows: int, steps: int) -> Work:
+    import torch
+    import torchsde  # noqa: F401
+
+    shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise([3, WIDTH, WIDTH, 3])]
+    layers = [
+        ((0.01 * torch.randn(shape)).requires_grad_(), torch.full(shape, -6.0, requires_grad=True)) for shape in shapes
+    ]
+
+    def work(start: np.ndarray) -> float:
+        drawn = [mean + log_sd.exp() * torch.randn(draws, *mean.shape) for mean, log_sd in layers]
+        parts = [(matrix[:, -1:], matrix[:, :-1]) for matrix in drawn]
+
+        def network(h: Any) -> Any:
+            h = h.view(draws, windows, 3)
+            for depth, (bias, matrix) in enumerate(parts):
+                h = torch.baddbmm(bias, torch.nn.functional.silu(h) if depth else h, matrix)
+            return h.view(-1, 3)
+
+        paths = _torchsde_paths(network, torch.tensor(start, dtype=torch.float32).repeat(draws * windows, 1), steps)
+        (loss := paths.square().mean()).backward()
+        return loss.item()
+
+    return work

@@ -16,6 +16,10 @@ class ConfigError(ValueError):
     """An option, a term or the physics is wrong."""
 
 
+class WriteError(ConfigError):
+    """A file could not be written."""
+
+
 class FitError(RuntimeError):
     """Data and options were valid, but no model could be fitted."""
 
@@ -24,8 +28,16 @@ class FitWarning(UserWarning):
     """There is a result, and a reason to doubt it."""
 
 
+class UnsavedWarning(FitWarning):
+    """There is a result, but its run folder lacks some or all of it."""
+
+
 def doubt(message: str) -> None:
     warnings.warn(message, FitWarning, stacklevel=2)
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def listing(names: Iterable[object], most: int = 30) -> str:
@@ -37,7 +49,7 @@ def listing(names: Iterable[object], most: int = 30) -> str:
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that is not among the known ones, with the nearest match."""
     known = list(known)
-    by_lower_case = {option.lower(): option for option in known}
+    by_lower_case = {str(option).lower(): option for option in known}
     close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
     return f"Unknown {kind} {name!r}.{guess} Choose from: {listing(known)}."

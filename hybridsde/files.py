@@ -1,16 +1,35 @@
-"""Write files so that a crash leaves the old content or the new, never a part."""
+"""Text from files; and files written so that a crash leaves the old content or the new, never a part."""
 
+import glob
+import json
 import os
+import re
+import secrets
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+import yaml
 
-from hybridsde.errors import ConfigError
+from hybridsde.errors import WriteError
+
+_ABANDONED_AFTER = 600  # seconds; a younger draft may be another process's
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8, -16 or -32, with or without a byte-order mark; or else Windows-1252."""
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
 
 
 def write_together(contents: dict[Path, bytes | str]) -> None:
-    """No file is replaced until all are on the disk."""
-    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in contents}
+    """No file is replaced until all are on the disk. After a crash between two, the rest remain as drafts."""
+    drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp") for path in contents}
+    replaced = False
     try:
         for path, content in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -20,10 +39,19 @@ def write_together(contents: dict[Path, bytes | str]) -> None:
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
             draft.replace(path)
+            replaced = True
     except OSError as error:
-        for draft in filter(os.path.exists, drafts.values()):
+        for draft in [] if replaced else filter(os.path.exists, drafts.values()):
             draft.unlink()
-        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise WriteError(f"Cannot write {path}: {error.strerror}. Make room, or choose another place.") from None
+    for draft in [draft for path in contents for draft in drafts_of(path)]:
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
+                draft.unlink()
+
+
+def drafts_of(path: Path) -> list[Path]:
+    return list(path.parent.glob(f".{glob.escape(path.name)}.*.tmp"))
 
 
 def as_csv(table: pd.DataFrame) -> str:
@@ -35,3 +63,14 @@ def as_csv(table: pd.DataFrame) -> str:
     text = table.select_dtypes(exclude="number")
     table = table.assign(**{name: column.map(inert) for name, column in text.items()})
     return table.rename(columns=inert).to_csv(index=False, lineterminator="\n")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that only other dialects of YAML take for something else, such as `1e3` and `None`."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d]|(inf|None)$"), None)
+
+
+def as_yaml(content: dict[str, Any]) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,218 +1,181 @@
-"""`read`: give each column of a file its role, and make a `Series`."""
+"""`read`: give each column of each file its role, and make a `Series`."""
 
-import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from hybridsde.arrays import Array
-from hybridsde.data.delimited import TIME_NAME, read_cells
-from hybridsde.data.grid import restore_grid
-from hybridsde.data.series import Series, default_names
-from hybridsde.errors import ConfigError, DataError, doubt, is_number, listing, require_choice, unknown
+from hybridsde.data.formats import files_of, table_of
+from hybridsde.data.request import Column, Columns, Request, listed
+from hybridsde.data.roles import evident_time, state_columns
+from hybridsde.data.series import Series
+from hybridsde.data.spelling import matches
+from hybridsde.data.table import Table, is_name
+from hybridsde.data.timeline import BLOCKS, blocks, grouped, in_order, stamps_of
+from hybridsde.errors import ConfigError, DataError, counted, listing
 
-Column = str | int
+_MOST_NOTES = 8
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
-    time: Column | None = None,
+    time: Columns = None,
     dt: float | None = None,
-    states: Sequence[Column] | Column | None = None,
-    inputs: Sequence[Column] | Column | None = None,
+    states: Columns = None,
+    inputs: Columns = None,
     group: Column | None = None,
     layout: str = "table",
     names: Sequence[str] | None = None,
+    time_unit: str | None = None,
+    time_direction: str | None = None,
+    date_format: str | None = None,
+    decimal: str | None = None,
+    missing: Sequence[str | float] | str | float | None = None,
+    sheet: Column | None = None,
+    variable: Sequence[str] | str | None = None,
+    axes: Sequence[str] | None = None,
 ) -> Series:
-    """Read a `Series` from delimited text. Columns are given by name, or by index from 0 (-1 is the last).
+    """Read a `Series`; printing it says what was read. Columns are given by name, or by index (-1 is the last).
 
     Args:
-        path: a file separated by commas, semicolons, tabs or spaces, with or without a header.
-        time: the time column. Without it or `dt`, a column that is evidently time is used.
+        path: delimited text, or an xlsx, Parquet, npy, npz or MATLAB file, each perhaps gzipped. A list or
+            a pattern such as `runs/*.csv` gives the runs of all its files.
+        time: the time column, or a date's and a clock's. Without it or `dt`, an evident one is used.
         dt: the step between rows. It overrides the time column.
         states: the state columns; by default, all columns with no other role.
         inputs: the columns of control inputs.
-        group: the column that says which run a row belongs to.
+        group: the column that says which run a row belongs to; or `blocks`, for a new run at each blank
+            line and wherever time starts again.
         layout: `table` (a column is a state), `columns` (a column is a run of one state) or `rows`
             (a row is a run of one state; `time`, `states` and `inputs` then mean rows).
         names: names for the states, in place of the header's.
+        time_unit: for dates and clock times: `us`, `ms`, `s`, `min`, `h`, `day`, `week`, `month` or `year`.
+        time_direction: `backward` if the time column is an age, `forward` if not. Asked for where in doubt.
+        date_format, decimal: a pattern such as `%d/%m/%Y`, and `.` or `,`. Asked for where in doubt.
+        missing: more values that mean missing, such as -999.
+        sheet: a workbook's sheet, by name or index.
+        variable: the array or arrays of an npz or MATLAB file.
+        axes: the order of `time`, `states` and, for a 3-D array, `runs`.
     """
-    require_choice("layout", layout, ("table", "columns", "rows"))
-    cells = read_cells(Path(path).expanduser(), labelled_rows=layout == "rows")
-    table = _Table(_transposed(cells) if layout == "rows" else cells)
-    grouping, driving, chosen = table.find(group), table.find(inputs), table.find(states)
-    runs = table.runs(grouping)
-    taken = grouping + driving + chosen
-    timing = table.find(time) or table.evident_time(taken, runs[0], dt)
-    if not timing and dt is None:
+    request = Request(
+        time=listed(time),
+        dt=dt,
+        states=listed(states),
+        inputs=listed(inputs),
+        group=listed(group),
+        layout=layout,
+        time_unit=time_unit,
+        time_direction=time_direction,
+        date_format=date_format,
+        decimal=decimal,
+        missing=listed(missing),
+        sheet=sheet,
+        variable=listed(variable),
+        axes=listed(axes),
+    )
+    files = [_read_file(file, request) for file in files_of(path)]
+    runs = [run for file in files for run in _aligned(file, files[0])]
+    series = Series(
+        [run.values for run in runs],
+        dt=dt,
+        t=[run.t for run in runs] if dt is None else None,
+        names=listed(names) or files[0].states,
+        inputs={name: [run.inputs[i] for run in runs] for i, name in enumerate(files[0].inputs)},
+    )
+    notes = list(dict.fromkeys(note for file in files for note in file.notes))
+    series._notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
+    series._notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
+    return series
+
+
+class _Run(NamedTuple):
+    t: Array | None
+    values: Array
+    inputs: list[Array]
+
+
+class _File(NamedTuple):
+    """`states` is None if they have no names."""
+
+    path: Path
+    runs: list[_Run]
+    states: list[str] | None
+    inputs: list[str]
+    notes: list[str]
+
+
+def _read_file(path: Path, request: Request) -> _File:
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):  # infinities are refused later, by name
+            return _with_roles(path, table_of(path, request), request)
+    except DataError as error:
+        raise DataError(f"Cannot read {path}. {error}") from None
+
+
+def _with_roles(path: Path, table: Table, request: Request) -> _File:
+    by_blocks = request.group == [BLOCKS] and not matches(BLOCKS, table.labels)
+    grouping = [] if by_blocks else table.find(request.group)
+    driving, chosen = table.find(request.inputs), table.find(request.states)
+    groups = grouped(table, grouping)
+    timing = _time_columns(table, grouping + driving + chosen, groups[0], request)
+    stamps = stamps_of(table, timing, request)
+    chosen = chosen or state_columns(table, besides=grouping + driving + timing)
+    values = np.column_stack([table.numbers(column, request.missing) for column in chosen])
+    signals = [table.numbers(column, request.missing) for column in driving]
+    if not grouping:
+        groups = [block for rows in groups for block in blocks(table, rows, stamps, values, by_blocks)]
+    if stamps:
+        groups = [in_order(table, rows, stamps, values, request.dt is not None) for rows in groups]
+    if request.layout == "table":
+        pieces, names = [(rows, values[rows]) for rows in groups], _names(table, chosen, request.states)
+    else:
+        pieces, names = [_trimmed(rows, column[rows]) for rows in groups for column in values.T], None
+    runs = [_Run(stamps.t[rows] if stamps else None, run, [u[rows] for u in signals]) for rows, run in pieces]
+    inputs = _names(table, driving, request.inputs) or (["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
+    return _File(path, runs, names, inputs, table.notes)
+
+
+def _time_columns(table: Table, taken: list[int], first_run: Array, request: Request) -> list[int]:
+    timing = table.find(request.time) or evident_time(table, taken, first_run[table.filled[first_run]], request.dt)
+    if not timing and request.dt is None:
         raise DataError(
-            f"No column of {path} is evidently time. Name it with time= (a name or an index), or give the "
+            "No column is evidently time. Name it with time= (a name or an index), or give the "
             f"step between rows with dt=. The columns are: {listing(table.labels)}."
         )
-    if timing and dt is not None:
-        table.doubt_restarts(timing[0], runs)
-    table.require_one_role_each(taken + timing)
-    chosen = chosen or table.numeric_columns(besides=taken + timing)
-    values = np.column_stack([table.numbers(column) for column in chosen])
-    if layout == "table":
-        pieces = [(rows, values[rows]) for rows in runs]
-        names = names or table.names(chosen, default_names(len(chosen)))
-    else:
-        pieces = [_trimmed(rows, column[rows]) for rows in runs for column in values.T]
-    signals = [table.numbers(column) for column in driving]
-    input_names = table.names(driving, ["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
-    stamps = table.numbers(timing[0]) if dt is None else None
-    return Series(
-        [run for _, run in pieces],
-        dt=dt,
-        t=None if stamps is None else [stamps[rows] for rows, _ in pieces],
-        names=names,
-        inputs={name: [u[rows] for rows, _ in pieces] for name, u in zip(input_names, signals, strict=True)},
-    )
-
-
-class _Table:
-    """Cells whose columns are looked up by label or index, and from then on known by index."""
-
-    def __init__(self, cells: pd.DataFrame) -> None:
-        # Trailing separators leave empty, unnamed columns, which must not count as "the last".
-        while cells.shape[1] > 1 and not _is_name(cells.columns[-1]) and cells.iloc[:, -1].isna().all():
-            cells = cells.iloc[:, :-1]
-        self.cells = cells
-        self.labels = list(cells.columns)
-
-    def find(self, wanted: Sequence[Column] | Column | None) -> list[int]:
-        if wanted is None:
-            return []
-        several = isinstance(wanted, Sequence | np.ndarray) and not isinstance(wanted, str)
-        return [self._index(column) for column in (wanted if several else [wanted])]  # type: ignore[union-attr]
-
-    def _index(self, column: object) -> int:
-        if isinstance(column, numbers.Integral) and not isinstance(column, bool):
-            if not -len(self.labels) <= int(column) < len(self.labels):
-                raise DataError(f"There is no column {column}: they run from 0 to {len(self.labels) - 1}.")
-            return int(column) % len(self.labels)
-        if self.labels.count(column) > 1:
-            raise DataError(f"The column name {column!r} is used twice. Give the column by its index.")
-        if column in self.labels:
-            return self.labels.index(column)
-        if not any(map(_is_name, self.labels)):
-            raise DataError(f"Unknown column {column!r}: the file has no header. Give an index, from 0.")
-        raise DataError(unknown("column", column, self.labels))
-
-    def names(self, columns: list[int], fallback: list[str]) -> list[str]:
-        labels = [self.labels[column] for column in columns]
-        return labels if all(map(_is_name, labels)) else fallback
-
-    def numbers(self, column: int) -> Array:
-        cells = self.cells.iloc[:, column]
-        values = self._coerced(column)
-        unreadable = np.isnan(values) & cells.notna().to_numpy()
-        if unreadable.any():
-            row = int(np.argmax(unreadable))
-            raise DataError(
-                f"Column {self.labels[column]!r} holds {cells.iloc[row]!r} in row {row + 1} of the data, "
-                "which is not a number. Write numbers with a decimal point and leave missing values empty, "
-                "or choose other columns with time= and states=."
+    for column in taken + timing:
+        if (taken + timing).count(column) > 1:
+            raise ConfigError(
+                f"Column {table.labels[column]!r} is given twice among time, states, inputs and group. "
+                "Give each column one role."
             )
-        return values
-
-    def _coerced(self, column: int) -> Array:
-        return pd.to_numeric(self.cells.iloc[:, column], errors="coerce").to_numpy(float, na_value=np.nan)
-
-    def runs(self, grouping: list[int]) -> list[Array]:
-        """The rows of each run, in the order of first appearance. Empty rows at the end are padding."""
-        length = len(self.cells) - int(np.argmax(self.cells.notna().any(axis=1).to_numpy()[::-1]))
-        if not grouping:
-            return [np.arange(length)]
-        keys = self.cells.iloc[:length, grouping].set_axis(grouping, axis=1)
-        if keys.isna().any(axis=None):
-            row = keys.isna().any(axis=1).argmax()
-            raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
-        return sorted(keys.groupby(grouping).indices.values(), key=lambda rows: rows[0])
-
-    def evident_time(self, taken: list[int], rows: Array, dt: float | None) -> list[int]:
-        """The one column that is named like time or, failing that, the only one to rise, in equal steps."""
-        free = {i: self._coerced(i)[rows] for i, label in enumerate(self.labels) if i not in taken and label != ""}
-        named = [i for i in free if TIME_NAME.fullmatch(str(self.labels[i])) and self.labels[i] != "T"]  # temperature
-        if len(named) > 1:
-            raise DataError(
-                f"Each of {listing(self.labels[i] for i in named)} could be time. Say which with time=, "
-                "and list the states with states=."
-            )
-        rising = [i for i, values in free.items() if np.all(np.diff(values) >= 0) and values[-1] > values[0]]
-        regular = [i for i in rising if _is_regular(free[i])]
-        if named or len(regular) != 1:
-            return named
-        step = np.ptp(free[regular[0]]) / (len(rows) - 1)
-        if dt is None:  # a row counter beside another rising column is not evidently the time
-            return regular if step != 1 or len(rising) == 1 else []
-        # With dt, a ramp with a name of its own is a state, unless it just counts rows or steps of dt.
-        counts = step == 1 or (is_number(dt) and np.isclose(step, dt, rtol=1e-3, atol=0))
-        return regular if counts or not _is_name(self.labels[regular[0]]) else []
-
-    def doubt_restarts(self, column: int, runs: list[Array]) -> None:
-        """For a time column that `dt` overrides."""
-        stamps = self._coerced(column)
-        steps = np.concatenate([np.diff(stamps[rows]) for rows in runs])
-        if 0 < np.sum(steps < 0) < np.sum(steps > 0):
-            doubt(
-                f"The time column {self.labels[column]!r} jumps back {np.sum(steps < 0)} time(s), but dt= joins "
-                "its rows into one run. If these are separate runs, tell them apart with group=."
-            )
-
-    def numeric_columns(self, besides: list[int]) -> list[int]:
-        rest = [i for i in range(len(self.labels)) if i not in besides]
-        # An unnamed column in a header is a saved row index.
-        skipped = [i for i in rest if self.labels[i] == "" or self._holds_no_digits(i)]
-        if len(skipped) == len(rest):
-            raise DataError(f"No column of numbers is left for the states among {listing(self.labels)}.")
-        if skipped:
-            doubt(
-                f"Skipped the columns {listing(self.labels[i] for i in skipped)}: they are unnamed, empty or "
-                "text. If one tells runs apart, name it with group=; list states= to silence this."
-            )
-        return [i for i in rest if i not in skipped]
-
-    def _holds_no_digits(self, column: int) -> bool:
-        """Labels or nothing, as opposed to numbers in a form that cannot be read."""
-        if not np.isnan(self._coerced(column)).all():
-            return False
-        return not self.cells.iloc[:, column].dropna().astype(str).str.match(r"[-+.,]*\d").any()
-
-    def require_one_role_each(self, columns: list[int]) -> None:
-        for column in columns:
-            if columns.count(column) > 1:
-                raise ConfigError(
-                    f"Column {self.labels[column]!r} is given twice among time, states, inputs and group. "
-                    "Give each column one role."
-                )
+    return timing
 
 
-def _is_name(label: object) -> bool:
-    return isinstance(label, str) and label != ""
-
-
-def _is_regular(values: Array) -> bool:
-    if len(values) < 3 or not np.isfinite(values).all():
-        return False
-    steps = np.diff(restore_grid(values))
-    return bool(steps.min() > 0 and np.ptp(steps) <= 1e-6 * steps.max())
-
-
-def _transposed(cells: pd.DataFrame) -> pd.DataFrame:
-    """Rows as columns, labelled by their first cells if those are text."""
-    first = cells.iloc[:, 0]
-    if cells.shape[1] > 1 and first.notna().all() and pd.to_numeric(first, errors="coerce").isna().all():
-        return cells.iloc[:, 1:].T.set_axis([str(label).strip() for label in first], axis=1)
-    return cells.T
+def _names(table: Table, columns: list[int], asked: list[Column]) -> list[str] | None:
+    """A name keeps the spelling that it was asked for by, since the user's equations will have that too."""
+    spelled = dict(zip(columns, asked, strict=False))
+    labels = [str(spelled[i]).strip() if is_name(spelled.get(i)) else table.labels[i] for i in columns]
+    return labels if all(map(is_name, labels)) else None
 
 
 def _trimmed(rows: Array, values: Array) -> tuple[Array, Array]:
     """A run without the empty cells that pad it to the length of the longest."""
     length = len(values) - int(np.argmax(~np.isnan(values[::-1])))
     return rows[:length], values[:length]
+
+
+def _aligned(file: _File, first: _File) -> list[_Run]:
+    """The runs of `file`, with their states in the order of the first file's."""
+    if file.states == first.states:
+        return file.runs
+    order = [i for name in first.states or [] for i in matches(name, file.states or [])]
+    if not order or sorted(order) != list(range(len(file.states or []))) or len(order) != len(first.states or []):
+        raise DataError(
+            f"The named states of {first.path} are {listing(first.states or [])}, but those of {file.path} are "
+            f"{listing(file.states or [])}. Choose the same ones with states=."
+        )
+    return [run._replace(values=run.values[:, order]) for run in file.runs]

@@ -8,6 +8,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.series import Series, default_names
+from hybridsde.data.spelling import matches
 from hybridsde.errors import DataError, listing
 
 
@@ -48,12 +49,12 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> lis
         raise DataError(f"Expected a Series, not {type(series).__name__}. Use hs.Series(values, t=...).")
     unnamed = series.names == default_names(len(states)) and set(series.names) != set(states)
     names = list(states) if unnamed else series.names
-    if not set(states) <= set(names) or not set(inputs) <= set(series.inputs):
+    columns = [column for state in states for column in matches(state, names)[:1]]
+    if len(set(columns)) < len(states) or not set(inputs) <= set(series.inputs):
         raise DataError(
             f"The model needs the states {listing(states)} and the inputs {listing(inputs)}, but the data has "
             f"{listing(names)} and {listing(series.inputs)}. Choose or rename its columns."
         )
-    columns = [names.index(state) for state in states]
     return [
         Run(t, values[:, columns], np.array([series.inputs[name][i] for name in inputs]).reshape(-1, len(t)).T)
         for i, (t, values) in enumerate(zip(series.t, series.values, strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.grid import restore_grid
-from hybridsde.errors import ConfigError, DataError, doubt, listing, require_positive
+from hybridsde.errors import ConfigError, DataError, counted, doubt, listing, require_positive
 
 
 class Series:
@@ -47,17 +47,19 @@ class Series:
         self.t = self._times(dt, t)
         _check_names([*self.names, *self.inputs])
         self._check_finite()
+        self._notes: list[str] = []  # what `read` skipped or assumed
 
     def __repr__(self) -> str:
         steps = np.concatenate([np.diff(t) for t in self.t])
         missing = sum(int(np.isnan(run).sum()) for run in self.values)
         facts = [
-            f"{len(self.values)} run{'s' * (len(self.values) > 1)}",
-            f"{sum(map(len, self.values)):,} rows",
+            counted(len(self.values), "run"),
+            counted(sum(map(len, self.values)), "row"),
             f"states {listing(self.names, 8)}",
             f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
             _describe_steps(steps) if len(steps) else "",
-            f"{missing:,} missing values" if missing else "",
+            counted(missing, "missing value") if missing else "no missing values",
+            *self._notes,
         ]
         return f"Series({'; '.join(filter(None, facts))})"
 
@@ -107,8 +109,8 @@ class Series:
             row = np.argmax(steps < 0)
             raise DataError(
                 f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._of(run)}. "
-                "If several runs are stacked, name the column that tells them apart with group=, or pass a "
-                "list of runs. Otherwise sort the rows by time."
+                "If several runs are stacked, name the column that tells them apart with group=, or give "
+                "group='blocks', or pass a list of runs. Otherwise sort the rows by time."
             )
         if np.any(steps == 0):
             row = np.argmax(steps == 0)

@@ -1,0 +1,69 @@
+"""The keywords of `read`, checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybridsde.errors import ConfigError, is_number, require_choice
+
+Column = str | int
+Columns = Sequence[Column] | Column | None
+
+_DAY = 86400.0
+_UNITS = {
+    ("us", "microsecond"): 1e-6,
+    ("ms", "millisecond"): 1e-3,
+    ("s", "second"): 1.0,
+    ("min", "minute"): 60.0,
+    ("h", "hour"): 3600.0,
+    ("d", "day"): _DAY,
+    ("week",): 7 * _DAY,
+    ("month",): 365.25 / 12 * _DAY,
+    ("year",): 365.25 * _DAY,
+}
+SECONDS = {name: seconds for names, seconds in _UNITS.items() for name in names}
+AXES = ["runs", "time", "states"]
+
+
+@dataclass
+class Request:
+    """See `read`. What may be one value or several is a list here."""
+
+    time: list[Column]
+    dt: float | None
+    states: list[Column]
+    inputs: list[Column]
+    group: list[Column]
+    layout: str
+    time_unit: str | None
+    time_direction: str | None
+    date_format: str | None
+    decimal: str | None
+    missing: list[str | float]
+    sheet: Column | None
+    variable: list[str]
+    axes: list[str]
+
+    def __post_init__(self) -> None:
+        require_choice("layout", self.layout, ("table", "columns", "rows"))
+        if self.time_unit is not None:
+            singular = str(self.time_unit).removesuffix("s")
+            self.time_unit = require_choice("time_unit", singular if singular in SECONDS else self.time_unit, SECONDS)
+        if self.time_direction is not None:
+            require_choice("time_direction", self.time_direction, ("forward", "backward"))
+        if self.decimal is not None:
+            require_choice("decimal", self.decimal, (".", ","))
+        if self.date_format is not None and "%" not in str(self.date_format):
+            raise ConfigError(f"date_format must be a pattern such as '%d/%m/%Y', not {self.date_format!r}.")
+        if not all(isinstance(mark, str) or is_number(mark) for mark in self.missing):
+            raise ConfigError(f"missing must list numbers or words, such as [-999, 'lost'], not {self.missing!r}.")
+        if self.axes and sorted(map(str, self.axes)) not in (sorted(AXES), sorted(AXES[1:])):
+            raise ConfigError(f"axes must list time and states, and runs for a 3-D array, in order; got {self.axes}.")
+
+
+def listed(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str) else [given]

@@ -1,14 +1,21 @@
 """Rewrite what a person types into overrides that Hydra's grammar accepts. Rewriting twice changes nothing."""
 
+import os
 import re
 from typing import NamedTuple
 
+from hybridsde.cli.shield import shielded
 from hybridsde.errors import ConfigError
 
 GROUPS = ("data", "model", "physics", "solver", "trainer", "experiment")
 
-_KEY = re.compile(r"\+{0,2}([^\W\d][\w.]*)=(.*)", re.DOTALL)
-_LISTS = re.compile(r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names)|physics\.gamma")
+_KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
+_BY_NAME = re.compile(
+    r"(keep|forbid|inputs|measurement_sd|\w+\.(?:equations|parameters|bounds|gamma))\.(.*)", re.DOTALL
+)
+_LISTS = re.compile(
+    r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names|missing|variable|axes)|physics\.gamma"
+)
 _PATHS = ("out", "data.path")
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _QUOTED = re.compile(r"'([^'\\]|\\.)*'|\"([^\"\\]|\\.)*\"", re.DOTALL)
@@ -25,8 +32,8 @@ def rewrite(arguments: list[str]) -> Arguments:
     multirun = bool({"--multirun", "-m"} & set(arguments))
     paths, overrides = [], []
     for argument in arguments:
-        if match := _KEY.fullmatch(argument):
-            overrides.append(_override(match[1], match[2], multirun))
+        if (match := _KEY.fullmatch(argument)) and not _is_path(argument):
+            overrides.append(_override(_key(match[1]), match[2], multirun))
         elif not argument.startswith("-"):
             paths.append(argument)
         elif argument not in ("--multirun", "-m"):
@@ -34,15 +41,29 @@ def rewrite(arguments: list[str]) -> Arguments:
     return Arguments(paths, overrides, multirun)
 
 
-def quoted(text: str) -> str:
-    """In Hydra's grammar, backslashes are doubled only before a quote."""
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+def _is_path(argument: str) -> bool:
+    """As T=300.csv is, but not a folder that happens to be named like an option."""
+    return os.path.isfile(argument)  # noqa: PTH113  (Path fails on a long argument)
+
+
+def _key(key: str) -> str:
+    """A state's or a parameter's name is one part, whatever it holds."""
+    match = _BY_NAME.fullmatch(key)
+    parts = [*match[1].split("."), match[2].strip("`")] if match else key.split(".")
+    return ".".join(map(shielded, parts))
+
+
+def _text(text: str) -> str:
+    """Without any quotes around it. As in Hydra, a backslash escapes only before a quote."""
+    if _QUOTED.fullmatch(text):
+        text = re.sub(rf"(\\+)({text[0]}|\Z)", lambda m: m[1][: len(m[1]) // 2] + m[2], text[1:-1])
+    return shielded(text)
 
 
 def _override(key: str, value: str, multirun: bool) -> str:
     parts = _split(value)
     if key in _PATHS:
-        value = value if _QUOTED.fullmatch(value) else quoted(value)
+        value = _text(value)
     elif multirun:
         value = value if re.match(r"(range|choice)\(", value) else ",".join(map(_value, parts))
     elif len(parts) > 1 and _LISTS.fullmatch(key):
@@ -57,20 +78,20 @@ def _override(key: str, value: str, multirun: bool) -> str:
 
 def _value(text: str) -> str:
     text = text.strip()
-    if _PLAIN.fullmatch(text) or _QUOTED.fullmatch(text):
+    if _PLAIN.fullmatch(text):
         return text
     if (text.startswith("[") and text.endswith("]")) or _NUMBER_PAIR.fullmatch(text):
         return "[" + ",".join(_value(part) for part in _split(text[1:-1]) if part) + "]"
     if text.startswith("{") and text.endswith("}"):
         pairs = [part.partition(":") for part in _split(text[1:-1]) if part]
-        return "{" + ",".join(key.strip(" '\"") + ":" + _value(value) for key, _, value in pairs) + "}"
-    return quoted(text)
+        return "{" + ",".join(_text(key.strip().strip("`")) + ":" + _value(value) for key, _, value in pairs) + "}"
+    return _text(text)
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
+    """At the commas outside brackets and quotes. The prime in x' opens no quote."""
     parts, depth = [""], 0
-    for token in re.finditer(rf"{_QUOTED.pattern}|`[^`]*`|.", text, re.DOTALL):
+    for token in re.finditer(rf"(?<![\w)'])(?:{_QUOTED.pattern})|`[^`]*`|.", text, re.DOTALL):
         depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))
         if token[0] == "," and depth == 0:
             parts.append("")

@@ -3,7 +3,7 @@
 import hashlib
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hybridsde.cli.arguments import GROUPS
+from hybridsde.cli.shield import shielded, throughout, unshielded
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.errors import ConfigError, unknown
 
@@ -21,15 +22,16 @@ _PACKAGE = "hybridsde.conf"
 
 
 def configs(name: str, overrides: list[str]) -> list[dict[str, Any]]:
-    """One config for each job of a sweep. Interpolations are not expanded: a user's `${…}` is text."""
+    """One config for each job of a sweep. A user's `${…}` is text."""
     try:
         jobs = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)[0]
         with initialize_config_module(_PACKAGE, version_base="1.3"):
             composed = [compose(name, [_with_group_resolved(override) for override in job]) for job in jobs]
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).strip().splitlines()[0]
-        raise ConfigError(f"Cannot apply {getattr(error, 'override', None) or 'the options'}: {cause}") from None
-    return [cast(dict[str, Any], OmegaConf.to_container(config, resolve=False)) for config in composed]
+        place = getattr(error, "override", None) or "the options"
+        raise ConfigError(unshielded(f"Cannot apply {place}: {cause}")) from None
+    return [throughout(OmegaConf.to_container(config, resolve=False), unshielded) for config in composed]
 
 
 def _with_group_resolved(override: str) -> str:
@@ -37,7 +39,7 @@ def _with_group_resolved(override: str) -> str:
     group = override.partition("=")[0]
     if group not in GROUPS:
         return override
-    value = OverridesParser.create().parse_override(override).value()
+    value = throughout(OverridesParser.create().parse_override(override).value(), unshielded)
     if value is None and group in ("physics", "trainer", "experiment"):
         return override
     if not str(value).lower().endswith((".yaml", ".yml")):
@@ -45,9 +47,11 @@ def _with_group_resolved(override: str) -> str:
             hint = {"data": " A data file is given as it is: hybridsde fit FILE.", "model": ""}
             raise ConfigError(unknown(group, value, _choices(group)) + hint.get(group, " Or give a .yaml file."))
         return f"{group}={value}"
-    name = "file_" + hashlib.sha256(str(value).encode()).hexdigest()
+    name = "file_" + hashlib.sha256(override.encode()).hexdigest()
     package = "_global_" if group in ("model", "experiment") else group
-    ConfigStore.instance().store(name, read_yaml(Path(str(value))), group, package)
+    content = read_yaml(Path(str(value)))
+    defaults = {"defaults": content.pop("defaults")} if "defaults" in content else {}  # Hydra's own
+    ConfigStore.instance().store(name, defaults | throughout(content, shielded), group, package)
     return f"{group}={name}"
 
 

@@ -10,10 +10,11 @@ from hybridsde.api.fitting import run
 from hybridsde.api.options import Options
 from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import fingerprint
-from hybridsde.cli.arguments import quoted, rewrite
+from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
+from hybridsde.cli.shield import shielded
 from hybridsde.cli.sources import READ_KEYS, load_source
-from hybridsde.errors import ConfigError, listing
+from hybridsde.errors import ConfigError
 from hybridsde.model.model import Model
 
 _TABLE_ROWS = 40
@@ -21,9 +22,8 @@ _TABLE_ROWS = 40
 
 def main(arguments: list[str]) -> None:
     paths, overrides, multirun = rewrite(arguments)
-    if len(paths) > 1:
-        raise ConfigError(f"fit takes one file, but got {listing(paths)}. Options are written key=value.")
-    jobs = configs("fit", overrides + [f"++data.path={quoted(path)}" for path in paths])
+    files = ",".join(map(shielded, paths))
+    jobs = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
     for key in READ_KEYS & jobs[0].keys():
         raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
     # Every job is checked before the first one starts.
@@ -40,7 +40,7 @@ def _fit(data: dict[str, Any], options: Options) -> None:
     print(f"Data: {repr(source.series).removeprefix('Series(')[:-1]}", flush=True)
     if source.truth:
         _section("True equations", "\n".join(as_text(Model(source.truth))))
-    name = re.sub(r"[^\w-]+", "_", source.name)
+    name = re.sub(r"[^\w-]+", "_", source.name)[:60].strip("_") or "run"
     options.out = options.out or Path("runs") / f"{name}-{fingerprint(source.series, options)[:8]}"
     fit = run(source.series, options, source.keys)
     _section("Found equations", str(fit))

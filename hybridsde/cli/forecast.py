@@ -81,5 +81,8 @@ def _draw(saved: SavedRun, forecast: Forecast, past: Run, future: Run) -> None:
 def _record_scores(saved: SavedRun, scores: dict[str, float]) -> None:
     print(", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
     path = saved.folder / METRICS
-    metrics = json.loads(path.read_text()) if path.exists() else {}
-    write_together({path: json.dumps(metrics | {"holdout": scores}, indent=2) + "\n"})
+    try:
+        metrics = (json.loads(path.read_bytes()) if path.exists() else {}) | {"holdout": scores}
+    except (ValueError, TypeError):
+        raise DataError(f"{path} is damaged, so these scores were not added to it. Restore or delete it.") from None
+    write_together({path: json.dumps(metrics, indent=2) + "\n"})

@@ -11,9 +11,12 @@ from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
+from hybridsde.data.request import listed
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_known
+from hybridsde.errors import ConfigError, doubt, require_known
 from hybridsde.files import as_csv, write_together
+
+MAX_WRITTEN = 50_000_000  # values; about 1 GB of CSV
 
 
 class SavedRun:
@@ -47,6 +50,11 @@ class SavedRun:
             earlier = {"inputs": self.fit._variables.inputs}
         if "time" in given:
             earlier.pop("dt", None)
+        if earlier.get("time_unit") and earlier["path"] != path and self.fit._model.uses_time:
+            doubt("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
+        for key in {"sheet", "variable", "axes", "date_format", "decimal"} & earlier.keys():
+            if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():
+                del earlier[key]  # it describes another type of file
         return load_source(earlier | given | {"path": path}).series
 
     def write(self, table: pd.DataFrame, what: str) -> None:

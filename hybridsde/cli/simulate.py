@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.analysis.paths import require_room
-from hybridsde.cli.saved_run import SavedRun
+from hybridsde.cli.saved_run import MAX_WRITTEN, SavedRun
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
@@ -21,6 +21,10 @@ def main(arguments: list[str]) -> None:
     states = run.fit._variables.states
     defaults = _from_file(run, run.series) if run.series else _from_record(run)
     keys = defaults | {key: value for key, value in run.keys.items() if key not in ("horizon", "dt", "t0")}
+    if (size := require_integer("paths", keys.get("paths", 1), 1) * len(keys["t"]) * (len(states) + 2)) > MAX_WRITTEN:
+        raise ConfigError(
+            f"That is {size:,} values, and a CSV file's limit is {MAX_WRITTEN:,}. Lower paths or horizon."
+        )
     paths = run.fit.simulate(**keys)
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
     table.insert(0, "t", np.tile(keys["t"], len(paths)))

@@ -1,5 +1,6 @@
 """A user's YAML file, read so that `no`, `on` and `1:30` stay text and `1e-3` is a number."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from hybridsde.errors import ConfigError
+from hybridsde.files import decoded
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,11 +33,14 @@ for _kind, _pattern in {
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.expanduser().read_bytes(), _Loader)
+        text = decoded(path.expanduser().read_bytes()).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a page
+        content = json.loads(json.dumps(yaml.load(text, _Loader)))  # plain data, and none that holds itself
     except OSError as error:
         raise ConfigError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise ConfigError(
+            f"{path} is not valid YAML: {error}\nIndent with spaces, and quote text with ` or : in it."
+        ) from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold keys and their values, such as `equations:`.")
     return content

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import operator
 import re
 import warnings
 from collections.abc import Collection
@@ -20,12 +19,6 @@ MAX_EXPONENT = 64
 
 NAME = r"[^\W\d]\w*"
 _TOKEN = re.compile(rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|`([^`]+)`|({NAME})|(\S)")
-_ARITHMETIC = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-}
 _SPELLINGS = {"^": "**", "−": "-", "·": "*", "×": "*"}
 _ALIASES = {"ln": "log", "Abs": "abs", "arctan": "atan", "arcsin": "asin", "arccos": "acos"}
 _SYNTAX = "Use numbers, names, + - * / ** and parentheses, and write every product with *."
@@ -36,20 +29,34 @@ class _Refusal(Exception):
 
 
 def parse(text: object, names: Collection[str]) -> Expr:
-    """The expression that `text` writes in `names`. Any name may stand between backticks."""
+    """The expression that `text` writes in `names`. Any name may stand between backticks, or in plain sight."""
     if not isinstance(text, str) and not is_number(text):
         raise ConfigError(f"An expression must be text, such as 'x*y', not {text!r}.")
     text = str(text)
     try:
         if len(text) > MAX_LENGTH:
             raise _Refusal(f"It is longer than {MAX_LENGTH} characters. Shorten it.")
-        tree, words = _syntax_tree(text)
-        return _Walk(words, names).build(tree, 0)
+        return _expression(text, names)
     except _Refusal as refusal:
         shown = text if len(text) <= 80 else text[:77] + "..."
         raise ConfigError(f"Cannot read {shown!r}. {refusal}") from None
     except RecursionError:
         raise ConfigError(f"Cannot read {text[:77]!r}...: it has too many parts. Shorten it.") from None
+
+
+def _expression(text: str, names: Collection[str]) -> Expr:
+    """A name such as `x (mm)` or `a-b` is looked for without its backticks only if the text fails as it stands."""
+    try:
+        tree, words = _syntax_tree(text)
+        return _Walk(words, names).build(tree, 0)
+    except _Refusal:
+        odd = [name for name in names if re.search(NAME, name) and not re.fullmatch(NAME, name)]
+        options = "|".join(map(re.escape, sorted(odd, key=len, reverse=True))) or "(?!)"
+        marked = re.sub(rf"`[^`]*`|(?<!\w)({options})(?!\w)", lambda m: f"`{m[1]}`" if m[1] else m[0], text)
+        if marked == text:
+            raise
+    tree, words = _syntax_tree(marked)
+    return _Walk(words, names).build(tree, 0)
 
 
 def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
@@ -69,7 +76,7 @@ def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", SyntaxWarning)
             return ast.parse(" ".join(_TOKEN.sub(neutral, text).split()), mode="eval").body, words
-    except (SyntaxError, MemoryError):
+    except (SyntaxError, MemoryError, ValueError):
         raise _Refusal(_SYNTAX) from None
 
 
@@ -96,15 +103,25 @@ class _Walk:
                 return -value if isinstance(sign, ast.USub) else value
             case ast.BinOp(left=left, op=ast.Pow(), right=right):
                 return _power(self.build(left, depth + 1), self.build(right, depth + 1))
-            case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _ARITHMETIC:
-                # A long sum leans left in the tree, but is not nested.
+            case ast.BinOp(op=ast.Add() | ast.Sub()):
+                return self._sum(node, depth)
+            case ast.BinOp(left=left, op=ast.Mult() | ast.Div() as sign, right=right):
                 first, second = self.build(left, depth), self.build(right, depth + 1)
                 if isinstance(sign, ast.Div) and second.is_zero:
                     raise _Refusal("It divides by zero.")
-                return _ARITHMETIC[type(sign)](first, second)
+                return first / second if isinstance(sign, ast.Div) else first * second
             case ast.Call(func=ast.Name() as function, args=arguments, keywords=[]):
                 return _apply(self._word(function), [self.build(part, depth + 1) for part in arguments])
         raise _Refusal(_SYNTAX)
+
+    def _sum(self, node: ast.expr, depth: int) -> Expr:
+        """A long sum leans left in the tree, but is not nested."""
+        terms = []
+        while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+            term = self.build(node.right, depth + 1)
+            terms.append(-term if isinstance(node.op, ast.Sub) else term)
+            node = node.left
+        return sympy.Add(self.build(node, depth), *reversed(terms))
 
     def _word(self, node: ast.Name) -> str:
         return self.words[int(node.id[1:])]

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridsde.cli.arguments import quoted, rewrite
+from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
+from hybridsde.cli.shield import shielded
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,14 @@ from hybridsde.cli.config import configs
         ("data.time=Time (s)", {"data": {"time": "Time (s)"}}),
         ("data.group=no", {"data": {"group": "no"}}),
         ("physics.parameters.k=(1, 1e-3)", {"physics": {"parameters": {"k": [1, 1e-3]}}}),
+        ("keep.θ=[θ]", {"keep": {"θ": ["θ"]}}),
+        ("keep.x (mm)=[x (mm)^2]", {"keep": {"x (mm)": ["x (mm)^2"]}}),
+        ("keep={θ:[x',y']}", {"keep": {"θ": ["x'", "y'"]}}),
+        ("physics.equations.v.x=-k*${x", {"physics": {"equations": {"v.x": "-k*${x"}}}),
+        ("inputs.`a=b`=2", {"inputs": {"a=b": 2}}),
+        ("data.states=['1','true',???,'it\\'s']", {"data": {"states": ["1", "true", "???", "it's"]}}),
+        ("data.decimal=,", {"data": {"decimal": ","}}),
+        ("data.date_format=%b %d, %Y", {"data": {"date_format": "%b %d, %Y"}}),
         ("out=007", {"out": "007"}),
         ("out=${oc.env:HOME}", {"out": "${oc.env:HOME}"}),
     ],
@@ -29,9 +38,9 @@ def test_what_is_typed_arrives(argument, expected):
 
 
 @settings(max_examples=40)
-@given(st.text("a é,()='\"~^[]{}\\:", min_size=1, max_size=8))
+@given(st.text("a é,()='\"~^[]${}?\\:", min_size=1, max_size=8))
 def test_any_path_arrives(path):
-    assert configs("fit", [f"++data.path={quoted(path)}"]) == [{"data": {"path": path}}]
+    assert configs("fit", [f"++data.path={shielded(path)}"]) == [{"data": {"path": path}}]
 
 
 def test_a_sweep_with_the_flag_anywhere():

@@ -83,6 +83,19 @@ def test_any_name_is_only_a_name(name):
     assert parse(to_text(expression), [name]) == expression
 
 
+def test_an_odd_name_needs_no_backticks_unless_it_reads_as_something_else():
+    a, b, both, x = map(sympy.Symbol, ["a", "b", "a-b", "x (mm)"])
+    assert parse("-a*x (mm)^2 + sin(`x (mm)`)", ["a", "x (mm)"]) == parse(
+        "-a*`x (mm)`^2 + sin(`x (mm)`)", ["a", x.name]
+    )
+    assert parse("2*a-b", ["a-b"]) == 2 * both
+    assert parse("2*a-b", ["a", "b", "a-b"]) == 2 * a - b
+
+
+def test_a_sum_may_be_as_long_as_the_text():
+    assert parse("x-y+" * 1200 + "x", "xy") == 1201 * SYMBOLS[0] - 1200 * SYMBOLS[1]
+
+
 def test_names_stay_text_in_latex():
     assert to_latex(sympy.Symbol(r"5% \a_b")) == r"\text{5\% \textbackslash{}a\_b}"
     assert to_latex(sympy.Symbol("theta")) == r"\theta"

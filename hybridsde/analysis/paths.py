@@ -35,7 +35,9 @@ def course_for(
     """Runge–Kutta steps, which follow the printed SDE; or those of the fit, which follow the data."""
     scheme, step = equations.as_fitted if as_fitted else ("rk4", equations.step)
     if substeps is not None:
-        return Course(t, inputs, np.full(len(t) - 1, require_integer("substeps", substeps, 1)), scheme)
+        if require_integer("substeps", substeps, 1) * len(t) > MAX_STEPS:
+            raise ConfigError(f"substeps={substeps} makes over {MAX_STEPS:.0e} steps a path. Lower substeps.")
+        return Course(t, inputs, np.full(len(t) - 1, int(substeps)), scheme)
     if (t[-1] - t[0]) / step > MAX_STEPS:
         raise ConfigError(
             f"t spans {t[-1] - t[0]:.3g}, which is over {MAX_STEPS:.0e} of this model's steps of {step:.3g}. "

@@ -3,19 +3,21 @@
 import hashlib
 import json
 import os
+import tempfile
+import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from hybridsde.api.options import Options
 from hybridsde.api.result import Fit
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError
-from hybridsde.files import as_csv, write_together
+from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
+from hybridsde.files import as_csv, as_yaml, write_together
 from hybridsde.sparse.problem import Path as SelectionPath
 from hybridsde.training import CHECKPOINT
 
@@ -48,25 +50,40 @@ class RunFolder:
             raise ConfigError(
                 f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
             )
+        if self._is_ours() and _is_damaged(self.path / CHECKPOINT):
+            raise DataError(
+                f"{self.path / CHECKPOINT} is damaged, so training cannot resume. Restore it, or delete it to train "
+                "from the start."
+            )
 
     def _is_ours(self) -> bool:
         marker = self.path / _FINGERPRINT
-        return marker.exists() and marker.read_text() == self.fingerprint
+        return marker.exists() and marker.read_bytes() == self.fingerprint.encode()
 
     def begin(self) -> Path:
         """Claim the folder. Another run's checkpoint must not be resumed, nor its events shown."""
         if not self._is_ours():
             for stale in [self.path / CHECKPOINT, *self.path.glob("events.out.tfevents.*.training")]:
                 stale.unlink(missing_ok=True)
-        config = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
-        write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: config})
+        write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: as_yaml(self.config)})
         return self.path
 
     def finish(self, fit: Fit, selection: SelectionPath, scored: list[tuple[Run, slice]]) -> None:
-        """The model goes first: it is what a failure must not lose. Forecasts are scored on the rows `scored`."""
+        """The model goes first, and no failure here keeps it from the caller. `scored` are the rows to forecast."""
+        try:
+            fit.save(self.begin(), overwrite=True)
+        except (WriteError, OSError) as error:
+            warnings.warn(f"The model is not in {self.path}. {error} {_rescued(fit)}", UnsavedWarning, stacklevel=2)
+            return
+        try:
+            self._write_results(fit, selection, scored)
+        except Exception as error:
+            message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
+            warnings.warn(message, UnsavedWarning, stacklevel=2)
+
+    def _write_results(self, fit: Fit, selection: SelectionPath, scored: list[tuple[Run, slice]]) -> None:
         from hybridsde.analysis.scores import summary, trials_within  # Numba is slow to import
 
-        fit.save(self.begin())
         scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._record.training)}
         metrics = json.dumps(_metrics(fit) | scores, indent=2) + "\n"
         write_together({self.path / _TERMS: as_csv(fit.terms), self.path / METRICS: metrics})
@@ -83,6 +100,24 @@ class RunFolder:
                 for name, value in visit.items():
                     writer.add_scalar(f"selection/{name}", value, step)
             writer.add_text("equations", "\n".join(f"    {line}" for line in str(fit).splitlines()))
+
+
+def _is_damaged(checkpoint: Path) -> bool:
+    """A checkpoint is a zip archive, whose checksums torch does not test."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is not None
+    except Exception as error:  # a changed byte can raise almost anything
+        return not isinstance(error, FileNotFoundError)
+
+
+def _rescued(fit: Fit) -> str:
+    """The temporary folder is often on another disk."""
+    try:
+        fit.save(spare := tempfile.mkdtemp(prefix="hybridsde-"))
+    except (WriteError, OSError):
+        return "Save the returned Fit elsewhere, or repeat the command; training resumes from its checkpoint."
+    return f"It was saved in {spare} instead; move it from there."
 
 
 def _metrics(fit: Fit) -> dict[str, Any]:

@@ -2,34 +2,47 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-from hybridsde.errors import DataError
-from hybridsde.files import write_together
+import safetensors
+
+from hybridsde.errors import ConfigError, DataError
+from hybridsde.files import drafts_of, write_together
 
 STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
 
 
-def write_files(folder: Path, structure: dict[str, Any], weights: bytes) -> None:
+def write_files(folder: Path, structure: dict[str, Any], weights: bytes, overwrite: bool = False) -> None:
+    """Without `overwrite`, what the folder holds is replaced only if nothing of it is lost."""
+    if (folder / STRUCTURE).exists() or (folder / WEIGHTS).exists():
+        old, new = _stored_parts(folder), _parts(structure, weights)
+        if old and old != new and _includes(old, new):
+            return  # the same model, which has gained something since
+        if not overwrite and not (old and _includes(new, old)):
+            raise ConfigError(f"{folder} holds another model. Choose another folder, or pass overwrite=True.")
     structure = structure | {"checksum": _checksum(structure, weights)}
-    write_together({folder / WEIGHTS: weights, folder / STRUCTURE: json.dumps(structure, indent=2) + "\n"})
+    # The structure goes first. From then on it names its weights, which `read_files` finds even as a draft.
+    write_together({folder / STRUCTURE: json.dumps(structure, indent=2) + "\n", folder / WEIGHTS: weights})
 
 
-def read_files(folder: Path, newest_format: int) -> tuple[dict[str, Any], bytes]:
+def read_files(folder: Path, newest_format: float) -> tuple[dict[str, Any], bytes]:
     damaged = DataError(f"The model in {folder} is damaged or was edited. Restore it, or fit again.")
     try:
         structure = json.loads((folder / STRUCTURE).read_bytes())
-        version, weights = int(structure["format"]), (folder / WEIGHTS).read_bytes()
+        version, checksum = int(structure["format"]), structure.pop("checksum", None)
+        candidates = (path.read_bytes() for path in [*drafts_of(folder / WEIGHTS), folder / WEIGHTS])
+        weights = next((content for content in candidates if _checksum(structure, content) == checksum), None)
     except OSError as error:
         raise DataError(
             f"Cannot open {error.filename}: {error.strerror}. Give the folder of a run, or one from Fit.save."
         ) from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise damaged from None
     if version > newest_format:
         raise DataError(f"The model in {folder} has format {version}, newer than {newest_format}. Upgrade hybridsde.")
-    if structure.pop("checksum", None) != _checksum(structure, weights):
+    if weights is None:
         raise damaged
     return structure, weights
 
@@ -37,3 +50,27 @@ def read_files(folder: Path, newest_format: int) -> tuple[dict[str, Any], bytes]
 def _checksum(structure: dict[str, Any], weights: bytes) -> str:
     """Of the content, not the layout, so that changed line ends do no harm."""
     return hashlib.sha256(json.dumps(structure).encode() + weights).hexdigest()
+
+
+def _parts(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
+    return {"structure": json.loads(json.dumps(structure)), "arrays": dict(safetensors.deserialize(weights))}
+
+
+def _stored_parts(folder: Path) -> dict[str, Any] | None:
+    try:
+        return _parts(*read_files(folder, math.inf))
+    except DataError:
+        return None
+
+
+def _includes(whole: dict[str, Any], part: dict[str, Any]) -> bool:
+    """Whether `whole` has all of the structure and the arrays of `part`."""
+
+    def has(outer: Any, inner: Any) -> bool:
+        if isinstance(outer, dict) and isinstance(inner, dict):
+            return all(has(outer.get(key), value) for key, value in inner.items())
+        return inner is None or repr(outer) == repr(inner)  # so that NaN equals itself
+
+    return has(whole["structure"], part["structure"]) and all(
+        whole["arrays"].get(name) == array for name, array in part["arrays"].items()
+    )

@@ -14,7 +14,7 @@ from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, doubt, listing
 from hybridsde.model.equations import Term
 from hybridsde.model.notation import to_text
-from hybridsde.model.parser import parse
+from hybridsde.model.parser import MAX_EXPONENT, parse
 from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
 
@@ -61,6 +61,8 @@ def build_library(
     forbid: Mapping[str, Sequence[str]] | None = None,
 ) -> Library:
     """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`."""
+    if (given := len(terms) + sum(map(len, (keep or {}).values()))) > MAX_TERMS:
+        raise ConfigError(f"terms and keep list {given:,} terms, and the limit is {MAX_TERMS:,}. List fewer.")
     own = [_term(text, variables, "terms") for text in terms]
     kept, forbidden = _by_state(keep, variables, "keep"), _by_state(forbid, variables, "forbid")
     carried = -1 if degree is None else _carried_degree(variables, degree, len(own), steps)
@@ -124,6 +126,8 @@ def _carried_degree(variables: Variables, degree: int, extra: int, steps: int) -
     def size(order: int) -> int:
         return math.comb(len(variables.names) - len(variables.hidden) - 1 + order, order) + extra
 
+    if degree > MAX_EXPONENT:
+        raise ConfigError(f"degree={degree} is past the limit of {MAX_EXPONENT}. Lower degree.")
     if size(degree) > MAX_TERMS and (degree > _USUAL_DEGREE or size(1) > MAX_TERMS):
         raise ConfigError(
             f"degree={degree} makes {size(degree):,} candidate terms, and the limit is {MAX_TERMS:,}. "

@@ -1,0 +1,128 @@
+"""No crash, full disk or second save loses a model."""
+
+import errno
+import os
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import hybridsde as hs
+from hybridsde.api.saved_files import read_files, write_files
+from hybridsde.api.storage import FORMAT
+from hybridsde.cli.main import main
+from scripts.kills import killed_saves
+from tests.cases import exact_ou
+
+
+@pytest.fixture(scope="module")
+def series():
+    return exact_ou()
+
+
+@pytest.fixture(scope="module")
+def fits(series):
+    return hs.fit(series), hs.fit(series, select="none")
+
+
+@pytest.fixture
+def fill_disk(monkeypatch):
+    def fill(refuses):
+        opened = Path.open
+
+        def failing(path, mode="r", *arguments, **keys):
+            file = opened(path, mode, *arguments, **keys)
+            if "w" in mode and refuses(path):
+                file.close()
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return file
+
+        monkeypatch.setattr(Path, "open", failing)
+
+    return fill
+
+
+def test_another_model_is_replaced_only_on_request(fits, tmp_path):
+    fits[0].save(tmp_path)
+    hs.load(tmp_path).save(tmp_path)
+    with pytest.raises(hs.ConfigError, match="overwrite=True"):
+        fits[1].save(tmp_path)
+    assert str(hs.load(tmp_path)) == str(fits[0])
+    fits[1].save(tmp_path, overwrite=True)
+    assert str(hs.load(tmp_path)) == str(fits[1])
+
+
+def test_a_model_may_gain_data_and_then_keeps_it(series, tmp_path):
+    hs.fit(series, out=tmp_path)
+    structure, weights = read_files(tmp_path, FORMAT)
+    richer = structure | {"chains": 4}, safetensors.numpy.save(safetensors.numpy.load(weights) | {"more": np.ones(3)})
+    write_files(tmp_path, *richer)
+    hs.fit(series, out=tmp_path)
+    assert read_files(tmp_path, FORMAT) == richer
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_a_save_that_stops_at_a_rename_leaves_a_whole_model(fits, tmp_path, monkeypatch, renames):
+    fits[0].save(tmp_path)
+    replace, allowed = Path.replace, iter(range(renames))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(Path, "replace", lambda *paths: [next(allowed), replace(*paths)])
+        fits[1].save(tmp_path, overwrite=True)
+    assert str(hs.load(tmp_path)) == str(fits[renames])
+    for draft in tmp_path.iterdir():
+        os.utime(draft, (0, 0))
+    fits[renames].save(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "weights.safetensors"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_killed_save_leaves_a_whole_model(tmp_path):
+    assert killed_saves(tmp_path, 5, np.random.default_rng(0)) == {"loaded one of the two models": 5}
+
+
+def test_a_full_disk_keeps_the_old_model(fits, tmp_path, fill_disk):
+    fits[0].save(tmp_path)
+    fill_disk(lambda path: "weights" in path.name)
+    with pytest.raises(hs.ConfigError, match="No space left"):
+        fits[1].save(tmp_path, overwrite=True)
+    assert str(hs.load(tmp_path)) == str(fits[0])
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_full_disk_does_not_lose_the_fit(series, fits, tmp_path, fill_disk, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    fill_disk(lambda path: path.parent.name == "full")
+    with pytest.warns(hs.FitWarning, match="No space left.*It was saved in"):
+        fit = hs.fit(series, out=tmp_path / "full")
+    (spare,) = tmp_path.glob("hybridsde-*")
+    assert str(fit) == str(hs.load(spare)) == str(fits[0])
+
+
+def test_a_command_fails_aloud_if_only_the_model_fits_on_the_disk(tmp_path, fill_disk, capsys):
+    fill_disk(lambda path: "metrics" in path.name)
+    assert main(["fit", "data=ornstein_uhlenbeck", "data.n=2000", f"out={tmp_path}"]) == 1
+    printed = capsys.readouterr()
+    assert "The model is saved" in printed.err
+    assert str(hs.load(tmp_path)).splitlines()[0] in printed.out
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:-30], lambda content: content.replace(b"123", b"124")])
+def test_a_damaged_checkpoint_is_named(series, tmp_path, damage):
+    fit, checkpoint = hs.fit(series, out=tmp_path), tmp_path / "checkpoint.ckpt"
+    with zipfile.ZipFile(checkpoint, "w") as archive:
+        archive.writestr("data", "0123456789")
+    checkpoint.write_bytes(damage(checkpoint.read_bytes()))
+    with pytest.raises(hs.DataError, match=r"checkpoint\.ckpt is damaged.*delete it"):
+        hs.fit(series, out=tmp_path)
+    assert str(hs.load(tmp_path)) == str(fit)
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{}", '{"format": Infinity}', "[" * 100_000], ids=len)
+def test_any_other_model_file_is_refused(fits, tmp_path, content):
+    fits[0].save(tmp_path)
+    (tmp_path / "model.json").write_text(content)
+    with pytest.raises(hs.DataError, match="damaged"):
+        hs.load(tmp_path)

@@ -53,7 +53,11 @@ def _checksum(structure: dict[str, Any], weights: bytes) -> str:
 
 
 def _parts(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
-    return {"structure": json.loads(json.dumps(structure)), "arrays": dict(safetensors.deserialize(weights))}
+    """Less the format, since a model stays the same in a newer one."""
+    return {
+        "structure": json.loads(json.dumps(structure | {"format": None})),
+        "arrays": dict(safetensors.deserialize(weights)),
+    }
 
 
 def _stored_parts(folder: Path) -> dict[str, Any] | None:

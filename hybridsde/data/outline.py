@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hybridsde.data.spelling import TIME_NAME, is_value, is_word
 from hybridsde.errors import DataError
 
-_SAMPLE = 60
+_SAMPLE = 100
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[^(\[]*[/%°^²³].*|[-1]|[fpnuµμmckMG]?(s|m|g|V|A|N|Pa|Hz|K|W|J|M|l|L|rad|mol|bar)"
     r"|h|C|px|dB|ppm|rpm|a\.?u\.?|(?i:(sec|second|min|minute|hour|day|year|deg|degree|volt|count|unit)s?)"
@@ -26,8 +26,10 @@ class Outline(NamedTuple):
 
 
 def sample_of(lines: list[str]) -> list[str]:
-    """Lines with digits, from all over the file."""
-    return [line for line in lines[:: len(lines) // _SAMPLE | 1] + lines[-3:] if re.search(r"\d", line)]
+    """Lines with digits from the later half, since a preamble may be longer than the data, and less any padding."""
+    end = next((i + 1 for i in reversed(range(len(lines))) if re.search(r"\d", lines[i])), 0)
+    spread = lines[max(0, min(end // 2, end - 10)) : end : end // _SAMPLE | 1]
+    return [line for line in spread + lines[end - 1 : end] if re.search(r"\d", line)]
 
 
 def outline(lines: list[str], split: Callable[[str], list[str]], aligned: bool) -> Outline:

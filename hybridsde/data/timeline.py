@@ -26,6 +26,8 @@ class Stamps(NamedTuple):
 
 def stamps_of(table: Table, columns: list[int], request: Request) -> Stamps | None:
     if not columns:
+        if request.time_direction == "backward":
+            raise ConfigError("time_direction needs a time column. Name it with time=.")
         return None
     label = table.labels[columns[0]]
     try:
@@ -33,7 +35,8 @@ def stamps_of(table: Table, columns: list[int], request: Request) -> Stamps | No
     except DataError:
         if request.dt is None:
             raise
-        return None  # it would only have served to order the rows
+        table.notes.append(f"kept the order of the rows, since {label!r} cannot be read as time")
+        return None
     if request.time_direction is None and not dated and AGE_NAME.search(str(label)):
         raise _undirected(f"The time column {label!r} is named like an age")
     if request.time_direction == "backward":
@@ -101,11 +104,9 @@ def grouped(table: Table, grouping: list[int]) -> list[Array]:
 
 def blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array, asked: bool) -> list[Array]:
     """`rows` cut where a new run evidently begins; if `asked`, wherever one may."""
-    after_blank = np.isin(np.arange(len(table.filled)), table.breaks)
     if stamps or asked:  # an empty row has no time; otherwise it is a row of missing values
-        after_blank[1:] |= ~table.filled[:-1]
         rows = rows[table.filled[rows]]
-    marked = after_blank[rows[1:]]
+    marked = np.isin(rows[1:], table.breaks) | (np.diff(rows) > 1)
     if 2 * marked.sum() > len(marked):  # lines that are merely spaced out
         marked = np.zeros_like(marked)
     steps = np.diff(stamps.t[rows] if stamps else rows)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -53,6 +54,13 @@ def test_another_model_is_replaced_only_on_request(fits, tmp_path):
     assert str(hs.load(tmp_path)) == str(fits[0])
     fits[1].save(tmp_path, overwrite=True)
     assert str(hs.load(tmp_path)) == str(fits[1])
+
+
+@pytest.mark.parametrize("fixture", sorted(Path(__file__).parents[1].glob("fixtures/format_*/*")), ids=lambda p: p.name)
+def test_a_loaded_model_of_any_format_is_the_same_model(fixture, tmp_path):
+    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+    hs.load(tmp_path).save(tmp_path)
+    assert str(hs.load(tmp_path)) == str(hs.load(fixture))
 
 
 def test_a_model_may_gain_data_and_then_keeps_it(series, tmp_path):

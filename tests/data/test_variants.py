@@ -51,6 +51,8 @@ SAME = {
     **{repr(end): CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", "\n\n", ",\n")},
     "title": text("Run 3, in water", "", CLEAN),
     "metadata": text("sep=,", "Date,2024-01-31", "Time,12:00", "Rate,4", ",,", CLEAN),
+    "long preamble": text(*(f"Setting {i}: {i}" for i in range(60)), export(sep=";")),
+    "long padding": CLEAN + ",,\n" * 5000,
     "comments": text("% made by a script", HEADER, *ROWS[:5], "# bumped the table", *ROWS[5:]),
     "commented header": "# " + CLEAN,
     "row of groups": text("Clock,Sensors,Sensors", CLEAN),
@@ -210,6 +212,8 @@ def test_falling_time(read):
         with pytest.raises(hs.DataError, match="time_direction="):
             read(content)
         assert_clean(read(content, time_direction=direction))
+    with pytest.raises(hs.ConfigError, match="needs a time column"):
+        read(FRAME[["x"]].to_csv(), dt=1, time_direction="backward")
 
 
 def test_stacked_runs_are_never_sorted_together(read):

@@ -290,9 +290,9 @@ class Fit:
         runs = runs_of(series_of(self, series, "a certificate"), self._variables.measured, self._variables.inputs)
         return certify(self, runs, tolerance, horizon, delta, require_integer("seed", seed, 0))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `model.json` and `weights.safetensors` into `folder`."""
-        storage.save(Path(folder).expanduser(), self._model, self._record, self._sampled)
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
+        storage.save(Path(folder).expanduser(), self._model, self._record, self._sampled, overwrite)
 
 
 def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:

@@ -32,7 +32,7 @@ _SAMPLED_ARRAYS = ["samples", "diverging", "inclusion"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
-def save(folder: Path, model: Model, record: Record, sampled: Sampled | None) -> None:
+def save(folder: Path, model: Model, record: Record, sampled: Sampled | None, overwrite: bool) -> None:
     structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
     arrays = _arrays(model, record)
     if sampled:
@@ -44,7 +44,7 @@ def save(folder: Path, model: Model, record: Record, sampled: Sampled | None) ->
         drawn = _fitted_arrays(sampled.equations) | {name: getattr(sampled, name) for name in _SAMPLED_ARRAYS}
         arrays |= {f"posterior.{name}": array for name, array in drawn.items()}
     weights = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    write_files(folder, structure, weights)
+    write_files(folder, structure, weights, overwrite)
 
 
 def load(folder: Path, module: Any) -> tuple[Model, Record, Sampled | None]:

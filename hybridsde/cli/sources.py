@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybridsde.data.reader import read
+from hybridsde.data.request import listed
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_known
 
@@ -32,7 +33,7 @@ def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
     if "path" not in keys:
         raise ConfigError("Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz.")
     require_known("key of data", keys, READ_KEYS)
-    return Source(read(**keys), Path(keys["path"]).stem, keys)
+    return Source(read(**keys), Path(listed(keys["path"])[0]).stem, keys)
 
 
 def _simulated(keys: dict[str, Any]) -> Source:

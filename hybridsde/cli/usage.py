@@ -33,19 +33,23 @@ Usage: hybridsde demo [key=value ...]
 Fits a simulated stochastic Lorenz system, prints the true and the found equations, and writes a run
 folder. It takes the keys of `hybridsde fit`, such as data.noise=5 or data=van_der_pol.""",
     "fit": """\
-Usage: hybridsde fit FILE [key=value ...] [--multirun]
+Usage: hybridsde fit FILE... [key=value ...] [--multirun]
        hybridsde fit data=SYSTEM [key=value ...] [--multirun]
 
 Learns an equation, prints it, and writes a run folder. Stopped training resumes with the same command.
 
-Reading FILE (delimited text; columns by name, or by index from 0, with -1 the last):
+Reading FILE (text, xlsx, Parquet, npy, npz or mat; columns by name, or by index from 0, with -1 the last):
   data.time          the time column; found by itself where that is evident
   data.dt            the step between rows, in place of a time column
   data.states        the state columns, such as [x,y]; by default all the others
   data.inputs        the columns of control inputs
-  data.group         the column that says which run a row belongs to
+  data.group         the column that says which run a row belongs to; or blocks, where time starts again
   data.layout        table (a column is a state), columns or rows (each is a run of one state)
   data.names         new names for the states
+  data.missing       more values that mean missing, such as -999
+  data.time_unit     for dates and clock times: us, ms, s, min, h, day, week, month or year
+  data.time_direction, data.date_format, data.decimal    asked for where a file is ambiguous
+  data.sheet, data.variable, data.axes                   which part of a workbook or an array file, and its axes
 
 Simulating SYSTEM (lorenz, van_der_pol, ornstein_uhlenbeck, double_well, lorenz96):
   data.n, data.dt, data.runs, data.noise, data.start, data.parameters.NAME, data.seed

@@ -4,6 +4,7 @@ defaults:
   - data: null
   - model: null
   - physics: null
+  - noise: null
   - solver: null
   - trainer: null
   - experiment: null

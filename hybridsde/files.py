@@ -1,6 +1,7 @@
 """Text from files; and files written so that a crash leaves the old content or the new, never a part."""
 
 import glob
+import io
 import json
 import os
 import re
@@ -8,12 +9,15 @@ import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import yaml
 
 from hybridsde.errors import WriteError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ABANDONED_AFTER = 600  # seconds; a younger draft may be another process's
 
@@ -74,3 +78,9 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d]|(i
 
 def as_yaml(content: dict[str, Any]) -> str:
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_png(figure: "Figure", dpi: float = 130) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
+    return picture.getvalue()

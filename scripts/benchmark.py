@@ -101,7 +101,8 @@ class Bench:
                 and "NaN" not in case.name
                 and not case.options
             ):
-                rng, keys = np.random.default_rng(0), {"dt": case.system.dt, "degree": 3}
+                rng = np.random.default_rng(0)
+                keys: dict[str, Any] = {"dt": case.system.dt, "degree": 3}
                 data = np.array(
                     [
                         case.measure(replace(case.system, seed=seed).sample(), rng).values[0]

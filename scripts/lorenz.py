@@ -95,7 +95,7 @@ def draw(drawn: dict[str, Result], path: Path) -> None:
     column = figure.subplots(len(drawn), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, (name, result) in zip(column, drawn.items(), strict=True):
         for forecast, measured in result.trials:
-            plot_band(axes, forecast, 0)
+            plot_band(axes, forecast, 0, forecast.t)
             axes.plot(forecast.t, measured[:, 0], "k", linewidth=0.7, label="measured")
         axes.set_title(f"{name}: MSE {result.scores['mse']:.1f}", loc="left", fontsize=10)
         axes.set_ylabel("x")

@@ -38,10 +38,13 @@ def _pointwise(prediction: Forecast, measured: Array) -> Array:
     return np.stack([squared, squared + variance, nll, crps, (low <= truth) & (truth <= high)])
 
 
-def trials_within(model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS) -> list[Trial]:
+def trials_within(
+    model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
+) -> list[Trial]:
     """Forecasts of windows spread over stretches of runs, each from the rows up to its start."""
-    horizon = max(min(_HORIZON, int(np.median([rows.stop - rows.start for _, rows in stretches])) - 1), 1)
-    origins = [(run, k) for run, rows in stretches for k in range(rows.start + 1, rows.stop - horizon + 1, horizon)]
+    horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - 1), 1)
+    spacing = horizon * (sum(rows.stop - rows.start for _, rows in stretches) // (1000 * horizon) + 1)
+    origins = [(run, k) for run, rows in stretches for k in range(rows.start + 1, rows.stop - horizon + 1, spacing)]
     rng, trials = np.random.default_rng(seed), []
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history, future = run[max(k - _HISTORY, 0) : k], run[k : k + horizon]
@@ -52,6 +55,16 @@ def trials_within(model: Model, stretches: list[tuple[Run, slice]], seed: int, m
         if not np.isnan(future.values).all():
             trials.append((prediction, future.values))
     return trials
+
+
+def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[Run, slice]]]:
+    """The first `share` of all rows, and the stretches that are left to forecast."""
+    lengths = list(map(len, runs))
+    cuts = np.clip(share * sum(lengths) - np.cumsum([0, *lengths[:-1]]), 0, lengths).astype(int).tolist()
+    return (
+        [run[:cut] for run, cut in zip(runs, cuts, strict=True) if cut > 1],
+        [(run, slice(max(cut - 1, 0), len(run))) for run, cut in zip(runs, cuts, strict=True) if cut < len(run) - 1],
+    )
 
 
 def summary(trials: list[Trial]) -> dict[str, float]:

@@ -9,6 +9,8 @@ from hybridsde.model.formulas import Formulas
 from hybridsde.model.notation import to_text
 from hybridsde.model.unknowns import amplitude_places
 
+IN_EQUATIONS = r"G$|G\[|variance\["  # the parameters that the printed equations show as mere numbers
+
 
 def terms(equations: Equations) -> pd.DataFrame:
     drift = equations.drift

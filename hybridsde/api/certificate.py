@@ -17,8 +17,7 @@ from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses,
 from hybridsde.api.fitting import run
 from hybridsde.api.origin import same_options
 from hybridsde.api.result import Fit
-from hybridsde.data.run import Run
-from hybridsde.data.series import Series
+from hybridsde.data.run import Run, as_series
 from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
 from hybridsde.training.update import updated
 
@@ -87,7 +86,7 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
         raise DataError(
             f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
         )
-    prior = run(_as_series(first, fit), same_options(fit))
+    prior = run(as_series(first, fit._variables.measured, fit._variables.inputs), same_options(fit))
     units = _units([windows_of(prior._model, each, horizon) for each in second], by_runs)
     windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
     # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
@@ -129,13 +128,6 @@ def _halves(runs: list[Run], by_runs: bool, rng: np.random.Generator) -> tuple[l
         return [each[: len(each) // 2] for each in runs if len(each) > 1], [each[len(each) // 2 :] for each in runs]
     shuffled = [runs[i] for i in rng.permutation(len(runs))]
     return shuffled[: len(runs) // 2], shuffled[len(runs) // 2 :]
-
-
-def _as_series(runs: list[Run], fit: Fit) -> Series:
-    inputs = {name: [each.inputs[:, j] for each in runs] for j, name in enumerate(fit._variables.inputs)}
-    return Series(
-        [each.values for each in runs], t=[each.t for each in runs], names=fit._variables.measured, inputs=inputs
-    )
 
 
 def _units(by_run: list[list[Window]], by_runs: bool) -> list[list[Window]]:

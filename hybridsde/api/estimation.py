@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.api.options import Options
 from hybridsde.arrays import Array
+from hybridsde.data.blocks import blocks
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, FitError, listing, require_known
@@ -39,7 +40,8 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
 
 
 def _measured_steps(runs: list[Run]) -> int:
-    return sum(int(np.isfinite(run.values).sum()) for run in runs) // runs[0].values.shape[1] - len(runs)
+    measured = sum(int(np.isfinite(block).sum()) for block in blocks(*(run.values for run in runs)))
+    return measured // runs[0].values.shape[1] - len(runs)
 
 
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
@@ -109,14 +111,14 @@ def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
     """Why `auto` cannot use the filter."""
     if problem.known.external:
         return "it cannot run a torch module or a network. Write the physics as equations."
-    if spike := isolated_spike(runs, problem.known.variables.measured):
-        return f"{spike}, far outside the rest. If that is an outlier or a code for a missing value, replace it by NaN."
     d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
     lanes = values + 2 * d
     if sum(map(len, runs)) * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
         return (
             "the problem is too large for it. Lower degree, use fewer rows or states, or insist with likelihood=filter."
         )
+    if spike := isolated_spike(runs, problem.known.variables.measured):
+        return f"{spike}, far outside the rest. If that is an outlier or a code for a missing value, replace it by NaN."
     return None
 
 

@@ -13,7 +13,7 @@ from hybridsde.api.record import Record
 from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import RunFolder
 from hybridsde.data.checks import require_learnable
-from hybridsde.data.run import Run, runs_of
+from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, doubt
 from hybridsde.model.equations import Term
@@ -21,11 +21,14 @@ from hybridsde.model.model import Model
 from hybridsde.model.variables import Variables
 from hybridsde.solvers.track import rough_states
 from hybridsde.sparse.problem import Estimate
+from hybridsde.sparse.problem import Path as Visits
+from hybridsde.training.ranks import is_follower
 
 if TYPE_CHECKING:
     from hybridsde.training.train import Trained
 
 _LONGEST_PATH = 500
+_START_ROWS = 1000
 
 
 def fit(series: Series, **options: Any) -> Fit:
@@ -72,8 +75,8 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     )
     result = checked(model, record_of(runs, options, found, training, held_out), series, options)
     if folder:
-        folder.finish(result, found.selection.path, held_out or [(run, slice(0, len(run))) for run in runs])
-    return warned(result)
+        folder.finish(result, held_out or [(run, slice(0, len(run))) for run in runs])
+    return result if is_follower(options.trainer) else warned(result)
 
 
 def checked(model: Model, record: Record, series: Series, options: Options) -> Fit:
@@ -120,7 +123,7 @@ def record_of(
     held_out: list[tuple[Run, slice]],
 ) -> Record:
     places = {id(run): place for place, run in enumerate(runs)}
-    first = rough_states(runs[0], found.equations.drift.variables)[0]
+    first = rough_states(runs[0][:_START_ROWS], found.equations.drift.variables)[0]
     return Record(
         model=options.model,
         likelihood=found.likelihood,
@@ -130,7 +133,7 @@ def record_of(
         criterion=found.criterion,
         threshold=found.selection.threshold,
         doubts=list(found.doubts),
-        sampling_step=float(np.median(np.concatenate([np.diff(run.t) for run in runs]))),
+        sampling_step=median_step(runs),
         start_time=float(runs[0].t[0]),
         start=np.where(np.isnan(first), found.equations.extent[0], first).tolist(),
         training=training,
@@ -138,6 +141,11 @@ def record_of(
         substep=found.substep,
         settings=options.settings(),
         signature=signature(runs),
-        path=found.selection.path[-_LONGEST_PATH:],
+        path=_shortened(found.selection.path),
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
+
+
+def _shortened(path: Visits) -> Visits:
+    """The best visits, in their order."""
+    return [path[i] for i in sorted(np.argsort([visit["criterion"] for visit in path])[:_LONGEST_PATH])]

@@ -19,7 +19,8 @@ _CARRIED = ("degree", "terms", "keep", "forbid", "noise", "measurement_sd", "see
 
 def signature(runs: list[Run]) -> list[float]:
     """Tells data apart, but survives a trip through a text file."""
-    sizes = sum(np.nansum(np.abs(np.column_stack([run.values, run.inputs])), axis=0) for run in runs)
+    stride = sum(map(len, runs)) // 100_000 + 1
+    sizes = sum(np.nansum(np.abs(np.hstack([run.values[::stride], run.inputs[::stride]])), axis=0) for run in runs)
     return [float(sum(run.t[-1] - run.t[0] for run in runs)), *np.ravel(sizes).tolist()]
 
 
@@ -54,7 +55,7 @@ def options_of(fit: "Fit", **changes: Any) -> Options:
         "order": variables.order,
         "hidden": variables.hidden,
     }
-    return Options(**{key: settings[key] for key in _CARRIED if key in settings} | fixed | changes)
+    return Options.of({key: settings[key] for key in _CARRIED if key in settings} | fixed | changes)
 
 
 def same_options(fit: "Fit") -> Options:

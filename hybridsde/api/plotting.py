@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from hybridsde.analysis.diagnostics.evidence import Evidence
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
-from hybridsde.analysis.scores import Trial, trials_within
+from hybridsde.analysis.scores import Trial, split_in_time, trials_within
 from hybridsde.api.checking import evidence_of
 from hybridsde.api.estimation import estimate
 from hybridsde.api.origin import exactly, is_own, options_of, series_of
@@ -78,16 +78,11 @@ class Plotter:
         )
 
     def _refitted(self) -> HeldOut | None:
-        fit, runs, edge = self.fit, self.evidence.runs, _TRAINED_ON * sum(map(len, self.evidence.runs))
-        cuts = np.clip(edge - np.cumsum([0, *map(len, runs[:-1])]), 0, list(map(len, runs))).astype(int)
-        later = [
-            (run, slice(max(cut - 1, 0), len(run))) for run, cut in zip(runs, cuts, strict=True) if cut < len(run) - 1
-        ]
+        fit, (earlier, later) = self.fit, split_in_time(self.evidence.runs, _TRAINED_ON)
         if fit._variables.hidden or fit._model.network or not later:  # such a fit would take as long again
             return None
         try:
             with warnings.catch_warnings(action="ignore", category=FitWarning):
-                earlier = [run[:cut] for run, cut in zip(runs, cuts, strict=True) if cut > 1]
                 found = estimate(fit._variables, earlier, options_of(fit, **exactly(fit, fit._equations.drift.terms)))
         except (DataError, FitError):
             return None

@@ -99,7 +99,7 @@ class Posterior:
             raise ConfigError("This needs ArviZ, which is optional: pip install arviz.") from None
         # A slash would start a group in ArviZ's tree and in its files.
         draws = {name.replace("/", "∕"): self._sampled.samples[..., j] for j, name in enumerate(self._names)}
-        groups = {"posterior": draws, "sample_stats": {"diverging": self._sampled.diverging}}
+        groups: dict[str, Any] = {"posterior": draws, "sample_stats": {"diverging": self._sampled.diverging}}
         return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
 
     def _doubts(self) -> list[str]:

@@ -27,11 +27,7 @@ def report_of(fit: Fit, series: Series | None, source: dict[str, Any] | None = N
     findings = fit.diagnose(series) if data or record.findings is not None else []
     found_before = {str(Finding(*each)) for each in record.findings or []}
     others = [Finding("", message) for message in record.doubts if message not in found_before]
-    facts = [
-        f"Data: {repr(data).removeprefix('Series(')[:-1]}."
-        if data
-        else "Without its data, this report lacks the plots that need it."
-    ]
+    facts = [f"Data: {data._facts()}." if data else "Without its data, this report lacks the plots that need it."]
     return page(
         title=f"A {record.model} model of {listing(fit._variables.states, 6).replace(chr(39), '')}",
         facts=facts + record.method(),

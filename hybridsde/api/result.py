@@ -53,9 +53,7 @@ class Fit:
 
     def __str__(self) -> str:
         physics = tables.physics_parameters(self._equations)
-        noise = tables.noise_parameters(self._equations).filter(
-            regex=r"^(?!G$|G\[|variance\[)", axis=0
-        )  # not in the equations
+        noise = tables.noise_parameters(self._equations).filter(regex=f"^(?!{tables.IN_EQUATIONS})", axis=0)
         shown = pd.concat([physics, noise])
         estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
         return "\n".join([*writing.as_text(self._model), *estimates, *self._record.method()])

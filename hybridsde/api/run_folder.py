@@ -14,14 +14,16 @@ import numpy as np
 from hybridsde.api.options import Options
 from hybridsde.api.result import Fit
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
+from hybridsde.data.blocks import blocks
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
 from hybridsde.files import as_csv, as_yaml, write_together
-from hybridsde.sparse.problem import Path as SelectionPath
 from hybridsde.training import CHECKPOINT
+from hybridsde.training.ranks import is_follower
 
 CONFIG, _TERMS, METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
+REPORT = "report.html"
 _RESULTS = [STRUCTURE, WEIGHTS, CONFIG, _TERMS, METRICS, CHECKPOINT]
 
 
@@ -30,8 +32,8 @@ def fingerprint(series: Series, options: Options) -> str:
     layout = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
     digest = hashlib.sha256(json.dumps(layout).encode())
     for runs in (series.t, series.values, *series.inputs.values()):
-        for run in runs:
-            digest.update(np.ascontiguousarray(run).data)
+        for block in blocks(*runs):
+            digest.update(np.ascontiguousarray(block).data)
     return digest.hexdigest()
 
 
@@ -41,12 +43,16 @@ class RunFolder:
     def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
         self.path = path.expanduser()
         self.fingerprint = fingerprint(series, options)
-        self.seed = options.seed
+        self.seed, self.writes = options.seed, not is_follower(options.trainer)
         self.config = ({"data": source} if source else {}) | options.settings()
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")
-        if not (options.overwrite or self._is_ours()) and any((self.path / name).exists() for name in _RESULTS):
+        if (
+            self.writes
+            and not (options.overwrite or self._is_ours())
+            and any((self.path / name).exists() for name in _RESULTS)
+        ):
             raise ConfigError(
                 f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
             )
@@ -62,44 +68,39 @@ class RunFolder:
 
     def begin(self) -> Path:
         """Claim the folder. Another run's checkpoint must not be resumed, nor its events shown."""
+        if not self.writes:
+            return self.path
         if not self._is_ours():
             for stale in [self.path / CHECKPOINT, *self.path.glob("events.out.tfevents.*.training")]:
                 stale.unlink(missing_ok=True)
         write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: as_yaml(self.config)})
         return self.path
 
-    def finish(self, fit: Fit, selection: SelectionPath, scored: list[tuple[Run, slice]]) -> None:
+    def finish(self, fit: Fit, scored: list[tuple[Run, slice]]) -> None:
         """The model goes first, and no failure here keeps it from the caller. `scored` are the rows to forecast."""
+        if not self.writes:
+            return
         try:
             fit.save(self.begin(), overwrite=True)
         except (WriteError, OSError) as error:
             warnings.warn(f"The model is not in {self.path}. {error} {_rescued(fit)}", UnsavedWarning, stacklevel=2)
             return
         try:
-            self._write_results(fit, selection, scored)
+            self._write_results(fit, scored)
         except Exception as error:
             message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
             warnings.warn(message, UnsavedWarning, stacklevel=2)
 
-    def _write_results(self, fit: Fit, selection: SelectionPath, scored: list[tuple[Run, slice]]) -> None:
+    def _write_results(self, fit: Fit, scored: list[tuple[Run, slice]]) -> None:
         from hybridsde.analysis.scores import summary, trials_within  # Numba is slow to import
+        from hybridsde.api.events import log_selection
+        from hybridsde.api.report import report_of
 
         scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._record.training)}
         metrics = json.dumps(_metrics(fit) | scores, indent=2) + "\n"
         write_together({self.path / _TERMS: as_csv(fit.terms), self.path / METRICS: metrics})
-        self._log_selection(fit, selection)
-
-    def _log_selection(self, fit: Fit, selection: SelectionPath) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # torch is slow to import
-
-        for stale in self.path.glob("events.out.tfevents.*.selection"):
-            stale.unlink()
-        final = {"terms": len(fit.terms), "criterion": fit._record.criterion}
-        with SummaryWriter(str(self.path), filename_suffix=".selection") as writer:
-            for step, visit in enumerate(selection or [final]):
-                for name, value in visit.items():
-                    writer.add_scalar(f"selection/{name}", value, step)
-            writer.add_text("equations", "\n".join(f"    {line}" for line in str(fit).splitlines()))
+        log_selection(self.path, fit)
+        write_together({self.path / REPORT: report_of(fit, None, self.config.get("data"))})
 
 
 def _is_damaged(checkpoint: Path) -> bool:
@@ -132,6 +133,7 @@ def _metrics(fit: Fit) -> dict[str, Any]:
         "criterion": record.criterion,
         "threshold": record.threshold,
         "parameters": fit.parameters.to_dict("index"),
+        "findings": [finding._asdict() for finding in fit.diagnose()],
         "warnings": record.doubts,
         "training": record.training,
     }

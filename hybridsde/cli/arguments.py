@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hybridsde.cli.shield import shielded
 from hybridsde.errors import ConfigError
 
-GROUPS = ("data", "model", "physics", "solver", "trainer", "experiment")
+GROUPS = ("data", "model", "physics", "noise", "solver", "trainer", "experiment")
 
 _KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
 _BY_NAME = re.compile(
@@ -32,7 +32,9 @@ def rewrite(arguments: list[str]) -> Arguments:
     multirun = bool({"--multirun", "-m"} & set(arguments))
     paths, overrides = [], []
     for argument in arguments:
-        if (match := _KEY.fullmatch(argument)) and not _is_path(argument):
+        if re.match(r"\+{0,2}hydra[./][\w./]+=", argument):
+            overrides.append(argument)  # Hydra's own, in its own grammar
+        elif (match := _KEY.fullmatch(argument)) and not _is_path(argument):
             overrides.append(_override(_key(match[1]), match[2], multirun))
         elif not argument.startswith("-"):
             paths.append(argument)
@@ -65,7 +67,7 @@ def _override(key: str, value: str, multirun: bool) -> str:
     if key in _PATHS:
         value = _text(value)
     elif multirun:
-        value = value if re.match(r"(range|choice)\(", value) else ",".join(map(_value, parts))
+        value = value if re.match(r"(range|choice|interval|tag)\(", value) else ",".join(map(_value, parts))
     elif len(parts) > 1 and _LISTS.fullmatch(key):
         value = _value(f"[{value}]")
     elif len(parts) > 1 and all(_PLAIN.fullmatch(part) for part in parts):

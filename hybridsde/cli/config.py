@@ -18,14 +18,14 @@ from hybridsde.cli.shield import shielded, throughout, unshielded
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.errors import ConfigError, unknown
 
-_PACKAGE = "hybridsde.conf"
+PACKAGE = "hybridsde.conf"
 
 
 def configs(name: str, overrides: list[str]) -> list[dict[str, Any]]:
     """One config for each job of a sweep. A user's `${…}` is text."""
     try:
         jobs = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(overrides), None)[0]
-        with initialize_config_module(_PACKAGE, version_base="1.3"):
+        with initialize_config_module(PACKAGE, version_base="1.3"):
             composed = [compose(name, [_with_group_resolved(override) for override in job]) for job in jobs]
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).strip().splitlines()[0]
@@ -56,5 +56,5 @@ def _with_group_resolved(override: str) -> str:
 
 
 def _choices(group: str) -> list[str]:
-    folder = resources.files(_PACKAGE) / group
+    folder = resources.files(PACKAGE) / group
     return sorted(file.name.removesuffix(".yaml") for file in folder.iterdir()) if folder.is_dir() else []

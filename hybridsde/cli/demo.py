@@ -3,6 +3,6 @@
 from hybridsde.cli import fit
 
 
-def main(arguments: list[str]) -> None:
+def main(arguments: list[str]) -> int | None:
     chosen = any(argument.startswith("data=") for argument in arguments)
-    fit.main(arguments if chosen else ["data=lorenz", *arguments])
+    return fit.main(arguments if chosen else ["data=lorenz", *arguments])

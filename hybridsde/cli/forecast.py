@@ -1,6 +1,5 @@
 """`hybridsde forecast`."""
 
-import io
 import json
 from typing import Any
 
@@ -16,9 +15,9 @@ from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
-from hybridsde.files import write_together
+from hybridsde.files import as_png, write_together
 
-_KEYS = ["horizon", "holdout", "inputs", "paths", "seed", "solver"]
+_KEYS = ["horizon", "holdout", "inputs", "paths", "posterior", "seed", "solver"]
 _HORIZON = 100
 
 
@@ -71,10 +70,9 @@ def _table(forecast: Forecast) -> pd.DataFrame:
 
 
 def _draw(saved: SavedRun, forecast: Forecast, past: Run, future: Run) -> None:
-    picture, path = io.BytesIO(), saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
+    path = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
     measured = np.append(past.t, future.t), np.vstack([past.values, future.values])
-    forecast_figure([(forecast, *measured)]).savefig(picture, format="png", dpi=130)
-    write_together({path: picture.getvalue()})
+    write_together({path: as_png(forecast_figure([(forecast, *measured)]))})
     print(f"Wrote its picture to {path}")
 
 

@@ -13,7 +13,7 @@ from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.data.request import listed
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, doubt, require_known
+from hybridsde.errors import ConfigError, DataError, doubt, require_known
 from hybridsde.files import as_csv, write_together
 
 MAX_WRITTEN = 50_000_000  # values; about 1 GB of CSV
@@ -42,10 +42,24 @@ class SavedRun:
             raise ConfigError("The data.* keys say how to read a FILE, but none was given.")
         self.series = self._read(paths[1], data or {}) if len(paths) == 2 else None
 
+    @property
+    def source(self) -> dict[str, Any]:
+        """The `data.*` keys of the run."""
+        config = self.folder / CONFIG
+        return read_yaml(config).get("data", {}) if config.exists() else {}
+
+    def data(self) -> Series:
+        """The file that was given, or else the run's own data, read again."""
+        if self.series is None and not self.source:
+            raise ConfigError(f"{self.folder} does not say where its data is. Give the file after the folder.")
+        try:
+            return self.series or load_source(self.source).series
+        except DataError as error:
+            raise DataError(f"{error} If the run's data has moved, give the file after the folder.") from None
+
     def _read(self, path: str, given: dict[str, Any]) -> Series:
         """Read as the run's own data was."""
-        config = self.folder / CONFIG
-        earlier = read_yaml(config).get("data", {}) if config.exists() else {}
+        earlier = self.source
         if "path" not in earlier:
             earlier = {"inputs": self.fit._variables.inputs}
         if "time" in given:

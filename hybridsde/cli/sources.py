@@ -1,6 +1,7 @@
 """Make a `Series` from the `data.*` keys."""
 
 import inspect
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,11 @@ class Source(NamedTuple):
     name: str
     keys: dict[str, Any]
     truth: "Equations | None" = None
+
+    def folder(self, fingerprint: str) -> Path:
+        """The default place for results."""
+        name = re.sub(r"[^\w-]+", "_", self.name)[:60].strip("_") or "run"
+        return Path("runs") / f"{name}-{fingerprint[:8]}"
 
 
 def load_source(keys: dict[str, Any], seed: int = 0) -> Source:

@@ -9,6 +9,9 @@ COMMANDS = {
     "fit": "learn an equation from a file or from a simulated system",
     "forecast": "continue a file from a fitted model, with bands",
     "simulate": "draw sample paths from a fitted model into a CSV file",
+    "posterior": "sample a fitted model's coefficients and parameters by NUTS",
+    "report": "write a run's report.html again, or for other data",
+    "tune": "search for the options that forecast best",
 }
 
 _OVERVIEW = """\
@@ -58,6 +61,7 @@ Options, with their defaults:
 {options}
 
 With --multirun, a value such as seed=0,1,2 runs once for each, in numbered subfolders of out.
+hydra/launcher=joblib hydra.launcher.n_jobs=4 runs them side by side, and hydra/launcher=slurm on a cluster.
 experiment=FILE.yaml takes keys from a file, such as a run's config.yaml.
 
 Examples:
@@ -76,9 +80,42 @@ Rows at its end that have no states give the times and inputs to forecast.
   holdout=false      forecast the last rows of FILE from those before; their scores go into metrics.json
   inputs.NAME        a constant for a control input, or a list with one value a sample
   paths=200, seed=0
+  posterior=false    take the parameters from the draws of `hybridsde posterior`
   solver             builtin, or torchsde with solver.method
   out                the CSV file; RUN/forecast.csv
   overwrite=false    replace the file named by out""",
+    "posterior": """\
+Usage: hybridsde posterior RUN [FILE] [key=value ...]
+
+Samples the posterior of the model in the folder RUN, on the run's data, or on FILE if that has moved.
+Prints a summary, saves the draws with the model, and writes them as CSV, as plots and into the report.
+
+  draws=1000, chains=4, seed=0
+  terms=selected     or all the candidates, with their inclusion probabilities
+  out                the CSV file; RUN/posterior.csv
+  overwrite=false    replace the file named by out""",
+    "report": """\
+Usage: hybridsde report RUN [FILE] [key=value ...]
+
+Writes the report of the model in the folder RUN: on the run's data, or on FILE, which may be new data.
+
+  out                the HTML file; RUN/report.html
+  overwrite=false    replace the file named by out""",
+    "tune": """\
+Usage: hybridsde tune FILE [key=value ...]
+
+Fits the first 80% of the rows under several options, and scores forecasts of the rest. It takes the
+keys of `hybridsde fit`; those with several values are tuned:
+
+  degree=1,2,3   'network.width=range(16,129,16)'   'threshold=tag(log,interval(0.01,1))'
+
+Without any, it tunes degree and noise, or a network's width, depth and objective. The same command
+resumes the study, and several at once share it.
+
+  tune.trials=20     in all, over every worker
+  tune.horizon=5     samples in a forecast
+  tune.storage       a database URL; by default SQLite in out
+  out                the folder for the study, trials.csv and best.yaml""",
     "simulate": """\
 Usage: hybridsde simulate RUN [FILE] [key=value ...]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.blocks import ROWS, blocks
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, doubt, listing
@@ -23,16 +24,16 @@ def require_learnable(series: Series) -> None:
             f"steps, and a fit needs at least {_FEWEST_STEPS}. Record more.{hint}"
         )
     for column, name in enumerate(series.names):
-        if not any(_varies(run[:, column]) for run in series.values):
+        if not any(_varies(run[:ROWS, column]) or _varies(run[:, column]) for run in series.values):
             empty = all(np.isnan(run[:, column]).all() for run in series.values)
             raise DataError(
                 f"State {name!r} {'has no values' if empty else 'is constant'}, so it has no dynamics to "
                 "learn. Leave it out of the states; if it is a setting of each run, make it an input."
             )
     for name, signal in series.inputs.items():
-        if all(np.isnan(run).all() for run in signal):
+        if all(np.isnan(block).all() for block in blocks(*signal)):
             raise DataError(f"Input {name!r} has no values. Leave it out.")
-        if not _varies(np.concatenate(signal)):
+        if not _varies(np.array([bound.reduce(run) for run in signal for bound in (np.fmin, np.fmax)])):
             doubt(f"Input {name!r} is constant, so its effect cannot be told from a constant term.")
     _check_independent(series)
 

@@ -8,13 +8,13 @@ _ROUNDING = 0.65  # half of the last digit, and some room for the error of the f
 _FEWEST_SLIPS = 5
 
 
-def pauses(t: Array, ratio: float = 20) -> Array:
+def pauses(t: Array, ratio: float = 20, median: float | None = None) -> Array:
     """Marks each step that dwarfs the median one and stands alone: a break, not a slower rate of sampling."""
     steps = np.diff(t)
     if not np.any(steps > 0):
         return np.zeros(len(steps), dtype=bool)
     beside = np.maximum(np.append(steps[1:], 0), np.append(0, steps[:-1]))
-    return (steps > ratio * np.median(steps[steps > 0])) & (steps > ratio / 4 * beside)
+    return (steps > ratio * (median or np.median(steps[steps > 0]))) & (steps > ratio / 4 * beside)
 
 
 def restore_grid(t: Array) -> Array:

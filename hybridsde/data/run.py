@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.blocks import blocks, gathered, slices
 from hybridsde.data.series import Series, default_names
 from hybridsde.data.spelling import matches
 from hybridsde.errors import DataError, listing
@@ -56,9 +57,41 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> lis
             f"{listing(names)} and {listing(series.inputs)}. Choose or rename its columns."
         )
     return [
-        Run(t, values[:, columns], np.array([series.inputs[name][i] for name in inputs]).reshape(-1, len(t)).T)
+        Run(t, _columns(values, columns), _side_by_side([series.inputs[name][i] for name in inputs], len(t)))
         for i, (t, values) in enumerate(zip(series.t, series.values, strict=True))
     ]
+
+
+def as_series(runs: list[Run], states: Sequence[str], inputs: Sequence[str]) -> Series:
+    signals = {name: [run.inputs[:, j] for run in runs] for j, name in enumerate(inputs)}
+    return Series([run.values for run in runs], t=[run.t for run in runs], names=states, inputs=signals)
+
+
+def _columns(table: Array, columns: list[int]) -> Array:
+    return (
+        table if columns == list(range(table.shape[1])) else _side_by_side([table[:, j] for j in columns], len(table))
+    )
+
+
+def _side_by_side(columns: list[Array], rows: int) -> Array:
+    if not columns:
+        return np.empty((rows, 0))
+    return gathered(
+        (np.column_stack([column[part] for column in columns]) for part in slices(rows)), (rows, len(columns))
+    )
+
+
+def end_to_end(runs: list[Run]) -> Run:
+    if len(runs) == 1:
+        return runs[0]
+    parts = zip(*((run.t, run.values, run.inputs) for run in runs), strict=True)
+    return Run(*(gathered(blocks(*each), (sum(map(len, runs)), *each[0].shape[1:])) for each in parts))
+
+
+def median_step(runs: list[Run]) -> float:
+    """Of a sample, if there are very many."""
+    stride = sum(map(len, runs)) // 100_000 * 2 + 1
+    return float(np.median(np.concatenate([run.t[1::stride] - run.t[:-1:stride] for run in runs])))
 
 
 def with_unmeasured(values: Array, states: int) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybridsde.arrays import Array, as_floats
+from hybridsde.data.blocks import ROWS, blocks, gathered, slices, steps
 from hybridsde.data.grid import restore_grid
 from hybridsde.errors import ConfigError, DataError, counted, doubt, listing, require_positive
 
@@ -50,18 +51,20 @@ class Series:
         self._notes: list[str] = []  # what `read` skipped or assumed
 
     def __repr__(self) -> str:
-        steps = np.concatenate([np.diff(t) for t in self.t])
-        missing = sum(int(np.isnan(run).sum()) for run in self.values)
+        return f"Series({self._facts()})"
+
+    def _facts(self) -> str:
+        missing = sum(int(np.isnan(block).sum()) for block in blocks(*self.values))
         facts = [
             counted(len(self.values), "run"),
             counted(sum(map(len, self.values)), "row"),
             f"states {listing(self.names, 8)}",
             f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
-            _describe_steps(steps) if len(steps) else "",
+            _describe_steps(self.t),
             counted(missing, "missing value") if missing else "no missing values",
             *self._notes,
         ]
-        return f"Series({'; '.join(filter(None, facts))})"
+        return "; ".join(filter(None, facts))
 
     def _per_row(self, signal: Any, what: str) -> list[Array]:
         """`signal` as one vector a run, each as long as its run."""
@@ -88,32 +91,35 @@ class Series:
         if (dt is None) == (t is None):
             raise ConfigError("Give exactly one of dt= (the step between rows) and t= (each row's time).")
         if dt is not None:
-            return [np.arange(len(run)) * require_positive("dt", dt) for run in self.values]
+            step, counts = require_positive("dt", dt), list(map(len, self.values))
+            return [gathered((step * np.arange(rows.start, rows.stop) for rows in slices(n)), (n,)) for n in counts]
         return [self._rising(stamps, run) for run, stamps in enumerate(self._per_row(t, "t"))]
 
     def _rising(self, stamps: Array, run: int) -> Array:
+        if _is_long_and_sound(stamps):
+            return stamps
         if not np.isfinite(stamps).all():
             row = np.argmin(np.isfinite(stamps))
             raise DataError(
                 f"Time is missing or infinite at row {row + 1}{self._of(run)}. Remove that row, or give dt=."
             )
         t = restore_grid(stamps)
-        steps = np.diff(t)
+        gaps = np.diff(t)
         written = np.diff(stamps)
-        if run == 0 and t is not stamps and written.min() > 0 and np.abs(written - steps).max() > 0.25 * steps.min():
+        if run == 0 and t is not stamps and written.min() > 0 and np.abs(written - gaps).max() > 0.25 * gaps.min():
             doubt(
-                f"The uneven time stamps were read as a regular step of {steps.mean():.6g}, rounded. If that is "
+                f"The uneven time stamps were read as a regular step of {gaps.mean():.6g}, rounded. If that is "
                 "right, give it as dt=. If they are exact, add rows of missing values to make them regular."
             )
-        if np.any(steps < 0):
-            row = np.argmax(steps < 0)
+        if np.any(gaps < 0):
+            row = np.argmax(gaps < 0)
             raise DataError(
                 f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._of(run)}. "
                 "If several runs are stacked, name the column that tells them apart with group=, or give "
                 "group='blocks', or pass a list of runs. Otherwise sort the rows by time."
             )
-        if np.any(steps == 0):
-            row = np.argmax(steps == 0)
+        if np.any(gaps == 0):
+            row = np.argmax(gaps == 0)
             raise DataError(
                 f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._of(run)}. Remove "
                 "the repeated rows, separate the runs with group=, or give dt= if the step is regular."
@@ -125,7 +131,7 @@ class Series:
             columns = dict(zip(self.names, table.T, strict=True))
             columns |= {name: signal[run] for name, signal in self.inputs.items()}
             for name, column in columns.items():
-                if np.isinf(column).any():
+                if any(np.isinf(block).any() for block in blocks(column)):
                     raise DataError(
                         f"{name!r} is infinite at row {np.argmax(np.isinf(column)) + 1}{self._of(run)}. "
                         "Replace infinities by NaN to treat them as missing."
@@ -170,6 +176,8 @@ def _as_table(run: Any, labels: list[str] | None) -> Array:
         if sorted(own) != sorted(labels):
             raise DataError(f"The runs' columns differ: {listing(labels)} and {listing(own)}. Rename them.")
         run = run[labels]
+    if isinstance(run, np.memmap) and run.dtype != float and run.size:
+        run = gathered((as_floats(block, "values") for block in blocks(run)), run.shape)
     table = as_floats(run, "values")
     if table.ndim not in (1, 2) or table.size == 0:
         raise DataError(f"A run must have shape (rows, states) and not be empty; got shape {table.shape}.")
@@ -203,7 +211,17 @@ def _check_names(names: list[str]) -> None:
         seen.add(name)
 
 
-def _describe_steps(steps: Array) -> str:
-    if np.ptp(steps) <= 1e-3 * steps.max():
-        return f"step {steps.mean():.6g}"
-    return f"uneven steps from {steps.min():.4g} to {steps.max():.4g}"
+def _describe_steps(times: list[Array]) -> str:
+    if not (ends := [(block.min(), block.max()) for block in steps(*times)]):
+        return ""
+    if np.ptp(ends) <= 1e-3 * np.max(ends):
+        return f"step {sum(t[-1] - t[0] for t in times) / sum(len(t) - 1 for t in times):.6g}"
+    return f"uneven steps from {np.min(ends):.4g} to {np.max(ends):.4g}"
+
+
+def _is_long_and_sound(stamps: Array) -> bool:
+    """Whether these rise, and are no rounded grid; judged without an array of their length."""
+    if len(stamps) <= ROWS or not all(block.min() > 0 and np.isfinite(block.max()) for block in steps(stamps)):
+        return False
+    ends = stamps[:ROWS], stamps[-ROWS:]
+    return all(np.abs(restore_grid(end) - end).max() <= 1e-6 * np.diff(end).mean() for end in ends)

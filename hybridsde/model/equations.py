@@ -77,7 +77,7 @@ class Drift:
 
     def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
         """The drift's rate of change along the flow, (d, n)."""
-        flow = np.vstack([self(points, values), input_rates, np.ones(points.shape[1])])
+        flow = np.vstack([self(points, values), *input_rates, np.ones(points.shape[1])])
         written = self._acceleration_tape(np.vstack([points, flow]), values)
         external = self.known.external
         return written + (external.slopes(points) * flow[:, None]).sum(axis=0) if external else written

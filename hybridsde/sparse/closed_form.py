@@ -84,7 +84,7 @@ class _Fitter:
                     failures.append(failure)
         if not estimates:
             raise failures[0]
-        inputs = increments.points[increments.states : -1].T
+        inputs = increments.rows.inputs[: 10 * PILOT_STEPS]
         return min(estimates, key=lambda found: found.criterion + holding_cost(inputs, found.equations.held_inputs))
 
     def fit(

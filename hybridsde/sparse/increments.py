@@ -1,70 +1,115 @@
 """The steps from one complete row to the next, which the closed-form likelihoods regress."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.blocks import slices
 from hybridsde.data.grid import pauses
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, end_to_end, median_step
 
 _CHUNK = 4096
 _BLOCK = 50
 
 
 class Chunk(NamedTuple):
-    """Points (variables, n) at both ends of n steps; their lengths; and Δh/Δt, (d, n)."""
+    """Points (variables, n) at both ends of n steps; their lengths; and Δh/Δt, (d, n).
+
+    `chain` holds the n + 1 points, if each step starts where the one before ends.
+    """
 
     start: Array
     end: Array
     dt: Array
     rate: Array
+    chain: Array | None = None
+
+    def at_ends(self, function: Callable[[Array], Array]) -> tuple[Array, Array]:
+        if self.chain is None:
+            return function(self.start), function(self.end)
+        values = function(self.chain)
+        return values[:, :-1], values[:, 1:]
 
 
 @dataclass(frozen=True)
 class Increments:
-    """Steps from the points at the indices `first` to the points after them."""
+    """Stretches of consecutive steps in `rows`, so that its size does not grow with the data.
 
-    points: Array
-    first: Array
-    states: int
+    Attributes:
+        firsts: the row at which each stretch starts.
+        edges: the number of steps before each stretch, and at the end that of all.
+    """
+
+    rows: Run
+    firsts: Array
+    edges: Array
     held_inputs: bool = True
 
     @classmethod
     def along(cls, runs: list[Run]) -> Self:
         """No step spans two runs, a missing value or a pause."""
-        points = np.hstack([np.vstack([run.values.T, run.inputs.T, run.t]) for run in runs])
-        complete = ~np.isnan(points).any(axis=0)
-        usable = complete[:-1] & complete[1:]
-        usable[np.cumsum([len(run) for run in runs[:-1]], dtype=int) - 1] = False
-        usable &= ~pauses(points[-1])
-        return cls(np.ascontiguousarray(points), np.flatnonzero(usable), runs[0].values.shape[1])
+        rows, lasts, changes = end_to_end(runs), np.cumsum([len(run) for run in runs]) - 1, []
+        median, before = median_step(runs) if len(rows) > len(runs) else 1, False
+        for part in slices(len(rows)):
+            around = rows[(first := max(part.start - 1, 0)) : part.stop + 2]
+            complete = ~np.isnan(around.values @ np.zeros(rows.values.shape[1]) + around.inputs.sum(axis=1))
+            usable = np.append(complete[:-1] & complete[1:] & ~pauses(around.t, median=median), False)
+            usable = usable[part.start - first : part.stop - first]
+            usable[lasts[(lasts >= part.start) & (lasts < part.stop)] - part.start] = False
+            changes.append(part.start + np.flatnonzero(np.diff(usable, prepend=before)))
+            before = usable[-1]
+        firsts, stops = np.concatenate(changes).reshape(-1, 2).T
+        return cls(rows, firsts, np.append(0, np.cumsum(stops - firsts)))
 
     def __len__(self) -> int:
-        return len(self.first)
+        return int(self.edges[-1])
+
+    @property
+    def states(self) -> int:
+        return self.rows.values.shape[1]
+
+    def first(self, steps: Array | None = None) -> Array:
+        """The row at which each of these steps starts, or each of all."""
+        steps = np.arange(len(self)) if steps is None else steps
+        stretches = np.searchsorted(self.edges, steps, side="right") - 1
+        return self.firsts[stretches] + steps - self.edges[stretches]
+
+    def only(self, first: Array) -> Self:
+        """The steps that start at these rows."""
+        edges = np.flatnonzero(np.diff(first, prepend=-2) != 1)
+        return replace(self, firsts=first[edges], edges=np.append(edges, len(first)))
 
     def thinned(self, most: int) -> Self:
         """At most `most` steps, in blocks of consecutive ones spread over the data."""
         if len(self) <= most:
             return self
         starts = np.linspace(0, len(self) - _BLOCK, most // _BLOCK).astype(int)
-        return replace(self, first=self.first[np.add.outer(starts, np.arange(_BLOCK)).ravel()])
+        return self.only(self.first(np.add.outer(starts, np.arange(_BLOCK)).ravel()))
 
     def chunks(self) -> Iterator[Chunk]:
-        return (self._gather(self.first[i : i + _CHUNK]) for i in range(0, len(self), _CHUNK))
+        return (self._gather(self.first(np.arange(i, min(i + _CHUNK, len(self))))) for i in range(0, len(self), _CHUNK))
 
     @property
     def chunk_count(self) -> int:
         return -(-len(self) // _CHUNK)
 
     def whole(self) -> Chunk:
-        return self._gather(self.first)
+        return self._gather(self.first())
 
     def _gather(self, first: Array) -> Chunk:
-        start, end = self.points.take(first, axis=1), self.points.take(first + 1, axis=1)
-        if self.held_inputs:
-            end[self.states : -1] = start[self.states : -1]
+        chain = None
+        if len(first) and first[-1] - first[0] == len(first) - 1 and not self.rows.inputs.shape[1]:
+            chain = self._points(slice(first[0], first[-1] + 2))
+            start, end = chain[:, :-1], chain[:, 1:]
+        else:
+            start, end = self._points(first), self._points(first + 1)
+            if self.held_inputs:
+                end[self.states : -1] = start[self.states : -1]
         dt = end[-1] - start[-1]
-        return Chunk(start, end, dt, (end[: self.states] - start[: self.states]) / dt)
+        return Chunk(start, end, dt, (end[: self.states] - start[: self.states]) / dt, chain)
+
+    def _points(self, rows: Array | slice) -> Array:
+        return np.ascontiguousarray(np.vstack([self.rows.values[rows].T, self.rows.inputs[rows].T, self.rows.t[rows]]))

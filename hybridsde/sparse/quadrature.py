@@ -17,8 +17,9 @@ from hybridsde.sparse.increments import Chunk, Increments
 
 
 def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
-    at_start = drift(chunk.start, values)
-    return at_start if likelihood == "euler" else (at_start + drift(chunk.end, values)) / 2
+    if likelihood == "euler":
+        return drift(chunk.start, values)
+    return np.add(*chunk.at_ends(lambda points: drift(points, values))) / 2
 
 
 class EndCorrection:
@@ -42,16 +43,14 @@ class EndCorrection:
     def __call__(self, chunk: Chunk) -> Array:
         if not self.lag:
             return self._of_ends(chunk)
-        start, end = (self.equations.drift(points, self.equations.values) for points in (chunk.start, chunk.end))
+        start, end = chunk.at_ends(lambda points: self.equations.drift(points, self.equations.values))
         return self._of_ends(chunk) - self.lag * (end - start) / 2
 
     def _of_ends(self, chunk: Chunk) -> Array:
         inputs = slice(len(chunk.rate), -1)
         input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
-        start, end = (
-            self.equations.drift.acceleration(points, input_rates, self.equations.values)
-            for points in (chunk.start, chunk.end)
-        )
+        drift, values = self.equations.drift, self.equations.values
+        start, end = chunk.at_ends(lambda points: drift.acceleration(points, input_rates, values))
         correction = (start - end) * (chunk.dt / 12)
         # Where it is not small the series does not converge, as at the foot of a square root.
         return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.linalg import lapack, lstsq
+from scipy.linalg import blas, lapack, lstsq
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
@@ -26,6 +26,7 @@ from hybridsde.sparse.problem import Problem
 from hybridsde.sparse.quadrature import EndCorrection, averaged, profile
 from hybridsde.sparse.search import DEPENDENT, span, unit_columns
 
+_SPANNED = 1e3
 _ROUNDING = 1e-11  # relative to the rates: no noise below this can be told from arithmetic error
 
 
@@ -111,13 +112,18 @@ class Compressor:
         )
 
     def _rows(self, chunk: Chunk, likelihood: str, anchor: Array, correction: EndCorrection | None) -> Array:
-        columns = [self.tape(chunk.start, anchor)]
+        width, copies = len(self.labels), 1 + (likelihood == "trapezoid")
+        rows, root_dt = np.empty((copies * width + len(chunk.rate), len(chunk.dt))), np.sqrt(chunk.dt)
         with np.errstate(all="ignore"):
             if likelihood == "trapezoid":
-                columns.append((columns[0] + self.tape(chunk.end, anchor)) / 2)
+                start, end = chunk.at_ends(lambda points: self.tape(points, anchor))
+                np.add(start, end, out=rows[width : 2 * width])
+                rows[width : 2 * width] *= root_dt / 2
+            else:
+                start = self.tape(chunk.start, anchor)
+            np.multiply(start, root_dt, out=rows[:width])
             targets = chunk.rate - averaged(self.known, chunk, anchor, likelihood)
-            rows = np.vstack([*columns, targets - correction(chunk) if correction else targets])
-            rows *= np.sqrt(chunk.dt)
+            rows[copies * width :] = (targets - correction(chunk) if correction else targets) * root_dt
         return rows
 
     def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:
@@ -158,7 +164,15 @@ def _least_squares(design: Array, targets: Array) -> Array:
 
 
 def fold(triangle: Array, rows: Array) -> Array:
-    """The triangle of the QR factorisation of `triangle` above `rows`. Both are overwritten."""
+    """The triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
+
+    Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
+    is well conditioned, and its matrix products are far quicker than reflections.
+    """
+    if triangle.diagonal().all() and len(rows) > len(triangle):
+        gram = blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
+        if gram.trace() < _SPANNED:
+            return blas.dtrmm(1.0, lapack.dpotrf(gram + np.eye(len(gram)), overwrite_a=True)[0], triangle)
     block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
     return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
 

@@ -33,7 +33,7 @@ class Residuals:
     def __init__(
         self, equations: Equations, sample: Increments, likelihood: str, correction: EndCorrection | None
     ) -> None:
-        self.equations, self.rows, self.likelihood, self.correction = equations, sample.first, likelihood, correction
+        self.equations, self.rows, self.likelihood, self.correction = equations, sample.first(), likelihood, correction
         steps = sample.whole()
         self.values = residuals(equations, steps, likelihood, correction)
         self.systematic, self.negligible = negligible_variances(self.values, steps, self.rows, correction)

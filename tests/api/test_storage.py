@@ -20,7 +20,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
     [
         ("model.json", lambda content: content[:50], "damaged"),
         ("model.json", lambda content: content.replace(b"x*z", b"y*z"), "edited"),
-        ("model.json", lambda content: content.replace(b'"format": 1', b'"format": 99'), "Upgrade"),
+        ("model.json", lambda content: content.replace(b'"format": ', b'"format": 9'), "Upgrade"),
         ("weights.safetensors", lambda content: content[:-8], "damaged"),
     ],
 )

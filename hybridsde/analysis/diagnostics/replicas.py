@@ -20,7 +20,7 @@ from hybridsde.solvers.simulation import Members
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
-_MOST_SUBSTEPS, _MOST_IN_TORCH = 20_000, 600
+_MOST_SUBSTEPS, _MOST_IN_TORCH = 10_000, 2000
 _MOST_RUNS = 20
 _START_ROWS = 100
 _BLOWN, _BLOWN_SHARE = 100, 0.1  # in ranges of the data, beyond it
@@ -90,7 +90,9 @@ def _stretches(runs: list[Run], complete: bool, longest: int) -> list[Run]:
 
 
 def unstable(model: Model, replicas: Replicas, runs: list[Run]) -> Iterator[Finding]:
-    low, high = (bound.reduce([bound.reduce(run.values) for run in runs]) for bound in (np.fmin, np.fmax))
+    low, high = (
+        bound.reduce(np.vstack([run.values[:: len(run) // 20_000 + 1] for run in runs])) for bound in (np.fmin, np.fmax)
+    )
     ends = [(paths.min(axis=1), paths.max(axis=1)) for paths in replicas.paths]
     beyond = np.vstack([np.maximum(top - high, low - bottom) for bottom, top in ends]) / np.where(
         high > low, high - low, np.inf

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtrc
 
-from hybridsde.analysis.diagnostics.steps import OUTLYING, Steps
+from hybridsde.analysis.diagnostics.steps import Steps
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.model.model import Model
@@ -21,6 +21,7 @@ _CORRELATED = 0.1
 _MEMORY, _LINGERING = 20, 2.0  # steps, and the factor by which a sum of that many varies too much
 _BINS, _UNEVEN = 6, 1.5  # the ratio of the largest G to the smallest
 _NEIGHBOURS, _JUMP, _JUMP_SHARE = 51, 5.5, 1e-3
+_OUTLYING = 8  # standard deviations
 _LISTED = 5
 
 
@@ -89,7 +90,7 @@ def heavy_tails(model: Model, steps: Steps) -> Iterator[Finding]:
     """A residual is judged beside its neighbours, so that noise which swells and fades does not count."""
     sizes = np.array([_beside_neighbours(scores) for scores in steps.scores])
     state = int(np.argmax(sizes.max(axis=1)))
-    jumps, is_outlier = np.flatnonzero(sizes[state] > _JUMP), sizes.max() > OUTLYING
+    jumps, is_outlier = np.flatnonzero(sizes[state] > _JUMP), sizes.max() > _OUTLYING
     if not (is_outlier or len(jumps) >= max(3, _JUMP_SHARE * sizes.shape[1])):
         return
     times = ", ".join(f"{t:.6g}" for t in steps.t[jumps[np.argsort(-sizes[state, jumps])[:_LISTED]]])

@@ -13,8 +13,7 @@ from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.quadrature import EndCorrection, centres, kicks
 from hybridsde.sparse.residuals import negligible_variances
 
-OUTLYING = 8  # standard deviations
-_MOST_STEPS, _MOST_FILTERED_IN_NUMPY = 30_000, 1000
+_MOST_STEPS, _MOST_FILTERED_IN_NUMPY = 20_000, 1000
 _AROUND = np.arange(-50, 51)
 
 
@@ -63,23 +62,23 @@ class _Exact:
         chunk = sample.whole()
         left, points = self._kicks(chunk), self._centres(chunk)
         sds = self._sds(points) * np.ones_like(left)
-        negligible = negligible_variances(left, chunk, sample.first, self.correction)[1]
+        negligible = negligible_variances(left, chunk, sample.first(), self.correction)[1]
         left[np.mean(left**2, axis=1) <= negligible] = np.nan
-        pushes = (part / np.sqrt(chunk.dt) for part in (left, sds))
-        return Steps(left / sds, *pushes, points, self.model.drift(points), sample.first, chunk.end[-1])
+        pushes, push_sds = left / np.sqrt(chunk.dt), sds / np.sqrt(chunk.dt)
+        return Steps(left / sds, pushes, push_sds, points, self.model.drift(points), sample.first(), chunk.end[-1])
 
     def _sample(self) -> Increments:
-        """Blocks spread over long data, and one around its worst step if that is an outlier."""
+        """Blocks spread over long data, and for each state one around its sharpest kink, where an outlier would be."""
         whole, sample = self.increments, self.increments.thinned(_MOST_STEPS)
         if len(sample) == len(whole):
             return whole
-        worst, place, seen = 0.0, 0, 0
+        sharpest, places, seen = np.zeros(whole.states), np.zeros(whole.states, dtype=int), 0
         for chunk in whole.chunks():
-            sizes = np.nan_to_num(np.abs(self._kicks(chunk) / self._sds(chunk.start))).max(axis=0)
-            worst, place = max((worst, place), (sizes.max(), seen + int(sizes.argmax())))
-            seen += len(sizes)
-        around = whole.first[np.clip(place + _AROUND, 0, len(whole) - 1)]
-        return replace(sample, first=np.union1d(sample.first, around)) if worst > OUTLYING else sample
+            kinks = np.abs(np.diff(chunk.rate, prepend=chunk.rate[:, :1])) * np.sqrt(chunk.dt)
+            places = np.where(kinks.max(axis=1) > sharpest, seen + kinks.argmax(axis=1), places)
+            sharpest, seen = np.maximum(sharpest, kinks.max(axis=1)), seen + len(chunk.dt)
+        around = whole.first(np.clip(np.add.outer(places, _AROUND), 0, len(whole) - 1).ravel())
+        return whole.only(np.union1d(sample.first(), around))
 
     def _sds(self, points: Array) -> Array:
         noise = self.equations.noise
@@ -103,7 +102,7 @@ class _Exact:
 
 
 def _filtered(model: Model, runs: list[Run]) -> Steps:
-    runs = first_rows(runs, 4 * _MOST_STEPS if model.is_symbolic else _MOST_FILTERED_IN_NUMPY)
+    runs = first_rows(runs, 5 * _MOST_STEPS if model.is_symbolic else _MOST_FILTERED_IN_NUMPY)
     moments, measured = filtered(model, runs), np.concatenate([run.values for run in runs])
     forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in runs])
     rows, m = np.flatnonzero(moments.transition.any(axis=(1, 2))), measured.shape[1]

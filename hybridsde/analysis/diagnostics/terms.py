@@ -23,7 +23,7 @@ from hybridsde.sparse.wide_library import wide_terms
 
 _MISSING = 0.05  # of the drift's RMS
 _MOST_MONOMIALS = 300
-_MOST_ENTRIES = 4_000_000  # of the candidates' table
+_MOST_ENTRIES = 1_500_000  # of the candidates' table
 _WAVES = 24
 _ALIKE = 0.99  # the correlation of two terms, given the others
 _TOLD_APART = 6  # in −2 ln L
@@ -35,18 +35,17 @@ def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
     terms = _monomials(variables) + wide_terms(variables, steps.points)
     rows = slice(None, None, len(terms) * len(steps.t) // _MOST_ENTRIES + 1)
     points = np.ascontiguousarray(steps.points[:, rows])
-    table = np.vstack([_scaled(Tape(terms, variables.symbols)(points)), _waves(points[:-1])])
-    for state in np.flatnonzero(variables.learned):
+    table, waves = _scaled(Tape(terms, variables.symbols)(points)), _waves(points[:-1])
+    squares = table**2
+    for state in np.flatnonzero(variables.learned).tolist():
         weights = np.nan_to_num(1 / steps.push_sds[state, rows]) * np.isfinite(steps.pushes[state, rows])
         scores = np.clip(np.nan_to_num(steps.pushes[state, rows]) * weights, -5, 5)
         if np.count_nonzero(scores) < 2 * _WAVES:
             continue
         basis = span((_present(model, state, points) * weights).T)
-        columns = table * weights
-        columns -= (columns @ basis) @ basis.T
-        scores -= basis @ (basis.T @ scores)
-        inflation = max(variance_ratio(scores), 1)
-        explained, best = _explained(columns[: len(terms)], columns[len(terms) :], scores, inflation)
+        test = _ScoreTest(scores - basis @ (basis.T @ scores), weights, basis)
+        gains, together = test.each(table, squares), test.together(waves)
+        explained, best = max(gains.max(), together), int(np.argmax(gains)) if gains.max() > together / 2 else None
         fitted = np.sum((np.nan_to_num(steps.drift[state, rows]) * weights) ** 2)
         found.append((np.sqrt(explained / (fitted + explained + 1e-300)), variables.states[state], best))
     share, state_name, best = max(found, key=lambda entry: entry[0], default=(0, "", None))
@@ -64,17 +63,33 @@ def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
         )
 
 
-def _explained(singles: Array, waves: Array, scores: Array, inflation: float) -> tuple[float, int | None]:
-    """The sum of squares that is explained beyond chance, and by which single column, if one does about as well."""
-    lengths, products = np.einsum("ij,ij->i", singles, singles), singles @ scores
-    usable = lengths > 1e-12 * lengths.max(initial=0)
-    evidence = products**2 / (singles**2 @ scores**2 + 1e-300) * usable / inflation
-    gains = products**2 / (lengths + 1e-300) * (evidence > chdtri(1, CHANCE / len(singles)))
-    moments = waves @ scores
-    spread = moments @ np.linalg.lstsq((waves * scores**2) @ waves.T, moments, rcond=1e-9)[0] / inflation
-    together = moments @ np.linalg.lstsq(waves @ waves.T, moments, rcond=1e-9)[0] - len(waves) * np.mean(scores**2)
-    together *= chdtrc(len(waves), spread) < CHANCE
-    return max(gains.max(), together, 0), int(np.argmax(gains)) if gains.max() > max(together / 2, 0) else None
+class _ScoreTest:
+    """The sum of squares of `scores` that weighted rows explain beside a `basis`; zero unless it is beyond chance."""
+
+    def __init__(self, scores: Array, weights: Array, basis: Array) -> None:
+        self.scores, self.weights, self.basis = scores, weights, basis
+        self.inflation = max(variance_ratio(scores), 1)
+
+    def each(self, table: Array, squares: Array) -> Array:
+        """From products with the table and its `squares`, since projecting it for each state would be slow."""
+        spread = self.basis * self.scores[:, None] ** 2
+        sums = table @ (np.column_stack([self.scores, self.basis, spread]) * self.weights[:, None])
+        products, (along, spread_along) = sums[:, 0], np.split(sums[:, 1:], 2, axis=1)
+        whole, spread_whole = (squares @ np.column_stack([self.weights, self.weights * self.scores]) ** 2).T
+        lengths = whole - np.sum(along**2, axis=1)
+        variances = spread_whole + np.sum(along * (along @ (self.basis.T @ spread) - 2 * spread_along), axis=1)
+        is_real = (lengths > 1e-10 * whole) & (
+            products**2 > chdtri(1, CHANCE / len(table)) * self.inflation * variances
+        )
+        return np.where(is_real, products**2 / lengths, 0)
+
+    def together(self, rows: Array) -> float:
+        rows = rows * self.weights
+        rows -= (rows @ self.basis) @ self.basis.T
+        moments, scaled = rows @ self.scores, rows * self.scores
+        evidence, explained = (moments @ np.linalg.lstsq(x @ x.T, moments, rcond=1e-9)[0] for x in (scaled, rows))
+        is_real = chdtrc(len(rows), evidence / self.inflation) < CHANCE
+        return max(float(explained - len(rows) * np.mean(self.scores**2)), 0) * bool(is_real)
 
 
 def confounded_terms(model: Model, steps: Steps, library: Library) -> Iterator[Finding]:
@@ -130,8 +145,10 @@ def _monomials(variables: Variables) -> list[Expr]:
 
 
 def _scaled(rows: Array) -> Array:
-    rows[~np.isfinite(rows.sum(axis=1))] = 0
-    return rows / np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-300)
+    sizes = np.maximum(rows.max(axis=1), -rows.min(axis=1))
+    rows[~np.isfinite(sizes)] = 0
+    rows /= np.where(sizes > 0, sizes, 1)[:, None]
+    return rows
 
 
 def _waves(points: Array) -> Array:

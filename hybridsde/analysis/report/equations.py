@@ -42,7 +42,7 @@ def _drift(model: Model, state: int, unwritten: list[sympy.Expr]) -> list[Markup
     pieces += [(False, typeset(part)) for part in unwritten]
     return [
         (_operator("−") if is_negative else _operator("+") if number else Markup()) + piece
-        for number, (is_negative, piece) in enumerate(pieces or [(False, tag("mn", 0))])
+        for number, (is_negative, piece) in enumerate(pieces or [(False, tag("mn", "0"))])
     ]
 
 

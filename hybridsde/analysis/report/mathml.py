@@ -14,7 +14,7 @@ _LETTERS = {name: unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('mb', 'm
 _TIMES = Markup('<mspace width="0.17em"/>')
 
 
-def tag(name: str, *content: object) -> Markup:
+def tag(name: str, *content: str) -> Markup:
     return Markup("<{0}>{1}</{0}>").format(name, Markup().join(content))
 
 
@@ -75,7 +75,7 @@ def _number(text: str) -> Markup:
         "mrow",
         tag("mn", digits),
         tag("mo", "×"),
-        tag("msup", tag("mn", 10), tag("mn", str(int(power)).replace("-", "−"))),
+        tag("msup", tag("mn", "10"), tag("mn", str(int(power)).replace("-", "−"))),
     )
 
 

@@ -1,13 +1,14 @@
 """The page: its template filled in, with the pictures inside."""
 
 import base64
-import io
 from collections.abc import Sequence
 from importlib import metadata, resources
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
+
+from hybridsde.files import as_png
 
 _SHARPNESS = 1.4  # pixels of a picture for each of the page
 _PIXELS_PER_INCH = 85
@@ -43,6 +44,4 @@ def grid(rows: int, columns: int, width: float = 12) -> Figure:
 
 
 def _encoded(figure: Figure) -> str:
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=_SHARPNESS * _PIXELS_PER_INCH, pil_kwargs={"compress_level": 3})
-    return base64.b64encode(picture.getvalue()).decode()
+    return base64.b64encode(as_png(figure, _SHARPNESS * _PIXELS_PER_INCH)).decode()

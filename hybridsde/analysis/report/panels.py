@@ -1,5 +1,7 @@
 """Plots of a model beside its data. Each draws one state on the axes that it is given."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
@@ -10,7 +12,8 @@ from hybridsde.analysis.plots import plot_band
 from hybridsde.analysis.scores import Trial
 from hybridsde.arrays import Array
 
-_DATA, _MODEL = {"color": "k", "label": "data"}, {"color": "C0", "label": "model"}
+_DATA: dict[str, Any] = {"color": "k", "label": "data"}
+_MODEL: dict[str, Any] = {"color": "C0", "label": "model"}
 _TRACE_ROWS = 3000
 _LAGS = 20
 
@@ -164,7 +167,7 @@ def _binned(x: Array, *columns: Array) -> tuple[Array, Array, Array]:
     """The mean of `x` in each of its bins, and each column's means and their standard errors."""
     table = np.vstack([x, *columns])
     table = table[:, np.isfinite(table).all(axis=0)]
-    places = quantile_bins(table[0], int(np.clip(np.sqrt(table.shape[1]) / 3, 3, 20))) if table.size else []
+    places = quantile_bins(table[0], int(np.clip(np.sqrt(table.shape[1]) / 3, 3, 20))) if table.size else np.empty(0)
     groups = [table[:, places == place] for place in np.unique(places)]
     means = np.reshape([group.mean(axis=1) for group in groups], (-1, len(table))).T
     errors = np.reshape([group.std(axis=1) / np.sqrt(group.shape[1]) for group in groups], (-1, len(table))).T
@@ -173,5 +176,5 @@ def _binned(x: Array, *columns: Array) -> tuple[Array, Array, Array]:
 
 def _most_telling(points: Array, values: Array, own: int) -> int:
     """The state or input in whose bins `values` differ most; the state's `own`, unless another is clearly better."""
-    spreads = [np.var(means) if (means := _binned(x[::3], values[::3])[1]).size else 0 for x in points[:-1]]
+    spreads = [float(np.var(means)) if (means := _binned(x[::3], values[::3])[1]).size else 0 for x in points[:-1]]
     return int(np.argmax(spreads)) if max(spreads) > 3 * spreads[own] + 1e-20 * np.nansum(values**2) else own

@@ -14,7 +14,7 @@ _PI_HIGH, _PI_LOW = f(3.140625), f(np.pi - 3.140625)
 
 
 @_inlined
-def sine_and_cosine(x: float) -> tuple[float, float]:
+def sine_and_cosine(x: f) -> tuple[f, f]:
     """By Taylor's series, within a quarter turn of a multiple of π."""
     turns = np.rint(x * f(1 / np.pi))
     r = x - turns * _PI_HIGH - turns * _PI_LOW
@@ -25,9 +25,9 @@ def sine_and_cosine(x: float) -> tuple[float, float]:
 
 
 @_inlined
-def sigmoid(x: float) -> float:
+def sigmoid(x: f) -> f:
     """From exp(−x/32) − 1 by Taylor's series, and five doublings of its argument."""
-    y = min(max(x, f(-20)), f(20)) * f(-1 / 32)
+    y = np.minimum(np.maximum(x, f(-20)), f(20)) * f(-1 / 32)
     e = y * (f(1) + y * (f(1 / 2) + y * (f(1 / 6) + y * (f(1 / 24) + y * (f(1 / 120) + y * f(1 / 720))))))
     e *= f(2) + e
     e *= f(2) + e

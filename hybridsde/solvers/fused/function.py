@@ -16,7 +16,7 @@ from hybridsde.model.tape import Tape
 from hybridsde.solvers.fused.loops import backwards, forwards
 from hybridsde.solvers.kernel import make_registers
 
-Schedule = tuple[Array, Array, Array, Array]
+Schedule = tuple[Array, ...]
 
 
 def can_fuse(field: Field, starts: Tensor) -> bool:

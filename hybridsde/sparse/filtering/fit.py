@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, median_step
 from hybridsde.errors import FitError
 from hybridsde.model.equations import Equations, integration_step
 from hybridsde.model.model import Model
@@ -82,7 +82,7 @@ class _Setting:
         self, problem: Problem, runs: list[Run], blank: Guess, held_inputs: bool, step: float | None = None
     ) -> None:
         self.problem, self.runs, self.blank, self.held_inputs = problem, runs, blank, held_inputs
-        self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
+        self.dt = median_step(runs)
         self.step = step or self.dt
         self.likelihood = Likelihood(track_of(runs, problem.known.variables, self.step, held_inputs))
         floors = blank.roughness[: blank.form.measurement.stop] * _MEASUREMENT_FLOOR

@@ -1,0 +1,26 @@
+"""TensorBoard events of a likelihood fit. They are written without torch, which is slow to import."""
+
+import time
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from hybridsde.api.result import Fit
+
+
+def log_selection(folder: Path, fit: Fit) -> None:
+    for stale in folder.glob("events.out.tfevents.*.selection"):
+        stale.unlink()
+    path = fit._record.path or [{"terms": len(fit.terms), "criterion": fit._record.criterion}]
+    summaries = [
+        Summary(value=[Summary.Value(tag=f"selection/{key}", simple_value=x) for key, x in visit.items()])
+        for visit in path
+    ]
+    equations = text_pb("equations/text_summary", "\n".join(f"    {line}" for line in str(fit).splitlines()))
+    writer = EventFileWriter(str(folder), filename_suffix=".selection")
+    for step, summary in [*enumerate(summaries), (0, equations)]:
+        writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
+    writer.close()

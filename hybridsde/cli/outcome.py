@@ -1,0 +1,39 @@
+"""Turn mistakes and warnings into short messages and an exit code."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, UnsavedWarning
+
+
+def exit_code(work: Callable[[], int | None]) -> int:
+    try:
+        return _with_warnings_shown(work)
+    except (ConfigError, DataError, FitError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FitError) else 2
+    except OSError as error:
+        print(f"Error: {error}. Check the path, and that the disk has room.", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("Error: Out of memory. Use fewer rows, terms or paths.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _with_warnings_shown(work: Callable[[], int | None]) -> int:
+    shown: list[Warning | str] = []
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        shown.append(message)
+        print(f"Warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", FitWarning)
+        warnings.showwarning = show
+        code = work()
+    return code or int(any(isinstance(message, UnsavedWarning) for message in shown))

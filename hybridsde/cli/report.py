@@ -1,0 +1,12 @@
+"""`hybridsde report`."""
+
+from hybridsde.api.report import report_of
+from hybridsde.api.run_folder import REPORT
+from hybridsde.cli.saved_run import SavedRun
+from hybridsde.files import write_together
+
+
+def main(arguments: list[str]) -> None:
+    saved = SavedRun("report", arguments, [], REPORT)
+    write_together({saved.out: report_of(saved.fit, saved.data(), saved.source)})
+    print(f"Wrote the report to {saved.out}")

@@ -1,5 +1,7 @@
 """Pictures of posterior draws."""
 
+from textwrap import fill
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,6 +11,7 @@ from hybridsde.arrays import Array
 
 _KERNELS = 1000
 _GRID = 40
+_LABEL = 18  # characters in a line
 
 
 def corner_figure(names: list[str], samples: Array) -> Figure:
@@ -26,8 +29,8 @@ def corner_figure(names: list[str], samples: Array) -> Figure:
         axes.tick_params(labelsize=7, labelleft=j == 0 < i, left=j < i)
         axes.tick_params("x", labelrotation=40)
         axes.ticklabel_format(useOffset=False)
-        axes.set_xlabel(names[j] * (i == len(names) - 1), parse_math=False, fontsize=9)
-        axes.set_ylabel(names[i] * (j == 0 < i), parse_math=False, fontsize=9)
+        axes.set_xlabel(fill(names[j], _LABEL) * (i == len(names) - 1), parse_math=False, fontsize=9)
+        axes.set_ylabel(fill(names[i], _LABEL) * (j == 0 < i), parse_math=False, fontsize=9)
     return figure
 
 
@@ -37,7 +40,7 @@ def trace_figure(names: list[str], samples: Array) -> Figure:
     grid = figure.subplots(len(names), 2, sharey="row", width_ratios=[5, 1], squeeze=False)
     for (trace, side), name, chains in zip(grid, names, np.moveaxis(samples, -1, 0), strict=True):
         trace.plot(chains.T, linewidth=0.4, alpha=0.7)
-        trace.set_ylabel(name, parse_math=False, fontsize=9)
+        trace.set_ylabel(fill(name, _LABEL - 3), parse_math=False, fontsize=9)
         trace.margins(x=0)
         side.hist(chains.T, bins=25, histtype="step", orientation="horizontal", density=True)
         side.set_xticks([])

@@ -1,5 +1,6 @@
 """Plots of a model beside its data. Each draws one state on the axes that it is given."""
 
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,7 @@ def _name(evidence: Evidence, variable: int) -> str:
 
 def _label(axes: Axes, x: str, y: str) -> None:
     axes.set_xlabel(x, parse_math=False)
-    axes.set_ylabel(y, parse_math=False)
+    axes.set_ylabel(fill(y, 26), parse_math=False)
 
 
 def _note_if_empty(axes: Axes, values: Array) -> bool:

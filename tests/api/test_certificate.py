@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import hybridsde as hs
+from hybridsde.analysis.risk import kl_inverse, windows_of
+from hybridsde.data.run import runs_of
+from hybridsde.model.model import Model
+from hybridsde.model.network import Network
+from hybridsde.training.update import updated
+from tests.cases import blurred, exact_ou
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return hs.fit(hs.Series([exact_ou(n=6, dt=0.2, seed=seed).values[0] for seed in range(1200)], dt=0.2))
+
+
+def test_the_bound_is_just_above_the_closed_form_risk(fit):
+    """A path and the truth are independent about the same mean, so their difference has twice the variance."""
+    risk = np.mean(2 * stats.norm.sf(1.5 / np.sqrt(1 - np.exp(-0.4 * np.arange(1, 6)))))
+    certificate = fit.certificate(1.5, 5)
+    assert abs(certificate.risk - risk) < 4 * np.sqrt(risk / 600)
+    assert risk < certificate.bound < certificate.paper_bound < risk + 0.15
+    assert certificate.mean_risk < certificate.risk
+    assert certificate.units == 600
+    assert certificate.fit._record.count == 600 * 5
+    assert "runs of the bound" in str(certificate)
+
+
+@pytest.mark.parametrize(("misses", "trials"), [(0, 50), (7, 100), (400, 1000)])
+def test_the_inversion_is_chernoffs_bound(misses, trials):
+    bound = kl_inverse(misses / trials, np.log(1 / 0.05) / trials)
+    assert 0.05 / (trials + 1) < stats.binom.cdf(misses, trials, bound) <= 0.05 + 1e-9
+
+
+def test_an_update_costs_the_kl_divergence_of_its_gaussians():
+    prior = Model(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]})._equations, Network([1, 8, 1], fades=False))
+    (run,) = runs_of(exact_ou(rate=2, n=4000, seed=1), "x", "")
+    moved, kl = updated(prior, windows_of(prior, run, 5), np.random.default_rng(0))
+    normals = torch.distributions
+    of_values = [
+        normals.MultivariateNormal(*map(torch.tensor, (m.equations.values, m.equations.covariance)))
+        for m in (moved, prior)
+    ]
+    of_weights = [normals.Normal(m.network.mean, m.network.log_sd.exp()) for m in (moved, prior)]
+    assert kl == pytest.approx(
+        (normals.kl_divergence(*of_values) + normals.kl_divergence(*of_weights).sum()).item(), rel=1e-3
+    )
+    assert abs(moved.equations.values[1] + 2) < abs(prior.equations.values[1] + 2) / 2
+
+
+def test_one_rough_run_states_its_assumption_and_a_vacuous_bound():
+    certificate = hs.fit(blurred(exact_ou(n=2000), 0.2)).certificate(1e-3, 5)
+    assert certificate.vacuous
+    assert "Windows of one run" in str(certificate)
+    assert "The bound is vacuous" in str(certificate)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((0, 5), hs.ConfigError, "tolerance"),
+        ((1, 5, 1), hs.ConfigError, "delta"),
+        ((1, 6), hs.DataError, "Lower horizon"),
+    ],
+)
+def test_what_is_refused(fit, arguments, error, message):
+    with pytest.raises(error, match=message):
+        fit.certificate(*arguments)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+import hybridsde as hs
+from scripts.trust import CASES, diagnosed
+from tests.cases import exact_ou, lorenz
+
+pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_gives_its_finding_and_a_sound_fit_none(name):
+    codes = diagnosed(name, seed=0)
+    assert CASES[name].code in codes if CASES[name].code else codes == []
+
+
+def test_a_serious_finding_is_a_warning_with_a_next_step_and_is_saved(tmp_path):
+    series = exact_ou()
+    series.values[0][1234] = 9
+    with pytest.warns(hs.FitWarning, match=r"at t = 61\.7.*replace them by NaN\. \[heavy_tails\]"):
+        fit = hs.fit(series, likelihood="trapezoid")
+    fit.save(tmp_path)
+    assert hs.load(tmp_path).diagnose() == fit.diagnose() == fit.diagnose(series)
+
+
+def test_an_outlier_is_found_between_the_sampled_blocks_of_long_data():
+    series = exact_ou(n=200_000)
+    series.values[0][100_123] += 4
+    (finding,) = hs.fit(series, likelihood="trapezoid").diagnose()
+    assert "5006.15" in finding.message
+
+
+def test_a_small_effect_is_no_finding_however_certain():
+    """The noise varies by a fifth, which 50,000 steps put beyond any doubt."""
+    rng = np.random.default_rng(0)
+    steps = rng.normal(size=50_000) * np.repeat([1, 1.2], 25_000)
+    assert hs.fit(hs.Series(steps.cumsum(), dt=1)).diagnose() == []
+
+
+def test_new_data_can_be_checked(lorenz_fit):
+    assert lorenz_fit.diagnose(lorenz(n=2000, seed=1)) == []
+    faster = hs.Series(lorenz(n=2000, seed=1).values, dt=0.008)
+    assert "missing_drift" in [finding.code for finding in lorenz_fit.diagnose(faster)]
+
+
+def test_a_term_that_is_a_sum_of_others_is_named():
+    (finding,) = hs.fit(exact_ou(), terms=["1 - x"]).diagnose()
+    assert finding.code == "confounded_terms"
+    assert "'x' from '1', '1 - x'" in finding.message
+
+
+def test_a_state_beside_its_exact_complement_is_refused():
+    x = exact_ou().values[0]
+    with pytest.raises(hs.DataError, match="duplicates"):
+        hs.fit(hs.Series(np.hstack([x, 1 - x]), dt=0.05))
+
+
+def test_the_fish_school_has_correlated_residuals(real_data):
+    fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler")
+    assert {"correlated_residuals", "state_dependent_noise"} <= {finding.code for finding in fit.diagnose()}

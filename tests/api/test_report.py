@@ -1,0 +1,117 @@
+import base64
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import hybridsde as hs
+from hybridsde.analysis.report.mathml import typeset
+from hybridsde.api.plotting import KINDS
+from hybridsde.cli.main import main
+from hybridsde.model.parser import parse
+from tests.cases import blurred, exact_ou, sampled
+
+HOSTILE = "<script>alert(1)</script> $x^$"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_report_is_whole_and_self_contained_and_names_stay_text(tmp_path):
+    series = hs.Series(exact_ou(n=1500).values, dt=0.05, names=[HOSTILE])
+    fit = hs.fit(series, out=tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert "math" in page.tags
+    assert not {"script", "link"} & page.tags
+    assert all(
+        base64.b64decode(source.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for source in page.sources
+    )
+    assert len(page.sources) == 6
+    for text in [HOSTILE, f"±{fit.terms.stderr[0]:.2g}", "first 85% of the rows", "likelihood: auto"]:
+        assert text in page.text
+
+
+def test_a_loaded_model_reports_what_it_can_without_its_data(lorenz_fit, tmp_path):
+    lorenz_fit.save(tmp_path)
+    page = Page(hs.load(tmp_path).report(tmp_path / "bare.html"))
+    assert "Without its data" in page.text
+    assert len(page.sources) == 1
+    with pytest.raises(hs.DataError, match="series="):
+        hs.load(tmp_path).plot("drift", Figure().subplots())
+
+
+def test_the_commands_add_the_posterior_and_judge_new_data(tmp_path, capsys):
+    run, other = str(tmp_path / "run"), tmp_path / "other.npy"
+    np.save(other, exact_ou(rate=4, n=3000, dt=0.01, noise=3).values[0])
+    assert main(["fit", "data=ornstein_uhlenbeck", "data.n=3000", f"out={run}"]) == 0
+    assert main(["posterior", run, "draws=30", "chains=1"]) == 0
+    assert "1 chain(s) of 30 draws" in Page(tmp_path / "run" / "report.html").text
+    assert len(hs.load(run).posterior().samples) == 30
+    assert main(["forecast", run, str(other), "data.dt=0.01", "posterior=true", "horizon=3"]) == 0
+    assert main(["report", run, str(other), "data.dt=0.01", f"out={tmp_path / 'new.html'}"]) == 0
+    assert re.search("missing_drift|poor_self_consistency", Page(tmp_path / "new.html").text)
+
+
+def test_a_failing_report_does_not_lose_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("hybridsde.api.report.page", lambda **_: 1 / 0)
+    monkeypatch.setattr("hybridsde.api.report._with_data", lambda *_: [])
+    with pytest.warns(hs.FitWarning, match="The model is saved"):
+        fit = hs.fit(exact_ou(n=1000), out=tmp_path)
+    assert str(hs.load(tmp_path)) == str(fit)
+
+
+@pytest.fixture(scope="module")
+def second_order():
+    return hs.fit(
+        blurred(sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=800), 0.02, states=1), order=2, degree=1
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_plot_draws_on_the_axes_given(second_order, kind):
+    axes = Figure().subplots()
+    assert second_order.plot(kind, axes) is axes
+    assert axes.has_data()
+
+
+def test_the_binned_drift_and_noise_are_the_datas():
+    fit = hs.fit(exact_ou(noise=0.5, n=20_000))
+    for kind, truth in [("drift", lambda x: -x), ("noise", lambda x: 0.5)]:
+        (bars,) = fit.plot(kind, Figure().subplots()).containers
+        x, y = bars.lines[0].get_data()
+        halves = np.ptp(bars.lines[2][0].get_segments(), axis=1)[:, 1] / 2
+        assert np.all(np.abs(y - truth(x)) < 2 * halves)
+
+
+def test_a_bad_plot_or_state_is_refused(lorenz_fit):
+    with pytest.raises(hs.ConfigError, match="Did you mean 'drift'"):
+        lorenz_fit.plot("drifts")
+    with pytest.raises(hs.ConfigError, match="Unknown state"):
+        lorenz_fit.plot("drift", Figure().subplots(), state="w")
+
+
+@pytest.mark.parametrize(
+    ("text", "tags", "shown"),
+    [
+        ("a - x**2/(1 + x)", {"mfrac", "msup"}, "a−x2x+1"),
+        ("-sqrt(abs(theta_dot))", {"msqrt", "mover"}, "−|θ˙|"),
+        ("2e-7*(a + x1)**-0.5", {"msub"}, "2×10−7(a+x1)0.5"),
+    ],
+)
+def test_expressions_are_typeset(text, tags, shown):
+    markup = typeset(parse(text, ["a", "x", "x1", "theta_dot"]))
+    assert tags <= set(re.findall(r"<(\w+)", markup))
+    assert re.sub("<[^>]*>", "", str(markup)) == shown

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import optuna
+import pandas as pd
+import pytest
+import yaml
+
+import hybridsde as hs
+from hybridsde.api.options import Options
+from hybridsde.api.study import score
+from hybridsde.cli.main import main
+from tests.cases import exact_ou
+
+WELL = ["data=double_well", "data.n=3000", "data.dt=0.1", "data.substeps=4"]
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "hybridsde", *arguments], capture_output=True, text=True)
+
+
+def test_workers_share_a_study_which_then_resumes(tmp_path, capsys):
+    arguments = ["tune", *WELL, "degree=range(0,4)", "likelihood=trapezoid,euler", f"out={tmp_path / 'a b?'}"]
+    with ThreadPoolExecutor(2) as pool:
+        workers = list(pool.map(lambda _: command(*arguments, "tune.trials=4"), range(2)))
+    assert [worker.returncode for worker in workers] == [0, 0], workers
+    done = sum(worker.stdout.count("Trial") for worker in workers)
+    assert done in (4, 5)  # both may begin the last one
+    assert main(arguments) == 0
+    assert capsys.readouterr().out.count("Trial") == 8 - done
+    assert len(pd.read_csv(tmp_path / "a b?" / "trials.csv").drop_duplicates(["degree", "likelihood"])) == 8
+    assert yaml.safe_load((tmp_path / "a b?" / "best.yaml").read_text())["degree"] == 3
+
+
+def test_a_lagging_training_is_pruned():
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=-1e9))
+    study.optimize(lambda trial: score(trial, exact_ou(n=800), Options(model="neural"), 5), n_trials=1)
+    assert study.trials[0].state.name == "PRUNED"
+    assert list(study.trials[0].intermediate_values) == [1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", *WELL, "data.noise=1,2"], "cannot be tuned"),
+        (["tune", *WELL, "degree=1,-1"], "at least 0"),
+        (["tune", *WELL, "tune.storage=nonsense"], "Check tune.storage"),
+        (["fit", *WELL, "hydra/launcher=joblib"], "Add --multirun"),
+        (["fit", *WELL, "hydra/launcher=nowhere", "--multirun"], "The launchers are"),
+    ],
+)
+def test_what_is_refused(arguments, message, tmp_path, capsys):
+    assert main([*arguments, f"out={tmp_path}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_joblib_runs_every_job_though_one_fails(tmp_path):
+    sweep = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "data.n=5,3000", "--multirun"]
+    result = command("fit", "data=ornstein_uhlenbeck", *sweep, f"out={tmp_path / 'θ, (1)'}")
+    assert result.returncode == 2
+    assert "Too few rows" in result.stdout
+    assert "1 of 2 jobs succeeded" in result.stdout
+    assert list(hs.load(tmp_path / "θ, (1)" / "1").terms.term) == ["x"]
+
+
+def test_the_slurm_config_composes():
+    pytest.importorskip("submitit")
+    from hydra import compose, initialize_config_module
+
+    with initialize_config_module("hybridsde.conf", version_base="1.3"):
+        launcher = compose("launch", ["hydra/launcher=slurm"], return_hydra_config=True).hydra.launcher
+    assert launcher._target_.endswith("SlurmLauncher")
+    assert launcher.cpus_per_task == 2

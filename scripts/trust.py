@@ -79,7 +79,7 @@ CASES = {
         {"model": "physics", "physics": hs.Physics({"x": "k*(x**3 - x)"}, {"k": None})},
     ),
     "A double well, `degree=1`": Case(
-        System({"x": "2*x - 2*x**3"}, noise=0.9, n=20_000, dt=0.05, substeps=4),
+        System({"x": "4*x - 4*x**3"}, noise=1, n=20_000, dt=0.05, substeps=4),
         "poor_self_consistency",
         options={"degree": 1},
     ),

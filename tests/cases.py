@@ -7,6 +7,7 @@ from hybridsde.systems.system import System
 from scripts.recovery import blurred as measurement
 from scripts.trials import coefficients
 
+FINDINGS = r"ignore:.*\[\w+\]$"  # for fits that are meant to be wrong
 LORENZ_TERMS = {
     ("x", "x"): -10,
     ("x", "y"): 10,

@@ -9,6 +9,7 @@ from hybridsde.model.equations import Equations
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
+    from hybridsde.model.field import Field
     from hybridsde.model.network import Network
     from hybridsde.model.sde import HybridSDE
 
@@ -49,4 +50,8 @@ class Model:
         """Array (d, n) from points (variables, n), at the means."""
         if self.network is None:
             return self.equations.drift(points, self.equations.values)
-        return self.sde.drift(self.sde.noise.new_tensor(points.T)).numpy().T
+        return self._field(self.sde.noise.new_tensor(points.T)[None])[0].numpy().T
+
+    @cached_property
+    def _field(self) -> "Field":
+        return self.sde.field()

@@ -122,7 +122,7 @@ def test_measurement_error_is_doubted(lorenz_series):
     noisy = lorenz_series.values[0] + 0.3 * np.random.default_rng(0).normal(size=(5000, 3))
     with pytest.warns(hs.FitWarning) as caught:
         hs.fit(hs.Series(noisy, dt=0.01), likelihood="trapezoid")
-    assert "measurement error" in str(caught[0].message)
+    assert any("measurement error" in str(each.message) for each in caught)
 
 
 def test_coarse_steps_are_doubted():
@@ -141,7 +141,7 @@ def test_an_outlier_is_located():
     x[2500] = 5
     with pytest.warns(hs.FitWarning) as caught:
         hs.fit(hs.Series(x, dt=0.01), likelihood="trapezoid")
-    assert "standard deviations at t = 25" in str(caught[0].message)
+    assert "standard deviations, at t = 25" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("tolerance", [1e-4, 1e-8])

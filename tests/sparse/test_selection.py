@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hybridsde as hs
 from hybridsde.sparse.search import Candidates, search
-from tests.cases import LORENZ_TERMS, assert_recovers, coefficients, exact_ou, lorenz, sampled
+from tests.cases import FINDINGS, LORENZ_TERMS, assert_recovers, coefficients, exact_ou, lorenz, sampled
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -56,6 +56,7 @@ def test_threshold_is_tuned():
     assert 0 < fit._record.threshold < 1
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_a_given_threshold_cuts_in_the_users_units():
     series = sampled({"x": "-5*x + 0.3"}, noise=0.1)
     assert set(coefficients(hs.fit(series, degree=1, select="threshold", threshold=1))) == {("x", "x")}
@@ -63,6 +64,7 @@ def test_a_given_threshold_cuts_in_the_users_units():
 
 
 @pytest.mark.parametrize("select", ["search", "threshold", "none"])
+@pytest.mark.filterwarnings(FINDINGS)
 def test_keep_and_forbid(select):
     series = sampled({"x": "-x", "y": "-y"})
     found = coefficients(hs.fit(series, select=select, keep={"x": ["y*x", "sin(y)"]}, forbid={"y": ["y"]}))
@@ -81,6 +83,7 @@ def test_dependent_terms_are_left_out():
     assert fit.terms.term.tolist() == ["1", "x", "sin(x)**2"]
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_degree_is_lowered_aloud():
     with pytest.warns(hs.FitWarning, match="Lowered degree from 3 to 2"):
         hs.fit(lorenz(n=50), likelihood="trapezoid")

@@ -36,10 +36,13 @@ class Evidence:
         """`library` holds the candidates, if terms were selected among them."""
         model, steps = self.model, self.steps
         with np.errstate(all="ignore"):
+            jumps = [*residuals.heavy_tails(model, steps)]
+            if jumps and residuals.is_dominated(steps):
+                return jumps
             found = [*terms.missing_drift(model, steps)]
             found += residuals.correlated(model, steps, self.method.likelihood == "filter")
             if max(map(residuals.variance_ratio, steps.scores)) < _SMOOTH:
-                found += [*residuals.uneven_noise(model, steps), *residuals.heavy_tails(model, steps)]
+                found += [*residuals.uneven_noise(model, steps), *jumps]
             if library:
                 found += terms.confounded_terms(model, steps, library)
             if self.replicas.runs:

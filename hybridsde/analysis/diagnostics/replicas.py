@@ -122,10 +122,11 @@ def inconsistent(model: Model, replicas: Replicas) -> Iterator[Finding]:
         if len(values) <= _REPLICAS / 2 or values.shape[1] < 50:
             continue
         values = np.sort(values[:, :: values.shape[1] // 2000 + 1], axis=1)
-        levels = np.quantile(values[[0, 1]], np.linspace(0.02, 0.98, 25))
-        shares = np.array([np.searchsorted(row, levels) for row in values]) / values.shape[1]
+        # The shape alone shows more where slow swings make each run's mean and spread its own.
+        shapes = (values - values.mean(axis=1, keepdims=True)) / values.std(axis=1, keepdims=True)
         for what, curves, least in [
-            ("distribution", shares, _OTHER_DENSITY),
+            ("distribution", _cumulative(values), _OTHER_DENSITY),
+            ("distribution", _cumulative(shapes), _OTHER_DENSITY),
             ("autocorrelation", replicas.autocorrelations(state), _OTHER_CORRELATION),
         ]:
             distances = np.abs(curves - curves[1:].mean(axis=0)).max(axis=1)
@@ -138,3 +139,9 @@ def inconsistent(model: Model, replicas: Replicas) -> Iterator[Finding]:
             f"The {what} of {name!r} differs between the data and simulations of the fit, by up to {distance:.2f}, so "
             "long forecasts will mislead. Look for a missing term or state, or a change during the recording.",
         )
+
+
+def _cumulative(rows: Array) -> Array:
+    """The distribution function of each sorted row, at levels that span the first two."""
+    levels = np.quantile(rows[:2], np.linspace(0.02, 0.98, 25))
+    return np.array([np.searchsorted(row, levels) for row in rows]) / rows.shape[1]

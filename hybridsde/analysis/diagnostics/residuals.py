@@ -22,6 +22,7 @@ _MEMORY, _LINGERING = 20, 2.0  # steps, and the factor by which a sum of that ma
 _BINS, _UNEVEN = 6, 1.5  # the ratio of the largest G to the smallest
 _NEIGHBOURS, _JUMP, _JUMP_SHARE = 51, 5.5, 1e-3
 _OUTLYING = 8  # standard deviations
+_DOMINANT = 0.1
 _LISTED = 5
 
 
@@ -39,7 +40,7 @@ def correlated(model: Model, steps: Steps, is_filtered: bool) -> Iterator[Findin
     else:
         return
     cause = "memory, smoothed data, or a missing term or state. Try order=2, hidden states, or every tenth row"
-    if ratios[worst] < 1 and not is_filtered:
+    if correlations[worst] < -_CORRELATED and not is_filtered:
         cause = "measurement error. Try likelihood=filter"
     yield Finding(
         "correlated_residuals",
@@ -101,6 +102,12 @@ def heavy_tails(model: Model, steps: Steps) -> Iterator[Finding]:
         f"{more}. Such values can decide the whole fit, and the bands leave them out. If they are outliers or codes "
         "for a missing value, replace them by NaN.",
     )
+
+
+def is_dominated(steps: Steps) -> bool:
+    """Whether one step holds so much of the residuals that nothing else about the fit can be judged."""
+    squares = np.nan_to_num(steps.scores) ** 2
+    return bool(np.any(squares.max(axis=1) > _DOMINANT * squares.sum(axis=1)))
 
 
 def quantile_bins(values: Array, count: int) -> Array:

@@ -110,7 +110,7 @@ def _filtered(model: Model, runs: list[Run]) -> Steps:
     errors = measured[rows] - moments.predicted_mean[rows, :m]
     scores = (errors / np.sqrt(before[:, :m] + model.equations.noise.measurement_sd[:m] ** 2)).T
     # Without noise the innovations lie far below the variance that the filter assumes at the least.
-    is_clean = np.nansum(scores**2, axis=1) < 0.1 * np.isfinite(scores).sum(axis=1)
+    is_clean = np.nansum(scores**2, axis=1) < 0.01 * np.isfinite(scores).sum(axis=1)
     scores[is_clean], dt = np.nan, forcing[rows, -1] - forcing[rows - 1, -1]
     sds = np.sqrt(np.where((before > after) & ~is_clean.all(), before - after, np.nan)).T / dt
     pushes = (moments.mean - moments.predicted_mean)[rows].T / dt + 0 * sds

@@ -45,6 +45,8 @@ def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
         basis = span((_present(model, state, points) * weights).T)
         test = _ScoreTest(scores - basis @ (basis.T @ scores), weights, basis)
         gains, together = test.each(table, squares), test.together(waves)
+        # The fitted values leave nothing along their own terms in their own data, but may in other data.
+        together += _ScoreTest(scores, np.ones(len(scores)), basis[:, :0]).together(basis.T) if basis.size else 0
         explained, best = max(gains.max(), together), int(np.argmax(gains)) if gains.max() > together / 2 else None
         fitted = np.sum((np.nan_to_num(steps.drift[state, rows]) * weights) ** 2)
         found.append((np.sqrt(explained / (fitted + explained + 1e-300)), variables.states[state], best))

@@ -8,7 +8,7 @@ import hybridsde as hs
 from hybridsde.api import estimation
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.run import runs_of
-from tests.cases import (
+from tests.cases import FINDINGS, (
     LORENZ_TERMS,
     assert_parameters,
     assert_recovers,
@@ -151,6 +151,7 @@ def test_a_hidden_state_whose_scale_is_free_is_doubted():
         hs.fit(series, model="physics", physics=physics, hidden="h")
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_auto_says_when_the_filter_is_too_large(monkeypatch):
     monkeypatch.setattr(estimation, "_AUTO_WORK", 1000)
     with pytest.warns(hs.FitWarning, match="needs the filter.*false terms.*too large"):

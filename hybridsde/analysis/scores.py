@@ -14,7 +14,7 @@ from hybridsde.solvers.schemes import Solver
 _HORIZON = 50
 _FORECASTS = 20
 _PATHS = 100
-_HISTORY = 100
+_HISTORY, _NUMPY_HISTORY = 100, 25  # rows; the filter that can run a network is slow
 
 Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured at its times
 
@@ -47,7 +47,7 @@ def trials_within(
     origins = [(run, k) for run, rows in stretches for k in range(rows.start + 1, rows.stop - horizon + 1, spacing)]
     rng, trials = np.random.default_rng(seed), []
     for run, k in origins[:: -(-len(origins) // most) or 1]:
-        history, future = run[max(k - _HISTORY, 0) : k], run[k : k + horizon]
+        history, future = run[max(k - (_HISTORY if model.is_symbolic else _NUMPY_HISTORY), 0) : k], run[k : k + horizon]
         try:
             prediction = forecast(model, history, future.t, future.filled_inputs(), _PATHS, rng, Solver())
         except (DataError, FitError):  # nothing to start from, or no path survived; `forecasts` counts the rest

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hybridsde as hs
 from tests.cases import (
+    FINDINGS,
     LORENZ_TERMS,
     assert_parameters,
     assert_recovers,
@@ -35,6 +36,7 @@ def bump(tmp_path_factory):
     return series, hs.fit(series, model="hybrid", trainer={"max_steps": 400}, out=folder, **keys), keys, folder
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_the_residual_learns_what_the_terms_cannot(bump):
     series, fit, keys, _ = bump
     x, y = series.values[0].T

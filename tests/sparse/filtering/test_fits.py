@@ -8,7 +8,8 @@ import hybridsde as hs
 from hybridsde.api import estimation
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.run import runs_of
-from tests.cases import FINDINGS, (
+from tests.cases import (
+    FINDINGS,
     LORENZ_TERMS,
     assert_parameters,
     assert_recovers,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,12 @@ class Diffusion(NamedTuple):
 
     def _run(self, tape: Tape, points: Tensor) -> Tensor:
         return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
+
+
+def lazily(make: Callable[[], Part]) -> Part:
+    """A part that is made at its first use, which the compiled rollout never comes to."""
+    made = cache(torch.enable_grad()(make))  # that use may be one without gradients
+    return lambda points: made()(points)
 
 
 def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Equations
-from hybridsde.model.field import Diffusion, Field, Part, physics_part, sparse_part
+from hybridsde.model.field import Diffusion, Field, Part, lazily, physics_part, sparse_part
 from hybridsde.model.network import Network
 from hybridsde.model.notation import to_text
 from hybridsde.model.tape import Tape
@@ -70,16 +71,15 @@ class HybridSDE(nn.Module):
         parts: dict[str, Part] = {}
         if self.external is not None:
             parts["physics"] = self.external
-        elif any(row != 0 for row in known.expressions):
-            parts["physics"] = physics_part(known.tape, values[:, :free])
+        elif any(row != 0 for row in known.expressions) or not (self.form.terms or self.network):
+            parts["physics"] = lazily(lambda: physics_part(known.tape, values[:, :free]))
         if self.form.terms:
-            parts["sparse"] = sparse_part(self.terms, values[:, free:], self.placement)
+            parts["sparse"] = lazily(lambda: sparse_part(self.terms, values[:, free:], self.placement))
         if self.network is not None:
             weights = self.network.weights().expand(len(values), -1) if weights is None else weights
-            parts["network"] = self.network.function(weights)
-        nothing: dict[str, Part] = {"physics": physics_part(known.tape, values[:, :0])}
+            parts["network"] = lazily(partial(self.network.function, weights))
         drawn = (values,) if weights is None else (values, weights)
-        return Field(parts or nothing, drawn, self.form if self.external is None else None, self.network)
+        return Field(parts, drawn, self.form if self.external is None else None, self.network)
 
     def draw_weights(self, count: int, generator: torch.Generator) -> Tensor | None:
         if self.network is None:

@@ -68,7 +68,7 @@ class _Plan(NamedTuple):
         ]
 
     def machine(self, tape: Tape, values: Array, lanes: int) -> tuple[Array, Array, Array]:
-        registers = make_registers(tape, len(self.form.variables.names), np.broadcast_to(values, (lanes, len(values))))
+        registers = make_registers(tape, len(self.form.variables.names), values[None].repeat(lanes, 0))
         return tape.code, tape.outputs, registers
 
 

@@ -1,8 +1,10 @@
 """What can go wrong, and how it is worded."""
 
 import difflib
+import inspect
 import math
 import numbers
+import traceback
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -33,7 +35,10 @@ class UnsavedWarning(FitWarning):
 
 
 def doubt(message: str) -> None:
-    warnings.warn(message, FitWarning, stacklevel=2)
+    """The warning points at the user's own line."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    level = next((level for level, name in enumerate(modules, 1) if not name.startswith("hybridsde")), 2)
+    warnings.warn(message, FitWarning, stacklevel=level)
 
 
 def counted(count: int, thing: str) -> str:

@@ -14,7 +14,7 @@ from hybridsde.api.result import Fit
 from hybridsde.data.series import Series
 from hybridsde.model.model import Model
 from hybridsde.model.notation import to_text
-from hybridsde.sparse.distillation import Widened, shortlist
+from hybridsde.sparse.distillation import Sample, widened
 from hybridsde.sparse.library import build_library
 from hybridsde.sparse.wide_library import wide_terms
 
@@ -34,10 +34,9 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     points, weights = steps.points[:, rows], np.nan_to_num(1 / steps.push_sds[:, rows])
     learned = steps.drift[:, rows] - fit._equations.drift.known(points, fit._equations.physics_values)
     # The data also counts: training keeps no network that held-out time cannot show to help.
-    marks = shortlist(problem.library, offered, points, weights, [learned, learned + steps.pushes[:, rows]])
-    marks |= variables.learned[:, None] & (len(offered) <= marks.sum(axis=1).max())
-    listed = np.flatnonzero(marks.any(axis=0))
-    library = Widened.of(problem.library, [offered[j] for j in listed], marks[:, listed], len(offered))
+    library = widened(
+        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), fit._record.count
+    )
     plain, wide = solved(problem, runs, options), solved(replace(problem, library=library), runs, options)
     added = [to_text(term.expression) for term in wide.equations.drift.terms if term.expression in offered]
     if improves := bool(added and wide.criterion < plain.criterion):

@@ -1,0 +1,17 @@
+"""What slows a pendulum down: a network learns it beside the frictionless physics, and `distill` names it.
+
+python docs/examples/pendulum_friction.py pendulum.mat
+
+The file is the single pendulum of Kaheman et al., from github.com/dynamicslab/MultiArm-Pendulum.
+"""
+
+import sys
+
+import hybridsde as hs
+
+series = hs.read(sys.argv[1], variable="Y_id", dt=0.001, names=["theta", "omega"])
+physics = hs.Physics({"theta": "omega", "omega": "k*sin(theta)"}, {"k": None})  # hanging is π
+hybrid = hs.fit(series, model="hybrid", physics=physics, likelihood="trapezoid", degree=1)
+print(hybrid)
+fit = hybrid.distill()
+print(fit)

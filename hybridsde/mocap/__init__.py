@@ -1,0 +1,1 @@
+"""Human walking, from the CMU Graphics Lab Motion Capture Database."""

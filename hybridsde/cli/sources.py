@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hybridsde.data.reader import read
 from hybridsde.data.request import listed
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_known
+from hybridsde.errors import ConfigError, require_choice, require_known
 
 if TYPE_CHECKING:
     from hybridsde.model.equations import Equations
@@ -36,10 +36,20 @@ def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
         raise ConfigError("Give a file or data=SYSTEM, not both.")
     if "system" in keys:
         return _simulated({"seed": seed} | keys)
+    if "dataset" in keys:
+        return _walks(keys)
     if "path" not in keys:
         raise ConfigError("Give a file to read, as in `hybridsde fit run.csv`, or a system, as in data=lorenz.")
     require_known("key of data", keys, READ_KEYS)
     return Source(read(**keys), Path(listed(keys["path"])[0]).stem, keys)
+
+
+def _walks(keys: dict[str, Any]) -> Source:
+    from hybridsde.mocap.walks import walks  # SciPy is slow to import
+
+    require_known("key of data", keys, ["dataset", "path", "part"])
+    name = require_choice("data.dataset", keys["dataset"], ["mocap"])
+    return Source(walks(keys.get("path"), keys.get("part", "fit")), name, keys)
 
 
 def _simulated(keys: dict[str, Any]) -> Source:

@@ -52,6 +52,12 @@ class Network(nn.Module):
         self.register_buffer("spread", torch.ones(sizes[0], dtype=torch.float64))
         self.register_buffer("output_scale", torch.ones(sizes[-1], dtype=torch.float64))
 
+    def scale_to(self, inputs: Tensor, output_scale: Tensor) -> None:
+        """`inputs` are rows of data."""
+        self.centre.copy_(inputs.mean(0))
+        self.spread.copy_(inputs.std(0).where(inputs.std(0) > 0, 1))
+        self.output_scale.copy_(output_scale)
+
     def weights(self, normal: Tensor | None = None) -> Tensor:
         """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
         return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal)

@@ -1,10 +1,11 @@
-"""Measurements of a model in training: its noise, its error on held-out time, and its parts' shares."""
+"""A model in training against its data: its paths and their scores, its noise, and its parts' shares."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hybridsde.model.equations import Equations
+from hybridsde.model.field import Field
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
@@ -17,12 +18,41 @@ _WORST_NATS = 50  # for each value of a diverged window, beyond a perfect foreca
 _NOISE_FLOOR = 1e-5  # for each step, in standard deviations of the data
 
 
-class Assessor:
-    """`smoothed` says that windows start from estimated states. Their steps then do not show the noise."""
+class Assessor(nn.Module):
+    """Attributes:
+    smoothed: whether windows start from estimated states. Their steps then do not show the noise.
+    draws: of the weights and physics parameters, in a step of training.
+    stride: the rows in a step of a window.
+    pools_draws: whether the draws of a window are scored together.
+    """
+
+    draws, stride, pools_draws = 4, 1, False
 
     def __init__(self, windows: Windows, integrator: Integrator, equations: Equations, smoothed: bool) -> None:
+        super().__init__()
         self.windows, self.integrator, self.smoothed = windows, integrator, smoothed
         self.noise, self.variables = equations.noise, equations.drift.variables
+        self.log_observation_sd: nn.Parameter | None = None
+
+    def sample_paths(self, sde: HybridSDE) -> None:
+        """For `rollout=sampled`: draw the noise, and learn an observation variance, from that of one step."""
+        variances = sde.noise.norm(dim=1) ** 2 * self.windows.dt + sde.noise.new_tensor(self.noise.measurement_sd**2)
+        self.log_observation_sd = nn.Parameter(variances.log() / 2)
+
+    def cut(self, first: Tensor, length: int) -> Batch:
+        return self.windows.cut(first, length)
+
+    def paths(
+        self, sde: HybridSDE, field: Field, batch: Batch, integrator: Integrator, generator: torch.Generator
+    ) -> Tensor:
+        noise = None if self.log_observation_sd is None else sde.diffusion()
+        return integrator.rollout(field, batch.starts, batch.forcing, noise, generator)
+
+    def scores(self, sde: HybridSDE, paths: Tensor, batch: Batch) -> Tensor:
+        """ln p(targets), as (draws, n)."""
+        log_sd = self.log_observation_sd
+        covariance = self.covariance(sde, batch, paths) if log_sd is None else (2 * log_sd).exp()
+        return log_likelihood(paths[:, :, 1:], batch.targets, covariance)
 
     def diverged(self, paths: Tensor) -> Tensor:
         """For each path, as (draws, n)."""
@@ -77,6 +107,10 @@ class Assessor:
         covariance = residuals.T @ residuals / len(residuals) + floor.diag()
         return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.noise.kind))
 
+    def refit_noise(self, averaged: HybridSDE, sde: HybridSDE) -> None:
+        """Give both the noise that the data shows under `averaged`."""
+        averaged.noise.copy_(sde.noise.copy_(self.amplitude(averaged)))
+
     def validation(self, sde: HybridSDE, length: int) -> tuple[float, float]:
         """−ln L of the held-out time, in nats, and the mean squared error in its windows."""
         batch = self.windows.cut(evenly(self.windows.held_out, _SAMPLE)[None], length)
@@ -89,11 +123,15 @@ class Assessor:
         nats = -scores.mean() * len(self.windows.held_out) / (length * (length + 1) / 2)
         return float(nats), float(((paths[:, :, 1:] - batch.targets)[~lost] ** 2).nanmean())
 
+    def points(self, sde: HybridSDE, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of `rows`, and the spread of each state."""
+        return self.windows.points(rows), self.windows.spread
+
     def shares(self, sde: HybridSDE) -> dict[str, float]:
         """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
-        points = self.windows.points(evenly(self.windows.trainable, _SAMPLE))[None]
+        points, spread = self.points(sde, evenly(self.windows.trainable, _SAMPLE))
         sizes = {
-            name: float((part(points) / self.windows.spread)[..., sde.noise.diagonal() > 0].nan_to_num().norm())
+            name: float((part(points[None]) / spread)[..., sde.noise.diagonal() > 0].nan_to_num().norm())
             for name, part in sde.field().parts.items()
         }
         return {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}

@@ -67,7 +67,8 @@ class Board(Callback):
         names = [f"physics/{parameter.name}" for parameter in sde.form.known.free]
         names += [f"coefficients/{states[term.state]}: {to_text(term.expression)}" for term in sde.form.terms]
         scalars = module.figures | dict(zip(names, sde.values().tolist(), strict=True))
-        scalars |= {f"noise/{state}": size for state, size in zip(states, sde.noise.diagonal().tolist(), strict=True)}
+        sizes = (sde.noise if sde.law else sde.diffusion()).diagonal().tolist()
+        scalars |= {f"noise/{state}": size for state, size in zip(states, sizes, strict=True)}
         scalars |= {f"share/{part}": share for part, share in module.assessor.shares(sde).items()}
         for name, value in scalars.items():
             self.writer.add_scalar(name, value, trainer.global_step)

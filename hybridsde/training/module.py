@@ -1,4 +1,4 @@
-"""The LightningModule that trains any combination of physics, sparse terms and network."""
+"""The LightningModule that trains any combination of physics, sparse terms, network and codec."""
 
 import copy
 import math
@@ -12,14 +12,15 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 from hybridsde.model.field import Field
+from hybridsde.model.network import Network
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.rollout import Integrator
 from hybridsde.training import objectives
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.windows import Batch
 
-DRAWS = 4
 _STEPS_PER_DRAW = 256  # of all windows together
+_FEWEST_WINDOWS = 12
 _FIRST_LENGTH = 2
 _GROWTH = 0.9  # the share of the run over which windows grow
 _AVERAGING = 0.98
@@ -38,7 +39,6 @@ class Plan:
     """
 
     objective: str
-    rollout: str
     length: int
     steps: int
     seed: int
@@ -61,10 +61,6 @@ class SDEModule(LightningModule):
         self.windows = assessor.windows
         self.averaged = copy.deepcopy(sde).requires_grad_(False)
         self.best = copy.deepcopy(self.averaged)
-        first_sd = (
-            sde.noise.norm(dim=1) ** 2 * self.windows.dt + sde.noise.new_tensor(assessor.noise.measurement_sd**2)
-        ).sqrt()
-        self.log_observation_sd = nn.Parameter(first_sd.log(), requires_grad=plan.rollout == "sampled")
         nats = assessor.validation(self.averaged, plan.length)[0] - _EVIDENCE * plan.starts_fitted
         self.register_buffer("best_nats", torch.tensor(nats, dtype=torch.float64))
         self.register_buffer("best_step", torch.tensor(0))
@@ -94,9 +90,10 @@ class SDEModule(LightningModule):
 
     def _batch(self, generator: torch.Generator) -> Batch:
         # Empirical Bayes averages over the draws within a window; PAC-Bayes can give each draw its own.
-        rows = 1 if self.plan.objective == "empirical_bayes" else DRAWS
-        picks = torch.randint(len(self.windows.trainable), (rows, _STEPS_PER_DRAW // self.length), generator=generator)
-        return self.windows.cut(self.windows.trainable[picks.to(self.device)].expand(DRAWS, -1), self.length)
+        draws, shared = self.assessor.draws, self.plan.objective == "empirical_bayes" or self.assessor.pools_draws
+        shape = (1 if shared else draws, max(_STEPS_PER_DRAW // self.length, _FEWEST_WINDOWS))
+        picks = torch.randint(len(self.windows.trainable), shape, generator=generator).to(self.device)
+        return self.assessor.cut(self.windows.trainable[picks].expand(draws, -1), self.length)
 
     def objective(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         """The objective to maximise, and its terms."""
@@ -109,10 +106,8 @@ class SDEModule(LightningModule):
         terms = {"diverged": values.new_tensor(1 - paths.shape[1] / offered)}
         if paths.shape[1] == 0:
             return terms | {"objective": 0 * sde.shift.sum()}
-        sampled = self.plan.rollout == "sampled"
-        covariance = (2 * self.log_observation_sd).exp() if sampled else self.assessor.covariance(sde, batch, paths)
-        scores = objectives.log_likelihood(paths[:, :, 1:], batch.targets, covariance)
-        count = max(len(self.windows.trainable) // length, 1)
+        scores = self.assessor.scores(sde, paths, batch)
+        count = max(len(self.windows.trainable) // (length * self.assessor.stride), 1)
         regularised = self.plan.objective == "pac_bayes"
         with torch.set_grad_enabled(regularised):
             terms["path_kl"] = self._path_kl(field, values, paths, batch)
@@ -125,9 +120,8 @@ class SDEModule(LightningModule):
 
     def _stable_rollout(self, field: Field, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
         """Windows that diverge are dropped and the rest redone: masking would leave NaN in the gradient."""
-        noise = self.sde.diffusion() if self.plan.rollout == "sampled" else None
         while batch.starts.shape[1]:
-            paths = self.integrator.rollout(field, batch.starts, batch.forcing, noise, generator)
+            paths = self.assessor.paths(self.sde, field, batch, self.integrator, generator)
             stable = ~self.assessor.diverged(paths).any(0)
             if stable.all():
                 return batch, paths
@@ -151,7 +145,8 @@ class SDEModule(LightningModule):
     def _log_prior(self) -> Tensor:
         known, values = self.sde.form.known, self.sde.values()
         mean, sd = (values.new_tensor(known.field(name)) for name in ("mean", "sd"))
-        decay = _WEIGHT_DECAY * self.sde.network.mean.square().sum() if self.sde.network else 0
+        weights = [part.mean for part in self.sde.modules() if isinstance(part, Network) and part.mean.requires_grad]
+        decay = _WEIGHT_DECAY * sum(mean.square().sum() for mean in weights)
         return -(((values[: len(mean)] - mean) / sd).square().sum() + decay) / 2
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -168,9 +163,9 @@ class SDEModule(LightningModule):
 
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
-        if not self.history:  # resuming repeats the hook of the epoch that was saved
+        if not self.history:  # a resumed run may have ended already
             return
-        self.averaged.noise.copy_(self.sde.noise.copy_(self.assessor.amplitude(self.averaged)))
+        self.assessor.refit_noise(self.averaged, self.sde)
         nats, mse = self.assessor.validation(self.averaged, self.plan.length)
         # Once training has helped, later weights are better unless held-out time clearly says otherwise.
         if nats < self.best_nats + _EVIDENCE * bool(self.best_step or not self.plan.starts_fitted):
@@ -184,8 +179,25 @@ class SDEModule(LightningModule):
         self.log_dict(self.figures, logger=False)
         self._stop_if_stalled()
 
+    def facts(self) -> dict[str, Any]:
+        """About the training so far, as plain data."""
+        return {
+            "steps": self.global_step,
+            "best_step": int(self.best_step),
+            "window": self.plan.length * self.assessor.stride,
+            "shares": self.assessor.shares(self.best),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Close the epoch that was saved. Lightning would add a step to it, and so shift every later validation."""
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        for epochs in loop["epoch_progress"].values():
+            epochs["completed"] = epochs["processed"]
+
     def on_train_start(self) -> None:
-        self._stop_if_stalled()  # a resumed run may have ended already
+        self._stop_if_stalled()
 
     def _stop_if_stalled(self) -> None:
         if self.global_step >= int(self.best_step) + max(_PATIENCE, 0.4 * self.plan.steps):

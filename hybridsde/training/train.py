@@ -3,14 +3,13 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback
 
 from hybridsde.analysis.states import plausible_states
 from hybridsde.arrays import Array
@@ -50,6 +49,19 @@ class Recipe:
     trainer: dict[str, Any]
     seed: int
 
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+
+    def scaled_network(self, points: torch.Tensor, output_scale: torch.Tensor, fades: bool) -> Network:
+        inputs, hidden = (
+            points[:, : None if self.network["time"] else -1],
+            [self.network["width"]] * self.network["depth"],
+        )
+        network = Network([inputs.shape[1], *hidden, len(output_scale)], fades, self.seed)
+        network.scale_to(inputs, output_scale)
+        return network
+
 
 class Trained(NamedTuple):
     """The best model, facts about its training as plain data, the rows that were held out, and signs of misfit."""
@@ -68,21 +80,13 @@ def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, 
         states = plausible_states(Model(fitted.equations), runs, np.random.default_rng(recipe.seed))
     if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
         equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
-    with _threads_for(recipe.network["width"]):
+    with threads_for(recipe.network["width"]):
         module = build_module(equations, runs, recipe, keeps_terms, states)
         snapshot = partial(_snapshot, equations, module.assessor)
-        callbacks: list[Callback] = [Board(folder, snapshot)] if folder else []
-        run_trainer(module, recipe.trainer, folder, callbacks)
+        run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
         best = module.cpu().best
         best.noise.copy_(module.assessor.amplitude(best, most=100_000))
-        facts = {
-            "objective": recipe.objective,
-            "rollout": recipe.rollout,
-            "steps": module.global_step,
-            "best_step": int(module.best_step),
-            "window": module.plan.length,
-            "shares": module.assessor.shares(best),
-        }
+        facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.facts()
         model, held_out = snapshot(best), module.windows.stretches
         if model.network and module.best_step:
             model = calibrated(model, held_out, recipe.seed)
@@ -109,7 +113,9 @@ def build_module(
         sde.noise.copy_(assessor.amplitude(sde))
         if recipe.network["width"]:
             sde.network = _scaled_network(sde, windows, recipe, fitted)
-    plan = Plan(recipe.objective, recipe.rollout, length, planned_steps(recipe.trainer), recipe.seed, fitted)
+    if recipe.rollout == "sampled":
+        assessor.sample_paths(sde)
+    plan = Plan(recipe.objective, length, planned_steps(recipe.trainer), recipe.seed, fitted)
     return SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
 
 
@@ -126,15 +132,10 @@ def _window_length(equations: Equations, assessor: Assessor) -> int:
 
 def _scaled_network(sde: HybridSDE, windows: Windows, recipe: Recipe, fitted: bool) -> Network:
     """Inputs scaled to the data, and outputs to the drift that the other parts may have left."""
-    shape, (left, noise) = recipe.network, _unexplained(sde, windows)
-    points = windows.points(evenly(windows.trainable, 10_000))[:, : None if shape["time"] else -1]
+    points, (left, noise) = windows.points(evenly(windows.trainable, 10_000)), _unexplained(sde, windows)
     # A faint residual cannot be learned where data is thin, and is better left to the equations there.
     fades = fitted and bool((left <= _FAINT * noise).all())
-    network = Network([points.shape[1], *[shape["width"]] * shape["depth"], len(sde.noise)], fades, recipe.seed)
-    network.centre.copy_(points.mean(0))
-    network.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
-    network.output_scale.copy_(left)
-    return network
+    return recipe.scaled_network(points, left, fades)
 
 
 def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.Tensor]:
@@ -160,7 +161,7 @@ def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model
 
 
 @contextmanager
-def _threads_for(width: int) -> Iterator[None]:
+def threads_for(width: int) -> Iterator[None]:
     """Small tensors are quicker on one thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1 if width <= 128 else threads)

@@ -12,7 +12,7 @@ from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError
 
-_HELD_OUT = 0.15
+HELD_OUT = 0.15
 _FEWEST_STARTS = 3
 
 
@@ -36,6 +36,8 @@ class Windows(nn.Module):
 
     Args:
         states: for each run, the states to start windows from; NaN where there is none.
+        is_held_out: marks rows; by default in blocks.
+        width: of the targets; by default that of the states.
 
     Attributes:
         stretches: the held-out rows, by run.
@@ -50,11 +52,11 @@ class Windows(nn.Module):
     trainable: Tensor
     held_out: Tensor
 
-    def __init__(self, runs: list[Run], states: list[Array]) -> None:
+    def __init__(self, runs: list[Run], states: list[Array], is_held_out: Array | None = None, width: int = 0) -> None:
         super().__init__()
         t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
         self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
-        is_held_out = _held_out_rows(len(t))
+        is_held_out = held_out_rows(len(t)) if is_held_out is None else is_held_out
         is_last = np.append((np.diff(is_held_out) != 0) | pauses(t), True)
         is_last[edges[1:] - 1] = True
         lasts = np.flatnonzero(is_last)
@@ -63,7 +65,7 @@ class Windows(nn.Module):
         arrays = {
             "states": np.concatenate(states),
             "forcing": np.column_stack([np.concatenate([run.filled_inputs() for run in runs]), t]),
-            "targets": with_unmeasured(np.concatenate([run.values for run in runs]), states[0].shape[1]),
+            "targets": with_unmeasured(np.concatenate([run.values for run in runs]), width or states[0].shape[1]),
             "spread": np.nanstd(np.concatenate(states), axis=0),
             "remaining": remaining,
             "trainable": np.flatnonzero(can_start & ~is_held_out),
@@ -80,9 +82,9 @@ class Windows(nn.Module):
             if is_held_out[last]
         ]
 
-    def cut(self, first: Tensor, length: int) -> Batch:
-        """The windows that start at the rows `first`, (draws, n)."""
-        steps, remaining = torch.arange(length + 1, device=first.device), self.remaining[first][..., None]
+    def cut(self, first: Tensor, length: int, stride: int = 1) -> Batch:
+        """The windows that start at the rows `first`, (draws, n), and take `stride` rows a step."""
+        steps, remaining = stride * torch.arange(length + 1, device=first.device), self.remaining[first][..., None]
         rows = first[..., None] + torch.minimum(steps, remaining)
         targets = self.targets[rows].where((steps <= remaining)[..., None], np.nan)
         return Batch(self.states[first], self.forcing[rows], targets[:, :, 1:])
@@ -95,8 +97,8 @@ def evenly(rows: Tensor, most: int) -> Tensor:
     return rows[:: -(-len(rows) // most)]
 
 
-def _held_out_rows(count: int) -> Array:
+def held_out_rows(count: int, shortest_block: int = 0) -> Array:
     """Blocks spread through the data, so that a slow change in it shows on both sides."""
-    blocks = int(np.clip(count // 300, 1, 20))
+    blocks = int(np.clip(count // max(shortest_block, 300), 1, 20))
     phase = np.arange(count) * blocks / count % 1
-    return phase >= 1 - _HELD_OUT
+    return phase >= 1 - HELD_OUT

@@ -41,7 +41,7 @@ def equations():
 def test_each_part_receives_gradient(equations, objective, rollout):
     _, found = gradients(module_for(SERIES, equations, objective, rollout))
     assert len(found["sde.shift"]) == 3  # g, and a term for each state
-    assert ("log_observation_sd" in found) == (rollout == "sampled")
+    assert ("assessor.log_observation_sd" in found) == (rollout == "sampled")
     assert all(gradient.isfinite().all() and (gradient != 0).all() for gradient in found.values())
 
 

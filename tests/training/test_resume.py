@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from hybridsde.cli.main import main
@@ -12,7 +13,9 @@ ARGUMENTS = ["fit", "data=van_der_pol", "data.n=1500", "model=neural", "network.
 
 
 def weights(folder):
-    return {name: array.tobytes() for name, array in load_file(folder / "weights.safetensors").items()}
+    """The saved ones, and the last: so short a run may keep those that it started with."""
+    last = {name: tensor.numpy() for name, tensor in torch.load(folder / "checkpoint.ckpt")["state_dict"].items()}
+    return {name: array.tobytes() for name, array in (load_file(folder / "weights.safetensors") | last).items()}
 
 
 @pytest.fixture(scope="module")

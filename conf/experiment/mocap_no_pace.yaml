@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - mocap
+latent: {pace: false}

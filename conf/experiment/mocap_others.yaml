@@ -1,0 +1,5 @@
+# @package _global_
+# The drift to transfer, from the walks of other subjects.
+defaults:
+  - mocap
+data: {part: others}

@@ -1,0 +1,103 @@
+"""`model=latent`: coordinates first, then a likelihood fit in them, and then everything is trained together."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.analysis.states import smooth
+from hybridsde.api.estimation import estimate
+from hybridsde.api.options import Options
+from hybridsde.api.run_folder import RunFolder
+from hybridsde.data.run import Run
+from hybridsde.errors import ConfigError, DataError, FitWarning, listing
+from hybridsde.model.codec import Codec
+from hybridsde.model.variables import Variables
+from hybridsde.sparse.problem import Estimate
+from hybridsde.training.latent.start import start_from
+from hybridsde.training.latent.train import train_latent
+from hybridsde.training.train import Recipe, Trained
+
+_FRAMES = 3
+_FEWEST_ROWS = 100
+
+
+def fit_latent(
+    measured: Variables, runs: list[Run], options: Options, folder: RunFolder | None
+) -> tuple[Estimate, Trained, list[Run]]:
+    """The likelihood fit that the drift starts from, the trained model, and the runs as it encodes them."""
+    _check_options(options)
+    source = _source(measured.states, options)
+    shape = options.latent | {"frames": source.frames if source else options.latent["frames"] or _FRAMES}
+    runs = _usable(runs, measured.states, shape["frames"])
+    start = start_from(runs, measured.states, shape, source, options.seed)
+    variables = Variables(tuple(f"h{i + 1}" for i in range(start.codec.size)), measured.inputs)
+    for name in set(variables.states) & set(variables.inputs):
+        raise DataError(f"The input {name!r} has the name of a latent state. Rename it.")
+    with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
+        found = estimate(variables, start.encoded_runs(), replace(options, likelihood="trapezoid"))
+    trained = train_latent(
+        found.equations,
+        start,
+        Recipe.of(options),
+        options.has_terms,
+        shape["horizon"],
+        folder.begin() if folder else None,
+    )
+    trained.facts["latent"] = _description(start.codec)
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        states = smooth(trained.model, runs).mean
+    found = replace(found, reason="it gives the latent drift its start", doubts=())
+    return found, trained, [replace(run, values=values) for run, values in zip(runs, states, strict=True)]
+
+
+def _check_options(options: Options) -> None:
+    usual = Options(model="latent")
+    for name in ("likelihood", "measurement_sd", "order", "hidden"):
+        if getattr(options, name) != getattr(usual, name):
+            raise ConfigError(f"{name} has no effect on model=latent, which finds its own states. Leave it out.")
+    if options.noise not in ("diagonal", "scalar", "full"):
+        raise ConfigError("model=latent has a constant G. Set noise to diagonal, scalar or full.")
+    if options.latent["pace"] and options.latent["size"] == 1:
+        raise ConfigError("latent.pace measures how fast two states turn. Raise latent.size, or leave the pace out.")
+
+
+def _source(channels: tuple[str, ...], options: Options) -> Codec | None:
+    """The codec of the latent fit that serves as the physics, if one does."""
+    source = getattr(options.physics and options.physics.module, "codec", None)
+    if not isinstance(source, Codec):
+        return None
+    if source.channels != channels:
+        raise ConfigError(
+            f"The physics was fitted to the channels {listing(source.channels, 8)}, but the data has "
+            f"{listing(channels, 8)}. Give them the same names and order."
+        )
+    for key in ("size", "frames"):
+        if options.latent[key] not in (None, getattr(source, key)):
+            raise ConfigError(
+                f"The physics brings its own coordinates, with latent.{key}={getattr(source, key)}. Leave that key out."
+            )
+    return source
+
+
+def _usable(runs: list[Run], channels: tuple[str, ...], frames: int) -> list[Run]:
+    """Those that go on past what the encoder reads."""
+    runs = [run for run in runs if len(run) > frames]
+    if (rows := sum(len(run) - frames for run in runs)) < _FEWEST_ROWS:
+        raise DataError(
+            f"Too few rows: {rows} follow the {frames} that the encoder reads of each run, and model=latent needs "
+            f"{_FEWEST_ROWS}. Record more. If time runs along the columns, transpose the array."
+        )
+    empty = np.all([np.isnan(run.values).all(axis=0) for run in runs], axis=0)
+    if empty.any():
+        raise DataError(
+            f"There are no values of {listing(np.array(channels)[empty].tolist())}. Leave out what is empty."
+        )
+    return runs
+
+
+def _description(codec: Codec) -> str:
+    pace = f", with a pace known to {float(codec.pace.calibration[2]):.1%}" if codec.pace else ""
+    return (
+        f"A latent state of size {codec.size} for {len(codec.channels)} channels, read from {codec.frames} rows{pace}."
+    )

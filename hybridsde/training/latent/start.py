@@ -1,0 +1,91 @@
+"""All that comes before the drift: the rows to hold out, the coordinates, and the runs as seen in them."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybridsde.analysis.latent import summaries
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.model.codec import Codec
+from hybridsde.training.latent.coordinates import fit_projection, fit_readout, survey
+from hybridsde.training.latent.pacing import fit_reader, run_paces
+from hybridsde.training.windows import HELD_OUT, Windows, held_out_rows
+
+_STEPS_PER_MEMORY = 8  # of the likelihood fit: closer rows differ mostly by the encoder's error
+_MEMORIES_PER_BLOCK = 60  # so that its held-out share holds a window or two
+_WHOLE_RUNS = (0.08, 0.3)  # the shares of the rows that may be held out as whole runs
+
+
+@dataclass(frozen=True)
+class Start:
+    """Attributes:
+    windows: whose `states` are what the encoder reads.
+    paces: of each row's run; 1 without `latent.pace`.
+    memory: the rows in which the channels decorrelate.
+    """
+
+    codec: Codec
+    windows: Windows
+    paces: Tensor
+    memory: int
+
+    @torch.no_grad()
+    def encoded_runs(self) -> list[Run]:
+        """The training rows in the latent coordinates, thinned, and timed at pace 1."""
+        windows, rows = self.windows, self.windows.trainable
+        breaks = (rows + windows.remaining[rows]).diff().nonzero()[:, 0] + 1
+        stretches = [part[:: max(self.memory // _STEPS_PER_MEMORY, 1)] for part in rows.tensor_split(breaks)]
+        return [
+            Run(
+                (windows.forcing[part, -1] * self.paces[part]).numpy(),
+                self.codec.encode(windows.states[part])[0].numpy(),
+                windows.forcing[part, :-1].numpy(),
+            )
+            for part in stretches
+            if len(part) > 1
+        ]
+
+
+@torch.no_grad()
+def start_from(
+    runs: list[Run], channels: tuple[str, ...], shape: dict[str, Any], source: Codec | None, seed: int
+) -> Start:
+    """With the codec of a `source`, its encoder is kept as it is: the states then mean the same in both models."""
+    size, memory = survey(runs)
+    windows = _windows(runs, shape["frames"], memory)
+    codec = Codec(channels, source.size if source else shape["size"] or size, shape["frames"], False, seed)
+    if source:
+        codec.encoder = copy.deepcopy(source.encoder).requires_grad_(False)
+        for name in ("centre", "spread", "projection"):
+            codec.get_buffer(name).copy_(source.get_buffer(name))
+    else:
+        fit_projection(codec, windows, memory)
+    fit_readout(codec, windows)
+    paces = torch.ones(len(windows.states), dtype=torch.float64)
+    if shape["pace"]:
+        owners = torch.repeat_interleave(torch.tensor([len(run) for run in runs]))
+        paces = run_paces(codec, windows, owners, memory)
+        codec.pace = fit_reader(codec, windows, paces, seed)
+    return Start(codec, windows, paces, memory)
+
+
+def _windows(runs: list[Run], frames: int, memory: int) -> Windows:
+    usual = np.nanmean(np.concatenate([run.values for run in runs]), axis=0)
+    starts = [summaries(run, frames, usual) for run in runs]
+    for run, rows in zip(runs, starts, strict=True):
+        rows[: frames - 1] = rows[np.isnan(run.values).all(axis=1)] = np.nan
+    return Windows(runs, starts, _held_out(runs, memory), runs[0].values.shape[1])
+
+
+def _held_out(runs: list[Run], memory: int) -> Array:
+    """The last runs if they make a fair share, since a new run is what the encoder will meet; or else blocks."""
+    ends = np.cumsum([len(run) for run in runs])
+    first = ends[np.argmin(np.abs(ends / ends[-1] - (1 - HELD_OUT)))]
+    if _WHOLE_RUNS[0] <= 1 - first / ends[-1] <= _WHOLE_RUNS[1]:
+        return np.arange(ends[-1]) >= first
+    return held_out_rows(ends[-1], _MEMORIES_PER_BLOCK * memory)

@@ -1,0 +1,72 @@
+"""From a `Start` and a likelihood fit in its coordinates to a trained latent model."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybridsde.data.run import Run
+from hybridsde.model.codec import LatentSDE
+from hybridsde.model.equations import Equations, integration_step
+from hybridsde.model.model import Model
+from hybridsde.solvers.rollout import Integrator
+from hybridsde.training.callbacks import Board
+from hybridsde.training.latent.assessment import LatentAssessor
+from hybridsde.training.latent.start import Start
+from hybridsde.training.module import Plan, SDEModule
+from hybridsde.training.runner import planned_steps, run_trainer
+from hybridsde.training.train import Recipe, Trained, threads_for
+
+_STEPS = 12  # of a window, unless latent.horizon is given
+_SLACK = 1.5  # so that a faster run does not double the substeps of all
+_RATE_STEPS = 4
+_UNHELPED = "Training only made held-out forecasts worse, so its start was kept. Lower latent.size."
+
+
+def train_latent(
+    fitted: Equations, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None, folder: Path | None
+) -> Trained:
+    """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the first G."""
+    runs, dt = start.encoded_runs(), start.windows.dt
+    points = torch.tensor(np.vstack([np.column_stack([run.values, run.inputs, run.t]) for run in runs]))
+    step = integration_step(fitted.drift, fitted.values, points.numpy().T, max(start.memory / 2, 1) * dt, 1)
+    stride = max(int(step / dt + 0.01), 1)  # a window is scored once a solver step
+    equations = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
+    longest = int(start.windows.remaining[start.windows.trainable].max())
+    length = max(min(horizon or _STEPS * stride, longest) // stride, 1)
+    with threads_for(recipe.network["width"]):
+        sde = LatentSDE(equations, None, start.codec)
+        sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
+        if recipe.network["width"]:
+            sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
+        integrator = Integrator(equations.step, "rk4", equations.held_inputs)
+        assessor = LatentAssessor(start, integrator, equations, recipe.rollout, stride)
+        plan = Plan(recipe.objective, length, planned_steps(recipe.trainer), recipe.seed, False)
+        module = SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
+        snapshot = partial(_snapshot, equations)
+        run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
+        facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.cpu().facts()
+        misfits = () if module.best_step else (_UNHELPED,)
+        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches, misfits)
+
+
+@torch.no_grad()
+def _unexplained(sde: LatentSDE, runs: list[Run], points: Tensor) -> Tensor:
+    """For each state, the RMS of the rates that `sde` leaves, averaged over a few steps."""
+    rates = torch.tensor(np.vstack([np.gradient(run.values, run.t, axis=0) for run in runs]))
+    return (rates - sde.drift(points)).unfold(0, _RATE_STEPS, 1).mean(-1).square().nanmean(0).sqrt()
+
+
+@torch.no_grad()
+def _snapshot(equations: Equations, sde: LatentSDE) -> Model:
+    """G keeps the relative error of the likelihood fit."""
+    gain, noise = sde.log_gain.exp().cpu().numpy(), equations.noise
+    noise = replace(noise, amplitude=gain * noise.amplitude, amplitude_errors=gain * noise.amplitude_errors)
+    network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
+    equations = replace(equations, values=sde.values().cpu().numpy(), noise=noise)
+    return Model(equations, network, copy.deepcopy(sde.codec).cpu())

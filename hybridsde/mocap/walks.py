@@ -1,6 +1,7 @@
 """The walking benchmark: which walks it uses, and how they are prepared."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from hybridsde.mocap.download import cached
 
 FRAMES, RATE = 300, 120  # frames a second
 
-_TRIALS = {
+_TRIALS: dict[str, dict[int, Sequence[int]]] = {
     "train": {35: range(1, 17)},
     "validation": {35: range(28, 31)},
     "test": {35: range(31, 35)},
@@ -54,7 +55,7 @@ def walks(path: str | os.PathLike[str] | None = None, part: str = "fit") -> Seri
     """Prepared walks, each a run.
 
     Args:
-        path: a folder with CMU's AMC files at any depth, `mocap35.mat`, or one AMC file. Without it they are downloaded.
+        path: a folder with CMU's AMC files at any depth, `mocap35.mat`, or one AMC file. None downloads them.
         part: `train`, `validation`, `test`, or `others` (other subjects). `fit` is the training walks and then the
             validation walks, which are the runs that `model=latent` holds out.
     """

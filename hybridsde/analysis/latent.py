@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged
 from hybridsde.errors import DataError, doubt, listing
@@ -15,6 +16,7 @@ from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.simulation import Course
 
 _BLOCK = 10_000  # states decoded at once
+_LEFT_OUT = 0.1  # of the channels' variance
 _MEMORY = 100  # rows of history in which a missing value is looked for
 
 
@@ -46,6 +48,21 @@ def decoded(codec: Codec, states: Array) -> Array:
     with torch.no_grad():
         blocks = torch.tensor(states).reshape(-1, codec.size).split(_BLOCK)
         return torch.cat([codec.decode(block) for block in blocks]).view(*states.shape[:-1], -1).numpy()
+
+
+def findings(codec: Codec, runs: list[Run]) -> list[Finding]:
+    """Measurement error is new in each row. What decoding leaves and yet persists is motion that the state lacks."""
+    spread = codec.spread[: len(codec.channels)].numpy()
+    errors = [(run.values - decoded(codec, encoded(codec, run)[0])) / spread for run in runs if len(run) > codec.frames]
+    # Rows further apart than the encoder reads share none of its error.
+    products = np.concatenate([np.empty(0), *((e[codec.frames :] * e[: -codec.frames]).ravel() for e in errors)])
+    if np.isnan(products).all():
+        raise DataError(f"A diagnosis needs more than the {codec.frames} rows that the encoder reads. Give more.")
+    message = (
+        f"{np.nanmean(products):.0%} of a typical channel's variance is motion that the latent state leaves out, "
+        "and that forecasts treat as measurement error. Try a larger latent.size."
+    )
+    return [Finding("latent_size", message, serious=False)] if np.nanmean(products) > _LEFT_OUT else []
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from hybridsde.analysis.states import smooth
 from hybridsde.api.estimation import estimate
 from hybridsde.api.options import Options
 from hybridsde.api.run_folder import RunFolder
+from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, DataError, FitWarning, listing
 from hybridsde.model.codec import Codec
@@ -20,12 +21,13 @@ from hybridsde.training.train import Recipe, Trained
 
 _FRAMES = 3
 _FEWEST_ROWS = 100
+_UNHELPED = "Training only made held-out forecasts worse, so its start was kept. Lower latent.size."
 
 
 def fit_latent(
     measured: Variables, runs: list[Run], options: Options, folder: RunFolder | None
-) -> tuple[Estimate, Trained, list[Run]]:
-    """The likelihood fit that the drift starts from, the trained model, and the runs as it encodes them."""
+) -> tuple[Estimate, Trained, Array]:
+    """The likelihood fit that the drift starts from, the trained model, and the state at the first row."""
     _check_options(options)
     source = _source(measured.states, options)
     shape = options.latent | {"frames": source.frames if source else options.latent["frames"] or _FRAMES}
@@ -45,10 +47,9 @@ def fit_latent(
         folder.begin() if folder else None,
     )
     trained.facts["latent"] = _description(start.codec)
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        states = smooth(trained.model, runs).mean
-    found = replace(found, reason="it gives the latent drift its start", doubts=())
-    return found, trained, [replace(run, values=values) for run, values in zip(runs, states, strict=True)]
+    doubts = () if trained.facts["best_step"] else (_UNHELPED,)
+    found = replace(found, reason="it gives the latent drift its start", doubts=doubts)
+    return found, trained, smooth(trained.model, runs[:1]).mean[0][0]
 
 
 def _check_options(options: Options) -> None:

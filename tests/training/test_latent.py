@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -184,6 +185,21 @@ def test_what_cannot_be_encoded_or_decoded_is_refused(fit, lorenz_fit):
         fit.decode(SHORT.values[0])
     with pytest.raises(hs.ConfigError, match="model=latent"):
         lorenz_fit.decode([1, 1, 1])
+
+
+def test_what_needs_measured_states_says_so(fit):
+    for call in (fit.posterior, fit.distill, lambda: fit.certificate(1, 5), lambda: fit.plot("drift", Figure().gca())):
+        with pytest.raises(hs.ConfigError, match="no measured states"):
+            call()
+
+
+def test_the_diagnosis_and_the_report_tell_of_motion_that_the_state_lacks(fit, tmp_path):
+    assert fit.diagnose() == []
+    other = hs.Series(SHORT.values[0][:60] + np.outer(np.sin(SHORT.t[0][:60]), [1, -1] * 10), dt=0.1)
+    assert [finding.code for finding in fit.diagnose(other)] == ["latent_size"]
+    page = fit.report(tmp_path / "report.html", other).read_text()
+    assert "larger latent.size" in page
+    assert "Held-out forecasts" in page
 
 
 def test_the_rows_of_the_walking_table_are_what_their_names_say():

@@ -25,7 +25,6 @@ from hybridsde.training.train import Recipe, Trained, threads_for
 _STEPS = 12  # of a window, unless latent.horizon is given
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
 _RATE_STEPS = 4
-_UNHELPED = "Training only made held-out forecasts worse, so its start was kept. Lower latent.size."
 
 
 def train_latent(
@@ -51,8 +50,7 @@ def train_latent(
         snapshot = partial(_snapshot, equations)
         run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
         facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.cpu().facts()
-        misfits = () if module.best_step else (_UNHELPED,)
-        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches, misfits)
+        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches, ())
 
 
 @torch.no_grad()

@@ -23,7 +23,6 @@ from hybridsde.solvers.rollout import Integrator
 from hybridsde.solvers.schemes import Solver
 from hybridsde.sparse.law_fit import fitted_law
 from hybridsde.sparse.problem import Estimate
-from hybridsde.sparse.whiteness import correlation_doubts
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.calibration import calibrated
 from hybridsde.training.callbacks import Board
@@ -54,22 +53,19 @@ class Recipe:
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def scaled_network(self, points: torch.Tensor, output_scale: torch.Tensor, fades: bool) -> Network:
-        inputs, hidden = (
-            points[:, : None if self.network["time"] else -1],
-            [self.network["width"]] * self.network["depth"],
-        )
+        inputs = points[:, : None if self.network["time"] else -1]
+        hidden = [self.network["width"]] * self.network["depth"]
         network = Network([inputs.shape[1], *hidden, len(output_scale)], fades, self.seed)
         network.scale_to(inputs, output_scale)
         return network
 
 
 class Trained(NamedTuple):
-    """The best model, facts about its training as plain data, the rows that were held out, and signs of misfit."""
+    """The best model, facts about its training as plain data, and the rows that were held out."""
 
     model: Model
     facts: dict[str, Any]
     held_out: list[tuple[Run, slice]]
-    misfits: tuple[str, ...]
 
 
 def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, folder: Path | None) -> Trained:
@@ -90,13 +86,7 @@ def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, 
         model, held_out = snapshot(best), module.windows.stretches
         if model.network and module.best_step:
             model = calibrated(model, held_out, recipe.seed)
-        return Trained(model, facts, held_out, () if states else _misfits(best, module.assessor))
-
-
-def _misfits(sde: HybridSDE, assessor: Assessor) -> tuple[str, ...]:
-    rows = assessor.windows.trainable[:50_000]
-    scores = (assessor.residuals(sde, rows) / sde.noise.norm(dim=1)).numpy().T
-    return correlation_doubts(sde.variables.states, scores, rows.numpy(), 0.1)
+        return Trained(model, facts, held_out)
 
 
 def build_module(

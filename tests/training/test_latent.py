@@ -150,6 +150,7 @@ def test_a_run_folder_resumes_and_serves_the_commands(tmp_path, capsys):
     for command in ("forecast", "simulate"):
         assert main([command, str(out), str(tmp_path / "a.csv"), "horizon=4"]) == 0
     assert pd.read_csv(out / "forecast.csv").shape == (4, 1 + 3 * 20)
+    assert "Held-out forecasts" in (out / "report.html").read_text()
     assert list(pd.read_csv(out / "simulation.csv")) == ["path", "t", "h1", "h2", *SHORT.names]
 
 
@@ -193,13 +194,10 @@ def test_what_needs_measured_states_says_so(fit):
             call()
 
 
-def test_the_diagnosis_and_the_report_tell_of_motion_that_the_state_lacks(fit, tmp_path):
+def test_the_diagnosis_tells_of_motion_that_the_state_lacks(fit):
     assert fit.diagnose() == []
     other = hs.Series(SHORT.values[0][:60] + np.outer(np.sin(SHORT.t[0][:60]), [1, -1] * 10), dt=0.1)
     assert [finding.code for finding in fit.diagnose(other)] == ["latent_size"]
-    page = fit.report(tmp_path / "report.html", other).read_text()
-    assert "larger latent.size" in page
-    assert "Held-out forecasts" in page
 
 
 def test_the_rows_of_the_walking_table_are_what_their_names_say():

@@ -50,7 +50,7 @@ def train_latent(
         snapshot = partial(_snapshot, equations)
         run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
         facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.cpu().facts()
-        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches, ())
+        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybridsde.analysis.paths import course_for
-from hybridsde.analysis.states import last_states
+from hybridsde.analysis.states import last_row, last_states
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
@@ -76,14 +76,20 @@ def forecast(
         )
     unknowns = Unknowns(model.equations)
     draws = unknowns.drawn(count, rng) if sampled is None else unknowns.split(rng.choice(sampled, count))
-    first, starts = last_states(model, history, draws, rng)
+    first = last_row(history)
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
     course = course_for(model.equations, times, signals, as_fitted=True)
-    paths = Ensemble(model, solver, uncertain=True).paths(Members(starts, draws), course, rng)[:, -len(t) :]
+    if model.codec:
+        from hybridsde.analysis.latent import measured_paths  # torch is slow to import
+
+        paths = measured_paths(model, history[: first + 1], course, draws.values, rng, solver)[:, -len(t) :]
+    else:
+        members = Members(last_states(model, history, draws, rng)[1], draws)
+        paths = Ensemble(model, solver, uncertain=True).paths(members, course, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
     if draws.measurement_sd.any():
         paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
-    return Forecast(t, model.variables.states, paths)
+    return Forecast(t, model.measured if model.codec else model.variables.states, paths)

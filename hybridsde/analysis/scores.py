@@ -42,9 +42,10 @@ def trials_within(
     model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
 ) -> list[Trial]:
     """Forecasts of windows spread over stretches of runs, each from the rows up to its start."""
-    horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - 1), 1)
+    seen = model.codec.frames if model.codec else 1
+    horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - seen), 1)
     spacing = horizon * (sum(rows.stop - rows.start for _, rows in stretches) // (1000 * horizon) + 1)
-    origins = [(run, k) for run, rows in stretches for k in range(rows.start + 1, rows.stop - horizon + 1, spacing)]
+    origins = [(run, k) for run, rows in stretches for k in range(rows.start + seen, rows.stop - horizon + 1, spacing)]
     rng, trials = np.random.default_rng(seed), []
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history, future = run[max(k - (_HISTORY if model.is_symbolic else _NUMPY_HISTORY), 0) : k], run[k : k + horizon]

@@ -33,6 +33,11 @@ class Smoothed:
 
 
 def smooth(model: Model, runs: list[Run]) -> Smoothed:
+    if model.codec:
+        from hybridsde.analysis.latent import encoded  # torch is slow to import
+
+        means, sds = zip(*(encoded(model.codec, run) for run in runs), strict=True)
+        return Smoothed([run.t for run in runs], model.variables.states, list(means), list(sds))
     mean, covariance = smoothed(filtered(model, runs))
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)
     for nearby in _nearby(model) if model.is_symbolic else ():
@@ -64,12 +69,16 @@ def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) ->
     return _by_run(draw_states(*smoothed(filtered(model, runs)), rng), runs)
 
 
-def last_states(model: Model, history: Run, draws: Draws, rng: np.random.Generator) -> tuple[int, Array]:
-    """The last measured row of `history`, and for each of the `draws` a draw from the filtered state there."""
+def last_row(history: Run) -> int:
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
     if not len(seen):
         raise DataError("The history holds no measurement to start from. Give a longer one.")
-    last = int(seen[-1])
+    return int(seen[-1])
+
+
+def last_states(model: Model, history: Run, draws: Draws, rng: np.random.Generator) -> tuple[int, Array]:
+    """The last measured row of `history`, and for each of the `draws` a draw from the filtered state there."""
+    last = last_row(history)
     if is_exact(model) and not np.isnan(history.values[last]).any():
         return last, np.tile(history.values[last], (len(draws.values), 1))
     recent = history[max(last - (_MEMORY if model.is_symbolic else _NUMPY_MEMORY), 0) : last + 1]

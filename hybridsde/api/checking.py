@@ -29,6 +29,10 @@ def evidence_of(fit: "Fit", series: Series) -> Evidence:
 
 
 def findings_of(fit: "Fit", series: Series) -> list[Finding]:
+    if fit._model.codec:
+        from hybridsde.analysis.latent import findings  # torch is slow to import
+
+        return findings(fit._model.codec, runs_of(series, fit._model.measured, fit._variables.inputs))
     evidence, library = evidence_of(fit, series), None
     if fit._equations.drift.terms and (fit._record.settings or {}).get("select") not in ("none", "ridge"):
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these

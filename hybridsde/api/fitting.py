@@ -1,6 +1,6 @@
 """`fit`: from a series and options to a `Fit`."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from hybridsde.api.origin import exactly, options_of, signature
 from hybridsde.api.record import Record
 from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import RunFolder
+from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
@@ -36,7 +37,8 @@ def fit(series: Series, **options: Any) -> Fit:
 
     Keyword Args:
         model: `sparse` selects terms, `neural` trains a Bayesian network, and `hybrid` does one and then the
-            other, each on top of any physics. `physics` fits the physics alone.
+            other, each on top of any physics. `physics` fits the physics alone. `latent` trains a drift on a small
+            state behind many channels.
         physics: an `hs.Physics`.
         degree, terms: the candidates: monomials up to this degree, and a list of more terms.
         keep, forbid: `{state: [terms]}` forced in or out.
@@ -50,6 +52,7 @@ def fit(series: Series, **options: Any) -> Fit:
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
+        latent: a mapping of `size`, `frames`, `drift`, `horizon` and `pace`.
         seed: for every random draw.
         out, overwrite: a folder for the results, and whether they may replace another run's.
 
@@ -65,15 +68,22 @@ def fit(series: Series, **options: Any) -> Fit:
 
 def run(series: Series, options: Options, source: dict[str, Any] | None = None) -> Fit:
     """`source` holds the `data.*` keys that made the series, for the run folder's config."""
-    require_learnable(series)
+    if options.model != "latent":  # whose channels may well be constant, or repeat each other
+        require_learnable(series)
     folder = None if options.out is None else RunFolder(Path(options.out), series, options, source)
     variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
     runs = runs_of(series, variables.measured, variables.inputs)
-    found = estimate(variables, runs, options)
-    model, training, held_out = (
-        _trained(found, runs, options, folder)[:3] if options.is_trained else (Model(found.equations), None, [])
-    )
-    result = checked(model, record_of(runs, options, found, training, held_out), series, options)
+    training: dict[str, Any] | None
+    if options.model == "latent":
+        from hybridsde.api.latent import fit_latent  # Lightning is slow to import
+
+        found, (model, training, held_out), first = fit_latent(variables, runs, options, folder)
+    else:
+        found, first = estimate(variables, runs, options), None
+        model, training, held_out = (
+            _trained(found, runs, options, folder) if options.is_trained else (Model(found.equations), None, [])
+        )
+    result = checked(model, record_of(runs, options, found, training, held_out, first), series, options)
     if folder:
         folder.finish(result, held_out or [(run, slice(0, len(run))) for run in runs])
     return result if is_follower(options.trainer) else warned(result)
@@ -111,8 +121,7 @@ def refitted(fit: Fit, series: Series, terms: list[Term], **facts: Any) -> Fit:
 def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
     from hybridsde.training.train import Recipe, train  # Lightning is slow to import
 
-    recipe = Recipe(**{field.name: getattr(options, field.name) for field in fields(Recipe)})
-    return train(found, runs, recipe, options.has_terms, folder.begin() if folder else None)
+    return train(found, runs, Recipe.of(options), options.has_terms, folder.begin() if folder else None)
 
 
 def record_of(
@@ -121,9 +130,11 @@ def record_of(
     found: Estimate,
     training: dict[str, Any] | None,
     held_out: list[tuple[Run, slice]],
+    first: Array | None = None,
 ) -> Record:
+    """`first` is the state at the first row, if the data does not show it."""
     places = {id(run): place for place, run in enumerate(runs)}
-    first = rough_states(runs[0][:_START_ROWS], found.equations.drift.variables)[0]
+    first = rough_states(runs[0][:_START_ROWS], found.equations.drift.variables)[0] if first is None else first
     return Record(
         model=options.model,
         likelihood=found.likelihood,

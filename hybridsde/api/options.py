@@ -18,6 +18,7 @@ from hybridsde.errors import (
 )
 
 NETWORK = {"width": 64, "depth": 1, "time": False}
+LATENT = {"size": None, "frames": None, "drift": "hybrid", "horizon": None, "pace": False}
 _TRAINING = ("objective", "rollout", "solver", "network", "trainer")
 _NOISES = ("diagonal", "scalar", "full", "state")
 _MAX_WEIGHTS = 20_000_000
@@ -33,8 +34,8 @@ def _choice(*choices: str, meaning: str) -> Any:
 
 @dataclass
 class Options:
-    model: str = _choice("sparse", "physics", "neural", "hybrid", meaning="the parts of the drift")
-    physics: Any = _option(None, "known physics: an hs.Physics; in a command, a YAML file or a built-in name")
+    model: str = _choice("sparse", "physics", "neural", "hybrid", "latent", meaning="the parts of the drift")
+    physics: Any = _option(None, "known physics: an hs.Physics; in a command, a YAML file, a name, or physics.run")
     degree: int = _option(3, "the highest degree of the candidate monomials")
     terms: Any = _option((), "more candidate terms, such as [sin(x),cos(x)]")
     keep: Any = _option(None, "terms forced in, by state, such as keep.y=[x]")
@@ -53,6 +54,7 @@ class Options:
     solver: Any = _option("builtin", "or torchsde, with solver.method and solver.adjoint")
     network: Any = _option(None, ", ".join(f"network.{key}={str(value).lower()}" for key, value in NETWORK.items()))
     trainer: Any = _option(None, "arguments of Lightning's Trainer, such as trainer.max_steps")
+    latent: Any = _option(None, "for model=latent: " + ", ".join(f"latent.{key}" for key in LATENT))
     seed: int = _option(0, "for every random draw")
     out: Any = _option(None, "the run folder; a command defaults to runs/<name>-<hash>")
     overwrite: bool = _option(False, "replace another run's results in the run folder")
@@ -77,6 +79,7 @@ class Options:
         require_flag("overwrite", self.overwrite)
         self._check_measurement()
         self._check_training()
+        self._check_latent()
         self._check_physics()
         self._check_combination()
 
@@ -115,6 +118,16 @@ class Options:
         if width**2 * depth > _MAX_WEIGHTS:
             raise ConfigError(f"The network would have over {_MAX_WEIGHTS:,} weights. Lower network.width or depth.")
 
+    def _check_latent(self) -> None:
+        self.latent = shape = LATENT | _mapping(self.latent, "latent")
+        require_known("key of latent", shape, LATENT)
+        for key, least in {"size": 1, "frames": 2, "horizon": 1}.items():
+            shape[key] = None if shape[key] is None else require_integer(f"latent.{key}", shape[key], least)
+        require_choice("latent.drift", shape["drift"], ["hybrid", "neural"])
+        require_flag("latent.pace", shape["pace"])
+        if self.model != "latent" and shape != LATENT:
+            raise ConfigError(f"latent has no effect on model={self.model}. Use model=latent.")
+
     def _check_physics(self) -> None:
         from hybridsde.model.physics import Physics
 
@@ -123,7 +136,12 @@ class Options:
             self.noise = Physics(**self.noise)
         elif not isinstance(self.noise, Physics) and self.noise not in _NOISES:
             raise ConfigError(unknown("noise", self.noise, _NOISES) + " Or write a law, in the form of physics.")
-        if isinstance(self.physics, Mapping) and "equations" in self.physics:
+        if isinstance(self.physics, Mapping) and "run" in self.physics:
+            from hybridsde.api.result import load
+
+            require_known("key of the physics", self.physics, ["run", "gamma"])
+            self.physics = Physics(load(str(self.physics["run"])), gamma=self.physics.get("gamma"))
+        elif isinstance(self.physics, Mapping) and "equations" in self.physics:
             require_known("key of the physics", self.physics, ["equations", "parameters", "gamma", "bounds"])
             self.physics = Physics(**self.physics)
         elif hasattr(self.physics, "sde") or hasattr(self.physics, "state_dict"):
@@ -153,15 +171,15 @@ class Options:
 
     @property
     def has_terms(self) -> bool:
-        return self.model in ("sparse", "hybrid")
+        return (self.latent["drift"] if self.model == "latent" else self.model) in ("sparse", "hybrid")
 
     @property
     def is_trained(self) -> bool:
-        return self.model in ("neural", "hybrid")
+        return self.model in ("neural", "hybrid", "latent")
 
     def settings(self) -> dict[str, Any]:
         """Everything that shapes the result, as plain data."""
-        idle = ["out", "overwrite", *([] if self.is_trained else _TRAINING)]
+        idle = ["out", "overwrite", *([] if self.is_trained else _TRAINING), *["latent"] * (self.model != "latent")]
         given = vars(self) | {"physics": self.physics and self.physics._arguments(), "solver": asdict(self.solver)}
         given["noise"] = self.noise if isinstance(self.noise, str) else self.noise._arguments()
         return _plain({name: value for name, value in given.items() if name not in idle})

@@ -7,7 +7,7 @@ import numpy as np
 from hybridsde.api.options import Options
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import DataError
+from hybridsde.errors import ConfigError, DataError
 from hybridsde.model.equations import Term
 from hybridsde.model.notation import to_text
 
@@ -28,6 +28,14 @@ def series_of(fit: "Fit", series: Series | None, purpose: str) -> Series:
     if (series := fit._series if series is None else series) is None:
         raise DataError(f"A saved model does not hold its data, which {purpose} needs. Pass it as series=.")
     return series
+
+
+def refuse_latent(fit: "Fit", purpose: str) -> None:
+    if fit._model.codec:
+        raise ConfigError(
+            f"model=latent has no measured states, which {purpose} needs. To study the latent ones as if they were, "
+            "fit a Series of fit.smooth(series).mean."
+        )
 
 
 def is_own(fit: "Fit", runs: list[Run]) -> bool:

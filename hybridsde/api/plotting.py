@@ -13,8 +13,9 @@ from hybridsde.analysis.report import panels
 from hybridsde.analysis.scores import Trial, split_in_time, trials_within
 from hybridsde.api.checking import evidence_of
 from hybridsde.api.estimation import estimate
-from hybridsde.api.origin import exactly, is_own, options_of, series_of
+from hybridsde.api.origin import exactly, is_own, options_of, refuse_latent, series_of
 from hybridsde.api.result import Fit
+from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, require_choice
 from hybridsde.model.model import Model
@@ -36,11 +37,12 @@ class Plotter:
 
     @cached_property
     def evidence(self) -> Evidence:
+        refuse_latent(self.fit, "any plot but 'forecast' and 'selection'")
         return evidence_of(self.fit, series_of(self.fit, self.series, "this plot"))
 
     def draw(self, kind: str, axes: Axes, state: str | None) -> None:
         variables = self.fit._variables
-        choices = variables.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else variables.states
+        choices = self.fit._model.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else variables.states
         usual = choices[0] if kind in OF_MEASURED else choices[int(np.argmax(variables.noisy))]
         index = choices.index(require_choice("state", usual if state is None else state, choices))
         with np.errstate(all="ignore"):
@@ -65,13 +67,15 @@ class Plotter:
     @cached_property
     def held_out(self) -> HeldOut:
         """Forecasts of rows that the forecasting model was not fitted to, as far as that can be had quickly."""
-        fit, runs, seed = self.fit, self.evidence.runs, self.evidence.seed
+        fit, seed = self.fit, (self.fit._record.settings or {}).get("seed", 0)
+        runs = runs_of(series_of(fit, self.series, "this plot"), fit._model.measured, fit._variables.inputs)
         whole = [(run, slice(0, len(run))) for run in runs]
         if not is_own(fit, runs):
             return HeldOut(trials_within(fit._model, whole, seed), "The model was fitted to other data.")
         if fit._record.held_out:
             stretches = [(runs[place], slice(first, last)) for place, first, last in fit._record.held_out]
-            how = "Training held these rows out, though they chose when to stop, and the first sparse fit saw them."
+            how = "Training held these rows out, though they chose when to stop, and "
+            how += "calibrated any pace." if fit._model.codec else "the first sparse fit saw them."
             return HeldOut(trials_within(fit._model, stretches, seed), how)
         return self._refitted() or HeldOut(
             trials_within(fit._model, whole, seed), "The fit has seen these rows: none could be held out."

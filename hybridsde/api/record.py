@@ -49,4 +49,6 @@ class Record:
         kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
         trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."
         shares = ", ".join(f"{part} {share:.0%}" for part, share in facts["shares"].items())
+        if "latent" in facts:
+            return [facts["latent"], trained, f"Share of the drift: {shares}."]
         return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]

@@ -45,12 +45,19 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     noisy = [state for state, is_noisy in zip(variables.states, variables.noisy, strict=True) if is_noisy]
 
     def section(title: str, note: str, kinds: Sequence[str], table: Sequence[Sequence[str]] = ()) -> Section:
-        states = variables.measured if kinds[0] in OF_MEASURED else noisy
+        states = plotter.fit._model.measured if kinds[0] in OF_MEASURED else noisy
         named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
         shown = [state for state in states if state in named_first[:_MOST_STATES]]
         more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
         return Section(title, note + more, [_panels(plotter, kinds, shown)], table)
 
+    trials, how = plotter.held_out
+    scores = summary(trials)
+    table = [list(scores), [f"{value:.3g}" for value in scores.values()]]
+    forecasts = [section("Held-out forecasts", how, ["forecast"], table)] if trials else []
+    if plotter.fit._model.codec:  # the other sections compare measured states
+        yield from forecasts
+        return
     yield section(
         "Data against simulation",
         "Simulations from the data's start should look like the data, not follow it. The band holds 90% of them.",
@@ -66,12 +73,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         "They should follow the line, and their correlations stay near the band.",
         ["residuals", "residual_correlation"],
     )
-    trials, how = plotter.held_out
-    if trials:
-        scores = summary(trials)
-        yield section(
-            "Held-out forecasts", how, ["forecast"], [list(scores), [f"{value:.3g}" for value in scores.values()]]
-        )
+    yield from forecasts
     figure = grid(1, 1, float(np.clip(3 + len(noisy) / 4, 6, 12)))
     plotter.draw("shares", figure.axes[0], None)
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])

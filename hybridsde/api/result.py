@@ -12,10 +12,10 @@ import pandas as pd
 from hybridsde.analysis import tables, writing
 from hybridsde.analysis.finding import Finding
 from hybridsde.api import storage
-from hybridsde.api.origin import own_series, series_of
+from hybridsde.api.origin import own_series, refuse_latent, series_of
 from hybridsde.api.record import Record
 from hybridsde.api.sampled import Sampled
-from hybridsde.arrays import Array
+from hybridsde.arrays import Array, as_floats
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, doubt, require_choice, require_integer
@@ -84,7 +84,12 @@ class Fit:
 
     @property
     def measurement_sd(self) -> Array:
-        """The measurement error of each state; zero where it is taken as exact, or not measured."""
+        """The measurement error of each state; zero where it is taken as exact, or not measured.
+
+        For `model=latent`, that of each channel about its decoded mean.
+        """
+        if self._model.codec:
+            return self._model.codec.measurement_sd.detach().numpy()
         return self._equations.noise.measurement_sd.copy()
 
     @cached_property
@@ -168,9 +173,9 @@ class Fit:
         from hybridsde.analysis.forecast import forecast
         from hybridsde.analysis.paths import report_divergence, require_room
 
-        run, times = runs_of(history, self._variables.measured, self._variables.inputs)[-1], time_grid(t)
+        run, times = runs_of(history, self._model.measured, self._variables.inputs)[-1], time_grid(t)
         count = require_integer("paths", paths, 1)
-        require_room(count, len(times), len(self._variables.states))
+        require_room(count, len(times), max(len(self._variables.states), len(self._model.measured)))
         signals = self._variables.input_rows(inputs, len(times))
         model, rows = self._drawn_from(posterior)
         found = forecast(model, run, times, signals, count, _generator(seed), Solver.of(solver), rows)
@@ -205,6 +210,7 @@ class Fit:
             terms: `selected`, or `all` the candidates, which also gives their inclusion probabilities.
             series: the data again, for a fit that was loaded.
         """
+        refuse_latent(self, "a posterior")
         from hybridsde.api.posterior import Posterior
         from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
 
@@ -227,7 +233,15 @@ class Fit:
         """Every state at the times of `series`, measured or not, with its standard deviation."""
         from hybridsde.analysis.states import smooth
 
-        return smooth(self._model, runs_of(series, self._variables.measured, self._variables.inputs))
+        return smooth(self._model, runs_of(series, self._model.measured, self._variables.inputs))
+
+    def decode(self, h: Any) -> Array:
+        """For `model=latent`, the channels' means at latent states (..., d) such as those of `simulate` or `smooth`."""
+        from hybridsde.analysis.latent import decoded  # torch is slow to import
+
+        if not self._model.codec:
+            raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
+        return decoded(self._model.codec, as_floats(h, "h"))
 
     def diagnose(self, series: Series | None = None) -> list[Finding]:
         """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
@@ -271,6 +285,7 @@ class Fit:
         """A sparse fit that may also use the terms of a wider library, or else `terms`, where they pay their way."""
         from hybridsde.api.distillation import distilled
 
+        refuse_latent(self, "distilling")
         return distilled(self, series_of(self, series, "distilling"), terms)
 
     def certificate(
@@ -285,6 +300,7 @@ class Fit:
         """
         from hybridsde.api.certificate import certify
 
+        refuse_latent(self, "a certificate")
         runs = runs_of(series_of(self, series, "a certificate"), self._variables.measured, self._variables.inputs)
         return certify(self, runs, tolerance, horizon, delta, require_integer("seed", seed, 0))
 

@@ -23,6 +23,7 @@ from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
+    from hybridsde.model.codec import Codec
     from hybridsde.model.network import Network
 
 FORMAT = 2
@@ -56,7 +57,9 @@ def load(folder: Path, module: Any) -> tuple[Model, Record, Sampled | None]:
         raise ConfigError(
             "This physics gives another drift than the one that the model was fitted with. Pass that one."
         )
-    model = Model(_equations(structure, arrays, known), structure["network"] and _network(structure["network"], arrays))
+    network = structure["network"] and _network(structure["network"], arrays)
+    codec = _codec(structure["codec"], arrays) if structure.get("codec") else None
+    model = Model(_equations(structure, arrays, known), network, codec)
     return model, record, _sampled(structure["posterior"], arrays, known) if "posterior" in structure else None
 
 
@@ -83,6 +86,7 @@ def _describe(model: Model) -> dict[str, Any]:
         **{key: getattr(known.variables, key) for key in ("measured", "inputs", "order", "hidden")},
         "physics": physics | {"equations": None} if physics and known.external else physics,
         "network": model.network and {"sizes": model.network.sizes, "fades": model.network.fades},
+        "codec": model.codec and model.codec.arguments(),
         **_describe_fitted(model.equations),
     }
 
@@ -119,8 +123,8 @@ def _fitted_arrays(equations: Equations) -> dict[str, Array]:
 
 def _arrays(model: Model, record: Record) -> dict[str, Array]:
     equations, arrays = model.equations, _fitted_arrays(model.equations)
-    if model.network:
-        arrays |= {f"network.{name}": tensor.numpy() for name, tensor in model.network.state_dict().items()}
+    for part, module in {"network": model.network, "codec": model.codec}.items():
+        arrays |= {f"{part}.{name}": tensor.numpy() for name, tensor in (module.state_dict() if module else {}).items()}
     if equations.drift.known.external:
         arrays["module_probe"] = _probe(equations.drift.known, record)
     return arrays
@@ -144,8 +148,15 @@ def _physics(arguments: dict[str, Any] | None, module: Any) -> Physics | None:
 def _network(shape: dict[str, Any], arrays: dict[str, Array]) -> "Network":
     from hybridsde.model.network import Network  # torch is slow to import
 
-    network = Network(**shape)
-    network.load_state_dict(
-        {name: own.new_tensor(arrays[f"network.{name}"]) for name, own in network.state_dict().items()}
-    )
-    return network
+    return _filled(Network(**shape), "network", arrays)
+
+
+def _codec(shape: dict[str, Any], arrays: dict[str, Array]) -> "Codec":
+    from hybridsde.model.codec import Codec
+
+    return _filled(Codec(**shape), "codec", arrays)
+
+
+def _filled(module: Any, part: str, arrays: dict[str, Array]) -> Any:
+    module.load_state_dict({key: own.new_tensor(arrays[f"{part}.{key}"]) for key, own in module.state_dict().items()})
+    return module

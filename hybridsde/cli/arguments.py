@@ -16,7 +16,7 @@ _BY_NAME = re.compile(
 _LISTS = re.compile(
     r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names|missing|variable|axes)|physics\.gamma"
 )
-_PATHS = ("out", "data.path")
+_PATHS = ("out", "data.path", "physics.run")
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _QUOTED = re.compile(r"'([^'\\]|\\.)*'|\"([^\"\\]|\\.)*\"", re.DOTALL)
 _NUMBER_PAIR = re.compile(r"\(([-+.\deE\s]+,[-+.\deE\s]+)\)")

@@ -26,10 +26,11 @@ def main(arguments: list[str]) -> None:
     if saved.series is None:
         raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")
     variables, keys = saved.fit._variables, dict(saved.keys)
-    run = runs_of(saved.series, variables.measured, variables.inputs)[-1]
+    measured = saved.fit._model.measured
+    run = runs_of(saved.series, measured, variables.inputs)[-1]
     holdout = require_flag("holdout", keys.pop("holdout", False))
     past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit._record.sampling_step)
-    history = Series(past.values, t=past.t, names=variables.measured, inputs=_by_name(variables.inputs, past))
+    history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
     for name, values in keys["inputs"].items():
         if np.any(pd.isna(values)):

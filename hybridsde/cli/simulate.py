@@ -26,6 +26,8 @@ def main(arguments: list[str]) -> None:
             f"That is {size:,} values, and a CSV file's limit is {MAX_WRITTEN:,}. Lower paths or horizon."
         )
     paths = run.fit.simulate(**keys)
+    if run.fit._model.codec:
+        paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit._model.measured
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
     table.insert(0, "t", np.tile(keys["t"], len(paths)))
     table.insert(0, "path", np.repeat(range(len(paths)), len(keys["t"])), allow_duplicates=True)
@@ -47,11 +49,11 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
         raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
     if len(series.t) > 1:
         raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
-    variables = run.fit._variables
-    (drive,) = runs_of(series, variables.measured, variables.inputs)
+    model, variables = run.fit._model, run.fit._variables
+    (drive,) = runs_of(series, model.measured, variables.inputs)
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
-        "x0": smoothed(filtered(run.fit._model, [drive]))[0][0],
+        "x0": (run.fit.smooth(series).mean[0] if model.codec else smoothed(filtered(model, [drive]))[0])[0],
         "t": drive.t[rows],
         "inputs": dict(zip(variables.inputs, drive.filled_inputs()[rows].T, strict=True)),
     }

@@ -57,6 +57,9 @@ Reading FILE (text, xlsx, Parquet, npy, npz or mat; columns by name, or by index
 Simulating SYSTEM (lorenz, van_der_pol, ornstein_uhlenbeck, double_well, lorenz96):
   data.n, data.dt, data.runs, data.noise, data.start, data.parameters.NAME, data.seed
 
+data=mocap reads CMU's walks, from FILE (a folder of AMC files, or mocap35.mat) or else by download:
+  data.part          fit (training, then validation), train, validation, test, or others
+
 Options, with their defaults:
 {options}
 

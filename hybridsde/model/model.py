@@ -1,4 +1,4 @@
-"""A whole model: its equations, and its network if it has one."""
+"""A whole model: its equations, and its network and codec if it has them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +9,7 @@ from hybridsde.model.equations import Equations
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
+    from hybridsde.model.codec import Codec
     from hybridsde.model.field import Field
     from hybridsde.model.network import Network
     from hybridsde.model.sde import HybridSDE
@@ -20,10 +21,16 @@ class Model:
 
     equations: Equations
     network: "Network | None" = None
+    codec: "Codec | None" = None
 
     @property
     def variables(self) -> Variables:
         return self.equations.drift.variables
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The columns of its data."""
+        return self.codec.channels if self.codec else self.variables.measured
 
     @property
     def is_symbolic(self) -> bool:
@@ -37,8 +44,11 @@ class Model:
         )
 
     def new_sde(self) -> "HybridSDE":
+        from hybridsde.model.codec import LatentSDE
         from hybridsde.model.sde import HybridSDE
 
+        if self.codec:
+            return LatentSDE(self.equations, self.network, self.codec)
         return HybridSDE(self.equations, self.network)
 
     @cached_property

@@ -79,7 +79,7 @@ def test_a_model_of_each_format_opens_whole(folder):
     assert fit.measurement_sd.tolist() == expected["measurement_sd"]
     assert fit.terms.to_numpy().tolist() == expected["terms"]
     assert fit.parameters.to_dict("index") == expected["parameters"]
-    history = hs.Series(np.zeros((3, len(fit._variables.measured))), dt=0.05, inputs=inputs)
+    history = hs.Series(np.zeros((3, len(fit._model.measured))), dt=0.05, inputs=inputs)
     assert np.isfinite(fit.forecast(history, [0.2], inputs=inputs).paths).all()
 
 

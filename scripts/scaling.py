@@ -46,7 +46,7 @@ def growth(folder: Path) -> Iterator[dict[str, object]]:
     def fit(rows: int) -> Callable[[], object]:
         return lambda: hs.fit(hs.Series(mapped[:rows], dt=DT))
 
-    pairs = {
+    pairs: dict[str, list[Callable[[], object]]] = {
         "Closed-form fit of a mapped array, from 10⁶ rows": [fit(rows) for rows in (10**6, 10**7)],
         "Simulation of 1,000 paths, from 1,000 steps": [partial(ours.simulate(1000, n), START) for n in (1000, 10_000)],
         "Simulation of 1,000 steps, from 1,000 paths": [partial(ours.simulate(n, 1000), START) for n in (1000, 10_000)],

@@ -9,9 +9,8 @@ import sys
 
 import hybridsde as hs
 
-series = hs.read(sys.argv[1], variable="Y_id", dt=0.001, names=["theta", "omega"])
-physics = hs.Physics({"theta": "omega", "omega": "k*sin(theta)"}, {"k": None})  # hanging is π
-hybrid = hs.fit(series, model="hybrid", physics=physics, likelihood="trapezoid", degree=1)
+series = hs.read(sys.argv[1], variable="Y_id", dt=0.001, states=[0], names=["theta"])  # its rate column was filtered
+physics = hs.Physics({"theta_dot": "k*sin(theta)"}, {"k": None})  # hanging is π
+hybrid = hs.fit(series, model="hybrid", physics=physics, order=2, degree=1)
 print(hybrid)
-fit = hybrid.distill()
-print(fit)
+print(hybrid.distill())

@@ -4,12 +4,11 @@ import hashlib
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import optuna
 import pandas as pd
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep
 from hydra.errors import HydraException
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
@@ -73,7 +72,7 @@ def _split(overrides: list[str]) -> tuple[list[str], Space]:
             elif key.lstrip("+").split(".")[0] in ("data", "out"):
                 raise ConfigError(f"{key.lstrip('+')} cannot be tuned, since trials are compared on the same data.")
             elif override.is_interval_sweep():
-                ends = cast(IntervalSweep, override.value())
+                ends: Any = override.value()
                 space[key] = FloatDistribution(ends.start, ends.end, "log" in ends.tags)
             else:
                 space[key] = CategoricalDistribution(list(override.sweep_string_iterator()))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _FREQUENCIES = (0.3, 3.0)  # per standard deviation of the data
-_FADING = 0.5
+FADING = 0.5
 _INITIAL_SD = 3e-3
 
 
@@ -80,7 +80,7 @@ class Network(nn.Module):
             for depth, (bias, matrix) in enumerate(layers):
                 values = torch.baddbmm(bias, functional.silu(values) if depth else values, matrix)
             if self.fades:
-                values = values / (1 + _FADING * scaled.square().mean(-1, keepdim=True))
+                values = values / (1 + FADING * scaled.square().mean(-1, keepdim=True))
             return (torch.baddbmm(values + offset, scaled, slope) * self.output_scale).to(points.dtype)
 
         return residual

@@ -6,13 +6,23 @@ from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
 from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.quadrature import EndCorrection, residuals
-from hybridsde.sparse.whiteness import lag_correlations
 
 _COARSE = 0.03
 _MEASURED = 0.02  # a negative correlation from step to step biases rates by twice its size
 _RULE_ERROR = 0.1  # of the noise's variance
 _SMOOTH = 0.3  # the correlation from step to step above which residuals are not noise
 _SOLVER_ERROR = 5e-3  # of the rates: what an ODE solver at a loose tolerance leaves in simulated data
+
+
+def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 0.0) -> tuple[Array, float]:
+    """For each state of `residuals` (d, n), between consecutive `rows`; and the standard error of that.
+
+    A variance that is `negligible` does not count as correlated.
+    """
+    products = (residuals[:, 1:] * residuals[:, :-1])[:, np.diff(rows) == 1]
+    pairs = np.maximum(np.isfinite(products).sum(axis=1), 1)
+    variances = np.nansum(residuals**2, axis=1) / np.maximum(np.isfinite(residuals).sum(axis=1), 1) + negligible
+    return np.nansum(products, axis=1) / pairs / np.maximum(variances, 1e-300), float(pairs.min() ** -0.5)
 
 
 def negligible_variances(

@@ -25,7 +25,7 @@ class Progress(Callback):
     """One bar over all steps, in place of Lightning's bar for each short epoch."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.bar = progress_bar("Training", module.plan.steps, trainer.global_step)
+        self.bar = progress_bar("Training", module.plan.steps, trainer.global_step, shown=trainer.is_global_zero)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if module.figures:
@@ -44,7 +44,10 @@ class Board(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # Events past the checkpoint belong to an interrupted attempt.
-        self.writer = SummaryWriter(str(self.folder), purge_step=trainer.global_step + 1, filename_suffix=".training")
+        if trainer.is_global_zero:
+            self.writer = SummaryWriter(
+                str(self.folder), purge_step=trainer.global_step + 1, filename_suffix=".training"
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         self._write_scalars(trainer, module)
@@ -54,9 +57,12 @@ class Board(Callback):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self._write_scalars(trainer, module)
         self._draw(trainer, module, module.best)
-        self.writer.close()
+        self._close()
 
     def on_exception(self, *_: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
         if hasattr(self, "writer"):
             self.writer.close()
 

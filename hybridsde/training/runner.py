@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch.utils.data import DataLoader
 
@@ -21,6 +22,7 @@ from hybridsde.errors import ConfigError, require_integer, require_known
 from hybridsde.training import CHECKPOINT
 from hybridsde.training.callbacks import AtomicCheckpoints, Progress
 from hybridsde.training.module import SDEModule
+from hybridsde.training.ranks import is_distributed, is_follower
 
 _STEPS_PER_EPOCH = 50
 _DEFAULTS: dict[str, Any] = {
@@ -54,8 +56,11 @@ def run_trainer(module: SDEModule, given: dict[str, Any], folder: Path | None, c
     if arguments["enable_checkpointing"]:
         arguments["callbacks"].append(ModelCheckpoint(folder, Path(CHECKPOINT).stem, enable_version_counter=False))
         arguments["plugins"] = [AtomicCheckpoints(), *given.get("plugins", [])]
+    if is_distributed(given) and "strategy" not in given:
+        # The buffers hold the data, which every process has; and a step whose windows all diverge uses no weights.
+        arguments["strategy"] = DDPStrategy(broadcast_buffers=False, find_unused_parameters=True)
     saved = folder / CHECKPOINT if folder and (folder / CHECKPOINT).exists() else None
-    if saved:
+    if saved and not is_follower(given):
         print(f"Resuming from {saved}", file=sys.stderr)
     with _quiet(), _interruptible():
         try:

@@ -79,6 +79,8 @@ def test_a_model_of_each_format_opens_whole(folder):
     assert fit.measurement_sd.tolist() == expected["measurement_sd"]
     assert fit.terms.to_numpy().tolist() == expected["terms"]
     assert fit.parameters.to_dict("index") == expected["parameters"]
+    if "posterior_means" in expected:
+        assert fit.posterior().samples.mean().to_dict() == pytest.approx(expected["posterior_means"])
     history = hs.Series(np.zeros((3, len(fit._model.measured))), dt=0.05, inputs=inputs)
     assert np.isfinite(fit.forecast(history, [0.2], inputs=inputs).paths).all()
 

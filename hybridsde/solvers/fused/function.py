@@ -10,8 +10,7 @@ from torch.autograd.function import once_differentiable
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Drift
 from hybridsde.model.field import Field
-from hybridsde.model.network import _FADING as FADING
-from hybridsde.model.network import Network
+from hybridsde.model.network import FADING, Network
 from hybridsde.model.tape import Tape
 from hybridsde.solvers.fused.loops import backwards, forwards
 from hybridsde.solvers.kernel import make_registers

@@ -9,6 +9,7 @@ The measured risk is itself an average over random paths, and is first raised to
 """
 
 import math
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +19,7 @@ from hybridsde.api.fitting import run
 from hybridsde.api.origin import same_options
 from hybridsde.api.result import Fit
 from hybridsde.data.run import Run, as_series
-from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
+from hybridsde.errors import ConfigError, DataError, FitWarning, doubt, is_number, require_integer, require_positive
 from hybridsde.training.update import updated
 
 _MANY_RUNS = 40  # from here on, the data is split by runs, and each run is one unit of the bound
@@ -86,7 +87,7 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
         raise DataError(
             f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
         )
-    prior = run(as_series(first, fit._variables.measured, fit._variables.inputs), same_options(fit))
+    prior = _prior(fit, first)
     units = _units([windows_of(prior._model, each, horizon) for each in second], by_runs)
     windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
     # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
@@ -121,6 +122,14 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
             )
         )
     return min(found, key=lambda certificate: certificate.bound)
+
+
+def _prior(fit: Fit, runs: list[Run]) -> Fit:
+    with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
+        prior = run(as_series(runs, fit._variables.measured, fit._variables.inputs), same_options(fit))
+    for warning in caught or []:
+        doubt(f"In the certificate's fit to half the data: {warning.message}")
+    return prior
 
 
 def _halves(runs: list[Run], by_runs: bool, rng: np.random.Generator) -> tuple[list[Run], list[Run]]:

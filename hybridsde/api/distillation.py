@@ -1,5 +1,6 @@
 """From a `Fit` to a sparse one whose terms name what it had learned."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from hybridsde.api.options import Options
 from hybridsde.api.origin import options_of
 from hybridsde.api.result import Fit
 from hybridsde.data.series import Series
+from hybridsde.errors import DataError
 from hybridsde.model.model import Model
 from hybridsde.model.notation import to_text
 from hybridsde.sparse.distillation import Sample, widened
 from hybridsde.sparse.library import build_library
 from hybridsde.sparse.wide_library import wide_terms
 
+_MARGIN = 4  # in the criterion: a close call goes to the plain terms
 _MOST_ENTRIES = 5_000_000  # of the wide library's table
 
 
@@ -37,9 +40,11 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     library = widened(
         problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), fit._record.count
     )
-    plain, wide = solved(problem, runs, options), solved(replace(problem, library=library), runs, options)
+    plain = wide = solved(problem, runs, options)
+    with suppress(DataError):  # too few rows for any further term
+        wide = solved(replace(problem, library=library), runs, options) if library.added else plain
     added = [to_text(term.expression) for term in wide.equations.drift.terms if term.expression in offered]
-    if improves := bool(added and wide.criterion < plain.criterion):
+    if improves := bool(added and wide.criterion < plain.criterion - _MARGIN):
         options = replace(options, terms=[*options.terms, *dict.fromkeys(added)])
     found = replace(wide if improves else plain, reason=fit._record.reason)
     return warned(checked(Model(found.equations), record_of(runs, options, found, None, []), series, options))

@@ -55,8 +55,8 @@ def draw_posterior(fit: "Fit", runs: list[Run], draws: int, chains: int, terms: 
         and np.all(equations.errors > _NARROWER * of_values.std(axis=0))
     ):
         doubt(
-            "The posterior is far narrower than the fit's standard errors, which also allow for the error of "
-            "integration. With so little noise, trust those."
+            "The posterior is far narrower than the fit's standard errors. Trust those: they allow for a noise law "
+            "that is too small, and for the error of integration where there is hardly any noise."
         )
     means = of_values.mean(axis=0)[len(equations.physics_values) :]
     inclusion = inclusion_probabilities(equations, means, library, record.count) if library else np.empty(0)

@@ -53,7 +53,8 @@ class LawForm(Formulas):
         """Each state's variance is a sum of the `terms` that `support` marks. The parameters follow that order."""
         sums, parameters = [sympy.S.Zero] * len(support), []
         for i, j in np.argwhere(support):
-            parameters.append(Parameter(f"variance[{variables.states[i]}: {to_text(terms[j]).replace('`', '')}]"))
+            name = f"variance[{variables.states[i]}: {to_text(terms[j]).replace('`', '')}]"
+            parameters.append(Parameter(name, low=0 if terms[j] == 1 and support[i].sum() == 1 else -np.inf))
             sums[i] += sympy.Symbol(parameters[-1].name) * terms[j]
         return cls([call("sqrt", total) if total != 0 else total for total in sums], parameters, variables)
 

@@ -11,6 +11,7 @@ from scipy.optimize import least_squares
 from hybridsde.arrays import Array
 from hybridsde.errors import FitError, listing
 from hybridsde.model.formulas import Formulas, Parameter
+from hybridsde.model.functions import TINY
 from hybridsde.sparse.increments import Chunk, Increments
 from hybridsde.sparse.problem import Problem
 from hybridsde.sparse.search import span, unit_columns
@@ -54,7 +55,7 @@ def _pool(parameter: Parameter, formulas: Formulas, sample: Chunk, hints: Array)
         scales = np.concatenate([[1], spreads, 1 / spreads, spreads**2, spreads**-2.0])
         # A constant such as Boltzmann's changes the scale of a parameter that it stands beside.
         numbers = [abs(float(n)) for row in formulas.expressions for n in row.atoms(sympy.Float, sympy.Integer)]
-        extreme = np.array(sorted({number for number in numbers if number and not 0.1 < number < 10}))
+        extreme = np.array(sorted({number for number in numbers if number > TINY and not 0.1 < number < 10}))
         scales = np.outer([1, *extreme[:_CONSTANTS], *1 / extreme[:_CONSTANTS]], scales).ravel()
         times = np.geomspace(np.median(sample.dt), max(np.ptp(sample.start[-1]), sample.dt.max()), 8)
         sizes = np.concatenate([np.outer(scales, np.geomspace(1 / 16, 16, 17)).ravel(), times, 1 / times])

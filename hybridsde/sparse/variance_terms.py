@@ -10,6 +10,7 @@ from hybridsde.sparse.search import Candidates, search, span, unit_columns
 
 _ROUNDS = 10
 _PROPOSALS = 4
+_POSITIVE = 0.98  # of the data: a variance may touch zero, but not switch the noise off
 _BURST = 50  # steps
 
 
@@ -57,7 +58,8 @@ def select_variance(variance: Variance, best: Trial, library: Library, columns: 
             wanted = _solved(design[:, support], given, target)
             found = variance.refit(best, support, _starts(wanted, columns[:, support], columns @ best.coefficients))
             gain = (best.deviance - found.deviance) / min(best.dispersion, found.dispersion)
-            if gain > penalties @ support - penalties @ (best.coefficients != 0):
+            is_positive = np.mean(columns @ found.coefficients > 0) > _POSITIVE
+            if is_positive and gain > penalties @ support - penalties @ (best.coefficients != 0):
                 best = found
                 break
         else:

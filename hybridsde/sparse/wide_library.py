@@ -36,7 +36,7 @@ def _of_one(x: sympy.Symbol, values: Array, is_angle: bool) -> list[Expr]:
     terms += [call("exp", -k * x**2) for k in _round_numbers(0.3 / size**2, 8 / size**2)]
     terms += [x**2 / (k + x**2) for k in _round_numbers(0.2 * size**2, 2 * size**2)]
     if values.min() > 0:
-        terms += [call("sqrt", x), call("log", x)]
+        terms += [call(name, call("abs", x)) for name in ("sqrt", "log")]  # a simulation may yet cross zero
     elif values.max() > 0:
         terms += [call("sign", x), call("abs", x), x * call("abs", x)]
     if np.quantile(values, 0.1) >= 0:  # an amount, which saturates as Michaelis and Menten's; else tanh serves

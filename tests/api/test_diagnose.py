@@ -58,3 +58,11 @@ def test_a_state_beside_its_exact_complement_is_refused():
 def test_the_fish_school_has_correlated_residuals(real_data):
     fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler")
     assert {"correlated_residuals", "state_dependent_noise"} <= {finding.code for finding in fit.diagnose()}
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_wrong_noise_level_is_found(factor):
+    series = exact_ou()
+    assert "noise_level" in [each.code for each in hs.fit(series, noise=hs.Physics({"x": factor})).diagnose()]
+    louder = hs.Series(series.values[0] * factor, t=series.t)
+    assert "noise_level" in [each.code for each in hs.fit(series).diagnose(louder)]

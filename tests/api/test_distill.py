@@ -35,3 +35,9 @@ def test_own_terms_replace_the_wide_library_and_must_pay_their_way(tmp_path):
     hs.fit(series).save(tmp_path)
     assert_recovers(hs.load(tmp_path).distill(["atan(4*x)", "cos(x)"], series=series), {("x", "atan(4*x)"): -2})
     assert list(coefficients(hs.fit(exact_ou()).distill(["cos(x)", "sign(x)"]))) == [("x", "x")]
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+def test_a_few_rows_are_enough():
+    fit = hs.fit(exact_ou(n=14, dt=1), likelihood="euler")
+    assert coefficients(fit.distill()) == pytest.approx(coefficients(fit))

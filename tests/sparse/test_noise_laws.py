@@ -156,3 +156,16 @@ def test_the_treasury_rate_has_an_interval_for_beta(real_data):
     beta, error = fit.parameters.loc["beta"]
     assert 0 < beta - 2 * error < beta + 2 * error < 1
     assert not coefficients(fit)
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+def test_a_selected_variance_is_positive_on_scarce_data(real_data):
+    series = hs.read(real_data / "lynx_hare.csv")
+    fit = hs.fit(series, noise="state", degree=2)
+    assert (fit.parameters.value.filter(like=": 1]") >= 0).all()
+    assert fit.diffusion(series.values[0])[:, 0, 0].min() > 1e-100
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_power_law_in_tiny_units(series):
+    assert_parameters(hs.fit(hs.Series(series.values[0][:2000] * 1e-9, dt=0.05), noise=POWER_LAW), {"beta": 0.5})

@@ -34,19 +34,30 @@ class Evidence:
 
     def findings(self, library: Library | None) -> list[Finding]:
         """`library` holds the candidates, if terms were selected among them."""
-        model, steps = self.model, self.steps
+        model, steps, is_filtered = self.model, self.steps, self.method.likelihood == "filter"
         with np.errstate(all="ignore"):
             jumps = [*residuals.heavy_tails(model, steps)]
             if jumps and residuals.is_dominated(steps):
                 return jumps
             found = [*terms.missing_drift(model, steps)]
-            found += residuals.correlated(model, steps, self.method.likelihood == "filter")
+            found += residuals.correlated(model, steps, is_filtered)
             if max(map(residuals.variance_ratio, steps.scores)) < _SMOOTH:
-                found += [*residuals.uneven_noise(model, steps), *jumps]
+                found += [
+                    *residuals.noise_level(model, steps, is_filtered),
+                    *residuals.uneven_noise(model, steps),
+                    *jumps,
+                ]
             if library:
                 found += terms.confounded_terms(model, steps, library)
             if self.replicas.runs:
                 found += [*replicas.unstable(model, self.replicas, self.runs)] or replicas.inconsistent(
                     model, self.replicas
                 )
-        return found
+        return [self._beside_counts(finding) for finding in found]
+
+    def _beside_counts(self, finding: Finding) -> Finding:
+        values = self.runs[0].values[:1000]
+        if finding.code not in ("heavy_tails", "poor_self_consistency") or np.nan_to_num(values % 1).any():
+            return finding
+        note = "The data are whole numbers, and if they are small, that alone may be the cause."
+        return finding._replace(message=f"{finding.message} {note}")

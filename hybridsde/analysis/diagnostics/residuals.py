@@ -22,6 +22,7 @@ _MEMORY, _LINGERING = 20, 2.0  # steps, and the factor by which a sum of that ma
 _BINS, _UNEVEN = 6, 1.5  # the ratio of the largest G to the smallest
 _NEIGHBOURS, _JUMP, _JUMP_SHARE = 51, 5.5, 1e-3
 _OUTLYING = 8  # standard deviations
+_OTHER_LEVEL = 1.3
 _DOMINANT = 0.1
 _LISTED = 5
 
@@ -54,6 +55,24 @@ def variance_ratio(scores: Array) -> float:
     scores = scores[np.isfinite(scores)]
     sums = scores[: len(scores) // _MEMORY * _MEMORY].reshape(-1, _MEMORY).sum(axis=1)
     return float(sums.var() / _MEMORY / scores.var()) if len(sums) > 1 and scores.var() > 0 else 1.0
+
+
+def noise_level(model: Model, steps: Steps, is_filtered: bool) -> Iterator[Finding]:
+    """A fitted G suits its own data by construction. A fixed law need not, nor need other data."""
+    for name, scores in zip(model.variables.measured, steps.scores, strict=True):
+        if len(scores := scores[np.isfinite(scores)]) < 2 or not scores.any():
+            continue
+        # With and without the outliers, whichever is nearer to 1.
+        sizes = np.sqrt(np.mean(scores**2)), np.abs(scores).sum() / np.abs(_normalised(scores)).sum()
+        size, least = float(np.clip(1, min(sizes), max(sizes))), max(_OTHER_LEVEL, np.exp(4 / np.sqrt(len(scores))))
+        if size > least or size < 1 / least:
+            yield Finding(
+                "noise_level",
+                f"The residuals of {name!r} are {size:.2g} times the model's noise, so its bands are too "
+                f"{'narrow' if size > 1 else 'wide'}. Leave the noise's size free, or fit this data anew.",
+                serious=size > 1 or not is_filtered,  # the filter never assumes less than a floor
+            )
+            return
 
 
 def uneven_noise(model: Model, steps: Steps) -> Iterator[Finding]:

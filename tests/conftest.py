@@ -28,3 +28,13 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"the real measurements are not in {folder}; set HYBRIDSDE_DATA")
     return folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def reports_without_pictures(request):
+    """Every run folder gets a report, whose pictures take seconds. Only the tests of reports need them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "DRAWS_REPORTS", False):
+            patch.setattr("hybridsde.api.report._with_data", lambda *_: [])
+            patch.setattr("hybridsde.api.report._without_data", lambda *_: [])
+        yield

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import hybridsde as hs
-from tests.cases import assert_parameters, coefficients, lorenz, sampled
+from tests.cases import FINDINGS, assert_parameters, coefficients, lorenz, sampled
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = [
@@ -59,6 +59,7 @@ def test_the_lynx_and_hare(example):
     assert_parameters(fit, {"alpha": 0.55, "beta": 0.028, "gamma": 0.80, "delta": 0.024}, errors=2)
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_the_cascaded_tanks(example):
     with pytest.warns(hs.FitWarning, match="correlate"):  # as they must, with the sensor's error overstated
         assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.757

@@ -19,6 +19,7 @@ from hybridsde.model.sde import HybridSDE
 from hybridsde.progress import progress_bar
 
 _EPOCHS_PER_FIGURE = 15
+_FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long
 
 
 class Progress(Callback):
@@ -46,7 +47,10 @@ class Board(Callback):
         # Events past the checkpoint belong to an interrupted attempt.
         if trainer.is_global_zero:
             self.writer = SummaryWriter(
-                str(self.folder), purge_step=trainer.global_step + 1, filename_suffix=".training"
+                str(self.folder),
+                purge_step=trainer.global_step + 1,
+                flush_secs=_FLUSH_SECONDS,
+                filename_suffix=".training",
             )
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:

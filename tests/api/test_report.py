@@ -11,8 +11,9 @@ from hybridsde.analysis.report.mathml import typeset
 from hybridsde.api.plotting import KINDS
 from hybridsde.cli.main import main
 from hybridsde.model.parser import parse
-from tests.cases import blurred, exact_ou, sampled
+from tests.cases import FINDINGS, blurred, exact_ou, sampled
 
+DRAWS_REPORTS = True
 HOSTILE = "<script>alert(1)</script> $x^$"
 
 
@@ -115,3 +116,13 @@ def test_expressions_are_typeset(text, tags, shown):
     markup = typeset(parse(text, ["a", "x", "x1", "theta_dot"]))
     assert tags <= set(re.findall(r"<(\w+)", markup))
     assert re.sub("<[^>]*>", "", str(markup)) == shown
+
+
+@pytest.mark.filterwarnings(FINDINGS)
+@pytest.mark.parametrize("model", ["physics", "hybrid"])
+def test_other_modes_have_their_report(model, tmp_path):
+    training = {"trainer": {"max_steps": 50}} if model == "hybrid" else {}
+    hs.fit(exact_ou(n=1000), model=model, physics=hs.Physics({"x": "-k*x"}, {"k": None}), out=tmp_path, **training)
+    page = Page(tmp_path / "report.html")
+    assert len(page.sources) >= 5
+    assert ("Training held these rows out" in page.text) == (model == "hybrid")

@@ -3,7 +3,7 @@ import pytest
 from scipy.optimize import least_squares
 
 import hybridsde as hs
-from tests.cases import LORENZ_TERMS, assert_parameters, assert_recovers, exact_ou, sampled
+from tests.cases import FINDINGS, LORENZ_TERMS, assert_parameters, assert_recovers, exact_ou, sampled
 
 LORENZ = {"x": "sigma*(y - x)", "y": "x*(rho - z) - y", "z": "x*y - beta*z"}
 
@@ -76,6 +76,7 @@ def test_a_forcing_frequency_is_found_beside_sparse_terms():
     assert_recovers(fit, {("x", "x"): -2})
 
 
+@pytest.mark.filterwarnings(FINDINGS)
 def test_a_bound_holds_and_is_reported():
     with pytest.warns(hs.FitWarning, match="'k' sits on its bound"):
         physics = hs.Physics({"x": "-k*x"}, {"k": None}, bounds={"k": (0, 0.6)})

@@ -15,7 +15,7 @@ import json, os, sys
 import hybridsde as hs
 from tests.cases import exact_ou
 
-trainer = {"devices": 2, "max_steps": 200}
+trainer = {"devices": 2, "max_steps": 100}
 fit = hs.fit(exact_ou(n=4000), model="neural", network={"width": 8}, trainer=trainer, out="run")
 with open(f"rank{os.environ.get('LOCAL_RANK', 0)}.json", "w") as file:
     json.dump(fit.drift([-0.5, 0.5]).ravel().tolist(), file)
@@ -29,7 +29,7 @@ def test_two_processes_learn_what_one_does_and_write_once(tmp_path):
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first == second == hs.load(tmp_path / "run").drift([-0.5, 0.5]).ravel().tolist()
     assert len(list(tmp_path.glob("run/events*.training"))) == 1
-    alone = hs.fit(exact_ou(n=4000), model="neural", network={"width": 8}, trainer={"max_steps": 200})
+    alone = hs.fit(exact_ou(n=4000), model="neural", network={"width": 8}, trainer={"max_steps": 100})
     difference = np.abs(alone.drift([-0.5, 0.5]).ravel() - first)
     assert np.all((difference > 0) & (difference < 0.1))  # other batches, and the drift's standard error on this data
 

@@ -24,6 +24,8 @@ SERIES, STATES = wide.oscillator(runs=8, n=250)
 SHORT = hs.Series(SERIES.values[0], dt=wide.DT)
 QUICK = {"model": "latent", "degree": 1, "latent": {"horizon": 6}, "trainer": {"max_steps": 3}}
 
+DRAWS_REPORTS = True
+
 
 @pytest.fixture(scope="module")
 def fit():

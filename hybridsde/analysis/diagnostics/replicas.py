@@ -20,7 +20,7 @@ from hybridsde.solvers.simulation import Members
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
-_MOST_SUBSTEPS, _MOST_IN_TORCH = 10_000, 2000
+_MOST_SUBSTEPS, _MOST_WITH_NETWORK, _MOST_IN_TORCH = 10_000, 2000, 200
 _MOST_RUNS = 20
 _START_ROWS = 100
 _BLOWN, _BLOWN_SHARE = 100, 0.1  # in ranges of the data, beyond it
@@ -61,7 +61,7 @@ class Replicas:
 
 def replicas_of(model: Model, runs: list[Run], seed: int) -> Replicas:
     rng, equations, found = np.random.default_rng(seed), model.equations, Replicas([], [])
-    budget = _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1) if model.is_symbolic else _MOST_IN_TORCH
+    budget = _budget(model)
     for run in _stretches(runs, is_exact(model), budget):
         substeps = course_for(equations, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
@@ -75,6 +75,13 @@ def replicas_of(model: Model, runs: list[Run], seed: int) -> Replicas:
         if (budget := budget - int(course.substeps.sum())) <= 1:
             break
     return found
+
+
+def _budget(model: Model) -> int:
+    """Of solver steps: what takes a moment, for this kind of model."""
+    if model.equations.drift.known.external or (model.network and model.equations.noise.law):
+        return _MOST_IN_TORCH
+    return _MOST_WITH_NETWORK if model.network else _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
 
 
 def _stretches(runs: list[Run], complete: bool, longest: int) -> list[Run]:

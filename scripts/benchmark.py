@@ -88,7 +88,6 @@ class Bench:
         contenders = {
             "hybridsde": ("ours.fit", keys),
             "PySINDy STLSQ": ("peers.stlsq", keys),
-            "SFI linear": ("peers.sfi", keys | {"states": 3, "repeats": 2}),
         }
         return self.compare("Lorenz, 10⁶ rows", np.array(system.sample().values), contenders, exactness(system))
 

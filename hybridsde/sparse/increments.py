@@ -11,7 +11,7 @@ from hybridsde.data.blocks import slices
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run, end_to_end, median_step
 
-_CHUNK = 4096
+_CHUNK = 8192
 _BLOCK = 50
 
 

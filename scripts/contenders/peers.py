@@ -45,8 +45,8 @@ def weak_sindy(dt: float, degree: int) -> Work:
     return work
 
 
-def sfi(dt: float, degree: int, states: int, parametric: dict[str, Any] | None = None) -> Work:
-    """The linear estimator, or the parametric one with these settings; then selection by PASTIS."""
+def sfi(dt: float, degree: int, states: int, parametric: dict[str, Any]) -> Work:
+    """The parametric estimator with these settings, and then selection by PASTIS."""
     os.environ["JAX_ENABLE_X64"] = "1"
     import SFI
 
@@ -54,11 +54,7 @@ def sfi(dt: float, degree: int, states: int, parametric: dict[str, Any] | None =
 
     def work(values: np.ndarray) -> Terms:
         inference = SFI.OverdampedLangevinInference(SFI.TrajectoryCollection.from_arrays(X=values, dt=dt))
-        if parametric is None:
-            inference.compute_diffusion_constant()
-            inference.infer_force_linear(basis)
-        else:
-            inference.infer_force(basis, **parametric)
+        inference.infer_force(basis, **parametric)
         inference.sparsify_force(criterion="PASTIS", p=0.05)
         labels = [basis.labels[int(k)] for k in inference.force_support]
         return [(int(label.rpartition("e")[2]), _exponents(label, states)) for label in labels]

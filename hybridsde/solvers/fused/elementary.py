@@ -59,3 +59,13 @@ def project(x: Array, first: int, matrix: Array, out: Array) -> None:
             for k in range(x.shape[1]):
                 total += x[row, k] * matrix[j, k]
             out[lane, j] = total
+
+
+@compiled
+def add_outer(x: Array, y: Array, out: Array) -> None:
+    """out += x.T @ y: quick where `x` is narrow."""
+    for row in range(len(x)):
+        for k in range(x.shape[1]):
+            factor = x[row, k]
+            for j in range(y.shape[1]):
+                out[k, j] += factor * y[row, j]

@@ -7,8 +7,10 @@ scheme's stages. `machine` is a tape's code, outputs and registers. A network wi
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.fused.perceptron import add_drift, fill_gradients, layers_of, pull_back
+from hybridsde.solvers.fused.perceptron import add_drift, add_gradients, layers_of, pull_back
 from hybridsde.solvers.kernel import compiled, execute
+
+_ROWS_IN_CACHE = 256  # after so many, their part of the gradients is taken
 
 
 @compiled
@@ -67,7 +69,8 @@ def backwards(
     layers, work = _prepared(network, memory, lanes, d)
     by_drift = registers[d + forcing.shape[1] + len(by_values) :][:d]
     by_state, by_end, by_trial = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
-    step, evaluation = substeps.sum(), len(trials)
+    step, evaluation, summed = substeps.sum(), len(trials), len(trials) * lanes
+    gradients = _prepared((scales, by_weights), memory, lanes, d)[0]
     for k in range(len(substeps) - 1, -1, -1):
         for lane in range(lanes):
             for i in range(d):
@@ -95,6 +98,9 @@ def backwards(
                         by_values[j] += registers[outputs[d + j], lane]
                 if len(weights):
                     pull_back(scales, layers, memory, errors, evaluation * lanes, by_drift, work, by_trial)
+                    if evaluation == 0 or summed - evaluation * lanes >= _ROWS_IN_CACHE:
+                        add_gradients(memory, errors, slice(evaluation * lanes, summed), gradients)
+                        summed = evaluation * lanes
                 for i in range(d):
                     for lane in range(lanes):
                         by_state[i, lane] += by_trial[i, lane]
@@ -102,7 +108,7 @@ def backwards(
         for i in range(d):
             by_starts[lane, i] = by_state[i, lane] + by_paths[lane, 0, i]
     if len(weights):
-        fill_gradients(memory, errors, layers_of(by_weights, len(scales[0]), memory[2].shape[2], len(memory[2]), d))
+        _copy(gradients[2].T, layers_of(by_weights, len(scales[0]), memory[2].shape[2], len(memory[2]), d)[2])
 
 
 @compiled

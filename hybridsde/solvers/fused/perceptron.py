@@ -2,13 +2,13 @@
 
 Every evaluation leaves its rows in the *memory*, from `first` on: the scaled inputs and each hidden layer's values,
 both with a last column of ones for the bias; those layers' slopes; and the non-linear path's output. Backwards it
-leaves the *errors* at each layer's output. A layer's gradient is then one matrix product over all rows.
+leaves the *errors* at each layer's output. A layer's gradient is then a matrix product over many rows.
 """
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.fused.elementary import combine, f, project, sigmoid, sine_and_cosine
+from hybridsde.solvers.fused.elementary import add_outer, combine, f, project, sigmoid, sine_and_cosine
 from hybridsde.solvers.kernel import compiled
 
 _FEWEST_FOR_BLAS = 5  # lanes
@@ -97,13 +97,14 @@ def pull_back(
 
 
 @compiled
-def fill_gradients(memory: tuple, errors: tuple, gradients: tuple) -> None:
+def add_gradients(memory: tuple, errors: tuple, rows: slice, gradients: tuple) -> None:
+    """Those of these `rows`. The last layer's comes transposed."""
     (scaled, hidden, _, _), (at_hidden, at_last, at_linear), (entry, middle, last, linear) = memory, errors, gradients
-    np.dot(scaled.T, at_hidden[0], entry)
+    add_outer(scaled[rows], at_hidden[0][rows], entry)
     for depth in range(len(middle)):
-        np.dot(hidden[depth].T, at_hidden[depth + 1], middle[depth])
-    np.dot(hidden[-1].T, at_last, last)
-    np.dot(scaled.T, at_linear, linear)
+        middle[depth] += hidden[depth][rows].T @ at_hidden[depth + 1][rows]
+    add_outer(at_last[rows], hidden[-1][rows], last)
+    add_outer(scaled[rows], at_linear[rows], linear)
 
 
 @compiled

@@ -1,7 +1,7 @@
 """Time, peak memory and accuracy, against PySINDy, StochasticForceInference, torchsde and diffrax.
 
-python -m venv /tmp/peers && /tmp/peers/bin/pip install pysindy==2.1.0 StochasticForceInference==2.0.4 diffrax
-python -m scripts.benchmark --peer-python /tmp/peers/bin/python [train] [fit] [rough] [simulate] [large]
+python -m venv peers && peers/bin/pip install pysindy==2.1.0 StochasticForceInference==2.0.4 diffrax
+python -m scripts.benchmark --peer-python peers/bin/python [train] [fit] [rough] [simulate] [large]
 
 Each contender runs in a process of its own, on one core and on the same arrays. Times are CPU seconds.
 """

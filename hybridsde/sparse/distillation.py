@@ -9,7 +9,7 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.model.tape import Tape
 from hybridsde.sparse.library import Library
-from hybridsde.sparse.search import Candidates, search, span, unit_columns
+from hybridsde.sparse.search import Candidates, outside, search, span, unit_columns
 
 _PICKS, _RIVALS = 3, 3
 _DISTINCT = 1e-3  # of a candidate's length must lie outside the span of the terms picked
@@ -99,7 +99,7 @@ def _shortlist(new: Array, old: Array, degrees: Array, targets: list[Array]) -> 
     picked: set[int] = set()
     for cap in (-1, 1, np.inf):
         basis = span(old[:, degrees <= cap])
-        rest = new - basis @ (basis.T @ new)
+        rest = outside(basis, new)
         picked.update(j for target in targets for j in _picked(rest, target))
     return sorted(picked)
 

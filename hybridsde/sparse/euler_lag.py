@@ -10,7 +10,7 @@ from hybridsde.model.equations import Equations
 from hybridsde.model.tape import Tape
 from hybridsde.sparse.increments import Chunk
 from hybridsde.sparse.regression import Regression
-from hybridsde.sparse.search import span
+from hybridsde.sparse.search import outside, span
 
 FEWEST_EXPLAINED = 2  # terms that the lag must make unnecessary
 _MINOR = 0.05  # of a state's drift
@@ -31,6 +31,6 @@ def likely_lag(plain: Regression, lagged: Regression, major: Array) -> float | N
     targets, effects = (rows / np.sqrt(variances) for rows in (plain.projected, plain.projected - lagged.projected))
     for state, effect in enumerate(effects.T):
         basis = span(np.hstack([plain.slopes(state), plain.design[state][:, np.flatnonzero(major[state])]]))
-        effect -= basis @ (basis.T @ effect)
+        effects[:, state] = outside(basis, effect)
     lag = float(np.sum(effects * targets) / max(np.sum(effects**2), 1e-300))
     return lag if 0 < lag < _LARGEST_LAG else None

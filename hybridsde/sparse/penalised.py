@@ -16,7 +16,7 @@ from scipy.optimize import lsq_linear
 
 from hybridsde.arrays import Array
 from hybridsde.sparse.problem import Problem, Selection
-from hybridsde.sparse.search import span, unit_columns
+from hybridsde.sparse.search import outside, span, unit_columns
 from hybridsde.sparse.threshold import Refit, remembered
 from hybridsde.sparse.tuning import tune
 
@@ -33,8 +33,7 @@ class Block(NamedTuple):
     @classmethod
     def of(cls, columns: Array, given: Array, target: Array) -> Self:
         """What `given` can explain is not penalised."""
-        basis = span(given)
-        unit, lengths = unit_columns(columns - basis @ (basis.T @ columns))
+        unit, lengths = unit_columns(outside(span(given), columns))
         orthonormal, triangle = np.linalg.qr(unit)
         return cls(triangle, orthonormal.T @ target, lengths)
 

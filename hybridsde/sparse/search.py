@@ -41,6 +41,11 @@ def span(matrix: Array) -> Array:
     return basis[:, np.abs(triangle.diagonal()) > DEPENDENT / 100]
 
 
+def outside(basis: Array, columns: Array) -> Array:
+    """What is left of `columns`, or of one vector, beside an orthonormal `basis`."""
+    return columns - basis @ (basis.T @ columns)
+
+
 def independent(columns: Array, given: Array) -> Array:
     """Marks each column that is outside the span of `given` and of the columns before it."""
     known = span(given)
@@ -140,8 +145,8 @@ class _Landscape:
         """Score every pair of a column dropped and a column added. The last of each is "none"."""
         members = np.array(sorted(subset), dtype=int)
         basis, own = self._factorise(members)
-        rest = self.columns - basis @ (basis.T @ self.columns)
-        residual = self.target - basis @ (basis.T @ self.target)
+        rest = outside(basis, self.columns)
+        residual = outside(basis, self.target)
         own = np.column_stack([own, np.zeros(len(residual))])
         lost, regained = own.T @ self.target, own.T @ self.columns
         lengths = np.sum(rest**2, axis=0) + regained**2

@@ -6,7 +6,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.sparse.library import Library
-from hybridsde.sparse.search import Candidates, search, span, unit_columns
+from hybridsde.sparse.search import Candidates, outside, search, span, unit_columns
 
 _ROUNDS = 10
 _PROPOSALS = 4
@@ -68,8 +68,7 @@ def select_variance(variance: Variance, best: Trial, library: Library, columns: 
 
 
 def _solved(design: Array, given: Array, target: Array) -> Array:
-    basis = span(given)
-    unit, lengths = unit_columns(design - basis @ (basis.T @ design))
+    unit, lengths = unit_columns(outside(span(given), design))
     return np.linalg.lstsq(unit, target)[0] / lengths
 
 

@@ -18,7 +18,7 @@ from hybridsde.model.notation import to_text
 from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
 from hybridsde.sparse.library import Library
-from hybridsde.sparse.search import span, unit_columns
+from hybridsde.sparse.search import outside, span, unit_columns
 from hybridsde.sparse.wide_library import wide_terms
 
 _MISSING = 0.05  # of the drift's RMS
@@ -43,7 +43,7 @@ def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
         if np.count_nonzero(scores) < 2 * _WAVES:
             continue
         basis = span((_present(model, state, points) * weights).T)
-        test = _ScoreTest(scores - basis @ (basis.T @ scores), weights, basis)
+        test = _ScoreTest(outside(basis, scores), weights, basis)
         gains, together = test.each(table, squares), test.together(waves)
         # The fitted values leave nothing along their own terms in their own data, but may in other data.
         together += _ScoreTest(scores, np.ones(len(scores)), basis[:, :0]).together(basis.T) if basis.size else 0
@@ -105,7 +105,7 @@ def confounded_terms(model: Model, steps: Steps, library: Library) -> Iterator[F
             continue
         rivals = np.flatnonzero(library.allowed[state] & (library.degrees <= library.degrees[j]))
         rivals, basis = rivals[rivals != j], span(_present(model, state, points, without=expression).T)
-        rest = table[:, [j, *rivals]] - basis @ (basis.T @ table[:, [j, *rivals]])
+        rest = outside(basis, table[:, [j, *rivals]])
         # Linear terms are few and cheap, so several together may stand in for one.
         if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / strength), library.degrees[j] <= 1)]):
             yield Finding(

@@ -1,12 +1,10 @@
 """An Optuna study of a fit's options, which several workers may share and any of them resume."""
 
-import itertools
 import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
@@ -35,9 +33,9 @@ Space = dict[str, BaseDistribution]
 def open_study(url: str, name: str) -> optuna.Study:
     engine = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=4)
-    attempts = itertools.count(1)
+    attempt = 0
     while True:
-        attempt = next(attempts)
+        attempt += 1
         try:
             with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
                 storage = optuna.storages.RDBStorage(
@@ -67,7 +65,7 @@ def tune(
         # Seeded by the trial's number, workers propose different things, and a resumed study repeats nothing.
         study.sampler = optuna.samplers.TPESampler(n_startup_trials=5, seed=hash((seed, trial.number)) % 2**32)
         for name, among in space.items():
-            _suggested(trial, name, among)
+            _suggest(trial, name, among)
         if any(other.params == trial.params and other.number < trial.number for other in _distinct(study)):
             trial.set_user_attr(REPEAT, True)
             raise optuna.TrialPruned
@@ -86,11 +84,12 @@ def _distinct(study: optuna.Study) -> list[FrozenTrial]:
     return [trial for trial in study.get_trials(False, _TAKEN) if REPEAT not in trial.user_attrs]
 
 
-def _suggested(trial: optuna.Trial, name: str, among: BaseDistribution) -> Any:
+def _suggest(trial: optuna.Trial, name: str, among: BaseDistribution) -> None:
     if isinstance(among, FloatDistribution):
-        return trial.suggest_float(name, among.low, among.high, log=among.log)
-    assert isinstance(among, CategoricalDistribution)
-    return trial.suggest_categorical(name, among.choices)
+        trial.suggest_float(name, among.low, among.high, log=among.log)
+    else:
+        assert isinstance(among, CategoricalDistribution)
+        trial.suggest_categorical(name, among.choices)
 
 
 def score(trial: optuna.Trial, series: Series, options: Options, horizon: int) -> float:

@@ -102,7 +102,7 @@ class _Exact:
 
 
 def _filtered(model: Model, runs: list[Run]) -> Steps:
-    runs = first_rows(runs, 5 * _MOST_STEPS if model.is_symbolic else _MOST_FILTERED_IN_NUMPY)
+    runs = _first_rows(runs, 5 * _MOST_STEPS if model.is_symbolic else _MOST_FILTERED_IN_NUMPY)
     moments, measured = filtered(model, runs), np.concatenate([run.values for run in runs])
     forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in runs])
     rows, m = np.flatnonzero(moments.transition.any(axis=(1, 2))), measured.shape[1]
@@ -118,6 +118,6 @@ def _filtered(model: Model, runs: list[Run]) -> Steps:
     return Steps(scores, pushes, sds, points, model.drift(points), rows, forcing[rows, -1])
 
 
-def first_rows(runs: list[Run], most: int) -> list[Run]:
+def _first_rows(runs: list[Run], most: int) -> list[Run]:
     firsts = np.cumsum([0, *map(len, runs)])
     return [run[: most - first] for run, first in zip(runs, firsts, strict=False) if first < most - 1]

@@ -157,11 +157,12 @@ class Equations:
 
 
 def root_of(covariance: Array) -> Array:
-    """Lower triangular, with root rootᵀ = covariance."""
+    """The Cholesky factor: lower triangular, with root rootᵀ = covariance, even if that is singular."""
     units = np.where(covariance.diagonal() > 0, np.sqrt(covariance.diagonal()), 1)
     # From the eigenvectors, since Cholesky's method fails where rounding has made an eigenvalue negative.
     sizes, directions = np.linalg.eigh(covariance / np.outer(units, units))
-    return units[:, None] * np.linalg.qr((directions * np.sqrt(np.maximum(sizes, 0))).T)[1].T
+    root = np.linalg.qr((directions * np.sqrt(np.maximum(sizes, 0))).T)[1].T
+    return units[:, None] * root * np.where(root.diagonal() < 0, -1, 1)
 
 
 def integration_step(

@@ -14,8 +14,8 @@ from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
 if TYPE_CHECKING:
     from hybridsde.api.fitting import fit
     from hybridsde.api.result import Fit, load
-    from hybridsde.data.reader import read
     from hybridsde.data.series import Series
+    from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
 
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "Series": "data.series",
     "fit": "api.fitting",
     "load": "api.result",
-    "read": "data.reader",
+    "read": "io.reader",
 }
 
 

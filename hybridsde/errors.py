@@ -34,7 +34,7 @@ class UnsavedWarning(FitWarning):
     """There is a result, but its run folder lacks some or all of it."""
 
 
-def doubt(message: str) -> None:
+def warn(message: str) -> None:
     """The warning points at the user's own line."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     level = next((level for level, name in enumerate(modules, 1) if not name.startswith("hybridsde")), 2)

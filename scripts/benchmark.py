@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.recovery import CASES, LORENZ
 from scripts.trials import print_table
 

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import hybridsde as hs
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.recovery import EULER, blurred
 from scripts.trials import in_parallel, print_table, true_coefficients
 

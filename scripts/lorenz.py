@@ -21,7 +21,7 @@ from hybridsde.analysis.plots import plot_band
 from hybridsde.analysis.scores import Trial, scores
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.trials import in_parallel, mean_and_error, print_table
 
 SEQUENCE = 100

@@ -20,9 +20,9 @@ import hybridsde as hs
 from hybridsde.analysis.plots import forecast_figure
 from hybridsde.analysis.scores import Trial, scores
 from hybridsde.cli.config import configs
-from hybridsde.mocap.acclaim import read_amc, read_asf
-from hybridsde.mocap.animation import animate
-from hybridsde.mocap.walks import CHANNELS, FILES, located, restored, walks
+from hybridsde.datasets.mocap.acclaim import read_amc, read_asf
+from hybridsde.datasets.mocap.animation import animate
+from hybridsde.datasets.mocap.walks import CHANNELS, FILES, located, restored, walks
 from scripts.trials import in_parallel, mean_and_error, print_table
 
 SEEN = 3

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 import hybridsde as hs
-from hybridsde.model.notation import to_text
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
+from hybridsde.symbolic.notation import to_text
 from scripts.trials import in_parallel, print_table
 
 LORENZ = System("lorenz", {"sigma": 10, "rho": 28, "beta": 8 / 3}, start=[1, 1, 28])
@@ -103,7 +103,7 @@ def trial(name: str, seed: int) -> dict[str, Any]:
         "exact": found == true,
         "false": len(found - true),
         "missed": len(true - found),
-        "likelihood": fit._record.likelihood,
+        "likelihood": fit._info.likelihood,
         "G": worst_error(fit._equations.noise.amplitude.diagonal(), noise * case.noise_unit),
         "sd": worst_error(fit.measurement_sd[: len(series.names)], np.full(len(series.names), case.sd)),
         "seconds": seconds,

@@ -13,7 +13,7 @@ import numpy as np
 
 import hybridsde as hs
 from hybridsde.analysis.scores import scores
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.trials import in_parallel, print_table
 
 OSCILLATOR = System({"x": "y", "y": "-4*x - 0.3*y + 1.5*exp(-4*x**2)*sin(3*y)"}, noise=[0.2, 0.8], dt=0.02, n=20_000)
@@ -44,7 +44,7 @@ def rate_trial(model: str, objective: str, seed: int) -> tuple[float, float]:
 
 
 def network_share(fit: hs.Fit) -> float:
-    return (fit._record.training or {"shares": {}})["shares"].get("network", 0.0)
+    return (fit._info.training or {"shares": {}})["shares"].get("network", 0.0)
 
 
 def oscillator(seeds: range, workers: int | None) -> Iterator[dict[str, Any]]:

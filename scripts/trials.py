@@ -11,7 +11,7 @@ import numpy as np
 
 import hybridsde as hs
 from hybridsde.analysis import tables
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 
 Result = TypeVar("Result")
 

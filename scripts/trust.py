@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import hybridsde as hs
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.recovery import LORENZ, SLOW_VAN_DER_POL, Measurement, blurred
 from scripts.trials import in_parallel, print_table
 
@@ -127,7 +127,7 @@ def distilled(seed: int) -> dict[str, object]:
     terms = hybrid.distill().terms
     return {
         "Seed": seed,
-        "Network's share": f"{(hybrid._record.training or {})['shares']['network']:.0%}",
+        "Network's share": f"{(hybrid._info.training or {})['shares']['network']:.0%}",
         "Names sign or tanh": "yes" if terms.term[terms.state == "y"].str.match(r"(sign|tanh)\(.*y\)").any() else "no",
         "Terms": ", ".join(f"`d{row.state}: {row.coefficient:.2f}*{row.term}`" for row in terms.itertuples()),
     }

@@ -3,7 +3,7 @@
 import numpy as np
 
 import hybridsde as hs
-from hybridsde.systems.system import System
+from hybridsde.datasets.system import System
 from scripts.recovery import blurred as measurement
 from scripts.trials import coefficients
 

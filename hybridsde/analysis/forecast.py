@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.analysis.paths import course_for
+from hybridsde.analysis.paths import grid_for
 from hybridsde.analysis.states import last_row, last_states
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import Model
 from hybridsde.model.unknowns import Unknowns
+from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.schemes import Solver
-from hybridsde.solvers.simulation import Members
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ def forecast(
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
-    course = course_for(model.equations, times, signals, as_fitted=True)
+    grid = grid_for(model.equations, times, signals, as_fitted=True)
     if model.codec:
         from hybridsde.analysis.latent import measured_paths  # torch is slow to import
 
-        paths = measured_paths(model, history[: first + 1], course, draws.values, rng, solver)[:, -len(t) :]
+        paths = measured_paths(model, history[: first + 1], grid, draws.values, rng, solver)[:, -len(t) :]
     else:
         members = Members(last_states(model, history, draws, rng)[1], draws)
-        paths = Ensemble(model, solver, uncertain=True).paths(members, course, rng)[:, -len(t) :]
+        paths = Ensemble(model, solver, uncertain=True).paths(members, grid, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
     if draws.measurement_sd.any():

@@ -7,13 +7,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged
-from hybridsde.errors import DataError, doubt, listing
+from hybridsde.errors import DataError, listing, warn
 from hybridsde.model.codec import Codec
 from hybridsde.model.model import Model
 from hybridsde.model.pace import at_pace
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.solvers.compiled.simulation import TimeGrid
 from hybridsde.solvers.schemes import Solver
-from hybridsde.solvers.simulation import Course
+from hybridsde.solvers.torch.rollout import Integrator
 
 _BLOCK = 10_000  # states decoded at once
 _LEFT_OUT = 0.1  # of the channels' variance
@@ -67,7 +67,7 @@ def findings(codec: Codec, runs: list[Run]) -> list[Finding]:
 
 @torch.no_grad()
 def measured_paths(
-    model: Model, history: Run, course: Course, values: Array, rng: np.random.Generator, solver: Solver
+    model: Model, history: Run, grid: TimeGrid, values: Array, rng: np.random.Generator, solver: Solver
 ) -> Array:
     """Array (paths, times, channels), with measurement error, for a path for each row of `values`.
 
@@ -79,7 +79,7 @@ def measured_paths(
     summary = _read(codec, history[-max(_MEMORY, codec.frames) :])[-1:]
     mean, sd = codec.encode(summary)
     starts = mean + sd * torch.tensor(rng.standard_normal((count, 1, codec.size)))
-    forcing = torch.tensor(np.column_stack([course.inputs, course.t])).expand(count, 1, -1, -1)
+    forcing = torch.tensor(np.column_stack([grid.inputs, grid.t])).expand(count, 1, -1, -1)
     if codec.pace:
         forcing = at_pace(forcing, codec.pace.draw(*codec.pace_cues(summary), _strata(count, rng)))
     integrator = Integrator(model.equations.step, "rk4", sde.held_inputs, solver)
@@ -98,5 +98,5 @@ def _read(codec: Codec, run: Run) -> torch.Tensor:
     if len(run) < codec.frames:
         raise DataError(f"The encoder reads {codec.frames} rows, but the data has {len(run)}. Give more of them.")
     if absent := [name for name, column in zip(codec.channels, run.values.T, strict=True) if np.isnan(column).all()]:
-        doubt(f"There is no value of {listing(absent, 5)} to encode. Its mean stands in, so the state may be off.")
+        warn(f"There is no value of {listing(absent, 5)} to encode. Its mean stands in, so the state may be off.")
     return torch.tensor(summaries(run, codec.frames, codec.centre[: len(codec.channels)].numpy()))

@@ -3,10 +3,10 @@
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, doubt, require_integer
+from hybridsde.errors import ConfigError, require_integer, warn
 from hybridsde.model.equations import Equations
+from hybridsde.solvers.compiled.simulation import TimeGrid
 from hybridsde.solvers.schemes import substep_counts
-from hybridsde.solvers.simulation import Course
 
 MAX_VALUES = 10**9  # 8 GB
 MAX_STEPS = 10**10
@@ -29,27 +29,27 @@ def require_room(paths: int, times: int, states: int) -> None:
         )
 
 
-def course_for(
+def grid_for(
     equations: Equations, t: Array, inputs: Array, substeps: int | None = None, as_fitted: bool = False
-) -> Course:
+) -> TimeGrid:
     """Runge–Kutta steps, which follow the printed SDE; or those of the fit, which follow the data."""
     scheme, step = equations.as_fitted if as_fitted else ("rk4", equations.step)
     if substeps is not None:
         if require_integer("substeps", substeps, 1) * len(t) > MAX_STEPS:
             raise ConfigError(f"substeps={substeps} makes over {MAX_STEPS:.0e} steps a path. Lower substeps.")
-        return Course(t, inputs, np.full(len(t) - 1, int(substeps)), scheme)
+        return TimeGrid(t, inputs, np.full(len(t) - 1, int(substeps)), scheme)
     if (t[-1] - t[0]) / step > MAX_STEPS:
         raise ConfigError(
             f"t spans {t[-1] - t[0]:.3g}, which is over {MAX_STEPS:.0e} of this model's steps of {step:.3g}. "
             "Give t in the data's units."
         )
-    return Course(t, inputs, substep_counts(np.diff(t), step), scheme)
+    return TimeGrid(t, inputs, substep_counts(np.diff(t), step), scheme)
 
 
 def report_divergence(paths: Array, t: Array) -> None:
     lost = np.isnan(paths[:, :, 0])
     if lost[:, -1].any():
-        doubt(
+        warn(
             f"{lost[:, -1].sum()} of {len(paths)} paths diverged, the first by t = {t[lost.any(axis=0)][0]:.6g}, "
             "and are NaN from there on. The model may not hold outside the data's range: start inside it, "
             "or fit with a lower degree."

@@ -7,15 +7,15 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import rel_entr
 
-from hybridsde.analysis.paths import course_for
+from hybridsde.analysis.paths import grid_for
 from hybridsde.analysis.states import is_exact, last_states
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
 from hybridsde.model.model import Model
 from hybridsde.model.unknowns import Draws, Unknowns
+from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
-from hybridsde.solvers.simulation import Members
 
 _HISTORY = 20  # rows before a window, if the state has to be filtered
 _BATCH = 2000  # paths at a time
@@ -85,7 +85,7 @@ def _paths(model: Model, windows: list[Window], count: int, rng: np.random.Gener
     starts = [
         last_states(model, window.history, Draws(*own), rng)[1] for window, own in zip(windows, shares, strict=True)
     ]
-    course = course_for(model.equations, first.t, first.filled_inputs(), as_fitted=True)
-    paths = Ensemble(model, uncertain=True).paths(Members(np.vstack(starts), draws), course, rng)[:, 1:]
+    grid = grid_for(model.equations, first.t, first.filled_inputs(), as_fitted=True)
+    paths = Ensemble(model, uncertain=True).paths(Members(np.vstack(starts), draws), grid, rng)[:, 1:]
     paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
     return paths.reshape(len(windows), count, *paths.shape[1:])

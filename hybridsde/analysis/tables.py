@@ -6,8 +6,8 @@ import pandas as pd
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations
 from hybridsde.model.formulas import Formulas
-from hybridsde.model.notation import to_text
 from hybridsde.model.unknowns import amplitude_places
+from hybridsde.symbolic.notation import to_text
 
 IN_EQUATIONS = r"G$|G\[|variance\["  # the parameters that the printed equations show as mere numbers
 

@@ -9,9 +9,9 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.model import notation
 from hybridsde.model.model import Model
 from hybridsde.model.noise import Noise
+from hybridsde.symbolic import notation
 
 DIGITS = 4
 

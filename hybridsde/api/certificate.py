@@ -16,10 +16,10 @@ import numpy as np
 
 from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
 from hybridsde.api.fitting import run
-from hybridsde.api.origin import same_options
+from hybridsde.api.provenance import same_options
 from hybridsde.api.result import Fit
 from hybridsde.data.run import Run, as_series
-from hybridsde.errors import ConfigError, DataError, FitWarning, doubt, is_number, require_integer, require_positive
+from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
 from hybridsde.training.update import updated
 
 _MANY_RUNS = 40  # from here on, the data is split by runs, and each run is one unit of the bound
@@ -104,7 +104,7 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
         upper, n = kl_inverse(risk, sampling), len(units)
         bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
         paper = upper + math.sqrt((kl + math.log(4 * math.sqrt(n) / delta)) / (2 * n))
-        certified = Fit(model, prior._record, prior._series)
+        certified = Fit(model, prior._info, prior._series)
         found.append(
             Certificate(
                 certified,
@@ -128,7 +128,7 @@ def _prior(fit: Fit, runs: list[Run]) -> Fit:
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
         prior = run(as_series(runs, fit._variables.measured, fit._variables.inputs), same_options(fit))
     for warning in caught or []:
-        doubt(f"In the certificate's fit to half the data: {warning.message}")
+        warn(f"In the certificate's fit to half the data: {warning.message}")
     return prior
 
 

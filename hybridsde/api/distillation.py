@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.api.checking import evidence_of
+from hybridsde.api.checking import context_of
 from hybridsde.api.estimation import problem_of, solved
-from hybridsde.api.fitting import checked, record_of, warned
+from hybridsde.api.fitting import checked, info_of, warned
 from hybridsde.api.options import Options
-from hybridsde.api.origin import options_of
+from hybridsde.api.provenance import options_of
 from hybridsde.api.result import Fit
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError
+from hybridsde.inference.selection.distillation import Sample, widened
+from hybridsde.inference.selection.library import build_library
+from hybridsde.inference.selection.wide_library import wide_terms
 from hybridsde.model.model import Model
-from hybridsde.model.notation import to_text
-from hybridsde.sparse.distillation import Sample, widened
-from hybridsde.sparse.library import build_library
-from hybridsde.sparse.wide_library import wide_terms
+from hybridsde.symbolic.notation import to_text
 
 _MARGIN = 4  # in the criterion: a close call goes to the plain terms
 _MOST_ENTRIES = 5_000_000  # of the wide library's table
 
 
 def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
-    evidence, variables, options = evidence_of(fit, series), fit._variables, options_of(fit)
-    runs, steps, problem = evidence.runs, evidence.steps, problem_of(variables, evidence.runs, options)
+    context, variables, options = context_of(fit, series), fit._variables, options_of(fit)
+    runs, steps, problem = context.runs, context.steps, problem_of(variables, context.runs, options)
     offered = (
         wide_terms(variables, steps.points)
         if terms is None
@@ -38,7 +38,7 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     learned = steps.drift[:, rows] - fit._equations.drift.known(points, fit._equations.physics_values)
     # The data also counts: training keeps no network that held-out time cannot show to help.
     library = widened(
-        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), fit._record.count
+        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), fit._info.count
     )
     plain = wide = solved(problem, runs, options)
     with suppress(DataError):  # too few rows for any further term
@@ -46,5 +46,5 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     added = [to_text(term.expression) for term in wide.equations.drift.terms if term.expression in offered]
     if improves := bool(added and wide.criterion < plain.criterion - _MARGIN):
         options = replace(options, terms=[*options.terms, *dict.fromkeys(added)])
-    found = replace(wide if improves else plain, reason=fit._record.reason)
-    return warned(checked(Model(found.equations), record_of(runs, options, found, None, []), series, options))
+    found = replace(wide if improves else plain, reason=fit._info.reason)
+    return warned(checked(Model(found.equations), info_of(runs, options, found, None, []), series, options))

@@ -12,16 +12,16 @@ from hybridsde.api.options import Options
 from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks
 from hybridsde.data.checks import isolated_spike
+from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, FitError, listing, require_known
+from hybridsde.inference.closed_form import fit_closed_form
+from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.selection.library import MAX_TERMS, Library, build_library
 from hybridsde.model.equations import Equations
 from hybridsde.model.noise_law import LawForm
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.variables import Variables
-from hybridsde.sparse.closed_form import fit_closed_form
-from hybridsde.sparse.increments import Increments
-from hybridsde.sparse.library import MAX_TERMS, Library, build_library
-from hybridsde.sparse.problem import Estimate, Problem
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
 _FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
@@ -123,7 +123,7 @@ def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
 
 
 def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str, steps: int) -> Estimate:
-    from hybridsde.sparse.filtering.fit import fit_by_filter  # Numba is slow to import
+    from hybridsde.inference.filtering.fit import fit_by_filter  # Numba is slow to import
 
     if problem.known.external:
         raise ConfigError(

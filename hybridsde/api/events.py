@@ -14,7 +14,7 @@ from hybridsde.api.result import Fit
 def log_selection(folder: Path, fit: Fit) -> None:
     for stale in folder.glob("events.out.tfevents.*.selection"):
         stale.unlink()
-    path = fit._record.path or [{"terms": len(fit.terms), "criterion": fit._record.criterion}]
+    path = fit._info.path or [{"terms": len(fit.terms), "criterion": fit._info.criterion}]
     summaries = [
         Summary(value=[Summary.Value(tag=f"selection/{key}", simple_value=x) for key, x in visit.items()])
         for visit in path

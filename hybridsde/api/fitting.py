@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hybridsde.api.estimation import estimate, physics_doubts
+from hybridsde.api.fit_info import FitInfo
 from hybridsde.api.options import Options
-from hybridsde.api.origin import exactly, options_of, signature
-from hybridsde.api.record import Record
+from hybridsde.api.provenance import exactly, options_of, signature
 from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import RunFolder
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import DataError, doubt
+from hybridsde.errors import DataError, warn
+from hybridsde.inference.problem import Estimate
+from hybridsde.inference.problem import Path as Visits
 from hybridsde.model.equations import Term
 from hybridsde.model.model import Model
 from hybridsde.model.variables import Variables
-from hybridsde.solvers.track import rough_states
-from hybridsde.sparse.problem import Estimate
-from hybridsde.sparse.problem import Path as Visits
+from hybridsde.solvers.filter_inputs import rough_states
 from hybridsde.training.ranks import is_follower
 
 if TYPE_CHECKING:
@@ -83,13 +83,13 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
         model, training, held_out = (
             _trained(found, runs, options, folder) if options.is_trained else (Model(found.equations), None, [])
         )
-    result = checked(model, record_of(runs, options, found, training, held_out, first), series, options)
+    result = checked(model, info_of(runs, options, found, training, held_out, first), series, options)
     if folder:
         folder.finish(result, held_out or [(run, slice(0, len(run))) for run in runs])
     return result if is_follower(options.trainer) else warned(result)
 
 
-def checked(model: Model, record: Record, series: Series, options: Options) -> Fit:
+def checked(model: Model, record: FitInfo, series: Series, options: Options) -> Fit:
     """The `Fit`, with its findings and all doubts in its record."""
     from hybridsde.api.checking import findings_of  # Numba is slow to import
 
@@ -100,22 +100,22 @@ def checked(model: Model, record: Record, series: Series, options: Options) -> F
         *physics_doubts(model.equations, options),
         *(str(each) for each in findings if each.serious),
     ]
-    result._record = replace(
+    result._info = replace(
         record, doubts=doubts, findings=[(each.code, each.message, each.serious) for each in findings]
     )
     return result
 
 
 def warned(result: Fit) -> Fit:
-    for message in result._record.doubts:
-        doubt(message)
+    for message in result._info.doubts:
+        warn(message)
     return result
 
 
 def refitted(fit: Fit, series: Series, terms: list[Term], **facts: Any) -> Fit:
     """A sparse fit like `fit`, with exactly these terms. `facts` go into its record."""
     found = run(series, options_of(fit, **exactly(fit, terms)))
-    return Fit(found._model, replace(found._record, reason=fit._record.reason, **facts), series)
+    return Fit(found._model, replace(found._info, reason=fit._info.reason, **facts), series)
 
 
 def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
@@ -124,18 +124,18 @@ def _trained(found: Estimate, runs: list[Run], options: Options, folder: RunFold
     return train(found, runs, Recipe.of(options), options.has_terms, folder.begin() if folder else None)
 
 
-def record_of(
+def info_of(
     runs: list[Run],
     options: Options,
     found: Estimate,
     training: dict[str, Any] | None,
     held_out: list[tuple[Run, slice]],
     first: Array | None = None,
-) -> Record:
+) -> FitInfo:
     """`first` is the state at the first row, if the data does not show it."""
     places = {id(run): place for place, run in enumerate(runs)}
     first = rough_states(runs[0][:_START_ROWS], found.equations.drift.variables)[0] if first is None else first
-    return Record(
+    return FitInfo(
         model=options.model,
         likelihood=found.likelihood,
         reason=found.reason,

@@ -12,9 +12,9 @@ from hybridsde.api.run_folder import RunFolder
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, DataError, FitWarning, listing
+from hybridsde.inference.problem import Estimate
 from hybridsde.model.codec import Codec
 from hybridsde.model.variables import Variables
-from hybridsde.sparse.problem import Estimate
 from hybridsde.training.latent.start import start_from
 from hybridsde.training.latent.train import train_latent
 from hybridsde.training.train import Recipe, Trained

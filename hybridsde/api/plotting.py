@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from hybridsde.analysis.diagnostics.evidence import Evidence
+from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
 from hybridsde.analysis.scores import Trial, split_in_time, trials_within
-from hybridsde.api.checking import evidence_of
+from hybridsde.api.checking import context_of
 from hybridsde.api.estimation import estimate
-from hybridsde.api.origin import exactly, is_own, options_of, refuse_latent, series_of
+from hybridsde.api.provenance import exactly, is_own, options_of, refuse_latent, series_of
 from hybridsde.api.result import Fit
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
@@ -36,9 +36,9 @@ class Plotter:
         self.fit, self.series = fit, series
 
     @cached_property
-    def evidence(self) -> Evidence:
+    def context(self) -> DiagnosticContext:
         refuse_latent(self.fit, "any plot but 'forecast' and 'selection'")
-        return evidence_of(self.fit, series_of(self.fit, self.series, "this plot"))
+        return context_of(self.fit, series_of(self.fit, self.series, "this plot"))
 
     def draw(self, kind: str, axes: Axes, state: str | None) -> None:
         variables = self.fit._variables
@@ -50,30 +50,30 @@ class Plotter:
                 plot_selection(axes, self._path)
             elif kind == "shares":
                 panels.shares(
-                    axes, self.evidence, np.flatnonzero(variables.noisy).tolist() if state is None else [index]
+                    axes, self.context, np.flatnonzero(variables.noisy).tolist() if state is None else [index]
                 )
             elif kind == "forecast":
                 trials = self.held_out.trials
                 panels.forecasts(axes, trials[:: -(-len(trials) // _SHOWN_FORECASTS) or 1], index)
             else:
-                getattr(panels, kind)(axes, self.evidence, index)
+                getattr(panels, kind)(axes, self.context, index)
 
     @property
     def _path(self) -> list[dict[str, float]]:
-        if not self.fit._record.path:
+        if not self.fit._info.path:
             raise ConfigError("This fit selected no terms, so it has no selection to plot.")
-        return self.fit._record.path
+        return self.fit._info.path
 
     @cached_property
     def held_out(self) -> HeldOut:
         """Forecasts of rows that the forecasting model was not fitted to, as far as that can be had quickly."""
-        fit, seed = self.fit, (self.fit._record.settings or {}).get("seed", 0)
+        fit, seed = self.fit, (self.fit._info.settings or {}).get("seed", 0)
         runs = runs_of(series_of(fit, self.series, "this plot"), fit._model.measured, fit._variables.inputs)
         whole = [(run, slice(0, len(run))) for run in runs]
         if not is_own(fit, runs):
             return HeldOut(trials_within(fit._model, whole, seed), "The model was fitted to other data.")
-        if fit._record.held_out:
-            stretches = [(runs[place], slice(first, last)) for place, first, last in fit._record.held_out]
+        if fit._info.held_out:
+            stretches = [(runs[place], slice(first, last)) for place, first, last in fit._info.held_out]
             how = "Training held these rows out, though they chose when to stop, and "
             how += "calibrated any pace." if fit._model.codec else "the first sparse fit saw them."
             return HeldOut(trials_within(fit._model, stretches, seed), how)
@@ -82,7 +82,7 @@ class Plotter:
         )
 
     def _refitted(self) -> HeldOut | None:
-        fit, (earlier, later) = self.fit, split_in_time(self.evidence.runs, _TRAINED_ON)
+        fit, (earlier, later) = self.fit, split_in_time(self.context.runs, _TRAINED_ON)
         if fit._variables.hidden or fit._model.network or not later:  # such a fit would take as long again
             return None
         try:
@@ -91,4 +91,4 @@ class Plotter:
         except (DataError, FitError):
             return None
         how = f"The same terms were fitted again to the first {_TRAINED_ON:.0%} of the rows, and forecast the rest."
-        return HeldOut(trials_within(Model(found.equations), later, self.evidence.seed), how)
+        return HeldOut(trials_within(Model(found.equations), later, self.context.seed), how)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hybridsde.api.origin import options_of, own_series
+from hybridsde.api.provenance import options_of, own_series
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array
 from hybridsde.data.series import Series
@@ -60,7 +60,7 @@ class Posterior:
         """The fit of the terms whose `mean` or `median` passes a threshold, which is tuned for BIC unless given."""
         from hybridsde.api.estimation import problem_of
         from hybridsde.api.fitting import refitted
-        from hybridsde.sparse.posterior.terms import thresholded
+        from hybridsde.inference.posterior.terms import thresholded
 
         fit, column = (
             self._fit,
@@ -73,7 +73,7 @@ class Posterior:
         series, runs = own_series(fit, series, "a refit")
         problem = problem_of(fit._variables, runs, options_of(fit, select="threshold", threshold=threshold))
         chosen = thresholded(
-            self._sampled.equations, self._summary[column].to_numpy()[self._terms], problem, fit._record.count
+            self._sampled.equations, self._summary[column].to_numpy()[self._terms], problem, fit._info.count
         )
         return refitted(
             fit, series, problem.library.chosen(chosen.support), threshold=chosen.threshold, path=chosen.path
@@ -119,7 +119,7 @@ class Posterior:
 
     @cached_property
     def _summary(self) -> pd.DataFrame:
-        from hybridsde.sparse.posterior.nuts import convergence  # torch is slow to import
+        from hybridsde.inference.posterior.nuts import convergence  # torch is slow to import
 
         columns = {"mean": self._rows.mean(axis=0), "sd": self._rows.std(axis=0, ddof=1)}
         columns |= {f"{share:g}%": np.percentile(self._rows, share, axis=0) for share in (2.5, 50, 97.5)}

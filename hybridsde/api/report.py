@@ -23,7 +23,7 @@ _MOST_STATES = 4
 
 def report_of(fit: Fit, series: Series | None, source: dict[str, Any] | None = None) -> str:
     """`source` holds the `data.*` keys that made the data."""
-    record, data = fit._record, fit._series if series is None else series
+    record, data = fit._info, fit._series if series is None else series
     findings = fit.diagnose(series) if data or record.findings is not None else []
     found_before = {str(Finding(*each)) for each in record.findings or []}
     others = [Finding("", message) for message in record.doubts if message not in found_before]
@@ -80,7 +80,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
 
 
 def _without_data(fit: Fit) -> Iterator[Section]:
-    if fit._record.path and fit._record.model != "neural":
+    if fit._info.path and fit._info.model != "neural":
         figure = grid(1, 1, 7)
         figure.subplots_adjust(right=0.9)
         Plotter(fit, None).draw("selection", figure.axes[0], None)

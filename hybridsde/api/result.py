@@ -12,13 +12,13 @@ import pandas as pd
 from hybridsde.analysis import tables, writing
 from hybridsde.analysis.finding import Finding
 from hybridsde.api import storage
-from hybridsde.api.origin import own_series, refuse_latent, series_of
-from hybridsde.api.record import Record
+from hybridsde.api.fit_info import FitInfo
+from hybridsde.api.provenance import own_series, refuse_latent, series_of
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, doubt, require_choice, require_integer
+from hybridsde.errors import ConfigError, require_choice, require_integer, warn
 from hybridsde.files import write_together
 from hybridsde.model.model import Model
 from hybridsde.model.variables import per_row, time_grid
@@ -27,7 +27,7 @@ from hybridsde.solvers.schemes import Solver
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from hybridsde.analysis.diagnostics.evidence import Evidence
+    from hybridsde.analysis.diagnostics.context import DiagnosticContext
     from hybridsde.analysis.forecast import Forecast
     from hybridsde.analysis.states import Smoothed
     from hybridsde.api.certificate import Certificate
@@ -41,13 +41,13 @@ class Fit:
     """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one."""
 
     def __init__(
-        self, model: Model, record: Record, series: Series | None = None, sampled: Sampled | None = None
+        self, model: Model, record: FitInfo, series: Series | None = None, sampled: Sampled | None = None
     ) -> None:
         self._series = series
         self._sampled = sampled
-        self._evidence: Evidence | None = None
+        self._evidence: DiagnosticContext | None = None
         self._model = model
-        self._record = record
+        self._info = record
         self._equations = model.equations
         self._variables = model.variables
 
@@ -56,7 +56,7 @@ class Fit:
         noise = tables.noise_parameters(self._equations).filter(regex=f"^(?!{tables.IN_EQUATIONS})", axis=0)
         shown = pd.concat([physics, noise])
         estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
-        return "\n".join([*writing.as_text(self._model), *estimates, *self._record.method()])
+        return "\n".join([*writing.as_text(self._model), *estimates, *self._info.method()])
 
     __repr__ = __str__
 
@@ -101,7 +101,7 @@ class Fit:
         """The drift at the states `x`, as an (n, d) array."""
         drift = self._model.drift(self._points(x, t, inputs, self._model.uses_time)).T
         if undefined := np.count_nonzero(~np.isfinite(drift).all(axis=1)):
-            doubt(f"The drift is undefined or infinite at {undefined} of the {len(drift)} states.")
+            warn(f"The drift is undefined or infinite at {undefined} of the {len(drift)} states.")
         return drift
 
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
@@ -109,7 +109,7 @@ class Fit:
         noise, names = self._equations.noise, self._variables.inputs
         found = noise.at(self._points(x, t, inputs if noise.uses(*names) else dict.fromkeys(names, 0), noise.uses("t")))
         if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
-            doubt(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
+            warn(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
         return found
 
     def _points(self, x: Any, t: Any, inputs: Inputs, uses_time: bool) -> Array:
@@ -141,15 +141,15 @@ class Fit:
             substeps: solver steps between two times. By default, as many as the model's speed needs.
             solver: `builtin`, `torchsde`, or a mapping with torchsde's `method`.
         """
-        from hybridsde.analysis.paths import course_for, report_divergence, starts_for  # Numba is slow to import
+        from hybridsde.analysis.paths import grid_for, report_divergence, starts_for  # Numba is slow to import
+        from hybridsde.solvers.compiled.simulation import Members
         from hybridsde.solvers.ensemble import Ensemble
-        from hybridsde.solvers.simulation import Members
 
         times = time_grid(t)
         starts = starts_for(self._variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
-        course = course_for(self._equations, times, self._variables.input_rows(inputs, len(times)), substeps)
+        grid = grid_for(self._equations, times, self._variables.input_rows(inputs, len(times)), substeps)
         found = Ensemble(self._model, Solver.of(solver)).paths(
-            Members.at_means(self._equations, starts), course, _generator(seed)
+            Members.at_means(self._equations, starts), grid, _generator(seed)
         )
         report_divergence(found, times)
         return found
@@ -226,7 +226,7 @@ class Fit:
         self._series = self._series if series is None else series
         found = Posterior(self, self._sampled)
         for message in found._doubts():
-            doubt(message)
+            warn(message)
         return found
 
     def smooth(self, series: Series) -> "Smoothed":
@@ -245,8 +245,8 @@ class Fit:
 
     def diagnose(self, series: Series | None = None) -> list[Finding]:
         """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
-        if series is None and self._record.findings is not None:
-            return [Finding(*each) for each in self._record.findings]
+        if series is None and self._info.findings is not None:
+            return [Finding(*each) for each in self._info.findings]
         from hybridsde.api.checking import findings_of
 
         return findings_of(self, series_of(self, series, "a diagnosis"))
@@ -306,7 +306,7 @@ class Fit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
-        storage.save(Path(folder).expanduser(), self._model, self._record, self._sampled, overwrite)
+        storage.save(Path(folder).expanduser(), self._model, self._info, self._sampled, overwrite)
 
 
 def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:

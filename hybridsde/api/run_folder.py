@@ -96,7 +96,7 @@ class RunFolder:
         from hybridsde.api.events import log_selection
         from hybridsde.api.report import report_of
 
-        scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._record.training)}
+        scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._info.training)}
         metrics = json.dumps(_metrics(fit) | scores, indent=2) + "\n"
         write_together({self.path / _TERMS: as_csv(fit.terms), self.path / METRICS: metrics})
         log_selection(self.path, fit)
@@ -122,7 +122,7 @@ def _rescued(fit: Fit) -> str:
 
 
 def _metrics(fit: Fit) -> dict[str, Any]:
-    record = fit._record
+    record = fit._info
     return {
         "model": record.model,
         "likelihood": record.likelihood,

@@ -7,17 +7,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import estimate, problem_of
-from hybridsde.api.origin import options_of
+from hybridsde.api.provenance import options_of
 from hybridsde.api.sampled import Sampled
+from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
-from hybridsde.errors import ConfigError, FitError, doubt
+from hybridsde.errors import ConfigError, FitError, warn
+from hybridsde.inference.posterior.filter_density import FilterDensity
+from hybridsde.inference.posterior.nuts import sample
+from hybridsde.inference.posterior.potential import Density, Potential
+from hybridsde.inference.posterior.step_density import StepDensity
+from hybridsde.inference.posterior.terms import inclusion_probabilities
 from hybridsde.model.unknowns import Unknowns
-from hybridsde.sparse.increments import Increments
-from hybridsde.sparse.posterior.filter_density import FilterDensity
-from hybridsde.sparse.posterior.nuts import sample
-from hybridsde.sparse.posterior.potential import Density, Potential
-from hybridsde.sparse.posterior.step_density import StepDensity
-from hybridsde.sparse.posterior.terms import inclusion_probabilities
 
 if TYPE_CHECKING:
     from hybridsde.api.result import Fit
@@ -31,7 +31,7 @@ _NARROWER = 2
 def draw_posterior(fit: "Fit", runs: list[Run], draws: int, chains: int, terms: str, seed: int) -> Sampled:
     if fit._model.network:
         raise ConfigError("The posterior is for models without a network. Fit with model=sparse or physics.")
-    equations, record, options = fit._equations, fit._record, options_of(fit, select="none")
+    equations, record, options = fit._equations, fit._info, options_of(fit, select="none")
     substep, library = record.substep, problem_of(fit._variables, runs, options).library if terms == "all" else None
     if library:
         _require_size(int(library.allowed.sum()), draws * chains)
@@ -54,7 +54,7 @@ def draw_posterior(fit: "Fit", runs: list[Run], draws: int, chains: int, terms: 
         and len(equations.errors)
         and np.all(equations.errors > _NARROWER * of_values.std(axis=0))
     ):
-        doubt(
+        warn(
             "The posterior is far narrower than the fit's standard errors. Trust those: they allow for a noise law "
             "that is too small, and for the error of integration where there is hardly any noise."
         )

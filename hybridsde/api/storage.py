@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors.numpy
 
-from hybridsde.api.record import Record
+from hybridsde.api.fit_info import FitInfo
 from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
@@ -17,10 +17,10 @@ from hybridsde.model.formulas import Parameter
 from hybridsde.model.model import Model
 from hybridsde.model.noise import Noise
 from hybridsde.model.noise_law import Law, LawForm
-from hybridsde.model.notation import to_text
-from hybridsde.model.parser import parse
 from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.parser import parse
 
 if TYPE_CHECKING:
     from hybridsde.model.codec import Codec
@@ -33,7 +33,7 @@ _SAMPLED_ARRAYS = ["samples", "diverging", "inclusion"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
-def save(folder: Path, model: Model, record: Record, sampled: Sampled | None, overwrite: bool) -> None:
+def save(folder: Path, model: Model, record: FitInfo, sampled: Sampled | None, overwrite: bool) -> None:
     structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
     arrays = _arrays(model, record)
     if sampled:
@@ -48,9 +48,9 @@ def save(folder: Path, model: Model, record: Record, sampled: Sampled | None, ov
     write_files(folder, structure, weights, overwrite)
 
 
-def load(folder: Path, module: Any) -> tuple[Model, Record, Sampled | None]:
+def load(folder: Path, module: Any) -> tuple[Model, FitInfo, Sampled | None]:
     structure, weights = read_files(folder, FORMAT)
-    arrays, record = safetensors.numpy.load(weights), Record(**structure["record"])
+    arrays, record = safetensors.numpy.load(weights), FitInfo(**structure["record"])
     variables = Variables.of(*(structure[key] for key in ("measured", "inputs", "order", "hidden")))
     known = KnownDrift(_physics(structure["physics"], module), variables)
     if known.external and not np.allclose(_probe(known, record), arrays["module_probe"], 1e-4, 0, equal_nan=True):
@@ -121,7 +121,7 @@ def _fitted_arrays(equations: Equations) -> dict[str, Array]:
     return arrays | {f"law.{name}": getattr(equations.noise.law, name) for name in _LAW_ARRAYS if equations.noise.law}
 
 
-def _arrays(model: Model, record: Record) -> dict[str, Array]:
+def _arrays(model: Model, record: FitInfo) -> dict[str, Array]:
     equations, arrays = model.equations, _fitted_arrays(model.equations)
     for part, module in {"network": model.network, "codec": model.codec}.items():
         arrays |= {f"{part}.{name}": tensor.numpy() for name, tensor in (module.state_dict() if module else {}).items()}
@@ -130,7 +130,7 @@ def _arrays(model: Model, record: Record) -> dict[str, Array]:
     return arrays
 
 
-def _probe(known: KnownDrift, record: Record) -> Array:
+def _probe(known: KnownDrift, record: FitInfo) -> Array:
     """The drift of a physics module near the data's first row, by which to know the module again."""
     point = np.array([*record.start, *[1.0] * len(known.variables.inputs), record.start_time])
     return known(np.column_stack([point, point * np.linspace(0.9, 0.7, len(point)) + 0.1]), np.empty(0))

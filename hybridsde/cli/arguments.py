@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from hybridsde.cli.shield import shielded
+from hybridsde.cli.escape import escaped
 from hybridsde.errors import ConfigError
 
 GROUPS = ("data", "model", "physics", "noise", "solver", "trainer", "experiment")
@@ -52,14 +52,14 @@ def _key(key: str) -> str:
     """A state's or a parameter's name is one part, whatever it holds."""
     match = _BY_NAME.fullmatch(key)
     parts = [*match[1].split("."), match[2].strip("`")] if match else key.split(".")
-    return ".".join(map(shielded, parts))
+    return ".".join(map(escaped, parts))
 
 
 def _text(text: str) -> str:
     """Without any quotes around it. As in Hydra, a backslash escapes only before a quote."""
     if _QUOTED.fullmatch(text):
         text = re.sub(rf"(\\+)({text[0]}|\Z)", lambda m: m[1][: len(m[1]) // 2] + m[2], text[1:-1])
-    return shielded(text)
+    return escaped(text)
 
 
 def _override(key: str, value: str, multirun: bool) -> str:

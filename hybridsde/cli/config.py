@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hybridsde.cli.arguments import GROUPS
-from hybridsde.cli.shield import shielded, throughout, unshielded
+from hybridsde.cli.escape import escaped, throughout, unescaped
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.errors import ConfigError, unknown
 
@@ -30,8 +30,8 @@ def configs(name: str, overrides: list[str]) -> list[dict[str, Any]]:
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).strip().splitlines()[0]
         place = getattr(error, "override", None) or "the options"
-        raise ConfigError(unshielded(f"Cannot apply {place}: {cause}")) from None
-    return [throughout(OmegaConf.to_container(config, resolve=False), unshielded) for config in composed]
+        raise ConfigError(unescaped(f"Cannot apply {place}: {cause}")) from None
+    return [throughout(OmegaConf.to_container(config, resolve=False), unescaped) for config in composed]
 
 
 def _with_group_resolved(override: str) -> str:
@@ -39,7 +39,7 @@ def _with_group_resolved(override: str) -> str:
     group = override.partition("=")[0]
     if group not in GROUPS:
         return override
-    value = throughout(OverridesParser.create().parse_override(override).value(), unshielded)
+    value = throughout(OverridesParser.create().parse_override(override).value(), unescaped)
     if value is None and group in ("physics", "trainer", "experiment"):
         return override
     if not str(value).lower().endswith((".yaml", ".yml")):
@@ -51,7 +51,7 @@ def _with_group_resolved(override: str) -> str:
     package = "_global_" if group in ("model", "experiment") else group
     content = read_yaml(Path(str(value)))
     defaults = {"defaults": content.pop("defaults")} if "defaults" in content else {}  # Hydra's own
-    ConfigStore.instance().store(name, defaults | throughout(content, shielded), group, package)
+    ConfigStore.instance().store(name, defaults | throughout(content, escaped), group, package)
     return f"{group}={name}"
 
 

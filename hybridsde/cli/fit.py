@@ -16,8 +16,8 @@ from hybridsde.api.result import Fit
 from hybridsde.api.run_folder import REPORT, fingerprint
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
+from hybridsde.cli.escape import escaped
 from hybridsde.cli.launch import launch
-from hybridsde.cli.shield import shielded
 from hybridsde.cli.sources import READ_KEYS, load_source
 from hybridsde.errors import ConfigError
 from hybridsde.model.model import Model
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int | None:
 
 
 def jobs_of(paths: list[str], overrides: list[str]) -> list[Job]:
-    files = ",".join(map(shielded, paths))
+    files = ",".join(map(escaped, paths))
     jobs = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
     for key in READ_KEYS & jobs[0].keys():
         raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     measured = saved.fit._model.measured
     run = runs_of(saved.series, measured, variables.inputs)[-1]
     holdout = require_flag("holdout", keys.pop("holdout", False))
-    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit._record.sampling_step)
+    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit._info.sampling_step)
     history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
     for name, values in keys["inputs"].items():

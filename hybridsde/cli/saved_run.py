@@ -11,10 +11,10 @@ from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
-from hybridsde.data.request import listed
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, DataError, doubt, require_known
+from hybridsde.errors import ConfigError, DataError, require_known, warn
 from hybridsde.files import as_csv, write_together
+from hybridsde.io.request import listed
 
 MAX_WRITTEN = 50_000_000  # values; about 1 GB of CSV
 
@@ -65,7 +65,7 @@ class SavedRun:
         if "time" in given:
             earlier.pop("dt", None)
         if earlier.get("time_unit") and earlier["path"] != path and self.fit._model.uses_time:
-            doubt("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
+            warn("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
         for key in {"sheet", "variable", "axes", "date_format", "decimal"} & earlier.keys():
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():
                 del earlier[key]  # it describes another type of file

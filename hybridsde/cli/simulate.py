@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _from_record(run: SavedRun) -> dict[str, Any]:
-    record = run.fit._record
+    record = run.fit._info
     horizon = require_integer("horizon", run.keys.get("horizon", _HORIZON), 1)
     require_room(1, horizon, len(record.start))
     step = require_positive("dt", run.keys.get("dt", record.sampling_step))

@@ -6,10 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybridsde.data.reader import read
-from hybridsde.data.request import listed
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice, require_known
+from hybridsde.io.reader import read
+from hybridsde.io.request import listed
 
 if TYPE_CHECKING:
     from hybridsde.model.equations import Equations
@@ -45,7 +45,7 @@ def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
 
 
 def _walks(keys: dict[str, Any]) -> Source:
-    from hybridsde.mocap.walks import walks  # SciPy is slow to import
+    from hybridsde.datasets.mocap.walks import walks  # SciPy is slow to import
 
     require_known("key of data", keys, ["dataset", "path", "part"])
     name = require_choice("data.dataset", keys["dataset"], ["mocap"])
@@ -53,7 +53,7 @@ def _walks(keys: dict[str, Any]) -> Source:
 
 
 def _simulated(keys: dict[str, Any]) -> Source:
-    from hybridsde.systems.system import System  # Numba is slow to import
+    from hybridsde.datasets.system import System  # Numba is slow to import
 
     require_known("key of data", keys, [key.name for key in fields(System)])
     system = System(**keys)

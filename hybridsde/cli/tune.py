@@ -19,8 +19,8 @@ from hybridsde.api.run_folder import fingerprint
 from hybridsde.api.study import REPEAT, Space, open_study, score, tune
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
+from hybridsde.cli.escape import unescaped
 from hybridsde.cli.fit import Job, jobs_of
-from hybridsde.cli.shield import unshielded
 from hybridsde.cli.sources import load_source
 from hybridsde.errors import ConfigError, FitError, require_integer, require_known
 from hybridsde.files import as_csv, as_yaml, write_together
@@ -124,7 +124,7 @@ def _write_trials(study: optuna.Study, folder: Path) -> FrozenTrial:
 
 
 def _chosen(trial: FrozenTrial) -> dict[str, str]:
-    return {unshielded(key.lstrip("+")): unshielded(str(value)) for key, value in trial.params.items()}
+    return {unescaped(key.lstrip("+")): unescaped(str(value)) for key, value in trial.params.items()}
 
 
 def _options(trial: FrozenTrial) -> str:

@@ -1,1 +1,1 @@
-"""Measured series, and the readers that make them from files."""
+"""Measured series in memory."""

@@ -8,7 +8,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.blocks import ROWS, blocks
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
-from hybridsde.errors import DataError, doubt, listing
+from hybridsde.errors import DataError, listing, warn
 
 _FEWEST_STEPS = 8
 _SAMPLE_ROWS = 5000
@@ -34,7 +34,7 @@ def require_learnable(series: Series) -> None:
         if all(np.isnan(block).all() for block in blocks(*signal)):
             raise DataError(f"Input {name!r} has no values. Leave it out.")
         if not _varies(np.array([bound.reduce(run) for run in signal for bound in (np.fmin, np.fmax)])):
-            doubt(f"Input {name!r} is constant, so its effect cannot be told from a constant term.")
+            warn(f"Input {name!r} is constant, so its effect cannot be told from a constant term.")
     _check_independent(series)
 
 
@@ -63,7 +63,7 @@ def _check_independent(series: Series) -> None:
         )
     _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
     if len(sizes) and sizes[-1] < 1e-6:
-        doubt(
+        warn(
             f"Columns {listing(names[np.abs(directions[-1]) > 1e-3].tolist())} are linearly dependent, so "
             "the equations are not unique. Leave one of them out."
         )

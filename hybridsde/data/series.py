@@ -8,7 +8,7 @@ import numpy as np
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.blocks import ROWS, blocks, gathered, slices, steps
 from hybridsde.data.grid import restore_grid
-from hybridsde.errors import ConfigError, DataError, counted, doubt, listing, require_positive
+from hybridsde.errors import ConfigError, DataError, counted, listing, require_positive, warn
 
 
 class Series:
@@ -107,7 +107,7 @@ class Series:
         gaps = np.diff(t)
         written = np.diff(stamps)
         if run == 0 and t is not stamps and written.min() > 0 and np.abs(written - gaps).max() > 0.25 * gaps.min():
-            doubt(
+            warn(
                 f"The uneven time stamps were read as a regular step of {gaps.mean():.6g}, rounded. If that is "
                 "right, give it as dt=. If they are exact, add rows of missing values to make them regular."
             )

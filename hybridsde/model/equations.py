@@ -9,11 +9,11 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.model.functions import derivative
 from hybridsde.model.noise import Noise
 from hybridsde.model.noise_law import Law, LawForm
 from hybridsde.model.physics import KnownDrift
-from hybridsde.model.tape import Tape
+from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.tape import Tape
 
 
 class Term(NamedTuple):

@@ -10,9 +10,9 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing
-from hybridsde.model.functions import derivative
-from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.tape import Tape
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
     from hybridsde.model.codec import Codec
-    from hybridsde.model.field import Field
     from hybridsde.model.network import Network
     from hybridsde.model.sde import HybridSDE
+    from hybridsde.model.vector_field import VectorField
 
 
 @dataclass(frozen=True)
@@ -63,5 +63,5 @@ class Model:
         return self._field(self.sde.noise.new_tensor(points.T)[None])[0].numpy().T
 
     @cached_property
-    def _field(self) -> "Field":
+    def _field(self) -> "VectorField":
         return self.sde.field()

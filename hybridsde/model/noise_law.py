@@ -11,11 +11,11 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
 from hybridsde.model.formulas import Formulas, Parameter, with_fixed
-from hybridsde.model.functions import TINY, call, derivative
-from hybridsde.model.notation import to_text
 from hybridsde.model.physics import Physics, parsed_rows
-from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.functions import TINY, call, derivative
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
 
 
 class LawForm(Formulas):

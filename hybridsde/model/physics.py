@@ -11,8 +11,8 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, is_number, listing, unknown
 from hybridsde.model.formulas import Formulas, Parameter
-from hybridsde.model.parser import parse
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.parser import parse
 
 if TYPE_CHECKING:
     from hybridsde.model.external import ExternalDrift

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Equations
-from hybridsde.model.field import Diffusion, Field, Part, lazily, physics_part, sparse_part
 from hybridsde.model.network import Network
-from hybridsde.model.notation import to_text
-from hybridsde.model.tape import Tape
 from hybridsde.model.variables import time_grid
+from hybridsde.model.vector_field import Diffusion, Part, VectorField, lazily, physics_part, sparse_part
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
 
 
 class HybridSDE(nn.Module):
@@ -64,7 +64,7 @@ class HybridSDE(nn.Module):
         """The physics parameters and coefficients; with rows of standard normals, draws of them."""
         return (self.centre + (self.shift + normal) @ self.root.T).clamp(*self.limits)
 
-    def field(self, values: Tensor | None = None, weights: Tensor | None = None) -> Field:
+    def field(self, values: Tensor | None = None, weights: Tensor | None = None) -> VectorField:
         """The drift for rows of values and of network weights; by default for one row of the means."""
         known, free = self.form.known, len(self.form.known.free)
         values = self.values()[None] if values is None else values
@@ -79,7 +79,7 @@ class HybridSDE(nn.Module):
             weights = self.network.weights().expand(len(values), -1) if weights is None else weights
             parts["network"] = lazily(partial(self.network.function, weights))
         drawn = (values,) if weights is None else (values, weights)
-        return Field(parts, drawn, self.form if self.external is None else None, self.network)
+        return VectorField(parts, drawn, self.form if self.external is None else None, self.network)
 
     def draw_weights(self, count: int, generator: torch.Generator) -> Tensor | None:
         if self.network is None:

@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 from hybridsde.arrays import Array
 from hybridsde.model.equations import Equations, root_of
 from hybridsde.model.noise import Noise
-from hybridsde.model.notation import to_text
+from hybridsde.symbolic.notation import to_text
 
 
 class Draws(NamedTuple):

@@ -8,19 +8,19 @@ from hybridsde.errors import FitError
 from hybridsde.model.model import Model
 from hybridsde.model.unknowns import Draws, Unknowns
 from hybridsde.progress import progress
-from hybridsde.solvers.filter import WIDE_PRIOR, Filter, Lanes, Moments
-from hybridsde.solvers.filter_program import FilterProgram
-from hybridsde.solvers.kernel import compiled
+from hybridsde.solvers.compiled.filter import WIDE_PRIOR, Filter, Lanes, Moments
+from hybridsde.solvers.compiled.filter_program import FilterProgram
+from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.schemes import SCHEMES
-from hybridsde.solvers.track import Track, track_of
 
 _ROWS_AT_A_TIME = 500
 _NUDGE = 1e-3  # of a state's spread, which also suits a network in single precision
 
 
-def _prepared(model: Model, runs: list[Run], draws: Draws) -> tuple[Lanes, Track]:
+def _prepared(model: Model, runs: list[Run], draws: Draws) -> tuple[Lanes, FilterInputs]:
     equations = model.equations
-    return Lanes.of(equations, draws), track_of(runs, model.variables, equations.step, equations.held_inputs)
+    return Lanes.of(equations, draws), filter_inputs(runs, model.variables, equations.step, equations.held_inputs)
 
 
 def final_states(model: Model, run: Run, draws: Draws) -> tuple[Array, Array]:
@@ -87,7 +87,7 @@ def _backwards(gains: Array, predicted_mean: Array, predicted: Array, mean: Arra
                         covariance[k, i, j] += gains[k, i, a] * change * gains[k, j, b]
 
 
-def plain_filter(model: Model, lanes: Lanes, track: Track, moments: Moments) -> None:
+def plain_filter(model: Model, lanes: Lanes, track: FilterInputs, moments: Moments) -> None:
     """`solvers.filter` in NumPy for a drift that has no tape, with J by central differences and no curvature."""
     measurement, centre, spread = (part[0] for part in lanes[2:])
     d, noise = len(centre), model.equations.noise

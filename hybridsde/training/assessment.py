@@ -5,10 +5,10 @@ import torch
 from torch import Tensor, nn
 
 from hybridsde.model.equations import Equations
-from hybridsde.model.field import Field
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.sde import HybridSDE
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.model.vector_field import VectorField
+from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.objectives import log_likelihood
 from hybridsde.training.windows import Batch, Windows, evenly
 
@@ -43,7 +43,7 @@ class Assessor(nn.Module):
         return self.windows.cut(first, length)
 
     def paths(
-        self, sde: HybridSDE, field: Field, batch: Batch, integrator: Integrator, generator: torch.Generator
+        self, sde: HybridSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
     ) -> Tensor:
         noise = None if self.log_observation_sd is None else sde.diffusion()
         return integrator.rollout(field, batch.starts, batch.forcing, noise, generator)

@@ -14,9 +14,9 @@ from hybridsde.analysis.plots import forecast_figure
 from hybridsde.analysis.scores import trials_within
 from hybridsde.files import write_together
 from hybridsde.model.model import Model
-from hybridsde.model.notation import to_text
 from hybridsde.model.sde import HybridSDE
 from hybridsde.progress import progress_bar
+from hybridsde.symbolic.notation import to_text
 
 _EPOCHS_PER_FIGURE = 15
 _FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long

@@ -11,10 +11,10 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
-from hybridsde.model.field import Field
 from hybridsde.model.network import Network
 from hybridsde.model.sde import HybridSDE
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.model.vector_field import VectorField
+from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training import objectives
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.windows import Batch
@@ -118,7 +118,7 @@ class SDEModule(LightningModule):
         prior = self._log_prior() * (length + 1) / 2 / count
         return terms | {"objective": terms["log_likelihood"] + prior - regularised * terms["penalty"]}
 
-    def _stable_rollout(self, field: Field, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
+    def _stable_rollout(self, field: VectorField, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
         """Windows that diverge are dropped and the rest redone: masking would leave NaN in the gradient."""
         while batch.starts.shape[1]:
             paths = self.assessor.paths(self.sde, field, batch, self.integrator, generator)
@@ -128,7 +128,7 @@ class SDEModule(LightningModule):
             batch = Batch(*(tensor[:, stable] for tensor in batch))
         return batch, batch.targets
 
-    def _path_kl(self, field: Field, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
+    def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
         """The prior process has the same physics, and the sparse terms at their first fit."""
         added = {
             "sparse": self.sde.field(values - self.sde.centre).parts.get("sparse"),
@@ -137,7 +137,7 @@ class SDEModule(LightningModule):
         parts = {name: part for name, part in added.items() if part}
         if not parts:
             return values.new_zeros(())
-        excess = Field(parts, ())
+        excess = VectorField(parts, ())
         return objectives.path_kl(
             lambda points: excess(points) / self.sde.profile(points), paths, batch.forcing, self.sde.noise
         )

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from hybridsde.model.field import Part
+from hybridsde.model.vector_field import Part
 
 DELTA = 0.05
 _LOG_TWO_PI = math.log(2 * math.pi)

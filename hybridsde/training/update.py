@@ -12,7 +12,7 @@ from hybridsde.analysis.states import last_states
 from hybridsde.data.run import with_unmeasured
 from hybridsde.model.model import Model
 from hybridsde.model.unknowns import Unknowns
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.solvers.torch.rollout import Integrator
 
 _STEPS = 10
 _ITERATIONS = 20

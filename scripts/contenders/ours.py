@@ -28,7 +28,7 @@ def fit(dt: float, degree: int) -> Work:
 
 def _lorenz_fit() -> Any:
     from hybridsde import fit
-    from hybridsde.systems.system import System
+    from hybridsde.datasets.system import System
 
     return fit(System(_LORENZ, start=[1, 1, 28], n=100_000, substeps=4).sample())
 
@@ -41,10 +41,10 @@ def simulate(paths: int, steps: int) -> Work:
 def train(draws: int, windows: int, steps: int, fuses: bool = True) -> Work:
     import torch
 
+    from hybridsde.datasets.system import System
     from hybridsde.model.network import Network
     from hybridsde.model.sde import HybridSDE
-    from hybridsde.solvers.rollout import Integrator
-    from hybridsde.systems.system import System
+    from hybridsde.solvers.torch.rollout import Integrator
 
     sde = HybridSDE(System(_LORENZ).equations, Network([3, WIDTH, WIDTH, 3], fades=False))
     integrator, generator = Integrator(DT, "euler", fuses=fuses), torch.Generator()

@@ -25,7 +25,7 @@ def test_the_bound_is_just_above_the_closed_form_risk(fit):
     assert risk < certificate.bound < certificate.paper_bound < risk + 0.15
     assert certificate.mean_risk < certificate.risk
     assert certificate.units == 600
-    assert certificate.fit._record.count == 600 * 5
+    assert certificate.fit._info.count == 600 * 5
     assert "runs of the bound" in str(certificate)
 
 

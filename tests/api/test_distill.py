@@ -16,7 +16,7 @@ def test_friction_is_named_beside_the_physics():
     assert_recovers(fit, {("y", "tanh(5*y)"): -0.5})
     assert fit._model.network is None
     assert fit.diagnose() == []
-    assert fit._record.criterion < hybrid._record.criterion
+    assert fit._info.criterion < hybrid._info.criterion
 
 
 def test_a_complete_equation_gains_no_term(lorenz_fit):

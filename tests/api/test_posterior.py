@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 
 import hybridsde as hs
+from hybridsde.data.increments import Increments
 from hybridsde.data.run import runs_of
+from hybridsde.inference.posterior.potential import Potential
+from hybridsde.inference.posterior.step_density import StepDensity
+from hybridsde.inference.selection.search import Candidates, inclusion
 from hybridsde.model.unknowns import Unknowns
-from hybridsde.sparse.increments import Increments
-from hybridsde.sparse.posterior.potential import Potential
-from hybridsde.sparse.posterior.step_density import StepDensity
-from hybridsde.sparse.search import Candidates, inclusion
 from tests.cases import blurred, coefficients, exact_ou, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior may be wrong")  # the chains here are short

@@ -10,7 +10,7 @@ import hybridsde as hs
 from hybridsde.analysis.report.mathml import typeset
 from hybridsde.api.plotting import KINDS
 from hybridsde.cli.main import main
-from hybridsde.model.parser import parse
+from hybridsde.symbolic.parser import parse
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
 
 DRAWS_REPORTS = True

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
-from hybridsde.cli.shield import shielded
+from hybridsde.cli.escape import escaped
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_what_is_typed_arrives(argument, expected):
 @settings(max_examples=40)
 @given(st.text("a é,()='\"~^[]${}?\\:", min_size=1, max_size=8))
 def test_any_path_arrives(path):
-    assert configs("fit", [f"++data.path={shielded(path)}"]) == [{"data": {"path": path}}]
+    assert configs("fit", [f"++data.path={escaped(path)}"]) == [{"data": {"path": path}}]
 
 
 def test_a_sweep_with_the_flag_anywhere():

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybridsde import ConfigError
-from hybridsde.model.field import run_tape
-from hybridsde.model.functions import FUNCTIONS, derivative
-from hybridsde.model.notation import to_latex, to_sympy, to_text
-from hybridsde.model.parser import parse
-from hybridsde.model.tape import Tape
-from hybridsde.solvers.kernel import execute, make_registers
+from hybridsde.model.vector_field import run_tape
+from hybridsde.solvers.compiled.kernel import execute, make_registers
+from hybridsde.symbolic.functions import FUNCTIONS, derivative
+from hybridsde.symbolic.notation import to_latex, to_sympy, to_text
+from hybridsde.symbolic.parser import parse
+from hybridsde.symbolic.tape import Tape
 
 SYMBOLS = sympy.symbols("x y")
 POINTS = np.random.default_rng(0).uniform(0.2, 0.9, size=(2, 9))

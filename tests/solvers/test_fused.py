@@ -8,11 +8,11 @@ import hybridsde as hs
 from hybridsde.model.equations import Drift, Equations, Term
 from hybridsde.model.network import Network
 from hybridsde.model.noise import Noise
-from hybridsde.model.parser import parse
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.variables import Variables
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.solvers.torch.rollout import Integrator
+from hybridsde.symbolic.parser import parse
 
 
 def model(sizes, fades):

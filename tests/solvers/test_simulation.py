@@ -5,16 +5,16 @@ import pytest
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm, solve_continuous_lyapunov
 
+from hybridsde.datasets.system import System
 from hybridsde.model.noise import Noise
-from hybridsde.solvers.simulation import Course, Members, simulate
-from hybridsde.systems.system import System
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate
 
 
 def paths(equations, start, t, count=1, substeps=1, **keys):
     t = np.array(t, dtype=float)
     starts, counts = np.tile(np.array(start, dtype=float), (count, 1)), np.full(len(t) - 1, substeps)
-    course = Course(t, np.empty((len(t), 0)), counts, **keys)
-    return simulate(equations, Members.at_means(equations, starts), course, np.random.default_rng(0))
+    grid = TimeGrid(t, np.empty((len(t), 0)), counts, **keys)
+    return simulate(equations, Members.at_means(equations, starts), grid, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(("scheme", "order"), [("euler", 1), ("rk4", 4)])

@@ -7,11 +7,11 @@ import torchsde
 from scipy import stats
 from torch.distributions import Normal, kl_divergence
 
+from hybridsde.datasets.system import System
 from hybridsde.model.network import Network
 from hybridsde.model.noise import Noise
 from hybridsde.model.sde import HybridSDE
-from hybridsde.solvers.rollout import Integrator
-from hybridsde.systems.system import System
+from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training import objectives
 
 G = np.array([[0.8, 0], [0.3, 0.5]])

@@ -9,14 +9,14 @@ import numpy as np
 from scipy import fft
 
 from hybridsde.analysis.finding import Finding
-from hybridsde.analysis.paths import course_for
+from hybridsde.analysis.paths import grid_for
 from hybridsde.analysis.states import is_exact
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
 from hybridsde.model.model import Model
+from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
-from hybridsde.solvers.simulation import Members
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
@@ -63,16 +63,16 @@ def replicas_of(model: Model, runs: list[Run], seed: int) -> Replicas:
     rng, equations, found = np.random.default_rng(seed), model.equations, Replicas([], [])
     budget = _budget(model)
     for run in _stretches(runs, is_exact(model), budget):
-        substeps = course_for(equations, run.t, run.inputs, as_fitted=True).substeps
+        substeps = grid_for(equations, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
-        course = course_for(equations, run.t, run.filled_inputs(), as_fitted=True)
+        grid = grid_for(equations, run.t, run.filled_inputs(), as_fitted=True)
         start = run.values[0] if is_exact(model) else smoothed(filtered(model, [run[:_START_ROWS]]))[0][0]
-        paths = Ensemble(model).paths(Members.at_means(equations, np.tile(start, (_REPLICAS, 1))), course, rng)
+        paths = Ensemble(model).paths(Members.at_means(equations, np.tile(start, (_REPLICAS, 1))), grid, rng)
         if equations.noise.measurement_sd.any():
             paths += equations.noise.measurement_sd * rng.standard_normal(paths.shape)
         found.runs.append(run)
         found.paths.append(paths[..., : run.values.shape[1]])
-        if (budget := budget - int(course.substeps.sum())) <= 1:
+        if (budget := budget - int(grid.substeps.sum())) <= 1:
             break
     return found
 

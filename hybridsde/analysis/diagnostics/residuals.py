@@ -12,9 +12,9 @@ from scipy.special import chdtrc
 from hybridsde.analysis.diagnostics.steps import Steps
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
+from hybridsde.inference.residuals import lag_correlations
+from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.model.model import Model
-from hybridsde.sparse.residuals import lag_correlations
-from hybridsde.sparse.variance_terms import dispersion
 
 CHANCE = 1e-4  # of a false finding, in one check of a whole fit
 _CORRELATED = 0.1

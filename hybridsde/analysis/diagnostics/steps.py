@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk, Increments
 from hybridsde.data.run import Run
+from hybridsde.inference.quadrature import EndCorrection, centres, kicks
+from hybridsde.inference.residuals import negligible_variances
 from hybridsde.model.model import Model
 from hybridsde.solvers.smoother import filtered
-from hybridsde.sparse.increments import Chunk, Increments
-from hybridsde.sparse.quadrature import EndCorrection, centres, kicks
-from hybridsde.sparse.residuals import negligible_variances
 
 _MOST_STEPS, _MOST_FILTERED_IN_NUMPY = 20_000, 1000
 _AROUND = np.arange(-50, 51)

@@ -13,13 +13,13 @@ from hybridsde.analysis.diagnostics.steps import Steps
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.errors import listing
+from hybridsde.inference.selection.library import Library
+from hybridsde.inference.selection.search import outside, span, unit_columns
+from hybridsde.inference.selection.wide_library import wide_terms
 from hybridsde.model.model import Model
-from hybridsde.model.notation import to_text
-from hybridsde.model.tape import Tape
 from hybridsde.model.variables import Variables
-from hybridsde.sparse.library import Library
-from hybridsde.sparse.search import outside, span, unit_columns
-from hybridsde.sparse.wide_library import wide_terms
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
 
 _MISSING = 0.05  # of the drift's RMS
 _MOST_MONOMIALS = 300

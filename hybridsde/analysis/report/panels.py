@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
-from hybridsde.analysis.diagnostics.evidence import Evidence
+from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.residuals import quantile_bins
 from hybridsde.analysis.plots import plot_band
 from hybridsde.analysis.scores import Trial
@@ -19,20 +19,20 @@ _TRACE_ROWS = 3000
 _LAGS = 20
 
 
-def simulation(axes: Axes, evidence: Evidence, state: int) -> None:
+def simulation(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """The data's longest stretch, and one simulation from its start."""
-    _label(axes, "t", _name(evidence, state))
-    for run, paths in zip(evidence.replicas.runs[:1], evidence.replicas.paths, strict=False):
+    _label(axes, "t", _name(context, state))
+    for run, paths in zip(context.replicas.runs[:1], context.replicas.paths, strict=False):
         t, values = run.t[:_TRACE_ROWS], run.values[:_TRACE_ROWS, state]
         seen = np.isfinite(values)
         axes.plot(t[seen], values[seen], "." if seen.sum() < 60 else "-", linewidth=0.7, **_DATA)
         axes.plot(t, _near(paths[0, :_TRACE_ROWS, state], values), linewidth=0.7, alpha=0.8, **_MODEL)
 
 
-def density(axes: Axes, evidence: Evidence, state: int) -> None:
-    _label(axes, _name(evidence, state), "density")
-    if evidence.replicas.runs:
-        values = np.hstack(evidence.replicas.measured(state))
+def density(axes: Axes, context: DiagnosticContext, state: int) -> None:
+    _label(axes, _name(context, state), "density")
+    if context.replicas.runs:
+        values = np.hstack(context.replicas.measured(state))
         if not (seen := np.isfinite(values[0])).any():
             return
         values = _near(values[:, seen], values[0, seen])
@@ -42,32 +42,32 @@ def density(axes: Axes, evidence: Evidence, state: int) -> None:
         _among_replicas(axes, (edges[1:] + edges[:-1]) / 2, heights)
 
 
-def autocorrelation(axes: Axes, evidence: Evidence, state: int) -> None:
-    _label(axes, "lag", f"autocorrelation of {_name(evidence, state)}")
-    if evidence.replicas.runs:
-        curves = evidence.replicas.autocorrelations(state)
-        _among_replicas(axes, np.arange(curves.shape[1]) * np.median(np.diff(evidence.replicas.runs[0].t)), curves)
+def autocorrelation(axes: Axes, context: DiagnosticContext, state: int) -> None:
+    _label(axes, "lag", f"autocorrelation of {_name(context, state)}")
+    if context.replicas.runs:
+        curves = context.replicas.autocorrelations(state)
+        _among_replicas(axes, np.arange(curves.shape[1]) * np.median(np.diff(context.replicas.runs[0].t)), curves)
 
 
-def drift(axes: Axes, evidence: Evidence, state: int) -> None:
+def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """The mean rate of change in bins of the variable along which the drift varies most, and the model's there."""
-    steps = evidence.steps
+    steps = context.steps
     along = _most_telling(steps.points, steps.drift[state], state)
-    _label(axes, _name(evidence, along), f"drift of {_name(evidence, state)}")
+    _label(axes, _name(context, along), f"drift of {_name(context, state)}")
     pushes = steps.pushes[state] if np.isfinite(steps.pushes[state]).any() else 0 * steps.t
     x, (fitted, pushed), (_, errors) = _binned(steps.points[along], steps.drift[state], pushes)
     axes.plot(x, fitted, **_MODEL)
     axes.errorbar(x, fitted + pushed, 2 * errors, fmt=".", linewidth=0.8, **_DATA)
 
 
-def noise(axes: Axes, evidence: Evidence, state: int) -> None:
+def noise(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """Likewise the RMS of the noise."""
-    steps = evidence.steps
-    model = evidence.model.equations.noise
+    steps = context.steps
+    model = context.model.equations.noise
     fitted = (model.profile(steps.points)[state] * np.linalg.norm(model.amplitude[state])) ** 2 + 0 * steps.t
     seen = fitted * (steps.pushes[state] / steps.push_sds[state]) ** 2
     along = _most_telling(steps.points, fitted if model.law else np.minimum(seen, 16 * fitted), state)
-    _label(axes, _name(evidence, along), f"G of {_name(evidence, state)}")
+    _label(axes, _name(context, along), f"G of {_name(context, state)}")
     x, (expected,), _ = _binned(steps.points[along], fitted)
     axes.plot(x, np.sqrt(expected), **_MODEL)
     x, (found,), (errors,) = _binned(steps.points[along], seen)
@@ -75,10 +75,10 @@ def noise(axes: Axes, evidence: Evidence, state: int) -> None:
     axes.set_ylim(0, 1.25 * axes.get_ylim()[1])
 
 
-def residuals(axes: Axes, evidence: Evidence, state: int) -> None:
+def residuals(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """Their quantiles against a normal's."""
-    _label(axes, "normal quantile", f"residual of {_name(evidence, state)} / sd")
-    scores = np.sort(evidence.steps.scores[state][np.isfinite(evidence.steps.scores[state])])
+    _label(axes, "normal quantile", f"residual of {_name(context, state)} / sd")
+    scores = np.sort(context.steps.scores[state][np.isfinite(context.steps.scores[state])])
     normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))
     shown = (np.abs(normal) > 2.5) | (np.arange(len(scores)) % (len(scores) // 300 + 1) == 0)
     axes.plot(normal[shown], scores[shown], ".", markersize=3, **_DATA)
@@ -86,9 +86,9 @@ def residuals(axes: Axes, evidence: Evidence, state: int) -> None:
     _note_if_empty(axes, scores)
 
 
-def residual_correlation(axes: Axes, evidence: Evidence, state: int) -> None:
-    _label(axes, "lag, in steps", f"residual correlation of {_name(evidence, state)}")
-    scores = evidence.steps.scores[state]
+def residual_correlation(axes: Axes, context: DiagnosticContext, state: int) -> None:
+    _label(axes, "lag, in steps", f"residual correlation of {_name(context, state)}")
+    scores = context.steps.scores[state]
     count, filled = int(np.isfinite(scores).sum()), np.nan_to_num(scores)
     if _note_if_empty(axes, scores[np.isfinite(scores)]):
         return
@@ -100,19 +100,19 @@ def residual_correlation(axes: Axes, evidence: Evidence, state: int) -> None:
     axes.set_ylim(np.array([-1.2, 1.2]) * max(0.15, np.abs(found).max(), 2 / np.sqrt(count)))
 
 
-def shares(axes: Axes, evidence: Evidence, states: list[int]) -> None:
+def shares(axes: Axes, context: DiagnosticContext, states: list[int]) -> None:
     """Each part's RMS over the data, as a share of the parts' sum."""
-    equations, points = evidence.model.equations, evidence.steps.points
+    equations, points = context.model.equations, context.steps.points
     physics, written = (
         equations.drift.known(points, equations.physics_values),
         equations.drift(points, equations.values),
     )
-    parts = {"physics": physics, "sparse terms": written - physics, "network": evidence.steps.drift - written}
+    parts = {"physics": physics, "sparse terms": written - physics, "network": context.steps.drift - written}
     sizes = np.array([np.linalg.norm(np.nan_to_num(part[states]), axis=1) for part in parts.values()])
     sizes *= 100 / np.maximum(sizes.sum(axis=0), 1e-300)
     for number, (name, size) in enumerate(zip(parts, sizes, strict=True)):
         axes.bar(range(len(states)), size, 0.7, sizes[:number].sum(axis=0), label=name)
-    names = [_name(evidence, state) for state in states]
+    names = [_name(context, state) for state in states]
     axes.set_xticks(
         range(len(states)),
         names,
@@ -136,8 +136,8 @@ def forecasts(axes: Axes, trials: list[Trial], state: int) -> None:
         _label(axes, "steps, one forecast after another", prediction.names[state])
 
 
-def _name(evidence: Evidence, variable: int) -> str:
-    return evidence.model.variables.names[variable]
+def _name(context: DiagnosticContext, variable: int) -> str:
+    return context.model.variables.names[variable]
 
 
 def _label(axes: Axes, x: str, y: str) -> None:

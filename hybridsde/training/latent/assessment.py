@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hybridsde.model.codec import LatentSDE
 from hybridsde.model.equations import Equations
-from hybridsde.model.field import Field
 from hybridsde.model.pace import at_pace
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.model.vector_field import VectorField
+from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.latent.coordinates import reconstruction_error
 from hybridsde.training.latent.start import Start
@@ -38,7 +38,7 @@ class LatentAssessor(Assessor):
         return batch._replace(forcing=at_pace(batch.forcing, self.paces[first]))
 
     def paths(
-        self, sde: LatentSDE, field: Field, batch: Batch, integrator: Integrator, generator: torch.Generator
+        self, sde: LatentSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
     ) -> Tensor:
         mean, sd = sde.codec.encode(batch.starts[:1] if self.pools_draws else batch.starts)
         normal = torch.randn(*batch.starts.shape[:2], mean.shape[-1], generator=generator).to(mean)

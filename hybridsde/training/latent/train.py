@@ -14,7 +14,7 @@ from hybridsde.data.run import Run
 from hybridsde.model.codec import LatentSDE
 from hybridsde.model.equations import Equations, integration_step
 from hybridsde.model.model import Model
-from hybridsde.solvers.rollout import Integrator
+from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.callbacks import Board
 from hybridsde.training.latent.assessment import LatentAssessor
 from hybridsde.training.latent.start import Start

@@ -1,0 +1,54 @@
+"""What is kept of how a model was fitted."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class FitInfo:
+    """Attributes:
+    reason: why this likelihood was used.
+    count: the number of steps that it scored.
+    doubts: the warnings of the fit.
+    sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
+    training: the objective, the steps and each part's share, if Lightning trained the model.
+    lag, substep: as in an `Estimate`.
+    settings, signature: the options, and a few numbers by which to know the data again.
+    path: the sets of terms that selection tried.
+    findings: the fields of each `Finding`.
+    held_out: the run, and the first and last row, of each stretch that training held out.
+    """
+
+    model: str
+    likelihood: str
+    reason: str
+    count: int
+    log_likelihood: float
+    criterion: float
+    threshold: float | None
+    doubts: list[str]
+    sampling_step: float
+    start_time: float
+    start: list[float]
+    training: dict[str, Any] | None
+    # Format 1 has none of these.
+    lag: float = 0.0
+    substep: float | None = None
+    settings: dict[str, Any] | None = None
+    signature: list[float] | None = None
+    path: list[dict[str, float]] | None = None
+    findings: list[tuple[str, str, bool]] | None = None
+    held_out: list[tuple[int, int, int]] | None = None
+
+    def method(self) -> list[str]:
+        """Lines that say how the model was fitted."""
+        likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
+        if not self.training:
+            return [likelihood]
+        facts = self.training
+        kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
+        trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in facts["shares"].items())
+        if "latent" in facts:
+            return [facts["latent"], trained, f"Share of the drift: {shares}."]
+        return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]

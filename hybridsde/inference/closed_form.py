@@ -1,0 +1,175 @@
+"""Fits by the `euler` and `trapezoid` likelihoods, and the choice between them."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Increments
+from hybridsde.errors import FitError, listing
+from hybridsde.inference.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
+from hybridsde.inference.gauss_newton import gauss_newton
+from hybridsde.inference.law_fit import fit_law, law_cost
+from hybridsde.inference.physics_start import starting_values
+from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.inference.quadrature import EndCorrection, centres, kicks, log_volume
+from hybridsde.inference.regression import Compressor
+from hybridsde.inference.residuals import Residuals
+from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.model.equations import Drift, Equations, integration_step
+from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
+from hybridsde.model.physics import KnownDrift
+
+PILOT_STEPS = 50_000
+_LAW_STEPS = 200_000
+_LAW_ROUNDS = 2  # of fitting the law to the residuals, and the drift under its weights
+_EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
+
+
+def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
+    """Compare the variants on a pilot sample, then fit the best of them to all increments."""
+    problem.require_steps(len(increments), "join two complete rows")
+    fitter, pilot = _Fitter(problem), increments.thinned(PILOT_STEPS)
+    starts = starting_values(problem, pilot)
+    names = ["euler", "trapezoid"] if likelihood == "auto" else [likelihood]
+    pilots = {name: fitter.best_variant(pilot, name, starts) for name in names}
+    reason = Estimate.reason
+    if likelihood == "auto":
+        likelihood, reason = _choose(pilots["euler"].criterion - pilots["trapezoid"].criterion)
+    estimate = pilots[likelihood]
+    increments = replace(increments, held_inputs=estimate.equations.held_inputs)
+    pilot = increments.thinned(PILOT_STEPS)
+    correction = EndCorrection(estimate.equations, pilot.whole()) if likelihood == "trapezoid" else None
+    if correction or len(pilot) < len(increments):
+        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+    if correction and len(names) > 1 and (lagged := fitter.with_lag(estimate, increments)):
+        estimate, correction = lagged
+        reason = f"the data looks simulated by about {1 / correction.lag:.0f} Euler steps a sample, which it allows for"
+    check = Residuals(estimate.equations, pilot, likelihood, correction)
+    if correction and np.any(check.systematic > correction.remainder):
+        correction.remainder = np.maximum(correction.remainder, check.systematic)
+        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+        check = Residuals(estimate.equations, pilot, likelihood, correction)
+    doubts = estimate.doubts + (check.doubts() if len(names) == 1 else ())  # `auto` acts on the roughness itself
+    lag = correction.lag if correction else 0.0
+    return replace(estimate, reason=reason, doubts=doubts, rough=check.roughness(), lag=lag)
+
+
+def _choose(trapezoid_lead: float) -> tuple[str, str]:
+    if trapezoid_lead < -_EULER_MARGIN:
+        return (
+            "euler",
+            f"the data looks made by Euler steps (its criterion is lower by {-trapezoid_lead:,.0f})",
+        )
+    if trapezoid_lead > _EULER_MARGIN:
+        return "trapezoid", f"it fits better than euler (its criterion is lower by {trapezoid_lead:,.0f})"
+    return "trapezoid", "euler fits about as well, and is less accurate for a continuous process"
+
+
+class _Fitter:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.compress = Compressor(problem)
+
+    def best_variant(self, increments: Increments, likelihood: str, starts: list[Array]) -> Estimate:
+        """Over the starting values, and over inputs that are held or interpolated between samples."""
+        holds = [True, False] if self.problem.known.variables.inputs and likelihood != "euler" else [True]
+        estimates, failures = [], []
+        for held in holds:
+            for start in starts:
+                try:
+                    estimates.append(self.fit(replace(increments, held_inputs=held), likelihood, start))
+                except FitError as failure:
+                    failures.append(failure)
+        if not estimates:
+            raise failures[0]
+        inputs = increments.rows.inputs[: 10 * PILOT_STEPS]
+        return min(
+            estimates, key=lambda found: found.criterion + zero_order_hold_cost(inputs, found.equations.held_inputs)
+        )
+
+    def fit(
+        self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
+    ) -> Estimate:
+        estimate = self._weighted(increments, likelihood, anchor, correction, None)
+        for _ in range(_LAW_ROUNDS if self.problem.law else 0):
+            found, sample = estimate.equations, increments.thinned(_LAW_STEPS).whole()
+            left = kicks(found, sample, likelihood, correction) * np.sqrt(_unbiased(increments, found.values))
+            points = centres(found, sample, likelihood)
+            if not (law := fit_law(self.problem, points, left)):
+                break
+            guide = found.with_law(law, points)
+            estimate = self._weighted(increments, likelihood, found.physics_values, correction, guide)
+        return estimate
+
+    def _weighted(
+        self,
+        increments: Increments,
+        likelihood: str,
+        anchor: Array,
+        correction: EndCorrection | None,
+        guide: Equations | None,
+    ) -> Estimate:
+        """Under the noise law of `guide`, or with a constant G."""
+        problem, known, sample = self.problem, self.problem.known, increments.thinned(2000).whole()
+        linearise = partial(self.compress, increments, likelihood, correction=correction, guide=guide)
+        selection, solution, unsettled = gauss_newton(problem, linearise, sample, anchor)
+        values = solution.values
+        drift = Drift(known, problem.library.chosen(selection.support))
+        unbiased = _unbiased(increments, values)
+        noise, dt = amplitude_of(solution.scatter * unbiased, problem.noise_kind), float(np.median(sample.dt))
+        equations = Equations(
+            *(drift, values, solution.covariance * unbiased, Noise.of(noise, problem.noise_kind, len(increments))),
+            extent=np.stack([sample.start.mean(axis=1), sample.start.std(axis=1)])[:, : increments.states],
+            step=integration_step(drift, values, sample.start, dt),
+            held_inputs=increments.held_inputs,
+            euler_step=dt if likelihood == "euler" else None,
+        )
+        if guide and guide.noise.law:
+            equations = replace(equations.with_law(guide.noise.law, sample.start), noise=guide.noise)
+        deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
+        deviance -= 2 * len(increments) * log_volume(equations, increments.thinned(PILOT_STEPS), likelihood)
+        return Estimate(
+            *(equations, selection, likelihood, len(increments), deviance),
+            criterion=deviance + self._penalty(selection, equations, len(increments)),
+            doubts=_unsettled(known, unsettled),
+        )
+
+    def with_lag(self, estimate: Estimate, increments: Increments) -> tuple[Estimate, EndCorrection] | None:
+        """The fit that allows for a simulator's Euler steps, if that makes several terms unnecessary."""
+        sample, anchor = increments.thinned(PILOT_STEPS).whole(), estimate.equations.physics_values
+        minor, major = minor_terms(estimate.equations, sample), estimate.selection.support.copy()
+        if self.problem.select != "search" or minor.sum() < FEWEST_EXPLAINED:
+            return None
+        major[estimate.selection.support] = ~minor
+        lagged = partial(EndCorrection, estimate.equations, sample)
+        guide = estimate.equations if estimate.equations.noise.law else None
+        plain, whole = (
+            self.compress(increments, "trapezoid", anchor, each, guide=guide) for each in (lagged(0), lagged(1))
+        )
+        if (lag := likely_lag(plain, whole, major)) is None:
+            return None
+        found = self.fit(increments, "trapezoid", anchor, lagged(lag))
+        explained = estimate.selection.support.sum() - found.selection.support.sum()
+        return (found, lagged(lag)) if explained >= FEWEST_EXPLAINED else None
+
+    def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
+        terms = (selection.support * self.problem.library.penalties(count)).sum()
+        return (
+            float(terms)
+            + self.problem.known.prior_deviance(equations.physics_values)
+            + law_cost(equations.noise.law, count)
+        )
+
+
+def _unbiased(increments: Increments, values: Array) -> float:
+    """The residuals have lost a degree of freedom to each value fitted."""
+    return len(increments) / (len(increments) - len(values) / increments.states)
+
+
+def _unsettled(known: KnownDrift, unsettled: Array) -> tuple[str, ...]:
+    if not unsettled.any():
+        return ()
+    names = listing(parameter.name for parameter, bad in zip(known.free, unsettled, strict=True) if bad)
+    return (f"The estimate of {names} did not settle: the data says little about it. Give a prior or bounds.",)

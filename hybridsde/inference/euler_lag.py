@@ -1,0 +1,36 @@
+"""Recognise data that was simulated by several Euler steps a sample, as hand-written simulators do.
+
+Such data follows f − (Δt/2m) J f, and a precise fit would report the small terms of J f as findings.
+"""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk
+from hybridsde.inference.regression import Regression
+from hybridsde.inference.selection.search import outside, span
+from hybridsde.model.equations import Equations
+from hybridsde.symbolic.tape import Tape
+
+FEWEST_EXPLAINED = 2  # terms that the lag must make unnecessary
+_MINOR = 0.05  # of a state's drift
+_LARGEST_LAG = 0.55
+
+
+def minor_terms(equations: Equations, sample: Chunk) -> Array:
+    """Marks each term that is a small part of its state's drift."""
+    drift = equations.drift
+    terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)(sample.start)
+    wholes = np.abs(drift(sample.start, equations.values)).mean(axis=1)[[term.state for term in drift.terms]]
+    return np.abs(terms).mean(axis=1) * np.abs(equations.coefficients) < _MINOR * wholes
+
+
+def likely_lag(plain: Regression, lagged: Regression, major: Array) -> float | None:
+    """1/m, from regressions with lags of 0 and 1, beside the support `major`. None if it is that of no m."""
+    variances = np.maximum(plain.unexplained.diagonal() / plain.count, plain.floor)
+    targets, effects = (rows / np.sqrt(variances) for rows in (plain.projected, plain.projected - lagged.projected))
+    for state, effect in enumerate(effects.T):
+        basis = span(np.hstack([plain.slopes(state), plain.design[state][:, np.flatnonzero(major[state])]]))
+        effects[:, state] = outside(basis, effect)
+    lag = float(np.sum(effects * targets) / max(np.sum(effects**2), 1e-300))
+    return lag if 0 < lag < _LARGEST_LAG else None

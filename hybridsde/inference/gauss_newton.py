@@ -1,0 +1,58 @@
+"""Select terms and solve, again and again, until the physics parameters settle."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk
+from hybridsde.inference.problem import Problem, Selection
+from hybridsde.inference.regression import Regression
+from hybridsde.inference.selection.by_regression import select
+from hybridsde.inference.solution import Solution, solve
+from hybridsde.model.physics import KnownDrift
+
+_SELECTING_ITERATIONS = 10  # a support that flickers would never settle
+
+
+class Settled(NamedTuple):
+    """`unsettled` marks the physics parameters that were still moving."""
+
+    selection: Selection
+    solution: Solution
+    unsettled: Array
+
+
+def gauss_newton(
+    problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array, iterations: int = 60
+) -> Settled:
+    """Gauss–Newton from `anchor`. One step suffices where the parameters enter linearly."""
+    known, free = problem.known, len(anchor)
+    damping, previous = 1.0, np.zeros(free)
+    for iteration in range(iterations):
+        regression = linearise(anchor)
+        if iteration < _SELECTING_ITERATIONS:
+            selection = select(problem, regression)
+        solution = solve(problem, regression, selection.support, selection.ridge)
+        step = solution.values[:free] - anchor
+        in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
+        unsettled = (np.abs(in_errors) > 0.01) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
+        if not unsettled.any():
+            return Settled(selection, solution, unsettled)
+        damping *= 0.6 if in_errors @ previous < 0 else 1
+        anchor, previous = anchor + _trusted(known, sample, anchor, damping * step), in_errors
+    return Settled(selection, replace(solution, values=np.append(anchor, solution.values[free:])), unsettled)
+
+
+def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
+    """`step`, halved until the physics follows its linearisation along it."""
+    here = known.tape(sample.start, anchor)
+    linear = step @ known.slopes_at(sample.start, anchor)
+    scale = np.abs(sample.rate).mean(axis=1, keepdims=True)
+    for share in 0.5 ** np.arange(20):
+        error = known.tape(sample.start, anchor + share * step) - here - share * linear
+        if np.abs(error / scale).sum() <= share * np.abs(linear / scale).sum():
+            break
+    return share * step

@@ -1,0 +1,51 @@
+"""What a posterior over the whole library says of which terms belong, by its Gaussian approximation."""
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from hybridsde.arrays import Array
+from hybridsde.inference.problem import Problem, Selection
+from hybridsde.inference.selection.library import Library
+from hybridsde.inference.selection.search import Candidates, inclusion, unit_columns
+from hybridsde.inference.selection.threshold import select_by_threshold
+from hybridsde.model.equations import Equations
+
+
+def inclusion_probabilities(equations: Equations, coefficients: Array, library: Library, count: int) -> Array:
+    """For each term. A set of terms is as probable as exp(−criterion/2) says, with the criterion of `search`."""
+    states, columns = np.nonzero(_support(equations, library))
+    optional, probabilities = ~library.kept[states, columns], np.ones(len(states))
+    for state in np.unique(states[optional]):
+        own = np.flatnonzero(optional & (states == state))
+        design, penalties = _design(equations, own), library.penalties(count)[columns[own]]
+        candidates = Candidates(design, penalties, library.degrees[columns[own]], design[:, :0])
+        probabilities[own] = inclusion(candidates, design @ coefficients[own])
+    return probabilities
+
+
+def thresholded(equations: Equations, coefficients: Array, problem: Problem, count: int) -> Selection:
+    """`select=threshold`, starting from `coefficients`."""
+    full = _support(equations, problem.library)
+    design = _design(equations, np.arange(full.sum()))
+    (unit, lengths), target = unit_columns(design), design @ coefficients
+
+    def refit(support: Array) -> tuple[Array, float]:
+        kept, table = support[full], np.zeros(full.shape)
+        solution = np.linalg.lstsq(unit[:, kept], target)[0]
+        table[support] = solution / lengths[kept]
+        return table, float(np.sum((unit[:, kept] @ solution - target) ** 2))
+
+    return select_by_threshold(problem, full, refit, count)
+
+
+def _support(equations: Equations, library: Library) -> Array:
+    support = np.zeros(library.allowed.shape, dtype=bool)
+    for state, expression in equations.drift.terms:
+        support[state, library.terms.index(expression)] = True
+    return support
+
+
+def _design(equations: Equations, terms: Array) -> Array:
+    """χ² of these terms' coefficients is ‖design @ change‖², whatever the other values are."""
+    triangle = np.linalg.qr(equations.root[len(equations.physics_values) + terms].T, mode="r")
+    return solve_triangular(triangle, np.eye(len(terms)), trans="T")

@@ -1,0 +1,97 @@
+"""How each closed-form likelihood averages the drift over a step, and the residuals that it leaves.
+
+    euler:      Δh/Δt = f_k + noise
+    trapezoid:  Δh/Δt = (f_k + f_k+1)/2 − Δt (ḟ_k+1 − ḟ_k)/12 + noise
+
+The last term is the Euler–Maclaurin end correction. It is small, so a first fit can supply it.
+Data simulated by m Euler steps a sample lies between the two rules: subtract (f_k+1 − f_k)/2m as well.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk, Increments
+from hybridsde.model.equations import Equations
+
+
+def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
+    if likelihood == "euler":
+        return drift(chunk.start, values)
+    return np.add(*chunk.at_ends(lambda points: drift(points, values))) / 2
+
+
+class EndCorrection:
+    """The end correction under a first fit.
+
+    Attributes:
+        lag: 1/m, if the data was made by m Euler steps a sample.
+        coarseness: its size against the drift's, about (ω Δt)²/12 for motion at the frequency ω.
+        remainder: for each state, the mean of Δt times the squared error that is left after it.
+    """
+
+    def __init__(self, equations: Equations, sample: Chunk, lag: float = 0.0) -> None:
+        self.equations, self.lag = equations, lag
+        self.drift_sizes = _rms(equations.drift(sample.start, equations.values))
+        sizes = _rms(self._of_ends(sample))
+        self.coarseness = float(np.max(sizes / np.where(self.drift_sizes > 0, self.drift_sizes, np.inf)))
+        # The next term of the series, and the first fit's own error, are smaller by about these ratios.
+        ratio = 3 * self.coarseness + lag * np.sqrt(12 * self.coarseness)
+        self.remainder = (ratio * sizes) ** 2 * sample.dt.mean()
+
+    def __call__(self, chunk: Chunk) -> Array:
+        if not self.lag:
+            return self._of_ends(chunk)
+        start, end = chunk.at_ends(lambda points: self.equations.drift(points, self.equations.values))
+        return self._of_ends(chunk) - self.lag * (end - start) / 2
+
+    def _of_ends(self, chunk: Chunk) -> Array:
+        inputs = slice(len(chunk.rate), -1)
+        input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
+        drift, values = self.equations.drift, self.equations.values
+        start, end = chunk.at_ends(lambda points: drift.acceleration(points, input_rates, values))
+        correction = (start - end) * (chunk.dt / 12)
+        # Where it is not small the series does not converge, as at the foot of a square root.
+        return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)
+
+
+def centres(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
+    """The points that stand for the steps, yet owe nothing to their noise: the starts, or the expected midpoints."""
+    if likelihood == "euler":
+        return chunk.start
+    points, d = (chunk.start + chunk.end) / 2, len(chunk.rate)
+    points[:d] = chunk.start[:d] + equations.drift(chunk.start, equations.values) * chunk.dt / 2
+    return np.where(np.isfinite(equations.drift(points, equations.values)).all(axis=0), points, chunk.start)
+
+
+def profile(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
+    """`Noise.profile` in each step."""
+    return equations.noise.profile(centres(equations, chunk, likelihood) if equations.noise.law else chunk.start)
+
+
+def kicks(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """What the drift leaves of each step, over √Δt: (d, n), with the covariance G Gᵀ."""
+    expected = averaged(equations.drift, chunk, equations.values, likelihood)
+    return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
+
+
+def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """The kicks, scaled to the same covariance in every step."""
+    return kicks(equations, chunk, likelihood, correction) / profile(equations, chunk, likelihood)
+
+
+def log_volume(equations: Equations, increments: Increments, likelihood: str) -> float:
+    """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
+    total = 0.0
+    for chunk in increments.chunks():
+        total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(equations, chunk, likelihood)).sum()
+        if likelihood == "trapezoid":
+            half_step = equations.drift.jacobian(chunk.end, equations.values) * (chunk.dt / 2)[:, None, None]
+            volumes = np.linalg.slogdet(np.eye(increments.states) - np.nan_to_num(half_step))[1]
+            total += volumes[np.isfinite(volumes)].sum()
+    return total / len(increments)
+
+
+def _rms(rows: Array) -> Array:
+    return np.sqrt(np.mean(rows**2, axis=1))

@@ -1,0 +1,184 @@
+"""The increments compressed to a small regression, in one pass.
+
+Rows √Δt [instruments | regressors | targets] are folded into the triangle R of their QR factorisation.
+R has the same inner products as the rows, without squaring their condition number as a Gram matrix
+would. Its top rows are the projection onto the instruments, so least squares on those is two-stage
+least squares. For `euler` the regressors are their own instruments.
+
+The columns are the library's terms, then the physics' derivatives by its free parameters. Under a noise law
+each state weights the rows in its own way, and so has a triangle of its own.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.linalg import blas, lapack, lstsq
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk, Increments
+from hybridsde.errors import ConfigError
+from hybridsde.inference.problem import Problem
+from hybridsde.inference.quadrature import EndCorrection, averaged, profile
+from hybridsde.inference.selection.search import DEPENDENT, span, unit_columns
+from hybridsde.model.equations import Equations
+from hybridsde.progress import progress
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
+
+_SPANNED = 1e3
+_ROUNDING = 1e-11  # relative to the rates: no noise below this can be told from arithmetic error
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Least squares for the drift, with the physics linearised at `anchor`.
+
+    Attributes:
+        regressors, targets: stand-ins for all rows, (states, rows, columns) and (rows, states).
+        design, projected: the same, projected onto the instruments.
+        slope_columns: (states, free parameters): the column of each derivative. The last column is zero.
+        unexplained: the sums of products of the residuals that all columns together leave.
+        rounding: for each state, the least variance that can be measured.
+        floor: for each state, the least variance to assume, so that no term is chosen to fit the
+            quadrature's own error.
+    """
+
+    regressors: Array
+    targets: Array
+    design: Array
+    projected: Array
+    slope_columns: Array
+    anchor: Array
+    unexplained: Array
+    rounding: Array
+    floor: Array
+    count: int
+
+    def slopes(self, state: int) -> Array:
+        return self.design[state][:, self.slope_columns[state]]
+
+    def floored(self, covariance: Array) -> Array:
+        return covariance + np.diag(np.maximum(self.floor - covariance.diagonal(), 0))
+
+
+class Compressor:
+    """Makes regressions for one problem, at any values of its physics."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.known = known = problem.known
+        slopes = list(dict.fromkeys(slope for row in known.slopes for slope in row if slope != 0))
+        terms = problem.library.terms
+        self.tape = Tape(terms + slopes, known.variables.symbols + known.symbols)
+        self.labels = [f"The term {to_text(term)!r}" for term in terms] + ["The physics"] * len(slopes)
+        places = {slope: len(terms) + j for j, slope in enumerate(slopes)}
+        self.slope_columns = np.array([[places.get(s, -1) for s in row] for row in known.slopes], dtype=int)
+
+    def __call__(
+        self,
+        increments: Increments,
+        likelihood: str,
+        anchor: Array,
+        correction: EndCorrection | None = None,
+        window: int | None = None,
+        guide: Equations | None = None,
+    ) -> Regression:
+        """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments.
+
+        The noise law of a `guide` weights the rows.
+        """
+        width, d, count = len(self.labels), increments.states, 0
+        size = width * (1 if likelihood == "euler" or window else 2) + d
+        triangles, scale = [np.zeros((size, size), order="F") for _ in range(d if guide else 1)], np.zeros(d)
+        for chunk in progress(increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count):
+            rows = self._rows(chunk, likelihood, anchor, correction)
+            rows = _windowed(rows[width:] * np.sqrt(chunk.dt), window) / np.sqrt(chunk.dt.mean()) if window else rows
+            weighted = (rows / factors for factors in profile(guide, chunk, likelihood)) if guide else [rows]
+            triangles = [qr_update(triangle, each.T) for triangle, each in zip(triangles, weighted, strict=True)]
+            if not np.isfinite(triangles[0]).all():
+                raise self._not_finite(chunk, anchor)
+            scale, count = scale + (chunk.rate**2) @ chunk.dt, count + rows.shape[1]
+        regressors, targets, design, projected, residuals = _by_state(
+            [_parts(triangle, width, d) for triangle in triangles], d
+        )
+        rounding = _ROUNDING**2 * scale / count
+        quadrature = correction.remainder * count / np.log(count) if correction else 0
+        return Regression(
+            *(regressors, targets, design, projected, self.slope_columns, anchor),
+            unexplained=residuals.T @ residuals,
+            rounding=rounding,
+            floor=rounding * count + quadrature,
+            count=count,
+        )
+
+    def _rows(self, chunk: Chunk, likelihood: str, anchor: Array, correction: EndCorrection | None) -> Array:
+        width, copies = len(self.labels), 1 + (likelihood == "trapezoid")
+        rows, root_dt = np.empty((copies * width + len(chunk.rate), len(chunk.dt))), np.sqrt(chunk.dt)
+        with np.errstate(all="ignore"):
+            if likelihood == "trapezoid":
+                start, end = chunk.at_ends(lambda points: self.tape(points, anchor))
+                np.add(start, end, out=rows[width : 2 * width])
+                rows[width : 2 * width] *= root_dt / 2
+            else:
+                start = self.tape(chunk.start, anchor)
+            np.multiply(start, root_dt, out=rows[:width])
+            targets = chunk.rate - averaged(self.known, chunk, anchor, likelihood)
+            rows[copies * width :] = (targets - correction(chunk) if correction else targets) * root_dt
+        return rows
+
+    def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:
+        points = np.hstack([chunk.start, chunk.end])
+        sizes = np.nan_to_num(np.abs(np.vstack([self.tape(points, anchor), self.known(points, anchor)])), nan=np.inf)
+        column, row = np.unravel_index(np.argmax(sizes), sizes.shape)
+        label = self.labels[column] if column < len(self.labels) else "The physics"
+        place = zip(self.known.variables.names, points[:, row], strict=True)
+        return ConfigError(
+            f"{label} is undefined or overflows on the data, at {', '.join(f'{n} = {v:.4g}' for n, v in place)}. "
+            "Remove it, rescale the data, or guard it, as in sqrt(max(x, 0))."
+        )
+
+
+def _parts(triangle: Array, width: int, d: int) -> tuple[Array, ...]:
+    """The regressors, the targets, both projected, and the residuals that all columns leave."""
+    regressors, targets = np.pad(triangle[:, len(triangle) - d - width : -d], [(0, 0), (0, 1)]), triangle[:, -d:]
+    instruments = span(triangle[:width, :width])
+    instruments = np.pad(instruments, [(0, 0), (0, width - instruments.shape[1])])  # as many rows for every state
+    design, projected = instruments.T @ regressors[:width], instruments.T @ targets[:width]
+    return regressors, targets, design, projected, targets - regressors @ _least_squares(design, projected)
+
+
+def _by_state(parts: list[tuple[Array, ...]], d: int) -> tuple[Array, Array, Array, Array, Array]:
+    """From the parts of one triangle for all states, or of one for each."""
+    regressors, targets, design, projected, residuals = (
+        np.broadcast_to(np.stack(each), (d, *each[0].shape)) for each in zip(*parts, strict=True)
+    )
+    targets, projected, residuals = (np.einsum("srs->rs", each) for each in (targets, projected, residuals))
+    return regressors, targets, design, projected, residuals
+
+
+def _least_squares(design: Array, targets: Array) -> Array:
+    if len(design) == 0:
+        return np.zeros((design.shape[1], targets.shape[1]))
+    unit, lengths = unit_columns(design)
+    return lstsq(unit, targets, cond=DEPENDENT / 100, lapack_driver="gelsy")[0] / lengths[:, None]
+
+
+def qr_update(triangle: Array, rows: Array) -> Array:
+    """The triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
+
+    Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
+    is well conditioned, and its matrix products are far quicker than reflections.
+    """
+    if triangle.diagonal().all() and len(rows) > len(triangle):
+        gram = blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
+        if gram.trace() < _SPANNED:
+            return blas.dtrmm(1.0, lapack.dpotrf(gram + np.eye(len(gram)), overwrite_a=True)[0], triangle)
+    block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
+    return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
+
+
+def _windowed(rows: Array, window: int) -> Array:
+    """Means under a smooth bump, which tames the measurement error at its ends; half a window apart."""
+    window = min(window, rows.shape[1])
+    bump = np.hanning(window + 2)[1:-1]
+    return sliding_window_view(rows, window, axis=1)[:, :: max(window // 2, 1)] @ (bump / bump.sum())

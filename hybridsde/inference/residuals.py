@@ -1,0 +1,69 @@
+"""What the residuals of a closed-form fit say about it."""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Chunk, Increments
+from hybridsde.inference.quadrature import EndCorrection, residuals
+from hybridsde.model.equations import Equations
+
+_COARSE = 0.03
+_MEASURED = 0.02  # a negative correlation from step to step biases rates by twice its size
+_RULE_ERROR = 0.1  # of the noise's variance
+_SMOOTH = 0.3  # the correlation from step to step above which residuals are not noise
+_SOLVER_ERROR = 5e-3  # of the rates: what an ODE solver at a loose tolerance leaves in simulated data
+
+
+def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 0.0) -> tuple[Array, float]:
+    """For each state of `residuals` (d, n), between consecutive `rows`; and the standard error of that.
+
+    A variance that is `negligible` does not count as correlated.
+    """
+    products = (residuals[:, 1:] * residuals[:, :-1])[:, np.diff(rows) == 1]
+    pairs = np.maximum(np.isfinite(products).sum(axis=1), 1)
+    variances = np.nansum(residuals**2, axis=1) / np.maximum(np.isfinite(residuals).sum(axis=1), 1) + negligible
+    return np.nansum(products, axis=1) / pairs / np.maximum(variances, 1e-300), float(pairs.min() ** -0.5)
+
+
+def negligible_variances(
+    left: Array, steps: Chunk, rows: Array, correction: EndCorrection | None
+) -> tuple[Array, Array]:
+    """For each state of the residuals `left`: the systematic variance, and one that says nothing about the model.
+
+    Residuals are systematic if they are both tiny and smooth. They are then the error of whatever computed the
+    data, so no term should be chosen to fit them.
+    """
+    variances, rates = np.mean(left**2, axis=1), steps.rate**2 @ steps.dt / len(rows)
+    smooth = lag_correlations(left, rows)[0] > _SMOOTH
+    systematic = np.where(smooth & (variances < _SOLVER_ERROR**2 * rates), variances, 0)
+    return systematic, 1e-18 * rates + 100 * (systematic + (correction.remainder if correction else 0))
+
+
+class Residuals:
+    def __init__(
+        self, equations: Equations, sample: Increments, likelihood: str, correction: EndCorrection | None
+    ) -> None:
+        self.equations, self.rows, self.likelihood, self.correction = equations, sample.first(), likelihood, correction
+        steps = sample.whole()
+        self.values = residuals(equations, steps, likelihood, correction)
+        self.systematic, self.negligible = negligible_variances(self.values, steps, self.rows, correction)
+        self.variances = np.mean(self.values**2, axis=1)
+        self.coarseness = (correction or EndCorrection(equations, steps)).coarseness
+
+    def roughness(self) -> str | None:
+        """Why the filter would do better, if it would."""
+        correlations, error = lag_correlations(self.values, self.rows, self.negligible)
+        if correlations.min() < -max(_MEASURED, 3.5 * error):
+            state = self.equations.drift.variables.states[int(np.argmin(correlations))]
+            return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
+        # The filter knows nothing of a simulator's Euler steps, so with those it would do no better.
+        correction = self.correction
+        rule_error = correction.remainder * (self.systematic == 0) if correction and not correction.lag else 0
+        if self.coarseness > _COARSE or np.any(rule_error > _RULE_ERROR * self.variances):
+            return "the step is too coarse for the closed forms"
+        return None
+
+    def doubts(self) -> tuple[str, ...]:
+        if self.correction and self.coarseness > _COARSE:
+            return ("The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",)
+        return ()

@@ -1,0 +1,144 @@
+"""The candidate terms, and which of them each state may or must have."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError, listing, warn
+from hybridsde.model.equations import Term
+from hybridsde.model.variables import Variables
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.parser import MAX_EXPONENT, parse
+from hybridsde.symbolic.tape import Tape
+
+MAX_TERMS = 2000
+_STEPS_PER_TERM = 3
+_USUAL_DEGREE = 3
+
+
+@dataclass(frozen=True)
+class Library:
+    """A *support* marks the terms that each state has, in a boolean array (states, terms).
+
+    Attributes:
+        degrees: of each term, rising. A user's own term counts as degree 1.
+        allowed, kept: the largest and the smallest support.
+    """
+
+    variables: Variables
+    terms: list[Expr]
+    degrees: Array
+    allowed: Array
+    kept: Array
+
+    @cached_property
+    def tape(self) -> Tape:
+        return Tape(self.terms, self.variables.symbols)
+
+    def penalties(self, count: int) -> Array:
+        """What each term costs in −2 ln L: BIC's ln n, 2 ln m for naming it among the m terms as simple as
+        itself, and 2 for each degree past the first, which gives a close call to the lower degree."""
+        as_simple = np.searchsorted(self.degrees, self.degrees, side="right")
+        return np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0)
+
+    def chosen(self, support: Array) -> list[Term]:
+        return [Term(int(state), self.terms[j]) for state, j in np.argwhere(support)]
+
+
+def build_library(
+    variables: Variables,
+    degree: int | None,
+    steps: int,
+    terms: Sequence[str] = (),
+    keep: Mapping[str, Sequence[str]] | None = None,
+    forbid: Mapping[str, Sequence[str]] | None = None,
+) -> Library:
+    """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`."""
+    if (given := len(terms) + sum(map(len, (keep or {}).values()))) > MAX_TERMS:
+        raise ConfigError(f"terms and keep list {given:,} terms, and the limit is {MAX_TERMS:,}. List fewer.")
+    own = [_term(text, variables, "terms") for text in terms]
+    kept, forbidden = _by_state(keep, variables, "keep"), _by_state(forbid, variables, "forbid")
+    carried = -1 if degree is None else _carried_degree(variables, degree, len(own), steps)
+    degrees = _monomials(variables, carried)
+    degrees |= {term: min(degrees.get(term, 1), 1) for term in own}
+    shared = set(degrees)
+    degrees |= {term: 1 for _, term in kept if term not in degrees}
+    ordered = sorted(degrees, key=degrees.__getitem__)
+    allowed = np.outer(variables.learned, np.array([term in shared for term in ordered], dtype=bool))
+    required = np.zeros_like(allowed)
+    for state, term in kept:
+        if variables.order == 2 and state < len(variables.measured):
+            raise ConfigError(f"In keep: with order=2 the terms belong to {variables.states[state]}_dot.")
+        allowed[state, ordered.index(term)] = required[state, ordered.index(term)] = True
+    for state, term in forbidden:
+        if (state, term) in kept:
+            raise ConfigError(f"{to_text(term)!r} is in both keep and forbid. Remove it from one.")
+        if term in degrees:
+            allowed[state, ordered.index(term)] = False
+        elif not _is_monomial(term, variables):
+            raise ConfigError(
+                f"In forbid: {to_text(term)!r} is not a candidate. They are: {listing(map(to_text, ordered))}."
+            )
+    return Library(variables, ordered, np.array([degrees[term] for term in ordered]), allowed, required)
+
+
+def _term(text: str, variables: Variables, option: str) -> Expr:
+    try:
+        term = parse(text, variables.names)
+    except ConfigError as error:
+        raise ConfigError(f"In {option}: {error}") from None
+    if term.is_zero:
+        raise ConfigError(f"In {option}: {text!r} is zero. Remove it.")
+    return sympy.S.One if term.is_number else term.as_coeff_Mul()[1]  # the fit supplies the factor
+
+
+def _by_state(given: Mapping[str, Sequence[str]] | None, variables: Variables, option: str) -> list[Term]:
+    return [
+        Term(variables.state_index(state, option), _term(text, variables, option))
+        for state, texts in (given or {}).items()
+        for text in texts
+    ]
+
+
+def _monomials(variables: Variables, degree: int) -> dict[Expr, int]:
+    """Not of hidden states, whose meaning only the physics fixes."""
+    visible = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden]
+    return {
+        sympy.Mul(*factors): order
+        for order in range(degree + 1)
+        for factors in itertools.combinations_with_replacement(visible, order)
+    }
+
+
+def _is_monomial(term: Expr, variables: Variables) -> bool:
+    powers = term.as_powers_dict().items()
+    return term == 1 or all(base in variables.symbols[:-1] and n.is_Integer and n > 0 for base, n in powers)
+
+
+def _carried_degree(variables: Variables, degree: int, extra: int, steps: int) -> int:
+    def size(order: int) -> int:
+        return math.comb(len(variables.names) - len(variables.hidden) - 1 + order, order) + extra
+
+    if degree > MAX_EXPONENT:
+        raise ConfigError(f"degree={degree} is past the limit of {MAX_EXPONENT}. Lower degree.")
+    if size(degree) > MAX_TERMS and (degree > _USUAL_DEGREE or size(1) > MAX_TERMS):
+        raise ConfigError(
+            f"degree={degree} makes {size(degree):,} candidate terms, and the limit is {MAX_TERMS:,}. "
+            "Lower degree or use fewer states, and add the terms that you expect with terms=."
+        )
+    most = min(MAX_TERMS, steps // _STEPS_PER_TERM)
+    carried = max((order for order in range(degree + 1) if size(order) <= most), default=0)
+    if carried < degree:
+        limit = f"the limit is {most:,}" if most == MAX_TERMS else f"{steps:,} steps carry at most {most}"
+        warn(
+            f"Lowered degree from {degree} to {carried}: it makes {size(degree):,} candidate terms, and "
+            f"{limit}. Add any higher terms that you expect with terms=."
+        )
+    return carried

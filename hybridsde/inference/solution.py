@@ -1,0 +1,141 @@
+"""The best values for one support of a `Regression`, with their covariance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+from scipy.optimize import lsq_linear
+
+from hybridsde.arrays import Array
+from hybridsde.errors import FitError, listing
+from hybridsde.inference.problem import Problem
+from hybridsde.inference.regression import Regression
+from hybridsde.inference.selection.search import DEPENDENT, unit_columns
+from hybridsde.model.noise import amplitude_of, gaussian_deviance
+from hybridsde.symbolic.notation import to_text
+
+_REWEIGHTINGS = 4
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Attributes:
+    values, covariance: of the free physics parameters, then the support's coefficients.
+    scatter: the covariance of the residuals, per unit time.
+    deviance: −2 ln L as selection sees it: only what the instruments explain counts against a support.
+    """
+
+    values: Array
+    covariance: Array
+    scatter: Array
+    deviance: float
+
+
+def solve(problem: Problem, regression: Regression, support: Array, ridge: Array | None = None) -> Solution:
+    """Generalised least squares, alternating with the noise that weights it. `ridge` is as in a `Selection`."""
+    system = _System(problem, regression, support, ridge)
+    scatter = regression.unexplained / regression.count
+    coupled = problem.noise_kind == "full" or len(problem.known.free) > 0
+    for _ in range(_REWEIGHTINGS if coupled else 2):
+        change, covariance = system.solve(amplitude_of(regression.floored(scatter), problem.noise_kind))
+        weights = system.weights(change)
+        residuals = regression.targets - np.einsum("src,cs->rs", regression.regressors, weights)
+        scatter = residuals.T @ residuals / regression.count + np.diag(regression.rounding)
+    misfit = regression.projected - np.einsum("src,cs->rs", regression.design, weights)
+    seen = regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
+    values = change + np.pad(regression.anchor, (0, int(support.sum())))
+    deviance = gaussian_deviance(seen, problem.noise_kind, regression.count)
+    return Solution(values, covariance, scatter, deviance + problem.known.prior_deviance(values[: system.free]))
+
+
+class _System:
+    """The unknowns are the physics parameters' changes from the anchor, then the coefficients."""
+
+    def __init__(self, problem: Problem, regression: Regression, support: Array, ridge: Array | None) -> None:
+        self.problem, self.regression = problem, regression
+        self.free = len(problem.known.free)
+        self.states, self.terms = np.nonzero(support)
+        self.ridge = np.zeros(len(self.terms)) if ridge is None else ridge[support]
+        self.size = self.free + len(self.terms)
+
+    def weights(self, change: Array) -> Array:
+        """(columns, states): what multiplies each column in each state's drift."""
+        weights = np.zeros((self.regression.design.shape[2], len(self.regression.slope_columns)))
+        weights[self.terms, self.states] = change[self.free :]
+        for state, columns in enumerate(self.regression.slope_columns):
+            np.add.at(weights[:, state], columns, change[: self.free])
+        return weights
+
+    def solve(self, noise: Array) -> tuple[Array, Array]:
+        change, covariance = np.zeros(self.size), np.zeros((self.size, self.size))
+        for states, shares_physics in self._groups():
+            unknowns = np.flatnonzero(np.append(np.full(self.free, shares_physics), np.isin(self.states, states)))
+            if len(unknowns):
+                block = np.ix_(unknowns, unknowns)
+                change[unknowns], covariance[block] = self._solve_group(states, unknowns, noise)
+        return change, covariance
+
+    def _groups(self) -> list[tuple[Array, bool]]:
+        """States that share parameters or noise are solved together, the others one by one."""
+        coupled = (self.regression.slope_columns >= 0).any(axis=1) | (self.problem.noise_kind == "full")
+        alone = [(np.array([state]), False) for state in np.flatnonzero(~coupled)]
+        return [(np.flatnonzero(coupled), True), *alone] if coupled.any() else alone
+
+    def _solve_group(self, states: Array, unknowns: Array, noise: Array) -> tuple[Array, Array]:
+        regression, known = self.regression, self.problem.known
+        free, own = unknowns[unknowns < self.free], unknowns[unknowns >= self.free] - self.free
+        rows = np.stack(
+            [
+                np.column_stack(
+                    [
+                        regression.slopes(i)[:, free],
+                        regression.design[i][:, self.terms[own]] * (self.states[own] == i),
+                        regression.projected[:, i],
+                    ]
+                )
+                for i in states
+            ]
+        )
+        whitened = solve_triangular(noise[np.ix_(states, states)], rows.reshape(len(states), -1), lower=True)
+        mean, low, high = ((known.field(name) - regression.anchor)[free] for name in ("mean", "low", "high"))
+        pulls = np.append(1 / known.field("sd")[free], self.ridge[own])
+        priors = (np.column_stack([np.eye(len(unknowns)), np.pad(mean, (0, len(own)))]) * pulls[:, None])[pulls > 0]
+        system = np.vstack([whitened.reshape(-1, len(unknowns) + 1), priors])
+        limits = (
+            np.pad(low, (0, len(own)), constant_values=-np.inf),
+            np.pad(high, (0, len(own)), constant_values=np.inf),
+        )
+        return bounded_least_squares(system[:, :-1], system[:, -1], limits, [self._name(i) for i in unknowns])
+
+    def _name(self, unknown: int) -> object:
+        if unknown < self.free:
+            return self.problem.known.free[unknown].name
+        return self.problem.library.terms[self.terms[unknown - self.free]]
+
+
+def bounded_least_squares(
+    design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
+) -> tuple[Array, Array]:
+    """The solution within `limits`, and its covariance for residuals of unit variance."""
+    unit, lengths = unit_columns(design)
+    size = len(lengths)
+    rows = np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)])
+    (factor,) = qr(rows, mode="r")
+    triangle, target = factor[:size, :size], factor[:size, size]
+    if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
+        raise undetermined(triangle, names)
+    inverse = solve_triangular(triangle, np.eye(size))
+    solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
+    if np.any(solution < low) or np.any(solution > high):
+        solution = lsq_linear(triangle, target, (low, high), method="bvls").x
+    root = inverse / lengths[:, None]
+    return solution / lengths, root @ root.T
+
+
+def undetermined(triangle: Array, names: list[object]) -> FitError:
+    flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
+    involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
+    return FitError(
+        f"The data cannot determine {listing(involved)}: some change in them leaves the model the same. "
+        "Fix one of them, give it a prior (mean, sd), or remove it."
+    )

@@ -1,0 +1,140 @@
+"""Dates and clock times as numbers in a stated unit."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.arrays import Array
+from hybridsde.data.grid import restore_grid
+from hybridsde.data.spelling import MONTH
+from hybridsde.errors import ConfigError, DataError
+from hybridsde.io.request import SECONDS
+
+_DAY = SECONDS["day"]
+_CLOCK = (
+    r"(?:(?P<days>[0-9]{1,4}) days?,? )?(?P<a>[0-9]{1,5}):(?P<b>[0-5][0-9])(?::(?P<c>[0-5][0-9]))?"
+    r"(?P<fraction>[.,][0-9]+)? ?(?P<half>[AaPp][Mm])?"
+)
+_DATE = re.compile(
+    rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}(?!\d)|\d{{4}}[-/]\d\d?$|\d\d?/\d{{4}}$|(\d+\W+)?{MONTH}\W+\d", re.I
+)
+_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_FORMATS = [
+    *["%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m", "%m %Y", "%Y%m%d"],
+    *(form.replace("%b", month) for form in ("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %Y") for month in ("%b", "%B")),
+]
+
+
+def is_clock(cell: str) -> bool:
+    return bool(re.fullmatch(_CLOCK, cell))
+
+
+def is_date(cell: str) -> bool:
+    return bool(_DATE.match(cell))
+
+
+def packed_format(numbers: Array) -> str | None:
+    """The format under which whole numbers such as 20240131 are all dates."""
+    numbers = numbers[~np.isnan(numbers)]
+    if not len(numbers) or not 1e5 < numbers.min() <= numbers.max() < 1e14 or np.any(numbers % 1):
+        return None
+    digits = pd.Series(numbers.astype(np.int64)).astype(str)
+    form = _DIGITS.get(len(digits[0]))
+    if form is None or not digits.str.fullmatch(rf"(18|19|20)\d{{{len(digits[0]) - 2}}}").all():
+        return None
+    return form if _parsed(digits, form).notna().all() else None
+
+
+def elapsed(text: pd.Series, date_format: str | None, unit: str) -> tuple[pd.Series, str]:
+    """The time since the earliest stamp, and that stamp in words."""
+    if is_clock(text.iloc[0]):
+        seconds = _past_midnights(_clock_seconds(text, date_format, alone=True))
+        return _in_unit(seconds - seconds.min(), unit), text[seconds.idxmin()]
+    moments = _moments(text, date_format)
+    origin = moments.min()
+    words = str(origin).removesuffix(" 00:00:00")
+    days = moments.dt
+    monthly = (days.day.nunique() == 1 or days.is_month_end.all()) and (moments - days.normalize()).nunique() == 1
+    if monthly and unit in ("month", "year"):  # by the calendar, so that the steps are even
+        months = 12 * (days.year - origin.year) + days.month - origin.month
+        return months / (12 if unit == "year" else 1), words
+    return _in_unit((moments - origin) / pd.Timedelta(seconds=1), unit), words
+
+
+def _in_unit(seconds: pd.Series, unit: str) -> pd.Series:
+    """Stamps that repeat because they were cut to whole seconds show that only while they are in seconds."""
+    if seconds.duplicated().any():
+        seconds = pd.Series(restore_grid(seconds.to_numpy()), seconds.index)
+    return seconds / SECONDS[unit]
+
+
+def _parsed(text: pd.Series, form: str) -> pd.Series:
+    try:
+        return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None)
+    except (ValueError, re.error) as error:
+        raise ConfigError(f"date_format={form!r} cannot be used: {error}.") from None
+
+
+def _moments(text: pd.Series, date_format: str | None) -> pd.Series:
+    whole = _parsed(text.str.removesuffix(" UTC"), date_format or "ISO8601")
+    if whole.notna().all():
+        return whole
+    parts = text.str.extract(rf"(?s)^(?P<date>.*?)(?:[ T,]+(?P<clock>{_CLOCK}))?$")
+    clock = pd.to_timedelta(_clock_seconds(parts["clock"].fillna("0:00"), None, alone=False), unit="s")
+    dates = parts["date"] if date_format else parts["date"].str.replace(r"[-/., ]+", " ", regex=True)
+    forms = [date_format] if date_format else [form for form in _FORMATS if _parsed(dates[:1], form).notna().all()]
+    readings = {form: _parsed(dates, form) + clock for form in forms}
+    complete = {form: moments for form, moments in readings.items() if moments.notna().all()}
+    if not complete:
+        row = max([whole, *readings.values()], key=pd.Series.count).isna().idxmax()
+        raise _unreadable(text, row)
+    return _the_only(complete, text)
+
+
+def _the_only(readings: dict[str, pd.Series], text: pd.Series) -> pd.Series:
+    """A reading that puts the rows in order beats one that does not."""
+    ordered = {form: m for form, m in readings.items() if m.is_monotonic_increasing or m.is_monotonic_decreasing}
+    (form, first), *others = (ordered or readings).items()
+    for other_form, other in others:
+        if not first.equals(other):
+            row = (first != other).idxmax()
+            mark = re.sub(r"\d", "", text[row])[0]
+            raise DataError(
+                f"The date {text[row]!r} may be {first[row]:%d %B %Y} or {other[row]:%d %B %Y}, and no row tells day "
+                f"from month. Give date_format={form.replace(' ', mark)!r} or {other_form.replace(' ', mark)!r}."
+            )
+    return first
+
+
+def _clock_seconds(text: pd.Series, date_format: str | None, alone: bool) -> pd.Series:
+    """`alone` says that there is no date, which would make 12:30 a time of day."""
+    parts = text.str.extract(f"^{_CLOCK}$")
+    if parts["a"].isna().any():
+        raise _unreadable(text, parts["a"].isna().idxmax())
+    days, a, b, c, fraction = (parts[name].str.replace(",", ".").astype(float) for name in parts.columns[:5])
+    minutes_first = c.isna() & (fraction.notna().any() or "%S" in (date_format or ""))
+    is_bare = c.isna().all() and not minutes_first.any() and parts["half"].isna().all()
+    if alone and is_bare and not date_format and (a.iloc[0] == 0 or a.max() > 23):
+        raise DataError(
+            f"The time {text.iloc[-1]!r} may be hours and minutes, or minutes and seconds. "
+            "Give date_format='%H:%M' or '%M:%S'."
+        )
+    hours = a.where(parts["half"].isna(), a % 12 + 12 * parts["half"].str.lower().isin(["pm"]))
+    seconds = (3600 * hours + 60 * b + c.fillna(0)).where(~minutes_first, 60 * a + b)
+    return _DAY * days.fillna(0) + seconds + fraction.fillna(0)
+
+
+def _past_midnights(seconds: pd.Series) -> pd.Series:
+    """A fall that is an ordinary step once a day is added, in times of day that otherwise rise."""
+    steps = seconds.diff()
+    if seconds.max() >= _DAY or (steps < 0).mean() > 0.25:
+        return seconds
+    return seconds + _DAY * ((steps < 0) & (steps + _DAY <= 2 * steps.max())).cumsum()
+
+
+def _unreadable(text: pd.Series, row: int) -> DataError:
+    return DataError(
+        f"The time {text[row][:60]!r} in row {row + 1} of the data cannot be read as a date or a clock time. "
+        "Correct it, or describe the column with date_format=, such as '%d/%m/%Y %H:%M'."
+    )

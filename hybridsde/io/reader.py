@@ -1,0 +1,181 @@
+"""`read`: give each column of each file its role, and make a `Series`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.series import Series
+from hybridsde.data.spelling import matches
+from hybridsde.errors import ConfigError, DataError, counted, listing
+from hybridsde.io.formats import files_of, table_of
+from hybridsde.io.request import Column, Columns, Request, listed
+from hybridsde.io.roles import evident_time, state_columns
+from hybridsde.io.table import Table, is_name
+from hybridsde.io.timeline import BLOCKS, blocks, grouped, in_order, stamps_of
+
+_MOST_NOTES = 8
+
+
+def read(
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    time: Columns = None,
+    dt: float | None = None,
+    states: Columns = None,
+    inputs: Columns = None,
+    group: Column | None = None,
+    layout: str = "table",
+    names: Sequence[str] | None = None,
+    time_unit: str | None = None,
+    time_direction: str | None = None,
+    date_format: str | None = None,
+    decimal: str | None = None,
+    missing: Sequence[str | float] | str | float | None = None,
+    sheet: Column | None = None,
+    variable: Sequence[str] | str | None = None,
+    axes: Sequence[str] | None = None,
+) -> Series:
+    """Read a `Series`; printing it says what was read. Columns are given by name, or by index (-1 is the last).
+
+    Args:
+        path: delimited text, or an xlsx, Parquet, npy, npz or MATLAB file, each perhaps gzipped. A list or
+            a pattern such as `runs/*.csv` gives the runs of all its files.
+        time: the time column, or a date's and a clock's. Without it or `dt`, an evident one is used.
+        dt: the step between rows. It overrides the time column.
+        states: the state columns; by default, all columns with no other role.
+        inputs: the columns of control inputs.
+        group: the column that says which run a row belongs to; or `blocks`, for a new run at each blank
+            line and wherever time starts again.
+        layout: `table` (a column is a state), `columns` (a column is a run of one state) or `rows`
+            (a row is a run of one state; `time`, `states` and `inputs` then mean rows).
+        names: names for the states, in place of the header's.
+        time_unit: for dates and clock times: `us`, `ms`, `s`, `min`, `h`, `day`, `week`, `month` or `year`.
+        time_direction: `backward` if the time column is an age, `forward` if not. Asked for where in doubt.
+        date_format, decimal: a pattern such as `%d/%m/%Y`, and `.` or `,`. Asked for where in doubt.
+        missing: more values that mean missing, such as -999.
+        sheet: a workbook's sheet, by name or index.
+        variable: the array or arrays of an npz or MATLAB file.
+        axes: the order of `time`, `states` and, for a 3-D array, `runs`.
+    """
+    request = Request(
+        time=listed(time),
+        dt=dt,
+        states=listed(states),
+        inputs=listed(inputs),
+        group=listed(group),
+        layout=layout,
+        time_unit=time_unit,
+        time_direction=time_direction,
+        date_format=date_format,
+        decimal=decimal,
+        missing=listed(missing),
+        sheet=sheet,
+        variable=listed(variable),
+        axes=listed(axes),
+    )
+    files = [_read_file(file, request) for file in files_of(path)]
+    runs = [run for file in files for run in _aligned(file, files[0])]
+    series = Series(
+        [run.values for run in runs],
+        dt=dt,
+        t=[run.t for run in runs] if dt is None else None,
+        names=listed(names) or files[0].states,
+        inputs={name: [run.inputs[i] for run in runs] for i, name in enumerate(files[0].inputs)},
+    )
+    notes = list(dict.fromkeys(note for file in files for note in file.notes))
+    series._notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
+    series._notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
+    return series
+
+
+class _Run(NamedTuple):
+    t: Array | None
+    values: Array
+    inputs: list[Array]
+
+
+class _File(NamedTuple):
+    """`states` is None if they have no names."""
+
+    path: Path
+    runs: list[_Run]
+    states: list[str] | None
+    inputs: list[str]
+    notes: list[str]
+
+
+def _read_file(path: Path, request: Request) -> _File:
+    try:
+        with np.errstate(invalid="ignore", over="ignore"):  # infinities are refused later, by name
+            return _with_roles(path, table_of(path, request), request)
+    except DataError as error:
+        raise DataError(f"Cannot read {path}. {error}") from None
+
+
+def _with_roles(path: Path, table: Table, request: Request) -> _File:
+    by_blocks = request.group == [BLOCKS] and not matches(BLOCKS, table.labels)
+    grouping = [] if by_blocks else table.find(request.group)
+    driving, chosen = table.find(request.inputs), table.find(request.states)
+    groups = grouped(table, grouping)
+    timing = _time_columns(table, grouping + driving + chosen, groups[0], request)
+    stamps = stamps_of(table, timing, request)
+    chosen = chosen or state_columns(table, besides=grouping + driving + timing)
+    values = np.column_stack([table.numbers(column, request.missing) for column in chosen])
+    signals = [table.numbers(column, request.missing) for column in driving]
+    if not grouping:
+        groups = [block for rows in groups for block in blocks(table, rows, stamps, values, by_blocks)]
+    if stamps:
+        groups = [in_order(table, rows, stamps, values, request.dt is not None) for rows in groups]
+    if request.layout == "table":
+        pieces, names = [(rows, values[rows]) for rows in groups], _names(table, chosen, request.states)
+    else:
+        pieces, names = [_trimmed(rows, column[rows]) for rows in groups for column in values.T], None
+    runs = [_Run(stamps.t[rows] if stamps else None, run, [u[rows] for u in signals]) for rows, run in pieces]
+    inputs = _names(table, driving, request.inputs) or (["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
+    return _File(path, runs, names, inputs, table.notes)
+
+
+def _time_columns(table: Table, taken: list[int], first_run: Array, request: Request) -> list[int]:
+    timing = table.find(request.time) or evident_time(table, taken, first_run[table.filled[first_run]], request.dt)
+    if not timing and request.dt is None:
+        raise DataError(
+            "No column is evidently time. Name it with time= (a name or an index), or give the "
+            f"step between rows with dt=. The columns are: {listing(table.labels)}."
+        )
+    for column in taken + timing:
+        if (taken + timing).count(column) > 1:
+            raise ConfigError(
+                f"Column {table.labels[column]!r} is given twice among time, states, inputs and group. "
+                "Give each column one role."
+            )
+    return timing
+
+
+def _names(table: Table, columns: list[int], asked: list[Column]) -> list[str] | None:
+    """A name keeps the spelling that it was asked for by, since the user's equations will have that too."""
+    spelled = dict(zip(columns, asked, strict=False))
+    labels = [str(spelled[i]).strip() if is_name(spelled.get(i)) else table.labels[i] for i in columns]
+    return labels if all(map(is_name, labels)) else None
+
+
+def _trimmed(rows: Array, values: Array) -> tuple[Array, Array]:
+    """A run without the empty cells that pad it to the length of the longest."""
+    length = len(values) - int(np.argmax(~np.isnan(values[::-1])))
+    return rows[:length], values[:length]
+
+
+def _aligned(file: _File, first: _File) -> list[_Run]:
+    """The runs of `file`, with their states in the order of the first file's."""
+    if file.states == first.states:
+        return file.runs
+    order = [i for name in first.states or [] for i in matches(name, file.states or [])]
+    if not order or sorted(order) != list(range(len(file.states or []))) or len(order) != len(first.states or []):
+        raise DataError(
+            f"The named states of {first.path} are {listing(first.states or [])}, but those of {file.path} are "
+            f"{listing(file.states or [])}. Choose the same ones with states=."
+        )
+    return [run._replace(values=run.values[:, order]) for run in file.runs]

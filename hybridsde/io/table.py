@@ -1,0 +1,113 @@
+"""`Table`: the cells of one file, whatever its format."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.arrays import Array
+from hybridsde.data.spelling import decimal_mark, is_missing, matches, number, readings, tidy
+from hybridsde.errors import DataError, unknown
+from hybridsde.io.request import Column
+
+
+class Table:
+    """Cells whose columns are looked up by label or index, and from then on known by index.
+
+    Args:
+        cells: labelled by the header if there is one, else by number.
+        breaks: the rows that follow a blank line.
+        decimal: the decimal mark, if it is known.
+        notes: what was skipped or assumed, in words.
+        starts: the first row of each run, if the format tells runs apart.
+
+    Attributes:
+        filled: marks the rows that hold anything.
+    """
+
+    def __init__(
+        self,
+        cells: pd.DataFrame,
+        breaks: Sequence[int] = (),
+        decimal: str | None = None,
+        notes: Sequence[str] = (),
+        starts: Sequence[int] = (0,),
+    ) -> None:
+        # Trailing separators leave empty, unnamed columns, which must not count as "the last".
+        while cells.shape[1] > 1 and not is_name(cells.columns[-1]) and cells.iloc[:, -1].isna().all():
+            cells = cells.iloc[:, :-1]
+        if cells.isna().all(axis=None):
+            raise DataError("It holds no data.")
+        self.cells = cells.reset_index(drop=True)
+        self.filled = self.cells.notna().any(axis=1).to_numpy()
+        self.labels = [tidy(label) if isinstance(label, str) else label for label in cells.columns]
+        self.breaks, self.decimal, self.notes, self.starts = breaks, decimal, list(notes), starts
+        self._coerced: dict[int, Array] = {}
+
+    def find(self, wanted: Sequence[Column]) -> list[int]:
+        return [self._index(column) for column in wanted]
+
+    def _index(self, column: object) -> int:
+        if isinstance(column, numbers.Integral) and not isinstance(column, bool):
+            if not -len(self.labels) <= int(column) < len(self.labels):
+                raise DataError(f"There is no column {column}: they run from 0 to {len(self.labels) - 1}.")
+            return int(column) % len(self.labels)
+        found = matches(column, self.labels)
+        if len(found) > 1:
+            raise DataError(f"The column name {column!r} is used twice. Give the column by its index.")
+        if found:
+            return found[0]
+        if not any(map(is_name, self.labels)):
+            raise DataError(f"Unknown column {column!r}: there is no header. Give an index, from 0.")
+        raise DataError(unknown("column", column, self.labels))
+
+    def text(self, column: int) -> pd.Series:
+        """The cells that are not missing, by row."""
+        cells = self.cells.iloc[:, column].dropna()
+        if pd.api.types.is_float_dtype(cells):
+            return cells.map("{:.15g}".format).astype(str)
+        cells = cells.astype(str).str.strip()
+        return cells[~cells.isin(filter(is_missing, cells.unique()))]
+
+    def is_numeric(self, column: int) -> bool:
+        return pd.api.types.is_numeric_dtype(self.cells.iloc[:, column])
+
+    def numbers(self, column: int, missing: Sequence[str | float] = ()) -> Array:
+        values = self.coerced(column)
+        if not self.is_numeric(column):
+            text = self.text(column)
+            for row, cell in text[np.isnan(values[text.index]) & ~text.isin(missing)].items():
+                raise DataError(
+                    f"Column {self.labels[column]!r} holds {cell[:60]!r} in row {row + 1} of the data, which is not a "
+                    "number. Correct it, list it under missing=, or choose other columns with time= and states=."
+                )
+        codes = [number(readings(mark), ".") if isinstance(mark, str) else mark for mark in missing]
+        return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+    def coerced(self, column: int) -> Array:
+        """NaN where a cell is not a number."""
+        if column not in self._coerced:
+            cells = self.cells.iloc[:, column]
+            is_ready = self.is_numeric(column)
+            self._coerced[column] = cells.to_numpy(float, na_value=np.nan) if is_ready else self._spelled_out(column)
+        return self._coerced[column]
+
+    def _spelled_out(self, column: int) -> Array:
+        text = self.text(column)
+        values = pd.to_numeric(text, errors="coerce").astype(float)
+        # Beside decimal commas, even 1.234 is not what it seems.
+        odd = text if self.decimal == "," or text.str.contains(",").any() else text[values.isna()]
+        found = {cell: options for cell in odd.unique() if (options := readings(cell))}
+        mark = decimal_mark(found.values()) or self.decimal
+        for cell in (cell for cell, options in found.items() if mark is None and "," in cell and len(options) > 1):
+            raise DataError(
+                f"Column {self.labels[column]!r} holds {cell!r}, whose comma may mark decimals or thousands. "
+                "Give the decimal mark: decimal=',' or decimal='.'."
+            )
+        values.update(odd.map({cell: number(options, mark or ".") for cell, options in found.items()}).astype(float))
+        return values.reindex(self.cells.index).to_numpy()
+
+
+def is_name(label: object) -> bool:
+    return isinstance(label, str) and label != ""

@@ -1,0 +1,162 @@
+"""From the rows of a table to runs, each in the order of time."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError, DataError, counted, warn
+from hybridsde.io.dates import elapsed, is_clock, is_date, packed_format
+from hybridsde.io.request import SECONDS, Request
+from hybridsde.io.roles import AGE_NAME, DATE_NAME, first_text
+from hybridsde.io.table import Table
+
+BLOCKS = "blocks"
+_SERIAL_DAYS = (10_000, 80_000)  # a spreadsheet's numbers for the years 1927 to 2119
+
+
+class Stamps(NamedTuple):
+    """The time of each row. If it is `directed`, it is known to count forward."""
+
+    t: Array
+    label: object
+    directed: bool
+
+
+def stamps_of(table: Table, columns: list[int], request: Request) -> Stamps | None:
+    if not columns:
+        if request.time_direction == "backward":
+            raise ConfigError("time_direction needs a time column. Name it with time=.")
+        return None
+    label = table.labels[columns[0]]
+    try:
+        t, dated = _times(table, columns, request)
+    except DataError:
+        if request.dt is None:
+            raise
+        table.notes.append(f"kept the order of the rows, since {label!r} cannot be read as time")
+        return None
+    if request.time_direction is None and not dated and AGE_NAME.search(str(label)):
+        raise _undirected(f"The time column {label!r} is named like an age")
+    if request.time_direction == "backward":
+        table.notes.append(f"time is minus {label!r}")
+    return Stamps(-t if request.time_direction == "backward" else t, label, dated or bool(request.time_direction))
+
+
+def _undirected(cause: str) -> DataError:
+    return DataError(
+        f"{cause}. Give time_direction='backward' if larger values are earlier, as with years before the present, "
+        "or time_direction='forward' if they are later."
+    )
+
+
+def _times(table: Table, columns: list[int], request: Request) -> tuple[Array, bool]:
+    """And whether they come from dates or clock times."""
+    column, unit = columns[0], request.time_unit
+    first, label = first_text(table, column), table.labels[column]
+    written = len(columns) > 1 or request.date_format or is_date(first) or is_clock(first)
+    date_format = request.date_format if written else packed_format(table.numbers(column))
+    if not written and not date_format:
+        return _plain_times(table, column, request), False
+    text = table.text(column)
+    for other in columns[1:]:
+        text = (text + " " + table.text(other)).dropna()
+    if text.empty:
+        raise DataError(f"The time column {label!r} is empty. Choose another with time=, or give dt=.")
+    if unit is None and request.dt is None:
+        raise DataError(
+            f"The time column {label!r} holds dates or clock times, such as {text.iloc[0]!r}. Say in which unit "
+            "the equations should count time: time_unit='s', 'min', 'h', 'day', 'week', 'month' or 'year'."
+        )
+    t, origin = elapsed(text, date_format, unit or "s")
+    if request.dt is None:
+        table.notes.append(f"time in the unit {unit!r} since {origin}")
+    return t.reindex(table.cells.index).to_numpy(float), True
+
+
+def _plain_times(table: Table, column: int, request: Request) -> Array:
+    t, label = table.numbers(column), table.labels[column]
+    if request.time_unit is None or request.dt is not None:
+        return t
+    low, high = np.fmin.reduce(t), np.fmax.reduce(t)
+    if DATE_NAME.fullmatch(str(label)) and _SERIAL_DAYS[0] < low <= high < _SERIAL_DAYS[1]:
+        table.notes.append(f"read {label!r} as a spreadsheet's day numbers")
+        return (t - low) * SECONDS["day"] / SECONDS[request.time_unit]
+    raise ConfigError(f"time_unit is for dates and clock times, but {label!r} holds plain numbers. Remove it.")
+
+
+def grouped(table: Table, grouping: list[int]) -> list[Array]:
+    """The rows of each run, in the order of first appearance. Empty rows at the end are padding."""
+    filled = table.filled
+    rows = np.arange(len(filled) - int(np.argmax(filled[::-1])))
+    if not grouping:
+        return np.split(rows, table.starts[1:])
+    rows = rows[filled[rows]]
+    keys = table.cells.iloc[rows, grouping].set_axis(grouping, axis=1)
+    if keys.isna().any(axis=None):
+        row = keys.isna().any(axis=1).idxmax()
+        raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
+    keys = keys.astype(str).apply(lambda labels: labels.str.strip())
+    groups = keys.groupby([np.searchsorted(table.starts, rows, "right"), *(keys[i] for i in grouping)])
+    return [rows[members] for members in sorted(groups.indices.values(), key=lambda members: members[0])]
+
+
+def blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array, asked: bool) -> list[Array]:
+    """`rows` cut where a new run evidently begins; if `asked`, wherever one may."""
+    if stamps or asked:  # an empty row has no time; otherwise it is a row of missing values
+        rows = rows[table.filled[rows]]
+    marked = np.isin(rows[1:], table.breaks) | (np.diff(rows) > 1)
+    if 2 * marked.sum() > len(marked):  # lines that are merely spaced out
+        marked = np.zeros_like(marked)
+    steps = np.diff(stamps.t[rows] if stamps else rows)
+    restarts = steps < 0 if np.sum(steps < 0) <= np.sum(steps > 0) else steps > 0
+    evident = marked[restarts].all() if restarts.any() else _jumps(values[rows], marked)
+    cuts = marked | restarts if asked else marked & evident
+    if cuts.any():
+        table.notes.append(f"a new run begins at {counted(cuts.sum(), 'break')} in the rows")
+    elif marked.any() and not stamps:
+        warn(
+            f"Joined the rows around {counted(marked.sum(), 'blank line')}, since the states do not jump there. "
+            f"If each begins a new run, give group={BLOCKS!r}; if it stands for missing values, write NaN there."
+        )
+    return np.split(rows, np.flatnonzero(cuts) + 1)
+
+
+def _jumps(values: Array, marked: Array) -> bool:
+    """Whether a marked step is larger than any other."""
+    if not marked.any():
+        return False
+    steps = np.nan_to_num(np.abs(np.diff(values, axis=0)))
+    return bool(np.any(steps[marked] > steps[~marked].max(axis=0)))
+
+
+def in_order(table: Table, rows: Array, stamps: Stamps, values: Array, overridden: bool) -> Array:
+    """Reversed or shuffled rows, sorted. Any other disorder is left for `Series` to refuse."""
+    t = stamps.t[rows]
+    falls, rises = int(np.sum(t[1:] < t[:-1])), int(np.sum(t[1:] > t[:-1]))
+    if not falls or np.isnan(t).any():
+        return rows
+    if not rises and not stamps.directed:
+        raise _undirected(f"The time column {stamps.label!r} falls throughout")
+    ordered = rows[::-1] if not rises else rows[np.argsort(t)]
+    if not rises or (_is_shuffled(t, min(falls, rises)) and _roughness(values[ordered]) < 2 * _roughness(values[rows])):
+        table.notes.append("sorted the rows by time")
+        return ordered
+    if overridden and falls < rises:
+        warn(
+            f"The time column {stamps.label!r} jumps back {falls} time(s), but dt= joins its rows into one run. "
+            "If these are separate runs, tell them apart with group=."
+        )
+    return rows
+
+
+def _is_shuffled(t: Array, turns: int) -> bool:
+    """In a random order half of the n steps fall, give or take √(n/12). Stacked runs fall far more rarely."""
+    steps = len(t) - 1
+    return turns >= max(2, steps / 4, steps / 2 - 4 * np.sqrt(steps / 12)) and len(np.unique(t)) == len(t)
+
+
+def _roughness(values: Array) -> float:
+    """If sorting raises it, the rows were in order and the column is not the time."""
+    return float(pd.DataFrame(values).rank().diff().abs().mean().sum()) + 1e-9

@@ -1,0 +1,78 @@
+"""The drift and the noise law in torch, for given draws of their uncertain numbers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridsde.model.equations import Drift
+from hybridsde.model.network import Network
+from hybridsde.model.noise_law import LawForm
+from hybridsde.symbolic.tape import Tape
+
+Part = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class VectorField:
+    """From points (draws, n, variables) to drifts (draws, n, d).
+
+    Attributes:
+        parts: `physics`, `sparse` and `network`, as far as the model has them.
+        drawn: the tensors that the parts depend on, which an adjoint solver must be told.
+        form, network: if the parts are just these, at the values and weights in `drawn`. They can then be compiled.
+    """
+
+    parts: dict[str, Part]
+    drawn: tuple[Tensor, ...]
+    form: Drift | None = None
+    network: Network | None = None
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return reduce(torch.add, [part(points) for part in self.parts.values()])
+
+
+class Diffusion(NamedTuple):
+    """A noise law in torch: `values` (draws, free) are its parameters, and `scales` (d,) multiply its rows."""
+
+    form: LawForm
+    values: Tensor
+    scales: Tensor | float = 1.0
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """G's diagonal (draws, n, d), from points (draws, n, variables)."""
+        return self._run(self.form.tape, points).abs()
+
+    def ito_term(self, points: Tensor) -> Tensor:
+        """G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
+        return self._run(self.form.tape, points) * self._run(self.form.steepness_tape, points) / 2
+
+    def _run(self, tape: Tape, points: Tensor) -> Tensor:
+        return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
+
+
+def lazily(make: Callable[[], Part]) -> Part:
+    """A part that is made at its first use, which the compiled rollout never comes to."""
+    made = cache(torch.enable_grad()(make))  # that use may be one without gradients
+    return lambda points: made()(points)
+
+
+def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> Tensor:
+    """Outputs along the last axis. The parameters broadcast against the leading axes of `points`."""
+    outputs = tape.run([*points.unbind(-1), *parameters], torch, points.new_tensor)
+    return torch.stack([output.expand(points.shape[:-1]) for output in outputs], dim=-1)
+
+
+def physics_part(tape: Tape, parameters: Tensor) -> Part:
+    """γ ∘ r(h, u, t; ξ), for parameters (draws, free)."""
+    columns = parameters[:, None].unbind(-1)
+    return lambda points: run_tape(tape, points, columns).to(points.dtype)
+
+
+def sparse_part(tape: Tape, coefficients: Tensor, placement: Tensor) -> Part:
+    """C Θ(h, u, t), for coefficients (draws, terms). `placement` (terms, d) marks each term's state."""
+    matrix = coefficients[:, :, None] * placement
+    return lambda points: torch.bmm(run_tape(tape, points), matrix.to(points.dtype))

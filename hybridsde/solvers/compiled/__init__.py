@@ -1,0 +1,1 @@
+"""The loops that Numba compiles, for models whose parts all have expressions."""

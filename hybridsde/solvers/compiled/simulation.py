@@ -1,0 +1,165 @@
+"""Compiled sample paths of `Equations`.
+
+Within a substep the noise is a constant force G ΔW / Δt, and the resulting ODE takes one Runge–Kutta
+step. With constant G this has weak order 2 and strong order 1, and order 4 as the noise vanishes.
+A G that depends on the state is taken where the drift alone leads in half a step, which keeps to Itô's rule.
+The first stage alone, with G at the start, is the Euler–Maruyama step.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.equations import Equations
+from hybridsde.model.unknowns import Draws, Unknowns
+from hybridsde.progress import progress
+from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
+from hybridsde.solvers.schemes import SCHEMES
+from hybridsde.symbolic.tape import Tape
+
+_PATHS_PER_BLOCK = 64
+_STEPS_PER_SPAN = 2e6
+
+
+class TimeGrid(NamedTuple):
+    """The times, the inputs at them (times, inputs), the substeps in each interval, and their scheme."""
+
+    t: Array
+    inputs: Array
+    substeps: Array
+    scheme: str = "rk4"
+
+
+class Members(NamedTuple):
+    """A row for each path: its first state, and its values of the model's unknowns."""
+
+    starts: Array
+    draws: Draws
+
+    @classmethod
+    def at_means(cls, equations: Equations, starts: Array) -> Self:
+        return cls(starts, Unknowns(equations).at_estimate(len(starts)))
+
+
+def simulate(equations: Equations, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+    """Array (paths, times, d). A path that overflows is NaN from there on."""
+    tape, starts, substeps = equations.drift.tape, members.starts, grid.substeps
+    law = equations.noise.law.form.tape if equations.noise.law else Tape([], equations.drift.variables.symbols)
+    forcing = np.column_stack([grid.inputs, grid.t])
+    change = np.diff(forcing, axis=0)
+    if equations.held_inputs:
+        change[:, :-1] = 0
+    paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
+    paths[:, 0] = starts
+    blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]
+    generators = rng.spawn(len(blocks))  # one a block keeps the result the same on any number of cores
+    schedule = (forcing, change, substeps, SCHEMES[grid.scheme])
+
+    def advance(span: tuple[int, int], block: slice, generator: np.random.Generator) -> None:
+        draws, first = Draws(*(part[block] for part in members.draws)), len(equations.drift.variables.names)
+        drift = (tape.code, tape.outputs, make_registers(tape, first, draws.values))
+        sizes = (law.code, law.outputs, make_registers(law, first, draws.law_values))
+        amplitudes = np.array(np.moveaxis(draws.amplitudes, 0, -1), order="C")
+        _advance(drift, sizes, amplitudes, schedule, span, generator, paths[block])
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for span in progress(spans(substeps, len(starts)), "Simulating"):
+            list(pool.map(partial(advance, span), blocks, generators))
+    return paths
+
+
+def spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
+    """Ranges of intervals that each take a moment, so that progress shows and Ctrl-C is heard."""
+    length = max(int(_STEPS_PER_SPAN / (paths * substeps.max(initial=1))), 1)
+    return [(first, min(first + length, len(substeps))) for first in range(0, len(substeps), length)]
+
+
+@compiled
+def _advance(
+    drift: tuple[Array, Array, Array],
+    law: tuple[Array, Array, Array],
+    amplitudes: Array,
+    schedule: tuple[Array, Array, Array, Array],
+    span: tuple[int, int],
+    rng: np.random.Generator,
+    paths: Array,
+) -> None:
+    """`drift` and `law` are each a tape's code, its outputs and its registers."""
+    (_, outputs, registers), (forcing, change, substeps, stages) = drift, schedule
+    lanes, _, d = paths.shape
+    state = paths[:, span[0]].T.copy()
+    kick, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
+    for k in range(span[0], span[1]):
+        dt = change[k, -1] / substeps[k]
+        for substep in range(substeps[k]):
+            for i in range(d):
+                for lane in range(lanes):
+                    begun[i, lane] = state[i, lane]
+            for stage in range(len(stages)):
+                along, weight = stages[stage, 0], stages[stage, 1]
+                _evaluate(drift, begun, move, along, forcing[k], change[k], (substep + along) / substeps[k])
+                if stage == 0:
+                    if len(law[1]):
+                        lead = 0.5 if len(stages) > 1 else 0.0
+                        for i in range(d):
+                            for lane in range(lanes):
+                                move[i, lane] = registers[outputs[i], lane] * dt
+                        _evaluate(law, begun, move, lead, forcing[k], change[k], (substep + lead) / substeps[k])
+                        for i in range(d):
+                            for lane in range(lanes):
+                                amplitudes[i, i, lane] = abs(law[2][law[1][i], lane])
+                    _draw_kick(amplitudes, np.sqrt(dt), rng, kick, move)
+                for i in range(d):
+                    for lane in range(lanes):
+                        move[i, lane] = registers[outputs[i], lane] * dt + kick[i, lane]
+                        state[i, lane] += weight * move[i, lane]
+        _record(state, paths, k + 1)
+
+
+@compiled
+def _evaluate(
+    machine: tuple[Array, Array, Array],
+    begun: Array,
+    move: Array,
+    along: float,
+    forcing: Array,
+    change: Array,
+    share: float,
+) -> None:
+    """Run a tape at the states `begun + along * move`, a `share` of the way through an interval."""
+    (code, _, registers), (d, lanes) = machine, begun.shape
+    for i in range(d):
+        for lane in range(lanes):
+            registers[i, lane] = begun[i, lane] + along * move[i, lane]
+    for j in range(len(forcing)):
+        for lane in range(lanes):
+            registers[d + j, lane] = forcing[j] + change[j] * share
+    execute(code, registers)
+
+
+@compiled
+def _draw_kick(amplitudes: Array, root_dt: float, rng: np.random.Generator, kick: Array, normal: Array) -> None:
+    d, lanes = kick.shape
+    for i in range(d):
+        for lane in range(lanes):
+            normal[i, lane] = root_dt * rng.standard_normal()
+            kick[i, lane] = amplitudes[i, i, lane] * normal[i, lane]
+        for j in range(i):
+            if amplitudes[i, j, 0] != 0:
+                for lane in range(lanes):
+                    kick[i, lane] += amplitudes[i, j, lane] * normal[j, lane]
+
+
+@compiled
+def _record(state: Array, paths: Array, k: int) -> None:
+    d, lanes = state.shape
+    for lane in range(lanes):
+        finite = True
+        for i in range(d):
+            finite &= np.isfinite(state[i, lane])
+        for i in range(d):
+            paths[lane, k, i] = state[i, lane] = state[i, lane] if finite else np.nan

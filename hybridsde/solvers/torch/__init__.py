@@ -1,0 +1,1 @@
+"""The differentiable loops in torch, for any model and device."""

@@ -1,0 +1,1 @@
+"""Expressions: their parser, their tape, and their printing."""

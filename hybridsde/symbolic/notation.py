@@ -1,0 +1,54 @@
+"""Expression to text that the parser reads back, to SymPy's own functions, and to LaTeX."""
+
+import re
+
+import sympy
+from sympy import Expr
+from sympy.core.function import AppliedUndef
+from sympy.printing.str import StrPrinter
+
+from hybridsde.symbolic.functions import FUNCTIONS
+from hybridsde.symbolic.parser import NAME
+
+_LATEX_ESCAPES = {
+    **{mark: "\\" + mark for mark in "#$%&_{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+}
+
+
+class _Text(StrPrinter):
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return symbol.name if re.fullmatch(NAME, symbol.name) else f"`{symbol.name}`"
+
+    def _print_Float(self, number: sympy.Float) -> str:
+        return repr(float(number)).removesuffix(".0")
+
+
+def to_text(expression: Expr) -> str:
+    return _Text().doprint(expression)
+
+
+def to_sympy(expression: Expr) -> Expr:
+    return expression.replace(
+        lambda part: isinstance(part, AppliedUndef),
+        lambda part: FUNCTIONS[part.func.__name__].exported(*part.args),
+    )
+
+
+def to_latex(expression: Expr) -> str:
+    names = {symbol: _latex_name(symbol) for symbol in expression.free_symbols}
+    return sympy.latex(to_sympy(expression), symbol_names=names)
+
+
+def _latex_name(symbol: sympy.Symbol) -> str:
+    """Short and Greek names as mathematics; any other as the text that it is."""
+    if re.fullmatch(r"[A-Za-z]+_?[0-9]*(_dot)?", symbol.name) and not symbol.name.endswith("_"):
+        typeset = sympy.latex(sympy.Symbol(re.sub(r"([A-Za-z]+)(.*)_dot$", r"\1dot\2", symbol.name)))
+        stem = re.split(r"[^A-Za-z]", symbol.name)[0]
+        if len(stem) == 1 or f"\\{stem}" in typeset:
+            return typeset
+    return r"\text{" + "".join(_LATEX_ESCAPES.get(mark, mark) for mark in symbol.name) + "}"

@@ -1,1 +1,0 @@
-"""Simulated reference systems."""

@@ -17,8 +17,9 @@ import pandas as pd
 
 import hybridsde as hs
 from hybridsde.datasets.system import System
-from scripts.recovery import EULER, blurred
+from scripts.recovery import EULER
 from scripts.trials import in_parallel, print_table, true_coefficients
+from tests.cases import measurement
 
 VAN_DER_POL = System("van_der_pol", {"mu": 2}, noise=0.5, start=[2, 0], n=2000, dt=0.02)
 SQUARE_ROOT = System({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, n=4000, dt=0.05)
@@ -36,7 +37,7 @@ def trial(name: str, likelihood: str, nuts: bool, seed: int) -> tuple[list[bool]
     system, noise, parameters = SYSTEMS[name]
     series = replace(system, seed=seed, **(EULER if likelihood == "euler" else {})).sample()
     if likelihood == "filter":
-        series = blurred(MEASUREMENT_SD)(series, np.random.default_rng([seed, 1]))
+        series = measurement(MEASUREMENT_SD)(series, np.random.default_rng([seed, 1]))
     fit = hs.fit(series, likelihood=likelihood, noise=noise)
     if nuts:
         table = fit.posterior(400, 1, seed).summary()

@@ -10,13 +10,10 @@ import argparse
 import contextlib
 import importlib
 import io
-import itertools
-import multiprocessing
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -25,18 +22,9 @@ import numpy as np
 import hybridsde as hs
 from hybridsde.cli.main import main as command
 from scripts.trials import print_table
+from tests.kills import killed_saves, run_for
 
 TRAINING = ["fit", "data=van_der_pol", "data.n=1500", "model=neural", "network.width=8", "trainer.max_steps=300"]
-
-
-def run_for(seconds: float | None, work: Callable[[], None]) -> int | None:
-    """The exit code of `work`, which gets SIGKILL after `seconds`."""
-    process = multiprocessing.get_context("fork").Process(target=work)
-    process.start()
-    process.join(seconds)
-    process.kill()
-    process.join()
-    return process.exitcode
 
 
 def train(folder: Path) -> None:
@@ -60,21 +48,6 @@ def killed_trainings(root: Path, kills: int, generator: np.random.Generator) -> 
         finished = run_for(None, partial(train, folder)) == 0
         same = finished and (folder / "weights.safetensors").read_bytes() == expected
         outcomes[f"left {left}; {'finished with the same weights' if same else 'FAILED'}"] += 1
-    return outcomes
-
-
-def killed_saves(folder: Path, kills: int, generator: np.random.Generator) -> Counter[str]:
-    fits = [hs.fit(hs.Series(generator.normal(size=200).cumsum(), dt=1), degree=1, select="none") for _ in range(2)]
-
-    def save_for_ever() -> None:
-        for fit in itertools.cycle(fits):
-            fit.save(folder, overwrite=True)
-
-    fits[0].save(folder)
-    outcomes: Counter[str] = Counter()
-    for _ in range(kills):
-        run_for(generator.uniform(0.02, 0.1), save_for_ever)
-        outcomes["loaded one of the two models" if str(hs.load(folder)) in map(str, fits) else "FAILED"] += 1
     return outcomes
 
 

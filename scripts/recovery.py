@@ -19,8 +19,8 @@ import hybridsde as hs
 from hybridsde.datasets.system import System
 from hybridsde.symbolic.notation import to_text
 from scripts.trials import in_parallel, print_table
+from tests.cases import LORENZ, measurement
 
-LORENZ = System("lorenz", {"sigma": 10, "rho": 28, "beta": 8 / 3}, start=[1, 1, 28])
 VAN_DER_POL = System("van_der_pol", {"mu": 5.5}, noise=0.25, start=[2, 0])
 WALKS = System({"x": "0", "y": "0", "z": "0"})
 EULER: dict[str, Any] = {"scheme": "euler", "substeps": 1}
@@ -43,18 +43,6 @@ def rescaled(states: float, clock: float) -> Measurement:
     return lambda series, _: hs.Series(series.values[0] * states, t=series.t[0] * clock)
 
 
-def blurred(sd: float, rows: float = 1, cells: float = 1, states: int | None = None) -> Measurement:
-    """With measurement error, and only these shares of the rows and of the remaining cells, of the first states."""
-
-    def measure(series: hs.Series, rng: np.random.Generator) -> hs.Series:
-        kept = rng.random(len(series.t[0])) < rows
-        values = series.values[0][kept, :states]
-        values = np.where(rng.random(values.shape) < cells, values + sd * rng.normal(size=values.shape), np.nan)
-        return hs.Series(values, t=series.t[0][kept])
-
-    return measure
-
-
 SLOW_VAN_DER_POL = replace(VAN_DER_POL, parameters={"mu": 2})
 CASES = [
     Case("Van der Pol, fine", VAN_DER_POL, 19),
@@ -69,17 +57,19 @@ CASES = [
     Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, 19, rescaled(1e-3, 1e3), noise_unit=1e-3 / 1e3**0.5),
     Case("Rough: Lorenz, dt = 0.05, n = 4,000", replace(LORENZ, dt=0.05, n=4000), 18),
     Case("Rough: Lorenz, dt = 0.1, n = 2,000", replace(LORENZ, dt=0.1, n=2000), 18),
-    Case("Rough: Lorenz, sd 0.5", LORENZ, 18, blurred(0.5), sd=0.5),
-    Case("Rough: Lorenz, sd 2", LORENZ, 14, blurred(2), sd=2),
-    Case("Rough: Lorenz, sd 0.5, half the rows, 20% NaN", LORENZ, 16, blurred(0.5, 0.5, 0.8), sd=0.5),
-    Case("Rough: Van der Pol μ = 2, G = 0.3, sd 0.2", replace(SLOW_VAN_DER_POL, noise=0.3), 18, blurred(0.2), sd=0.2),
+    Case("Rough: Lorenz, sd 0.5", LORENZ, 18, measurement(0.5), sd=0.5),
+    Case("Rough: Lorenz, sd 2", LORENZ, 14, measurement(2), sd=2),
+    Case("Rough: Lorenz, sd 0.5, half the rows, 20% NaN", LORENZ, 16, measurement(0.5, 0.5, 0.8), sd=0.5),
+    Case(
+        "Rough: Van der Pol μ = 2, G = 0.3, sd 0.2", replace(SLOW_VAN_DER_POL, noise=0.3), 18, measurement(0.2), sd=0.2
+    ),
     Case("Rough: Lorenz, G = 0.001", replace(LORENZ, noise=0.001), 18),
     Case("Rough: Lorenz, G = 0", replace(LORENZ, noise=0), 18),
     Case(
         "Rough: Van der Pol μ = 2, G = 0.5 on the velocity, x alone, sd 0.02, dt = 0.05",
         System({"x": "x_dot", "x_dot": "2*(1 - x**2)*x_dot - x"}, noise=[0, 0.5], start=[2, 0], dt=0.05),
         16,
-        blurred(0.02, states=1),
+        measurement(0.02, states=1),
         {"order": 2},
         sd=0.02,
     ),
@@ -146,7 +136,7 @@ def scaling(seeds: range) -> Iterator[dict[str, object]]:
     """Lorenz with measurement sd 0.5, one fit at a time, after a fit that loads the compiled code."""
 
     def seconds(rows: int, seed: int) -> float:
-        series = blurred(0.5)(replace(LORENZ, n=rows, seed=seed).sample(), np.random.default_rng([seed, 1]))
+        series = measurement(0.5)(replace(LORENZ, n=rows, seed=seed).sample(), np.random.default_rng([seed, 1]))
         began = time.perf_counter()
         hs.fit(series)
         return time.perf_counter() - began

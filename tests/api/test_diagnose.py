@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import hybridsde as hs
-from scripts.trust import CASES, diagnosed
 from tests.cases import exact_ou, lorenz
+from tests.finding_cases import CASES, diagnosed
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 

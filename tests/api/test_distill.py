@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 import hybridsde as hs
-from scripts.trust import FRICTION
-from tests.cases import assert_recovers, coefficients, exact_ou, sampled
+from tests.cases import FRICTION, assert_recovers, coefficients, exact_ou, sampled
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:.*\[(missing_drift|unstable|poor_self_consistency)\]")
 

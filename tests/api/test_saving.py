@@ -15,8 +15,8 @@ import hybridsde as hs
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.api.storage import FORMAT
 from hybridsde.cli.main import main
-from scripts.kills import killed_saves
 from tests.cases import exact_ou
+from tests.kills import killed_saves
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,6 @@ from hybridsde.cli.config import configs
 from hybridsde.cli.main import main
 from hybridsde.data.run import runs_of
 from hybridsde.training.latent.start import start_from
-from scripts.mocap import ROWS
 from tests import wide
 from tests.cases import exact_ou
 
@@ -202,11 +201,13 @@ def test_the_diagnosis_tells_of_motion_that_the_state_lacks(fit):
     assert [finding.code for finding in fit.diagnose(other)] == ["latent_size"]
 
 
-def test_the_rows_of_the_walking_table_are_what_their_names_say():
-    for row in ROWS:
-        (keys,) = configs("fit", [f"experiment={row.experiment}"])
-        assert (keys.pop("physics", None) is not None) == ("Hybrid" in row.name)
-        assert keys.pop("data")["part"] == "fit"
-        options = Options.of(keys)
-        assert (options.objective == "empirical_bayes") == row.name.startswith("E-Bayes")
-        assert (options.rollout == "sampled") == bool(row.published)
+@pytest.mark.parametrize(
+    "variant", ["", "_no_pace", "_e_bayes", "_e_pac_bayes", "_e_bayes_hybrid", "_e_pac_bayes_hybrid"]
+)
+def test_the_walking_experiments_are_what_their_names_say(variant):
+    (keys,) = configs("fit", [f"experiment=mocap{variant}"])
+    assert (keys.pop("physics", None) is not None) == ("hybrid" in variant)
+    assert keys.pop("data")["part"] == "fit"
+    options = Options.of(keys)
+    assert (options.objective == "empirical_bayes") == variant.startswith("_e_bayes")
+    assert (options.rollout == "sampled") == ("bayes" in variant)

@@ -8,10 +8,11 @@ import numpy as np
 from numba import njit
 
 from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.cache import CACHEABLE
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
 # Cached on disk, free of the interpreter lock, and with IEEE results in place of exceptions.
-compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+compiled = njit(cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"})
 
 _MULTIPLY_ADD, _MULTIPLY, _ADD, _DIVIDE, _POWER = range(5)
 _SIN, _COS, _TAN, _ASIN, _ACOS, _ATAN, _SINH, _COSH, _TANH = range(5, 14)

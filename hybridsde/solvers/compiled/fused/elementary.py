@@ -4,10 +4,11 @@ import numpy as np
 from numba import njit
 
 from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.cache import CACHEABLE
 from hybridsde.solvers.compiled.kernel import compiled
 
 _inlined = njit(inline="always", error_model="numpy", fastmath={"contract"})
-_summing = njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+_summing = njit(cache=CACHEABLE, nogil=True, fastmath={"contract", "reassoc"})
 
 f = np.float32
 _PI_HIGH, _PI_LOW = f(3.140625), f(np.pi - 3.140625)

@@ -119,7 +119,7 @@ class Posterior:
 
     @cached_property
     def _summary(self) -> pd.DataFrame:
-        from hybridsde.inference.posterior.nuts import convergence  # torch is slow to import
+        from hybridsde.inference.posterior.convergence import convergence  # SciPy is slow to import
 
         columns = {"mean": self._rows.mean(axis=0), "sd": self._rows.std(axis=0, ddof=1)}
         columns |= {f"{share:g}%": np.percentile(self._rows, share, axis=0) for share in (2.5, 50, 97.5)}

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
 
 if TYPE_CHECKING:
-    from hybridsde.api.fitting import fit
-    from hybridsde.api.result import Fit, load
+    from hybridsde.api.entry import fit, load
+    from hybridsde.api.fit import Fit
     from hybridsde.data.series import Series
     from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
@@ -33,11 +33,11 @@ __all__ = [
 
 # Loaded on first use, so that `import hybridsde` and `hybridsde --help` are quick.
 _HOMES = {
-    "Fit": "api.result",
+    "Fit": "api.fit",
     "Physics": "model.physics",
     "Series": "data.series",
-    "fit": "api.fitting",
-    "load": "api.result",
+    "fit": "api.entry",
+    "load": "api.entry",
     "read": "io.reader",
 }
 

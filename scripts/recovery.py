@@ -85,7 +85,7 @@ def trial(name: str, seed: int) -> dict[str, Any]:
     began = time.perf_counter()
     fit = hs.fit(series, **case.options)
     seconds = time.perf_counter() - began
-    drift, learned = system.equations.drift, fit._variables.learned
+    drift, learned = system.equations.drift, fit.result.variables.learned
     true = {(drift.variables.states[t.state], to_text(t.expression)) for t in drift.terms if learned[t.state]}
     found = set(zip(fit.terms.state, fit.terms.term, strict=True))
     noise = system.equations.noise.amplitude.diagonal()
@@ -93,8 +93,8 @@ def trial(name: str, seed: int) -> dict[str, Any]:
         "exact": found == true,
         "false": len(found - true),
         "missed": len(true - found),
-        "likelihood": fit._info.likelihood,
-        "G": worst_error(fit._equations.noise.amplitude.diagonal(), noise * case.noise_unit),
+        "likelihood": fit.result.info.likelihood,
+        "G": worst_error(fit.result.equations.noise.amplitude.diagonal(), noise * case.noise_unit),
         "sd": worst_error(fit.measurement_sd[: len(series.names)], np.full(len(series.names), case.sd)),
         "seconds": seconds,
     }

@@ -44,7 +44,7 @@ def rate_trial(model: str, objective: str, seed: int) -> tuple[float, float]:
 
 
 def network_share(fit: hs.Fit) -> float:
-    return (fit._info.training or {"shares": {}})["shares"].get("network", 0.0)
+    return (fit.result.info.training or {"shares": {}})["shares"].get("network", 0.0)
 
 
 def oscillator(seeds: range, workers: int | None) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 import hybridsde as hs
 from hybridsde.analysis.plots import plot_selection
-from hybridsde.api.fitting import refitted
+from hybridsde.api.pipeline import refit_with_terms
 from hybridsde.datasets.system import System
 from scripts.trials import coefficients, in_parallel, print_table, true_coefficients
 
@@ -73,8 +73,8 @@ def fitted(name: str, seed: int) -> tuple[hs.Series, hs.Fit, int]:
 
 def trial(name: str, seed: int) -> dict[str, Any]:
     experiment, (series, fit, redrawn) = EXPERIMENTS[name], fitted(name, seed)
-    told = coefficients(refitted(fit, series, experiment.system.equations.drift.terms))
-    visits = pd.DataFrame(fit._info.path)
+    told = coefficients(hs.Fit(refit_with_terms(fit.result, series, experiment.system.equations.drift.terms)))
+    visits = pd.DataFrame(fit.result.info.path)
     flat = visits.threshold[visits.criterion == visits.criterion.min()]
     true, found, noise = true_coefficients(experiment.system), coefficients(fit), fit.parameters.value
     return {
@@ -113,7 +113,7 @@ def overview() -> Figure:
     """For the first seed: BIC against λ, the reconstructed trajectory, and BIC over sample size and noise."""
     name, figure = next(iter(EXPERIMENTS)), Figure(figsize=(13, 3.6), layout="constrained")
     (series, fit, _), (path, trajectory, contour) = fitted(name, 0), figure.subplots(1, 3)
-    plot_selection(path, fit._info.path or [])
+    plot_selection(path, fit.result.info.path or [])
     path.set(xlabel="λ", ylabel="BIC above the best", title=name)
     trajectory.plot(*series.values[0].T, "k", linewidth=0.4, label="data")
     trajectory.plot(*fit.simulate(series.values[0][0], series.t[0])[0].T, linewidth=0.4, label="reconstructed")
@@ -128,7 +128,7 @@ def overview() -> Figure:
 
 def bic(system: System) -> float:
     fit = hs.fit(bounded_sample(system, 0)[0], threshold=0.313, **OPTIONS)
-    return float(len(fit.terms) * np.log(fit._info.count) - 2 * fit._info.log_likelihood)
+    return float(len(fit.terms) * np.log(fit.result.info.count) - 2 * fit.result.info.log_likelihood)
 
 
 def mcmc() -> Figure:

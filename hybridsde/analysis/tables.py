@@ -47,3 +47,8 @@ def _estimates(formulas: Formulas, values: Array, errors: Array) -> dict[str, tu
 def _by_name(rows: dict[str, tuple[float, float]]) -> pd.DataFrame:
     values = np.array(list(rows.values()), dtype=float).reshape(-1, 2)
     return pd.DataFrame(values, pd.Index(list(rows), name="name", dtype=str), ["value", "stderr"])
+
+
+def parameters(equations: Equations) -> pd.DataFrame:
+    """The physics and noise parameters by name: `value, stderr`."""
+    return pd.concat([physics_parameters(equations), noise_parameters(equations)])

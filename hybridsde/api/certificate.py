@@ -10,14 +10,15 @@ The measured risk is itself an average over random paths, and is first raised to
 
 import math
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
-from hybridsde.api.fitting import run
-from hybridsde.api.provenance import same_options
-from hybridsde.api.result import Fit
+from hybridsde.api.pipeline import run
+from hybridsde.api.result import FitResult
 from hybridsde.data.run import Run, as_series
 from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
 from hybridsde.training.update import updated
@@ -28,9 +29,11 @@ _PATHS = 20_000  # in all
 _MONTE_CARLO = 0.2  # its share of δ
 _VACUOUS = 0.99
 
+Face = TypeVar("Face")
+
 
 @dataclass(frozen=True)
-class Certificate:
+class Certificate(Generic[Face]):
     """A *miss* is a measured row, within `horizon` of a forecast's start, that a path misses by over `tolerance`.
 
     Attributes:
@@ -43,7 +46,7 @@ class Certificate:
         units: the number of runs or windows that are taken as independent, which `assumption` spells out.
     """
 
-    fit: Fit = field(repr=False)
+    fit: Face = field(repr=False)
     tolerance: float
     horizon: int
     delta: float
@@ -77,7 +80,16 @@ class Certificate:
     __repr__ = __str__
 
 
-def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: float, seed: int) -> Certificate:
+def certify(
+    result: FitResult,
+    runs: list[Run],
+    tolerance: float,
+    horizon: int,
+    delta: float,
+    seed: int,
+    wrap: Callable[[FitResult], Face],
+) -> Certificate[Face]:
+    """Fit half of `runs` as `result` was fitted, and bound the misses on the rest. `wrap` makes the model a `Fit`."""
     tolerance, horizon = require_positive("tolerance", tolerance), require_integer("horizon", horizon, 1)
     if not is_number(delta) or not 0 < delta < 1:
         raise ConfigError(f"delta must lie between 0 and 1, such as 0.05, not {delta!r}.")
@@ -87,11 +99,11 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
         raise DataError(
             f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
         )
-    prior = _prior(fit, first)
-    units = _units([windows_of(prior._model, each, horizon) for each in second], by_runs)
+    prior = _prior(result, first)
+    units = _units([windows_of(prior.model, each, horizon) for each in second], by_runs)
     windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
     # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
-    options, paths = [(prior._model, 0.0), updated(prior._model, windows, rng)], max(_PATHS // len(windows), 2)
+    options, paths = [(prior.model, 0.0), updated(prior.model, windows, rng)], max(_PATHS // len(windows), 2)
     sampling = math.log(len(options) / (_MONTE_CARLO * delta)) / (len(units) * paths)
     confidence, found = (1 - _MONTE_CARLO) * delta, []
 
@@ -104,7 +116,7 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
         upper, n = kl_inverse(risk, sampling), len(units)
         bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
         paper = upper + math.sqrt((kl + math.log(4 * math.sqrt(n) / delta)) / (2 * n))
-        certified = Fit(model, prior._info, prior._series)
+        certified = wrap(replace(prior, model=model))
         found.append(
             Certificate(
                 certified,
@@ -124,9 +136,12 @@ def certify(fit: Fit, runs: list[Run], tolerance: float, horizon: int, delta: fl
     return min(found, key=lambda certificate: certificate.bound)
 
 
-def _prior(fit: Fit, runs: list[Run]) -> Fit:
+def _prior(result: FitResult, runs: list[Run]) -> FitResult:
+    # The user's callbacks and loggers belong to their own run.
+    trainer = {key: value for key, value in result.options.trainer.items() if key not in ("callbacks", "logger")}
+    options = replace(result.options, trainer=trainer, out=None)
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
-        prior = run(as_series(runs, fit._variables.measured, fit._variables.inputs), same_options(fit))
+        prior = run(as_series(runs, result.variables.measured, result.variables.inputs), options)
     for warning in caught or []:
         warn(f"In the certificate's fit to half the data: {warning.message}")
     return prior

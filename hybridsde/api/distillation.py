@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.api.checking import context_of
+from hybridsde.api.diagnosis import context_of
 from hybridsde.api.estimation import problem_of, solved
-from hybridsde.api.fitting import checked, info_of, warned
 from hybridsde.api.options import Options
-from hybridsde.api.provenance import options_of
-from hybridsde.api.result import Fit
+from hybridsde.api.pipeline import assemble, finish, issue_warnings
+from hybridsde.api.refitting import sparse_options
+from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError
 from hybridsde.inference.selection.distillation import Sample, widened
 from hybridsde.inference.selection.library import build_library
 from hybridsde.inference.selection.wide_library import wide_terms
-from hybridsde.model.model import Model
 from hybridsde.symbolic.notation import to_text
 
 _MARGIN = 4  # in the criterion: a close call goes to the plain terms
 _MOST_ENTRIES = 5_000_000  # of the wide library's table
 
 
-def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
-    context, variables, options = context_of(fit, series), fit._variables, options_of(fit)
+def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
+    """Refit `series` with the further terms that best explain the drift of `result`, if they pay their way."""
+    context, variables, options = context_of(result, series), result.variables, sparse_options(result)
     runs, steps, problem = context.runs, context.steps, problem_of(variables, context.runs, options)
     offered = (
         wide_terms(variables, steps.points)
@@ -35,10 +35,10 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     offered = [term for term in offered if term not in problem.library.terms]
     rows = slice(None, None, len(offered) * len(steps.t) // _MOST_ENTRIES + 1)
     points, weights = steps.points[:, rows], np.nan_to_num(1 / steps.push_sds[:, rows])
-    learned = steps.drift[:, rows] - fit._equations.drift.known(points, fit._equations.physics_values)
+    learned = steps.drift[:, rows] - result.equations.drift.known(points, result.equations.physics_values)
     # The data also counts: training keeps no network that held-out time cannot show to help.
     library = widened(
-        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), fit._info.count
+        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), result.info.count
     )
     plain = wide = solved(problem, runs, options)
     with suppress(DataError):  # too few rows for any further term
@@ -46,5 +46,7 @@ def distilled(fit: Fit, series: Series, terms: Any) -> Fit:
     added = [to_text(term.expression) for term in wide.equations.drift.terms if term.expression in offered]
     if improves := bool(added and wide.criterion < plain.criterion - _MARGIN):
         options = replace(options, terms=[*options.terms, *dict.fromkeys(added)])
-    found = replace(wide if improves else plain, reason=fit._info.reason)
-    return warned(checked(Model(found.equations), info_of(runs, options, found, None, []), series, options))
+    found = replace(wide if improves else plain, reason=result.info.reason)
+    distilled = finish(assemble(series, runs, options, found))
+    issue_warnings(distilled)
+    return distilled

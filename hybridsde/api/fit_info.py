@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from hybridsde.data.run import Run
+
 
 @dataclass(frozen=True)
 class FitInfo:
-    """Attributes:
-    reason: why this likelihood was used.
-    count: the number of steps that it scored.
-    doubts: the warnings of the fit.
-    sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
-    training: the objective, the steps and each part's share, if Lightning trained the model.
-    lag, substep: as in an `Estimate`.
-    settings, signature: the options, and a few numbers by which to know the data again.
-    path: the sets of terms that selection tried.
-    findings: the fields of each `Finding`.
-    held_out: the run, and the first and last row, of each stretch that training held out.
+    """The facts of a fit, as plain data.
+
+    Attributes:
+        reason: why this likelihood was used.
+        count: the number of steps that it scored.
+        doubts: the warnings of the fit.
+        sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
+        training: the objective, the steps and each part's share, if Lightning trained the model.
+        lag, substep: as in an `Estimate`.
+        settings, signature: the options, and a few numbers by which to know the data again.
+        path: the sets of terms that selection tried.
+        findings: the fields of each `Finding`.
+        held_out: the run, and the first and last row, of each stretch that training held out.
     """
 
     model: str
@@ -40,6 +46,11 @@ class FitInfo:
     findings: list[tuple[str, str, bool]] | None = None
     held_out: list[tuple[int, int, int]] | None = None
 
+    @property
+    def seed(self) -> int:
+        """The seed of the fit."""
+        return int((self.settings or {}).get("seed", 0))
+
     def method(self) -> list[str]:
         """Lines that say how the model was fitted."""
         likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
@@ -52,3 +63,10 @@ class FitInfo:
         if "latent" in facts:
             return [facts["latent"], trained, f"Share of the drift: {shares}."]
         return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]
+
+
+def signature(runs: list[Run]) -> list[float]:
+    """A few sums that tell one data set from another, but survive a trip through a text file."""
+    stride = sum(map(len, runs)) // 100_000 + 1
+    sizes = sum(np.nansum(np.abs(np.hstack([run.values[::stride], run.inputs[::stride]])), axis=0) for run in runs)
+    return [float(sum(run.t[-1] - run.t[0] for run in runs)), *np.ravel(sizes).tolist()]

@@ -30,8 +30,9 @@ def fit_latent(
     """The likelihood fit that the drift starts from, the trained model, and the state at the first row."""
     _check_options(options)
     source = _source(measured.states, options)
-    shape = options.latent | {"frames": source.frames if source else options.latent["frames"] or _FRAMES}
-    runs = _usable(runs, measured.states, shape["frames"])
+    frames = source.frames if source else options.latent.frames or _FRAMES
+    shape = replace(options.latent, frames=frames)
+    runs = _usable(runs, measured.states, frames)
     start = start_from(runs, measured.states, shape, source, options.seed)
     variables = Variables(tuple(f"h{i + 1}" for i in range(start.codec.size)), measured.inputs)
     for name in set(variables.states) & set(variables.inputs):
@@ -43,7 +44,7 @@ def fit_latent(
         start,
         Recipe.of(options),
         options.has_terms,
-        shape["horizon"],
+        shape.horizon,
         folder.begin() if folder else None,
     )
     trained.facts["latent"] = _description(start.codec)
@@ -53,13 +54,12 @@ def fit_latent(
 
 
 def _check_options(options: Options) -> None:
-    usual = Options(model="latent")
     for name in ("likelihood", "measurement_sd", "order", "hidden"):
-        if getattr(options, name) != getattr(usual, name):
+        if not options.is_default(name):
             raise ConfigError(f"{name} has no effect on model=latent, which finds its own states. Leave it out.")
     if options.noise not in ("diagonal", "scalar", "full"):
         raise ConfigError("model=latent has a constant G. Set noise to diagonal, scalar or full.")
-    if options.latent["pace"] and options.latent["size"] == 1:
+    if options.latent.pace and options.latent.size == 1:
         raise ConfigError("latent.pace measures how fast two states turn. Raise latent.size, or leave the pace out.")
 
 
@@ -74,7 +74,7 @@ def _source(channels: tuple[str, ...], options: Options) -> Codec | None:
             f"{listing(channels, 8)}. Give them the same names and order."
         )
     for key in ("size", "frames"):
-        if options.latent[key] not in (None, getattr(source, key)):
+        if getattr(options.latent, key) not in (None, getattr(source, key)):
             raise ConfigError(
                 f"The physics brings its own coordinates, with latent.{key}={getattr(source, key)}. Leave that key out."
             )

@@ -11,11 +11,10 @@ from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
 from hybridsde.analysis.scores import Trial, split_in_time, trials_within
-from hybridsde.api.checking import context_of
+from hybridsde.api.diagnosis import context_of
 from hybridsde.api.estimation import estimate
-from hybridsde.api.provenance import exactly, is_own, options_of, refuse_latent, series_of
-from hybridsde.api.result import Fit
-from hybridsde.data.run import runs_of
+from hybridsde.api.refitting import options_with_terms
+from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, require_choice
 from hybridsde.model.model import Model
@@ -32,17 +31,17 @@ class HeldOut(NamedTuple):
 
 
 class Plotter:
-    def __init__(self, fit: Fit, series: Series | None) -> None:
-        self.fit, self.series = fit, series
+    def __init__(self, result: FitResult, series: Series | None) -> None:
+        self.result, self.series = result, series
 
     @cached_property
     def context(self) -> DiagnosticContext:
-        refuse_latent(self.fit, "any plot but 'forecast' and 'selection'")
-        return context_of(self.fit, series_of(self.fit, self.series, "this plot"))
+        self.result.require_measured_states("any plot but 'forecast' and 'selection'")
+        return context_of(self.result, self.result.data(self.series, "this plot"))
 
     def draw(self, kind: str, axes: Axes, state: str | None) -> None:
-        variables = self.fit._variables
-        choices = self.fit._model.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else variables.states
+        variables = self.result.variables
+        choices = self.result.model.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else variables.states
         usual = choices[0] if kind in OF_MEASURED else choices[int(np.argmax(variables.noisy))]
         index = choices.index(require_choice("state", usual if state is None else state, choices))
         with np.errstate(all="ignore"):
@@ -60,34 +59,34 @@ class Plotter:
 
     @property
     def _path(self) -> list[dict[str, float]]:
-        if not self.fit._info.path:
+        if not self.result.info.path:
             raise ConfigError("This fit selected no terms, so it has no selection to plot.")
-        return self.fit._info.path
+        return self.result.info.path
 
     @cached_property
     def held_out(self) -> HeldOut:
         """Forecasts of rows that the forecasting model was not fitted to, as far as that can be had quickly."""
-        fit, seed = self.fit, (self.fit._info.settings or {}).get("seed", 0)
-        runs = runs_of(series_of(fit, self.series, "this plot"), fit._model.measured, fit._variables.inputs)
+        result, seed = self.result, self.result.info.seed
+        runs = result.runs_of(result.data(self.series, "this plot"))
         whole = [(run, slice(0, len(run))) for run in runs]
-        if not is_own(fit, runs):
-            return HeldOut(trials_within(fit._model, whole, seed), "The model was fitted to other data.")
-        if fit._info.held_out:
-            stretches = [(runs[place], slice(first, last)) for place, first, last in fit._info.held_out]
+        if not result.was_fitted_to(runs):
+            return HeldOut(trials_within(result.model, whole, seed), "The model was fitted to other data.")
+        if result.info.held_out:
+            stretches = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out]
             how = "Training held these rows out, though they chose when to stop, and "
-            how += "calibrated any pace." if fit._model.codec else "the first sparse fit saw them."
-            return HeldOut(trials_within(fit._model, stretches, seed), how)
+            how += "calibrated any pace." if result.model.codec else "the first sparse fit saw them."
+            return HeldOut(trials_within(result.model, stretches, seed), how)
         return self._refitted() or HeldOut(
-            trials_within(fit._model, whole, seed), "The fit has seen these rows: none could be held out."
+            trials_within(result.model, whole, seed), "The fit has seen these rows: none could be held out."
         )
 
     def _refitted(self) -> HeldOut | None:
-        fit, (earlier, later) = self.fit, split_in_time(self.context.runs, _TRAINED_ON)
-        if fit._variables.hidden or fit._model.network or not later:  # such a fit would take as long again
+        result, (earlier, later) = self.result, split_in_time(self.context.runs, _TRAINED_ON)
+        if result.variables.hidden or result.model.network or not later:  # such a fit would take as long again
             return None
         try:
             with warnings.catch_warnings(action="ignore", category=FitWarning):
-                found = estimate(fit._variables, earlier, options_of(fit, **exactly(fit, fit._equations.drift.terms)))
+                found = estimate(result.variables, earlier, options_with_terms(result, result.equations.drift.terms))
         except (DataError, FitError):
             return None
         how = f"The same terms were fitted again to the first {_TRAINED_ON:.0%} of the rows, and forecast the rest."

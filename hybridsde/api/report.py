@@ -7,13 +7,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from hybridsde.analysis import tables
 from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.report.equations import equations_of
 from hybridsde.analysis.report.page import Section, grid, page
 from hybridsde.analysis.scores import summary
 from hybridsde.analysis.writing import with_error
+from hybridsde.api.diagnosis import findings_of, with_data
+from hybridsde.api.draws_summary import DrawsSummary
 from hybridsde.api.plotting import OF_MEASURED, Plotter
-from hybridsde.api.result import Fit
+from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
 from hybridsde.errors import listing
 from hybridsde.files import as_yaml
@@ -21,31 +24,38 @@ from hybridsde.files import as_yaml
 _MOST_STATES = 4
 
 
-def report_of(fit: Fit, series: Series | None, source: dict[str, Any] | None = None) -> str:
-    """`source` holds the `data.*` keys that made the data."""
-    record, data = fit._info, fit._series if series is None else series
-    findings = fit.diagnose(series) if data or record.findings is not None else []
-    found_before = {str(Finding(*each)) for each in record.findings or []}
-    others = [Finding("", message) for message in record.doubts if message not in found_before]
-    facts = [f"Data: {data._facts()}." if data else "Without its data, this report lacks the plots that need it."]
+def report_of(result: FitResult, series: Series | None, source: dict[str, Any] | None = None) -> str:
+    """The page about `series`, or the fit's own data. `source` holds the `data.*` keys that made the data."""
+    info, data = result.info, result.series if series is None else series
+    is_own = data is None or data is result.series or result.was_fitted_to(result.runs_of(data))
+    if data is not None:
+        result = with_data(result, data)  # so that the findings and the plots share their residuals
+    if is_own and info.findings is not None:
+        findings = [Finding(*each) for each in info.findings]
+    else:
+        findings = [] if data is None else findings_of(result, data)
+    found_before = {str(Finding(*each)) for each in info.findings or []}
+    others = [Finding("", message) for message in info.doubts if message not in found_before]
+    facts = [f"Data: {data.describe()}." if data else "Without its data, this report lacks the plots that need it."]
+    parameters = tables.parameters(result.equations)
     return page(
-        title=f"A {record.model} model of {listing(fit._variables.states, 6).replace(chr(39), '')}",
-        facts=facts + record.method(),
+        title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
+        facts=facts + info.method(),
         findings=[*findings, *others],
-        equations=equations_of(fit._model),
-        parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in fit.parameters.iterrows())],
-        sections=[*(_with_data(Plotter(fit, series), findings) if data else []), *_without_data(fit)],
-        settings=as_yaml(({"data": source} if source else {}) | (record.settings or {"model": record.model})),
+        equations=equations_of(result.model),
+        parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in parameters.iterrows())],
+        sections=[*(_with_data(Plotter(result, None), findings) if data else []), *_without_data(result)],
+        settings=as_yaml(({"data": source} if source else {}) | (info.settings or {"model": info.model})),
         has_source=bool(source),
     )
 
 
 def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
-    variables = plotter.fit._variables
+    variables = plotter.result.variables
     noisy = [state for state, is_noisy in zip(variables.states, variables.noisy, strict=True) if is_noisy]
 
     def section(title: str, note: str, kinds: Sequence[str], table: Sequence[Sequence[str]] = ()) -> Section:
-        states = plotter.fit._model.measured if kinds[0] in OF_MEASURED else noisy
+        states = plotter.result.model.measured if kinds[0] in OF_MEASURED else noisy
         named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
         shown = [state for state in states if state in named_first[:_MOST_STATES]]
         more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
@@ -55,7 +65,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     scores = summary(trials)
     table = [list(scores), [f"{value:.3g}" for value in scores.values()]]
     forecasts = [section("Held-out forecasts", how, ["forecast"], table)] if trials else []
-    if plotter.fit._model.codec:  # the other sections compare measured states
+    if plotter.result.model.codec:  # the other sections compare measured states
         yield from forecasts
         return
     yield section(
@@ -79,19 +89,19 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])
 
 
-def _without_data(fit: Fit) -> Iterator[Section]:
-    if fit._info.path and fit._info.model != "neural":
+def _without_data(result: FitResult) -> Iterator[Section]:
+    if result.info.path and result.info.model != "neural":
         figure = grid(1, 1, 7)
         figure.subplots_adjust(right=0.9)
-        Plotter(fit, None).draw("selection", figure.axes[0], None)
+        Plotter(result, None).draw("selection", figure.axes[0], None)
         yield Section(
             "The selection",
             "Each point is a set of terms that was tried. A rival within about 5 of the best is a close call.",
             [figure],
         )
-    if fit._sampled:
-        posterior = fit.posterior()
-        note = " ".join([str(posterior).splitlines()[-1], *posterior._doubts()])
+    if result.draws:
+        posterior = DrawsSummary(result.draws)
+        note = " ".join([str(posterior).splitlines()[-1], *posterior.doubts()])
         yield Section(
             "The posterior", note, [posterior.plot_corner(), posterior.plot_trace()], _cells(posterior.summary())
         )

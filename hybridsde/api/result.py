@@ -1,322 +1,118 @@
-"""`Fit`: a fitted model and what can be asked of it."""
+"""`FitResult`: all that a fit produced. The services of this package take one, and `Fit` is its public face."""
 
-import os
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
-from hybridsde.analysis import tables, writing
-from hybridsde.analysis.finding import Finding
-from hybridsde.api import storage
-from hybridsde.api.fit_info import FitInfo
-from hybridsde.api.provenance import own_series, refuse_latent, series_of
+from hybridsde.api.fit_info import FitInfo, signature
+from hybridsde.api.options import Options
 from hybridsde.api.sampled import Sampled
-from hybridsde.arrays import Array, as_floats
-from hybridsde.data.run import runs_of
+from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_choice, require_integer, warn
-from hybridsde.files import write_together
+from hybridsde.errors import ConfigError, DataError
+from hybridsde.model.equations import Equations
 from hybridsde.model.model import Model
-from hybridsde.model.variables import per_row, time_grid
-from hybridsde.solvers.schemes import Solver
+from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from hybridsde.analysis.diagnostics.context import DiagnosticContext
-    from hybridsde.analysis.forecast import Forecast
-    from hybridsde.analysis.states import Smoothed
-    from hybridsde.api.certificate import Certificate
-    from hybridsde.api.posterior import Posterior
-    from hybridsde.model.sde import HybridSDE
-
-Inputs = Mapping[str, Any] | None
 
 
-class Fit:
-    """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one."""
+@dataclass(frozen=True, eq=False)
+class FitResult:
+    """A fitted model, how it was fitted, and to what. Make a changed copy with `dataclasses.replace`.
 
-    def __init__(
-        self, model: Model, record: FitInfo, series: Series | None = None, sampled: Sampled | None = None
-    ) -> None:
-        self._series = series
-        self._sampled = sampled
-        self._evidence: DiagnosticContext | None = None
-        self._model = model
-        self._info = record
-        self._equations = model.equations
-        self._variables = model.variables
+    Attributes:
+        model: the model with its values and their covariance.
+        info: the facts of the fit, which are saved with it.
+        series: the data; None for a model that was loaded.
+        asked: the options as they were given; None for a model that was loaded. Read `options` instead.
+        draws: the posterior draws, if any were made.
+        context: the residuals and simulations that were computed on `series`, kept for the plots.
+    """
 
-    def __str__(self) -> str:
-        physics = tables.physics_parameters(self._equations)
-        noise = tables.noise_parameters(self._equations).filter(regex=f"^(?!{tables.IN_EQUATIONS})", axis=0)
-        shown = pd.concat([physics, noise])
-        estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
-        return "\n".join([*writing.as_text(self._model), *estimates, *self._info.method()])
-
-    __repr__ = __str__
-
-    def _repr_latex_(self) -> str:
-        return f"$${self.to_latex()}$$"
-
-    def to_latex(self) -> str:
-        """The printed equations as an `aligned` environment."""
-        return writing.as_latex(self._model)
-
-    def to_sympy(self) -> writing.Symbolic:
-        """The matrices `states`, `drift` and `diffusion` (G), at full precision."""
-        return writing.as_sympy(self._model)
+    model: Model
+    info: FitInfo
+    series: Series | None = None
+    asked: Options | None = None
+    draws: Sampled | None = None
+    context: "DiagnosticContext | None" = field(default=None, repr=False)
 
     @property
-    def terms(self) -> pd.DataFrame:
-        """The sparse part: `state, term, coefficient, stderr`."""
-        return tables.terms(self._equations)
+    def equations(self) -> Equations:
+        """The symbolic part of the model."""
+        return self.model.equations
 
     @property
-    def parameters(self) -> pd.DataFrame:
-        """The physics and noise parameters by name: `value, stderr`."""
-        physics = tables.physics_parameters(self._equations)
-        return pd.concat([physics, tables.noise_parameters(self._equations)])
+    def variables(self) -> Variables:
+        """The names of the states and inputs."""
+        return self.model.variables
 
     @property
-    def measurement_sd(self) -> Array:
-        """The measurement error of each state; zero where it is taken as exact, or not measured.
-
-        For `model=latent`, that of each channel about its decoded mean.
-        """
-        if self._model.codec:
-            return self._model.codec.measurement_sd.detach().numpy()
-        return self._equations.noise.measurement_sd.copy()
+    def is_latent(self) -> bool:
+        """Whether the states lie behind an encoder and a decoder."""
+        return self.model.codec is not None
 
     @cached_property
-    def sde(self) -> "HybridSDE":
-        """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""
-        return self._model.new_sde()
+    def options(self) -> Options:
+        """The options of the fit. Those of a loaded model are rebuilt, less any objects that its settings only name."""
+        if self.asked is not None:
+            return self.asked
+        saved = self.info.settings or {"model": self.info.model, "noise": self.equations.noise.kind}  # format 1
+        of_model = {
+            "physics": self.equations.drift.known.physics,
+            "order": self.variables.order,
+            "hidden": self.variables.hidden,
+        }
+        return Options.of(_without_objects(saved) | of_model)
 
-    def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
-        """The drift at the states `x`, as an (n, d) array."""
-        drift = self._model.drift(self._points(x, t, inputs, self._model.uses_time)).T
-        if undefined := np.count_nonzero(~np.isfinite(drift).all(axis=1)):
-            warn(f"The drift is undefined or infinite at {undefined} of the {len(drift)} states.")
-        return drift
+    def runs_of(self, series: Series) -> list[Run]:
+        """The runs of `series`, with its columns in the model's order."""
+        return runs_of(series, self.model.measured, self.variables.inputs)
 
-    def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
-        """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
-        noise, names = self._equations.noise, self._variables.inputs
-        found = noise.at(self._points(x, t, inputs if noise.uses(*names) else dict.fromkeys(names, 0), noise.uses("t")))
-        if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
-            warn(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
-        return found
+    def data(self, series: Series | None, purpose: str) -> Series:
+        """Return `series`, or else the fit's own data. `purpose` completes the error if there is neither."""
+        if (series := self.series if series is None else series) is None:
+            raise DataError(f"A saved model does not hold its data, which {purpose} needs. Pass it as series=.")
+        return series
 
-    def _points(self, x: Any, t: Any, inputs: Inputs, uses_time: bool) -> Array:
-        rows = self._variables.state_rows(x, "x")
-        if t is None and uses_time:
-            raise ConfigError("This model depends on time. Pass t=, one number or one a row.")
-        times = per_row(0 if t is None else t, len(rows), "t")
-        return np.column_stack([rows, self._variables.input_rows(inputs, len(rows)), times]).T
-
-    def simulate(
-        self,
-        x0: Any,
-        t: Any,
-        paths: int = 1,
-        seed: int = 0,
-        *,
-        inputs: Inputs = None,
-        substeps: int | None = None,
-        solver: Any = None,
-    ) -> Array:
-        """Sample paths at the fitted values, as an array (paths, len(t), d).
-
-        A path that diverges is NaN from there on, with a warning.
-
-        Args:
-            x0: the state at `t[0]`, or one for each path.
-            t: rising, absolute times.
-            inputs: for each input, a constant or its values at `t`.
-            substeps: solver steps between two times. By default, as many as the model's speed needs.
-            solver: `builtin`, `torchsde`, or a mapping with torchsde's `method`.
-        """
-        from hybridsde.analysis.paths import grid_for, report_divergence, starts_for  # Numba is slow to import
-        from hybridsde.solvers.compiled.simulation import Members
-        from hybridsde.solvers.ensemble import Ensemble
-
-        times = time_grid(t)
-        starts = starts_for(self._variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
-        grid = grid_for(self._equations, times, self._variables.input_rows(inputs, len(times)), substeps)
-        found = Ensemble(self._model, Solver.of(solver)).paths(
-            Members.at_means(self._equations, starts), grid, _generator(seed)
-        )
-        report_divergence(found, times)
-        return found
-
-    def forecast(
-        self,
-        history: Series,
-        t: Any,
-        paths: int = 200,
-        seed: int = 0,
-        *,
-        inputs: Inputs = None,
-        solver: Any = None,
-        posterior: "Posterior | bool" = False,
-    ) -> "Forecast":
-        """What may be measured at the absolute times `t`, from the end of the last run of `history`.
-
-        Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
-        The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
-        """
-        from hybridsde.analysis.forecast import forecast
-        from hybridsde.analysis.paths import report_divergence, require_room
-
-        run, times = runs_of(history, self._model.measured, self._variables.inputs)[-1], time_grid(t)
-        count = require_integer("paths", paths, 1)
-        require_room(count, len(times), max(len(self._variables.states), len(self._model.measured)))
-        signals = self._variables.input_rows(inputs, len(times))
-        model, rows = self._drawn_from(posterior)
-        found = forecast(model, run, times, signals, count, _generator(seed), Solver.of(solver), rows)
-        report_divergence(found.paths, times)
-        return found
-
-    def _drawn_from(self, posterior: "Posterior | bool") -> tuple[Model, Array | None]:
-        if posterior is False or posterior is None:
-            return self._model, None
-        sampled = self._sampled if posterior is True else getattr(posterior, "_sampled", None)
-        if sampled is None or sampled.equations.drift.variables != self._variables:
-            raise ConfigError(
-                "There are no posterior draws of this model. Call fit.posterior(), or hybridsde posterior RUN."
+    def own_data(self, series: Series | None, purpose: str) -> Series:
+        """As `data`, but refuse any other data than the model was fitted to."""
+        series = self.data(series, purpose)
+        if not self.was_fitted_to(self.runs_of(series)):
+            raise DataError(
+                f"This is not the data that the model was fitted to, which {purpose} needs. Give that, or fit again."
             )
-        return Model(sampled.equations), np.concatenate(sampled.samples)
+        return series
 
-    def posterior(
-        self,
-        draws: int | None = None,
-        chains: int | None = None,
-        seed: int | None = None,
-        *,
-        terms: str | None = None,
-        series: Series | None = None,
-    ) -> "Posterior":
-        """Draw the coefficients and all parameters by NUTS. The draws stay with the fit, and are saved with it.
+    def was_fitted_to(self, runs: list[Run]) -> bool:
+        """Whether `runs` are the fit's data. Format 1 cannot tell, and says yes."""
+        found, expected = signature(runs), self.info.signature
+        return not expected or (len(found) == len(expected) and np.allclose(found, expected, rtol=1e-4, atol=0))
 
-        With no argument it returns those that the fit has, if any.
-
-        Args:
-            draws, chains, seed: 1,000 draws in each of 4 chains, and seed 0.
-            terms: `selected`, or `all` the candidates, which also gives their inclusion probabilities.
-            series: the data again, for a fit that was loaded.
-        """
-        refuse_latent(self, "a posterior")
-        from hybridsde.api.posterior import Posterior
-        from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
-
-        if self._sampled is not None and all(given is None for given in (draws, chains, seed, terms)):
-            return Posterior(self, self._sampled)
-        size = (
-            require_integer("draws", 1000 if draws is None else draws, 10),
-            require_integer("chains", 4 if chains is None else chains, 1),
-        )
-        which = require_choice("terms", terms or "selected", ["selected", "all"])
-        runs = own_series(self, series, "the posterior")[1]
-        self._sampled = draw_posterior(self, runs, *size, which, require_integer("seed", seed or 0, 0))
-        self._series = self._series if series is None else series
-        found = Posterior(self, self._sampled)
-        for message in found._doubts():
-            warn(message)
-        return found
-
-    def smooth(self, series: Series) -> "Smoothed":
-        """Every state at the times of `series`, measured or not, with its standard deviation."""
-        from hybridsde.analysis.states import smooth
-
-        return smooth(self._model, runs_of(series, self._model.measured, self._variables.inputs))
-
-    def decode(self, h: Any) -> Array:
-        """For `model=latent`, the channels' means at latent states (..., d) such as those of `simulate` or `smooth`."""
-        from hybridsde.analysis.latent import decoded  # torch is slow to import
-
-        if not self._model.codec:
-            raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
-        return decoded(self._model.codec, as_floats(h, "h"))
-
-    def diagnose(self, series: Series | None = None) -> list[Finding]:
-        """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
-        if series is None and self._info.findings is not None:
-            return [Finding(*each) for each in self._info.findings]
-        from hybridsde.api.checking import findings_of
-
-        return findings_of(self, series_of(self, series, "a diagnosis"))
-
-    def plot(
-        self, kind: str, ax: "Axes | None" = None, *, state: str | None = None, series: Series | None = None
-    ) -> "Axes":
-        """One of the report's plots, on the Matplotlib axes `ax` or on a new pyplot figure's.
-
-        Args:
-            kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
-                `forecast`, `shares` or `selection`.
-            state: by default the first.
-            series: by default the fit's own data.
-        """
-        from hybridsde.api.plotting import KINDS, Plotter
-
-        require_choice("plot", kind, KINDS)
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.subplots(layout="constrained")[1]
-        Plotter(self, series).draw(kind, ax, state)
-        if kind != "shares" and ax.get_legend_handles_labels()[0]:
-            ax.legend(frameon=False)
-        return ax
-
-    def report(self, path: str | os.PathLike[str], series: Series | None = None) -> Path:
-        """Write one self-contained HTML page, about the fit's own data or `series`."""
-        from hybridsde.api.report import report_of
-
-        write_together({(file := Path(path).expanduser()): report_of(self, series)})
-        return file
-
-    def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
-        """A sparse fit that may also use the terms of a wider library, or else `terms`, where they pay their way."""
-        from hybridsde.api.distillation import distilled
-
-        refuse_latent(self, "distilling")
-        return distilled(self, series_of(self, series, "distilling"), terms)
-
-    def certificate(
-        self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None
-    ) -> "Certificate":
-        """This kind of model fitted to half the data, with a bound from the other half on how often it misses.
-
-        Args:
-            tolerance: the Euclidean error, over the measured states, past which a forecast step is a miss.
-            horizon: the steps in a forecast.
-            delta: the probability that the bound fails.
-        """
-        from hybridsde.api.certificate import certify
-
-        refuse_latent(self, "a certificate")
-        runs = runs_of(series_of(self, series, "a certificate"), self._variables.measured, self._variables.inputs)
-        return certify(self, runs, tolerance, horizon, delta, require_integer("seed", seed, 0))
-
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
-        storage.save(Path(folder).expanduser(), self._model, self._info, self._sampled, overwrite)
+    def require_measured_states(self, purpose: str) -> None:
+        """Raise for a latent model, saying that `purpose` needs measured states."""
+        if self.is_latent:
+            raise ConfigError(
+                f"model=latent has no measured states, which {purpose} needs. To study the latent ones as if they "
+                "were, fit a Series of fit.smooth(series).mean."
+            )
 
 
-def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
-    """Open a model from `Fit.save` or from a run folder.
+def _without_objects(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keys whose values only name an object, as `Options.settings` writes a callback or a module."""
 
-    Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
-    """
-    model, record, sampled = storage.load(Path(folder).expanduser(), physics)
-    return Fit(model, record, sampled=sampled)
+    def names_object(value: Any) -> bool:
+        if isinstance(value, list):
+            return any(map(names_object, value))
+        return isinstance(value, str) and re.fullmatch(r"<.*>", value) is not None
 
-
-def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(require_integer("seed", seed, 0))
+    return {
+        key: _without_objects(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if not names_object(value)
+    }

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from hybridsde.analysis import tables
+from hybridsde.analysis.finding import Finding
+from hybridsde.api import storage
 from hybridsde.api.options import Options
-from hybridsde.api.result import Fit
+from hybridsde.api.result import FitResult
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.blocks import blocks
-from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
 from hybridsde.files import as_csv, as_yaml, write_together
@@ -76,31 +78,34 @@ class RunFolder:
         write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: as_yaml(self.config)})
         return self.path
 
-    def finish(self, fit: Fit, scored: list[tuple[Run, slice]]) -> None:
-        """The model goes first, and no failure here keeps it from the caller. `scored` are the rows to forecast."""
+    def finish(self, result: FitResult) -> None:
+        """The model goes first, and no failure here keeps it from the caller."""
         if not self.writes:
             return
         try:
-            fit.save(self.begin(), overwrite=True)
+            storage.save(self.begin(), result, overwrite=True)
         except (WriteError, OSError) as error:
-            warnings.warn(f"The model is not in {self.path}. {error} {_rescued(fit)}", UnsavedWarning, stacklevel=2)
+            warnings.warn(f"The model is not in {self.path}. {error} {_rescued(result)}", UnsavedWarning, stacklevel=2)
             return
         try:
-            self._write_results(fit, scored)
+            self._write_results(result)
         except Exception as error:
             message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
             warnings.warn(message, UnsavedWarning, stacklevel=2)
 
-    def _write_results(self, fit: Fit, scored: list[tuple[Run, slice]]) -> None:
+    def _write_results(self, result: FitResult) -> None:
         from hybridsde.analysis.scores import summary, trials_within  # Numba is slow to import
         from hybridsde.api.events import log_selection
         from hybridsde.api.report import report_of
 
-        scores = summary(trials_within(fit._model, scored, self.seed)) | {"held_out": bool(fit._info.training)}
-        metrics = json.dumps(_metrics(fit) | scores, indent=2) + "\n"
-        write_together({self.path / _TERMS: as_csv(fit.terms), self.path / METRICS: metrics})
-        log_selection(self.path, fit)
-        write_together({self.path / REPORT: report_of(fit, None, self.config.get("data"))})
+        runs = result.runs_of(result.data(None, "a run folder"))
+        held_out = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out or []]
+        scored = held_out or [(run, slice(0, len(run))) for run in runs]
+        scores = summary(trials_within(result.model, scored, self.seed)) | {"held_out": bool(result.info.training)}
+        metrics = json.dumps(_metrics(result) | scores, indent=2) + "\n"
+        write_together({self.path / _TERMS: as_csv(tables.terms(result.equations)), self.path / METRICS: metrics})
+        log_selection(self.path, result)
+        write_together({self.path / REPORT: report_of(result, None, self.config.get("data"))})
 
 
 def _is_damaged(checkpoint: Path) -> bool:
@@ -112,28 +117,28 @@ def _is_damaged(checkpoint: Path) -> bool:
         return not isinstance(error, FileNotFoundError)
 
 
-def _rescued(fit: Fit) -> str:
+def _rescued(result: FitResult) -> str:
     """The temporary folder is often on another disk."""
     try:
-        fit.save(spare := tempfile.mkdtemp(prefix="hybridsde-"))
+        storage.save(spare := Path(tempfile.mkdtemp(prefix="hybridsde-")), result, overwrite=False)
     except (WriteError, OSError):
         return "Save the returned Fit elsewhere, or repeat the command; training resumes from its checkpoint."
     return f"It was saved in {spare} instead; move it from there."
 
 
-def _metrics(fit: Fit) -> dict[str, Any]:
-    record = fit._info
+def _metrics(result: FitResult) -> dict[str, Any]:
+    info = result.info
     return {
-        "model": record.model,
-        "likelihood": record.likelihood,
-        "reason": record.reason,
-        "steps": record.count,
-        "terms": len(fit.terms),
-        "log_likelihood": record.log_likelihood,
-        "criterion": record.criterion,
-        "threshold": record.threshold,
-        "parameters": fit.parameters.to_dict("index"),
-        "findings": [finding._asdict() for finding in fit.diagnose()],
-        "warnings": record.doubts,
-        "training": record.training,
+        "model": info.model,
+        "likelihood": info.likelihood,
+        "reason": info.reason,
+        "steps": info.count,
+        "terms": len(result.equations.drift.terms),
+        "log_likelihood": info.log_likelihood,
+        "criterion": info.criterion,
+        "threshold": info.threshold,
+        "parameters": tables.parameters(result.equations).to_dict("index"),
+        "findings": [Finding(*each)._asdict() for each in info.findings or []],
+        "warnings": info.doubts,
+        "training": info.training,
     }

@@ -7,10 +7,12 @@ from hybridsde.model.equations import Equations
 
 
 class Sampled(NamedTuple):
-    """Attributes:
-    equations: the model whose `Unknowns` were drawn: the fit's own, or that of the whole library.
-    samples, diverging: (chains, draws, unknowns) and (chains, draws).
-    inclusion: for each term if the library is whole; else empty.
+    """The draws of NUTS.
+
+    Attributes:
+        equations: the model whose `Unknowns` were drawn: the fit's own, or that of the whole library.
+        samples, diverging: (chains, draws, unknowns) and (chains, draws).
+        inclusion: for each term if the library is whole; else empty.
     """
 
     equations: Equations

@@ -1,13 +1,13 @@
 """From a `Fit` and its data to posterior draws."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import estimate, problem_of
-from hybridsde.api.provenance import options_of
+from hybridsde.api.refitting import sparse_options
+from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
@@ -19,38 +19,36 @@ from hybridsde.inference.posterior.step_density import StepDensity
 from hybridsde.inference.posterior.terms import inclusion_probabilities
 from hybridsde.model.unknowns import Unknowns
 
-if TYPE_CHECKING:
-    from hybridsde.api.result import Fit
-
 MAX_UNKNOWNS = 1000
 _MAX_NUMBERS = 10**8
 _DEPENDENT = 1e-7
 _NARROWER = 2
 
 
-def draw_posterior(fit: "Fit", runs: list[Run], draws: int, chains: int, terms: str, seed: int) -> Sampled:
-    if fit._model.network:
+def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, terms: str, seed: int) -> Sampled:
+    """Draw by NUTS the unknowns of the `selected` terms, or of `all` the candidates."""
+    if result.model.network:
         raise ConfigError("The posterior is for models without a network. Fit with model=sparse or physics.")
-    equations, record, options = fit._equations, fit._info, options_of(fit, select="none")
-    substep, library = record.substep, problem_of(fit._variables, runs, options).library if terms == "all" else None
+    equations, info, options = result.equations, result.info, sparse_options(result, select="none")
+    substep, library = info.substep, problem_of(result.variables, runs, options).library if terms == "all" else None
     if library:
         _require_size(int(library.allowed.sum()), draws * chains)
-        whole = estimate(fit._variables, runs, options)
+        whole = estimate(result.variables, runs, options)
         equations, substep = whole.equations, whole.substep
     unknowns = Unknowns(equations)
     _require_size(len(unknowns.estimate), draws * chains)
     _require_distinct(unknowns)
     with threadpool_limits(1, "blas"):
         density: Density
-        if record.likelihood == "filter":
+        if info.likelihood == "filter":
             density = FilterDensity(unknowns, runs, substep or equations.step)
         else:
             increments = replace(Increments.along(runs), held_inputs=equations.held_inputs)
-            density = StepDensity(unknowns, increments, record.likelihood, record.lag)
+            density = StepDensity(unknowns, increments, info.likelihood, info.lag)
         samples, diverging = sample(Potential(unknowns, density), draws, chains, seed)
     of_values = samples[..., : len(equations.values)].reshape(draws * chains, -1)
     if (
-        record.likelihood != "filter"
+        info.likelihood != "filter"
         and len(equations.errors)
         and np.all(equations.errors > _NARROWER * of_values.std(axis=0))
     ):
@@ -59,7 +57,7 @@ def draw_posterior(fit: "Fit", runs: list[Run], draws: int, chains: int, terms: 
             "that is too small, and for the error of integration where there is hardly any noise."
         )
     means = of_values.mean(axis=0)[len(equations.physics_values) :]
-    inclusion = inclusion_probabilities(equations, means, library, record.count) if library else np.empty(0)
+    inclusion = inclusion_probabilities(equations, means, library, info.count) if library else np.empty(0)
     return Sampled(equations, terms, seed, samples, diverging, inclusion)
 
 

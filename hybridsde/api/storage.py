@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from hybridsde.api.fit_info import FitInfo
+from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
@@ -33,7 +34,8 @@ _SAMPLED_ARRAYS = ["samples", "diverging", "inclusion"]
 _PLAIN_FIELDS = ["step", "held_inputs", "euler_step"]
 
 
-def save(folder: Path, model: Model, record: FitInfo, sampled: Sampled | None, overwrite: bool) -> None:
+def save(folder: Path, result: FitResult, overwrite: bool) -> None:
+    model, record, sampled = result.model, result.info, result.draws
     structure = {"format": FORMAT, **_describe(model), "record": asdict(record)}
     arrays = _arrays(model, record)
     if sampled:
@@ -48,7 +50,7 @@ def save(folder: Path, model: Model, record: FitInfo, sampled: Sampled | None, o
     write_files(folder, structure, weights, overwrite)
 
 
-def load(folder: Path, module: Any) -> tuple[Model, FitInfo, Sampled | None]:
+def load(folder: Path, module: Any) -> FitResult:
     structure, weights = read_files(folder, FORMAT)
     arrays, record = safetensors.numpy.load(weights), FitInfo(**structure["record"])
     variables = Variables.of(*(structure[key] for key in ("measured", "inputs", "order", "hidden")))
@@ -60,7 +62,8 @@ def load(folder: Path, module: Any) -> tuple[Model, FitInfo, Sampled | None]:
     network = structure["network"] and _network(structure["network"], arrays)
     codec = _codec(structure["codec"], arrays) if structure.get("codec") else None
     model = Model(_equations(structure, arrays, known), network, codec)
-    return model, record, _sampled(structure["posterior"], arrays, known) if "posterior" in structure else None
+    draws = _sampled(structure["posterior"], arrays, known) if "posterior" in structure else None
+    return FitResult(model, record, draws=draws)
 
 
 def _equations(structure: dict[str, Any], arrays: dict[str, Array], known: KnownDrift) -> Equations:

@@ -12,8 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from hybridsde.analysis.scores import split_in_time, summary, trials_within
-from hybridsde.api.fitting import run
 from hybridsde.api.options import Options
+from hybridsde.api.pipeline import run
 from hybridsde.data.run import as_series, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, FitError, FitWarning
@@ -110,8 +110,8 @@ def _held_out_score(series: Series, options: Options, horizon: int) -> float:
     names, inputs = series.names, list(series.inputs)
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        fit = run(as_series(earlier, names, inputs), replace(options, out=None))
-    scores = summary(trials_within(fit._model, later, 0, _FORECASTS, horizon)) if later else {}
+        result = run(as_series(earlier, names, inputs), replace(options, out=None))
+    scores = summary(trials_within(result.model, later, 0, _FORECASTS, horizon)) if later else {}
     if "nll" not in scores or scores["diverged"] > _MOST_DIVERGED:
         raise FitError("Its forecasts diverged, or there was nothing to forecast.")
     return scores["nll"]

@@ -4,15 +4,17 @@ import io
 import re
 import textwrap
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hybridsde.analysis import tables
 from hybridsde.analysis.writing import as_text, with_error
-from hybridsde.api.fitting import run
+from hybridsde.api.fit import Fit
 from hybridsde.api.options import Options
-from hybridsde.api.result import Fit
+from hybridsde.api.pipeline import run
+from hybridsde.api.resolution import resolve_options
 from hybridsde.api.run_folder import REPORT, fingerprint
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
@@ -40,7 +42,7 @@ def main(arguments: list[str]) -> int | None:
         return None
     folder, jobs = checked[0][1].out, []
     for number, (data, options) in enumerate(checked):
-        options.out = options.out and Path(options.out) / str(number)
+        options = replace(options, out=options.out and Path(options.out) / str(number))
         jobs.append(partial(_fit, data, options, f"\nJob {number} (of 0 to {len(checked) - 1})\n"))
     if launcher:
         return launch(jobs, launcher, Path(folder or "runs"))
@@ -54,21 +56,21 @@ def jobs_of(paths: list[str], overrides: list[str]) -> list[Job]:
     jobs = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
     for key in READ_KEYS & jobs[0].keys():
         raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
-    return [(job.pop("data", None) or {}, Options.of(job)) for job in jobs]
+    return [(job.pop("data", None) or {}, resolve_options(job)) for job in jobs]
 
 
 def _fit(data: dict[str, Any], options: Options, heading: str = "") -> None:
     with redirect_stdout(io.StringIO()) if is_follower(options.trainer) else nullcontext():
         print(end=heading)
         source = load_source(data, options.seed)
-        print(f"Data: {source.series._facts()}", flush=True)
+        print(f"Data: {source.series.describe()}", flush=True)
         if source.truth:
             _section("True equations", "\n".join(as_text(Model(source.truth))))
-        options.out = options.out or source.folder(fingerprint(source.series, options))
-        fit = run(source.series, options, source.keys)
+        out = Path(options.out or source.folder(fingerprint(source.series, options)))
+        fit = Fit(run(source.series, replace(options, out=out), source.keys))
         _section("Found equations", str(fit))
         _section("Estimates and standard errors", _estimates(fit))
-        print(f"\nRun folder: {options.out}\nReport: {Path(options.out) / REPORT}")
+        print(f"\nRun folder: {out}\nReport: {out / REPORT}")
 
 
 def _section(title: str, text: str) -> None:

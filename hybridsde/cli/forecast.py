@@ -12,7 +12,7 @@ from hybridsde.analysis.plots import forecast_figure
 from hybridsde.analysis.scores import summary
 from hybridsde.api.run_folder import METRICS
 from hybridsde.cli.saved_run import SavedRun
-from hybridsde.data.run import Run, runs_of
+from hybridsde.data.run import Run, median_step
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
 from hybridsde.files import as_png, write_together
@@ -25,11 +25,11 @@ def main(arguments: list[str]) -> None:
     saved = SavedRun("forecast", arguments, _KEYS, "forecast.csv")
     if saved.series is None:
         raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")
-    variables, keys = saved.fit._variables, dict(saved.keys)
-    measured = saved.fit._model.measured
-    run = runs_of(saved.series, measured, variables.inputs)[-1]
+    variables, keys = saved.fit.result.variables, dict(saved.keys)
+    measured = saved.fit.result.model.measured
+    run = saved.fit.result.runs_of(saved.series)[-1]
     holdout = require_flag("holdout", keys.pop("holdout", False))
-    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit._info.sampling_step)
+    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit.result.info.sampling_step)
     history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
     for name, values in keys["inputs"].items():
@@ -59,7 +59,7 @@ def _split(run: Run, horizon: Any, holdout: bool, step: float) -> tuple[Run, Run
         first = end - horizon * holdout
         return run[:first], run[first : first + horizon]
     require_room(1, horizon, run.values.shape[1])
-    step = float(np.median(np.diff(run.t))) if len(run) > 1 else step
+    step = median_step([run]) if len(run) > 1 else step
     unknown = [np.full((horizon, part.shape[1]), np.nan) for part in (run.values, run.inputs)]
     return run[:end], Run(run.t[end - 1] + step * np.arange(1, horizon + 1), *unknown)
 

@@ -17,5 +17,5 @@ def main(arguments: list[str]) -> None:
     saved.write(posterior.samples.reset_index(allow_duplicates=True), "the draws")
     figures = {"corner.png": posterior.plot_corner(), "trace.png": posterior.plot_trace()}
     write_together({saved.folder / name: as_png(figure) for name, figure in figures.items()})
-    write_together({saved.folder / REPORT: report_of(saved.fit, None, saved.source)})
+    write_together({saved.folder / REPORT: report_of(saved.fit.result, None, saved.source)})
     print(f"Wrote {', '.join(figures)} and {REPORT} to {saved.folder}, and saved the draws with the model")

@@ -8,5 +8,5 @@ from hybridsde.files import write_together
 
 def main(arguments: list[str]) -> None:
     saved = SavedRun("report", arguments, [], REPORT)
-    write_together({saved.out: report_of(saved.fit, saved.data(), saved.source)})
+    write_together({saved.out: report_of(saved.fit.result, saved.data(), saved.source)})
     print(f"Wrote the report to {saved.out}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from hybridsde.api.result import load
+from hybridsde.api.entry import load
 from hybridsde.api.run_folder import CONFIG
 from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
@@ -61,10 +61,10 @@ class SavedRun:
         """Read as the run's own data was."""
         earlier = self.source
         if "path" not in earlier:
-            earlier = {"inputs": self.fit._variables.inputs}
+            earlier = {"inputs": self.fit.result.variables.inputs}
         if "time" in given:
             earlier.pop("dt", None)
-        if earlier.get("time_unit") and earlier["path"] != path and self.fit._model.uses_time:
+        if earlier.get("time_unit") and earlier["path"] != path and self.fit.result.model.uses_time:
             warn("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
         for key in {"sheet", "variable", "axes", "date_format", "decimal"} & earlier.keys():
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():

@@ -18,7 +18,7 @@ _HORIZON = 1000
 
 def main(arguments: list[str]) -> None:
     run = SavedRun("simulate", arguments, _KEYS, "simulation.csv")
-    states = run.fit._variables.states
+    states = run.fit.result.variables.states
     defaults = _from_file(run, run.series) if run.series else _from_record(run)
     keys = defaults | {key: value for key, value in run.keys.items() if key not in ("horizon", "dt", "t0")}
     if (size := require_integer("paths", keys.get("paths", 1), 1) * len(keys["t"]) * (len(states) + 2)) > MAX_WRITTEN:
@@ -26,8 +26,8 @@ def main(arguments: list[str]) -> None:
             f"That is {size:,} values, and a CSV file's limit is {MAX_WRITTEN:,}. Lower paths or horizon."
         )
     paths = run.fit.simulate(**keys)
-    if run.fit._model.codec:
-        paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit._model.measured
+    if run.fit.result.model.codec:
+        paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit.result.model.measured
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
     table.insert(0, "t", np.tile(keys["t"], len(paths)))
     table.insert(0, "path", np.repeat(range(len(paths)), len(keys["t"])), allow_duplicates=True)
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _from_record(run: SavedRun) -> dict[str, Any]:
-    record = run.fit._info
+    record = run.fit.result.info
     horizon = require_integer("horizon", run.keys.get("horizon", _HORIZON), 1)
     require_room(1, horizon, len(record.start))
     step = require_positive("dt", run.keys.get("dt", record.sampling_step))
@@ -49,7 +49,7 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
         raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
     if len(series.t) > 1:
         raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
-    model, variables = run.fit._model, run.fit._variables
+    model, variables = run.fit.result.model, run.fit.result.variables
     (drive,) = runs_of(series, model.measured, variables.inputs)
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {

@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
 
     data, options = _checked(space, job_at)
     source = load_source(data, options.seed)
-    print(f"Data: {source.series._facts()}", flush=True)
+    print(f"Data: {source.series.describe()}", flush=True)
     name = hashlib.sha256(f"{fingerprint(source.series, options)}{space}{horizon}".encode()).hexdigest()[:16]
     folder = Path(options.out or source.folder(name)).expanduser()
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,11 @@
 """The text of `--help`."""
 
-from dataclasses import fields
+import re
+from collections.abc import Iterator
 
-from hybridsde.api.options import Options
+from hybridsde.config import GROUPS, group_text
+
+_OPTION = re.compile(r"^( *)(\w+): *(.*?) *(?:# (.*))?$", re.MULTILINE)
 
 COMMANDS = {
     "demo": "fit a simulated Lorenz system, and compare the result with the truth",
@@ -138,11 +141,18 @@ FILE, read like the run's data unless data.* says otherwise, supplies the start,
 
 
 def usage(command: str | None) -> str:
+    """The help of one command, or the overview."""
     if command is None:
         return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
-    options = [f"  {_with_default(o.name, o.default):<19} {o.metadata['meaning']}" for o in fields(Options)]
-    return _DETAILS[command].format(options="\n".join(options))
+    return _DETAILS[command].format(options="\n".join(_option_lines()))
 
 
-def _with_default(name: str, default: object) -> str:
-    return name if default in (None, ()) else f"{name}={str(default).lower()}"
+def _option_lines() -> Iterator[str]:
+    """A line for each option in `conf/options`, with its default and the comment beside it."""
+    for group in GROUPS:
+        section = ""
+        for indent, key, default, meaning in _OPTION.findall(group_text(group)):
+            section = section if indent else f"{key}."
+            name = section + key if indent else key
+            if meaning:
+                yield f"  {name if default in ('null', '[]', '{}', '') else f'{name}={default}':<22} {meaning}"

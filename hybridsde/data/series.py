@@ -51,9 +51,10 @@ class Series:
         self._notes: list[str] = []  # what `read` skipped or assumed
 
     def __repr__(self) -> str:
-        return f"Series({self._facts()})"
+        return f"Series({self.describe()})"
 
-    def _facts(self) -> str:
+    def describe(self) -> str:
+        """One line on the runs, rows, columns, steps and missing values."""
         missing = sum(int(np.isnan(block).sum()) for block in blocks(*self.values))
         facts = [
             counted(len(self.values), "run"),

@@ -1,19 +1,35 @@
-"""The `training` options. This file imports no torch, so that any command can check them."""
+"""The options that concern training. Their defaults are in `conf/options`, and nothing here imports torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
-from hybridsde.errors import ConfigError, is_number, require_integer, require_known, require_positive, unknown
+from hybridsde.config import Check, Section, choice, group_defaults, integer, option, optional, positive, share
+from hybridsde.errors import ConfigError, require_flag, unknown
 
 OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd")
 SCHEDULERS = ("cosine", "constant")
-HELD_OUT = 0.15
-DELTA = 0.05
+HELD_OUT: float = group_defaults("training")["training"]["held_out"]
+DELTA: float = group_defaults("training")["training"]["delta"]
+_MAX_WEIGHTS = 20_000_000
+
+
+def _factory(names: tuple[str, ...]) -> Check:
+    """One of `names`, a function, or a mapping with `_target_`."""
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, Mapping) and "_target_" in value:
+            return dict(value)
+        if callable(value) or (isinstance(value, str) and value in names):
+            return value
+        other = " Or give a class, a functools.partial or a mapping with _target_."
+        raise ConfigError(unknown(name, value, names) + other)
+
+    return check
 
 
 @dataclass(frozen=True)
-class TrainingOptions:
+class TrainingOptions(Section):
     """How Lightning trains. Where an option is None, the model and the data choose it.
 
     Attributes:
@@ -28,43 +44,43 @@ class TrainingOptions:
         scheduler: a name, a function of the optimiser, or a mapping with `_target_`.
     """
 
-    lr: float | None = None
-    batch_size: int | None = None
-    window: int | None = None
-    draws: int | None = None
-    delta: float = DELTA
-    patience: int | None = None
-    held_out: float = HELD_OUT
-    optimizer: Any = "adam"
-    scheduler: Any = "cosine"
+    KEY = "training"
 
-    @classmethod
-    def of(cls, given: Any) -> Self:
-        """The checked options, from a mapping or None. A key that is None keeps its default."""
-        if isinstance(given, cls):
-            return given
-        if given is not None and not isinstance(given, Mapping):
-            raise ConfigError(f"training must be a mapping, given in a command as training.KEY=value; got {given!r}.")
-        require_known("key of training", given or {}, [field.name for field in fields(cls)])
-        return cls(**{key: _checked(key, value) for key, value in (given or {}).items() if value is not None})
+    lr: float | None = option(optional(positive()))
+    batch_size: int | None = option(optional(integer(1)))
+    window: int | None = option(optional(integer(1)))
+    draws: int | None = option(optional(integer(1)))
+    delta: float = option(share)
+    patience: int | None = option(optional(integer(1)))
+    held_out: float = option(share)
+    optimizer: Any = option(_factory(OPTIMIZERS))
+    scheduler: Any = option(_factory(SCHEDULERS))
 
 
-def _checked(key: str, value: Any) -> Any:
-    name = f"training.{key}"
-    if key == "lr":
-        return require_positive(name, value)
-    if key in ("delta", "held_out"):
-        if not is_number(value) or not 0 < value < 1:
-            raise ConfigError(f"{name} must be a number between 0 and 1, not {value!r}.")
-        return float(value)
-    if key in ("optimizer", "scheduler"):
-        return _checked_factory(name, value, OPTIMIZERS if key == "optimizer" else SCHEDULERS)
-    return require_integer(name, value, 1)
+@dataclass(frozen=True)
+class NetworkOptions(Section):
+    """The shape of the built-in residual network."""
+
+    KEY = "network"
+
+    width: int = option(integer(0))
+    depth: int = option(integer(1))
+    time: bool = option(require_flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width**2 * self.depth > _MAX_WEIGHTS:
+            raise ConfigError(f"The network would have over {_MAX_WEIGHTS:,} weights. Lower network.width or depth.")
 
 
-def _checked_factory(name: str, value: Any, names: tuple[str, ...]) -> Any:
-    if isinstance(value, Mapping) and "_target_" in value:
-        return dict(value)
-    if callable(value) or (isinstance(value, str) and value in names):
-        return value
-    raise ConfigError(unknown(name, value, names) + " Or give a class, a functools.partial or a mapping with _target_.")
+@dataclass(frozen=True)
+class LatentOptions(Section):
+    """The latent state of `model=latent`. What is None is chosen from the data."""
+
+    KEY = "latent"
+
+    size: int | None = option(optional(integer(1)))
+    frames: int | None = option(optional(integer(2)))
+    drift: str = option(choice("hybrid", "neural"))
+    horizon: int | None = option(optional(integer(1)))
+    pace: bool = option(require_flag)

@@ -27,6 +27,7 @@ from hybridsde.training.assessment import Assessor
 from hybridsde.training.calibration import calibrated
 from hybridsde.training.callbacks import Board
 from hybridsde.training.module import Plan, SDEModule
+from hybridsde.training.options import NetworkOptions
 from hybridsde.training.runner import planned_steps, run_trainer
 from hybridsde.training.windows import Windows, evenly
 
@@ -44,7 +45,7 @@ class Recipe:
     objective: str
     rollout: str
     solver: Solver
-    network: dict[str, Any]
+    network: NetworkOptions
     trainer: dict[str, Any]
     seed: int
 
@@ -53,8 +54,8 @@ class Recipe:
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def scaled_network(self, points: torch.Tensor, output_scale: torch.Tensor, fades: bool) -> Network:
-        inputs = points[:, : None if self.network["time"] else -1]
-        hidden = [self.network["width"]] * self.network["depth"]
+        inputs = points[:, : None if self.network.time else -1]
+        hidden = [self.network.width] * self.network.depth
         network = Network([inputs.shape[1], *hidden, len(output_scale)], fades, self.seed)
         network.scale_to(inputs, output_scale)
         return network
@@ -76,7 +77,7 @@ def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, 
         states = plausible_states(Model(fitted.equations), runs, np.random.default_rng(recipe.seed))
     if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
         equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
-    with threads_for(recipe.network["width"]):
+    with threads_for(recipe.network.width):
         module = build_module(equations, runs, recipe, keeps_terms, states)
         snapshot = partial(_snapshot, equations, module.assessor)
         run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
@@ -101,7 +102,7 @@ def build_module(
     sde = HybridSDE(equations)
     with torch.no_grad():
         sde.noise.copy_(assessor.amplitude(sde))
-        if recipe.network["width"]:
+        if recipe.network.width:
             sde.network = _scaled_network(sde, windows, recipe, fitted)
     if recipe.rollout == "sampled":
         assessor.sample_paths(sde)

@@ -15,11 +15,11 @@ def fit(dt: float, degree: int) -> Work:
     import sympy
 
     import hybridsde as hs
-    from hybridsde.api import checking  # noqa: F401  (as the peers' imports, outside the timer)
+    from hybridsde.api import diagnosis  # noqa: F401  (as the peers' imports, outside the timer)
 
     def work(values: np.ndarray) -> Terms:
         with warnings.catch_warnings(action="ignore"):
-            drift = hs.fit(hs.Series(values, dt=dt), degree=degree)._equations.drift
+            drift = hs.fit(hs.Series(values, dt=dt), degree=degree).result.equations.drift
         states = drift.variables.symbols[: values.shape[1]]
         return [(state, [int(sympy.degree(term, x)) for x in states]) for state, term in drift.terms]
 

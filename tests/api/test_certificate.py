@@ -25,7 +25,7 @@ def test_the_bound_is_just_above_the_closed_form_risk(fit):
     assert risk < certificate.bound < certificate.paper_bound < risk + 0.15
     assert certificate.mean_risk < certificate.risk
     assert certificate.units == 600
-    assert certificate.fit._info.count == 600 * 5
+    assert certificate.fit.result.info.count == 600 * 5
     assert "runs of the bound" in str(certificate)
 
 
@@ -36,7 +36,7 @@ def test_the_inversion_is_chernoffs_bound(misses, trials):
 
 
 def test_an_update_costs_the_kl_divergence_of_its_gaussians():
-    prior = Model(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]})._equations, Network([1, 8, 1], fades=False))
+    prior = Model(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]}).result.equations, Network([1, 8, 1], fades=False))
     (run,) = runs_of(exact_ou(rate=2, n=4000, seed=1), "x", "")
     moved, kl = updated(prior, windows_of(prior, run, 5), np.random.default_rng(0))
     normals = torch.distributions

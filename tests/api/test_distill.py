@@ -13,9 +13,9 @@ def test_friction_is_named_beside_the_physics():
     hybrid = hs.fit(replace(FRICTION, seed=102).sample(), model="hybrid", physics=physics, trainer={"max_steps": 100})
     fit = hybrid.distill()
     assert_recovers(fit, {("y", "tanh(5*y)"): -0.5})
-    assert fit._model.network is None
+    assert fit.result.model.network is None
     assert fit.diagnose() == []
-    assert fit._info.criterion < hybrid._info.criterion
+    assert fit.result.info.criterion < hybrid.result.info.criterion
 
 
 def test_a_complete_equation_gains_no_term(lorenz_fit):

@@ -74,7 +74,7 @@ def test_the_filters_posterior_matches_its_standard_errors():
     ids=["full", "linear physics", "curved physics", "law"],
 )
 def test_the_gradient_matches_finite_differences(series, options):
-    unknowns = Unknowns(hs.fit(series, likelihood="trapezoid", **options)._equations)
+    unknowns = Unknowns(hs.fit(series, likelihood="trapezoid", **options).result.equations)
     potential = Potential(unknowns, StepDensity(unknowns, Increments.along(runs_of(series, "xy", "")), "trapezoid", 0))
     z = np.random.default_rng(0).normal(size=len(unknowns.estimate))
     slopes = [(potential(z + e)[0] - potential(z - e)[0]) / 2e-4 for e in 1e-4 * np.eye(len(z))]
@@ -83,7 +83,7 @@ def test_the_gradient_matches_finite_differences(series, options):
 
 
 def test_the_steps_are_folded_away_when_the_noise_is_constant(series):
-    unknowns = Unknowns(hs.fit(series)._equations)
+    unknowns = Unknowns(hs.fit(series).result.equations)
     assert StepDensity(unknowns, Increments.along(runs_of(series, "xy", "")), "euler", 0).kicks.shape == (2, 5)
 
 
@@ -108,7 +108,7 @@ def test_the_whole_library_leads_back_to_the_true_terms(whole, statistic):
 
 
 def test_draws_are_saved_and_feed_a_forecast(series, whole, tmp_path):
-    whole._fit.save(tmp_path)
+    hs.Fit(whole.result).save(tmp_path)
     loaded, far = hs.load(tmp_path), hs.Series([[6, 6]], dt=1)
     assert loaded.posterior().samples.equals(whole.samples)
     # Far from the data, the terms that selection leaves out are very uncertain.

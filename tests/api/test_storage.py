@@ -73,7 +73,7 @@ def test_a_sparse_fit_writes_nothing_and_leaves_torch_unloaded(tmp_path):
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format_*/*")), ids=lambda path: "/".join(path.parts[-2:]))
 def test_a_model_of_each_format_opens_whole(folder):
     fit, expected = hs.load(folder), json.loads((folder / "expected.json").read_text())
-    inputs = dict.fromkeys(fit._variables.inputs, 0.3)
+    inputs = dict.fromkeys(fit.result.variables.inputs, 0.3)
     assert fit.drift([0.4, -0.7], t=2, inputs=inputs)[0] == pytest.approx(expected["drift"], rel=1e-5)
     assert fit.diffusion([0, 0])[0].tolist() == expected["diffusion"]
     assert fit.measurement_sd.tolist() == expected["measurement_sd"]
@@ -81,7 +81,7 @@ def test_a_model_of_each_format_opens_whole(folder):
     assert fit.parameters.to_dict("index") == expected["parameters"]
     if "posterior_means" in expected:
         assert fit.posterior().samples.mean().to_dict() == pytest.approx(expected["posterior_means"])
-    history = hs.Series(np.zeros((3, len(fit._model.measured))), dt=0.05, inputs=inputs)
+    history = hs.Series(np.zeros((3, len(fit.result.model.measured))), dt=0.05, inputs=inputs)
     assert np.isfinite(fit.forecast(history, [0.2], inputs=inputs).paths).all()
 
 

@@ -10,7 +10,7 @@ from hybridsde.datasets.system import System
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_each_built_in_system_is_recovered(name):
     system = System(**configs("fit", [f"data={name}"])[0]["data"])
-    found = hs.fit(system.sample())._equations
+    found = hs.fit(system.sample()).result.equations
     assert set(found.drift.terms) == set(system.equations.drift.terms)
 
 

@@ -27,7 +27,7 @@ def test_euler_is_weighted_least_squares():
     covariance = squares / (len(dt) - 3) * np.linalg.inv(design.T @ design)
     np.testing.assert_allclose(fit.terms.stderr, np.sqrt(covariance.diagonal()), rtol=1e-9)
     density = stats.norm.logpdf(np.diff(x), design @ expected * np.sqrt(dt), np.sqrt(squares / len(dt) * dt))
-    assert fit._info.log_likelihood == pytest.approx(density.sum())
+    assert fit.result.info.log_likelihood == pytest.approx(density.sum())
 
 
 def test_trapezoid_is_two_stage_least_squares():
@@ -83,7 +83,7 @@ def test_no_increment_spans_two_runs_or_a_missing_value():
     for run in runs:
         run[10, 1] = np.nan
     fit = hs.fit(hs.Series(runs, dt=0.01), likelihood="trapezoid")
-    assert fit._info.count == sum(len(run) - 3 for run in runs)
+    assert fit.result.info.count == sum(len(run) - 3 for run in runs)
     assert_recovers(fit, LORENZ_TERMS)
 
 
@@ -133,7 +133,7 @@ def test_coarse_steps_are_doubted():
 
 def test_a_slower_rate_of_sampling_is_not_a_pause():
     t = np.append(np.arange(0, 2, 0.001), np.arange(2, 100, 0.1))
-    assert hs.fit(exact_ou(t=t))._info.count == len(t) - 1
+    assert hs.fit(exact_ou(t=t)).result.info.count == len(t) - 1
 
 
 def test_an_outlier_is_located():

@@ -55,7 +55,7 @@ def test_euler_reaches_the_maximum_of_its_likelihood():
     fit = hs.fit(series, likelihood="euler", noise=hs.Physics({"x": "a + b*x**2"}, {"a": None, "b": None}))
     found = np.append(fit.terms.coefficient, fit.parameters.value)
     assert np.all(np.abs(found - best.x) < 0.1 * np.append(fit.terms.stderr, fit.parameters.stderr))
-    assert -2 * fit._info.log_likelihood == pytest.approx(best.fun, abs=0.1)
+    assert -2 * fit.result.info.log_likelihood == pytest.approx(best.fun, abs=0.1)
 
 
 def test_the_law_does_not_depend_on_units(series, fit):

@@ -45,7 +45,7 @@ def test_ridge_is_the_normal_posterior_at_its_tuned_strength():
     x, rates = series.values[0][:-1, 0], np.diff(series.values[0][:, 0]) / 0.05
     design = np.vander(x, 4, increasing=True) * np.sqrt(0.05) / fit.parameters.value["G[x]"]
     gram = design.T @ design
-    precision = gram + fit._info.path[-1]["l2"] * np.diag(gram.diagonal())
+    precision = gram + fit.result.info.path[-1]["l2"] * np.diag(gram.diagonal())
     expected = np.linalg.solve(precision, design.T @ rates * np.sqrt(0.05) / fit.parameters.value["G[x]"])
     assert fit.terms.coefficient.to_numpy() == pytest.approx(expected, abs=5e-3)
     assert fit.terms.stderr.to_numpy() == pytest.approx(np.sqrt(np.linalg.inv(precision).diagonal()), rel=0.02)

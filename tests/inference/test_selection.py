@@ -53,7 +53,7 @@ def test_a_state_far_from_zero():
 def test_threshold_is_tuned():
     fit = hs.fit(lorenz(noise=0.03, scheme="euler", substeps=1), select="threshold")
     assert_recovers(fit, LORENZ_TERMS)
-    assert 0 < fit._info.threshold < 1
+    assert 0 < fit.result.info.threshold < 1
 
 
 @pytest.mark.filterwarnings(FINDINGS)

@@ -11,11 +11,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import hybridsde as hs
 from hybridsde.analysis.scores import scores
-from hybridsde.api.options import LATENT, Options
+from hybridsde.api.options import Options
 from hybridsde.cli.config import configs
 from hybridsde.cli.main import main
 from hybridsde.data.run import runs_of
 from hybridsde.training.latent.start import start_from
+from hybridsde.training.options import LatentOptions
 from tests import wide
 from tests.cases import exact_ou
 
@@ -32,7 +33,9 @@ def fit():
 
 
 def start_for(series, **shape):
-    return start_from(runs_of(series, series.names, []), tuple(series.names), LATENT | {"frames": 3} | shape, None, 0)
+    return start_from(
+        runs_of(series, series.names, []), tuple(series.names), LatentOptions.of({"frames": 3} | shape), None, 0
+    )
 
 
 def test_forecasts_are_nearly_as_good_as_the_true_models(fit):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import hybridsde as hs
-from hybridsde.api.options import NETWORK
 from hybridsde.data.run import runs_of
 from hybridsde.solvers.schemes import Solver
+from hybridsde.training.options import NetworkOptions
 from hybridsde.training.runner import run_trainer
 from hybridsde.training.train import Recipe, build_module
 from tests.cases import exact_ou, sampled
@@ -16,7 +16,7 @@ SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
 
 
 def module_for(series, equations, objective="pac_bayes", rollout="marginal", solver=None, width=8):
-    recipe = Recipe(objective, rollout, Solver.of(solver), NETWORK | {"width": width}, {"max_steps": 400}, 0)
+    recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), {"max_steps": 400}, 0)
     return build_module(equations, runs_of(series, series.names, []), recipe, fitted=False)
 
 
@@ -33,7 +33,7 @@ def gradients(module, spoil=None):
 
 @pytest.fixture(scope="module")
 def equations():
-    return hs.fit(SERIES, physics=hs.Physics({"y": "-g*sin(x)"}, {"g": (4, 1)}))._equations
+    return hs.fit(SERIES, physics=hs.Physics({"y": "-g*sin(x)"}, {"g": (4, 1)})).result.equations
 
 
 @pytest.mark.parametrize("objective", ["pac_bayes", "empirical_bayes"])
@@ -71,7 +71,7 @@ def test_a_diverged_window_does_not_poison_the_step(equations, spoiled):
 @pytest.mark.parametrize("objective", ["pac_bayes", "empirical_bayes"])
 def test_without_a_network_training_returns_to_the_sparse_fit(objective):
     series = exact_ou(n=20_000)
-    fitted = hs.fit(series)._equations
+    fitted = hs.fit(series).result.equations
     module = module_for(series, replace(fitted, values=fitted.values + 6 * fitted.errors), objective, width=0)
     run_trainer(module, {}, None, [])
     # Holding out 15% of the data moves the estimate by 0.4 standard errors, at one sigma.
@@ -80,7 +80,7 @@ def test_without_a_network_training_returns_to_the_sparse_fit(objective):
 
 def test_windows_stay_within_their_run_and_their_side_of_the_split():
     series = hs.Series([SERIES.values[0][:700], SERIES.values[0][1000:1400]], dt=0.02)
-    windows = module_for(series, hs.fit(series, degree=1)._equations).windows
+    windows = module_for(series, hs.fit(series, degree=1).result.equations).windows
     reached = []
     for rows in (windows.trainable, windows.held_out):
         batch = windows.cut(rows[None], 10)

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
 from hybridsde.training.latent.coordinates import fit_projection, fit_readout, survey
 from hybridsde.training.latent.pacing import fit_reader, run_paces
+from hybridsde.training.options import LatentOptions
 from hybridsde.training.windows import HELD_OUT, Windows, held_out_rows
 
 _STEPS_PER_MEMORY = 8  # of the likelihood fit: closer rows differ mostly by the encoder's error
@@ -53,12 +53,13 @@ class Start:
 
 @torch.no_grad()
 def start_from(
-    runs: list[Run], channels: tuple[str, ...], shape: dict[str, Any], source: Codec | None, seed: int
+    runs: list[Run], channels: tuple[str, ...], shape: LatentOptions, source: Codec | None, seed: int
 ) -> Start:
     """With the codec of a `source`, its encoder is kept as it is: the states then mean the same in both models."""
+    assert shape.frames is not None
     size, memory = survey(runs)
-    windows = _windows(runs, shape["frames"], memory)
-    codec = Codec(channels, source.size if source else shape["size"] or size, shape["frames"], False, seed)
+    windows = _windows(runs, shape.frames, memory)
+    codec = Codec(channels, source.size if source else shape.size or size, shape.frames, False, seed)
     if source:
         codec.encoder = copy.deepcopy(source.encoder).requires_grad_(False)
         for name in ("centre", "spread", "projection"):
@@ -67,7 +68,7 @@ def start_from(
         fit_projection(codec, windows, memory)
     fit_readout(codec, windows)
     paces = torch.ones(len(windows.states), dtype=torch.float64)
-    if shape["pace"]:
+    if shape.pace:
         owners = torch.repeat_interleave(torch.tensor([len(run) for run in runs]))
         paces = run_paces(codec, windows, owners, memory)
         codec.pace = fit_reader(codec, windows, paces, seed)

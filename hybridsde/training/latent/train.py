@@ -38,10 +38,10 @@ def train_latent(
     equations = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
     longest = int(start.windows.remaining[start.windows.trainable].max())
     length = max(min(horizon or _STEPS * stride, longest) // stride, 1)
-    with threads_for(recipe.network["width"]):
+    with threads_for(recipe.network.width):
         sde = LatentSDE(equations, None, start.codec)
         sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
-        if recipe.network["width"]:
+        if recipe.network.width:
             sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
         integrator = Integrator(equations.step, "rk4", equations.held_inputs)
         assessor = LatentAssessor(start, integrator, equations, recipe.rollout, stride)

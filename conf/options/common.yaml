@@ -1,0 +1,14 @@
+# @package _global_
+# The options of every model. These files are the one home of the defaults, for Python and the command line alike,
+# and `hybridsde fit --help` prints the comment beside each key.
+model: sparse          # the parts of the drift: sparse, physics, neural, hybrid, latent
+physics: null          # known physics: a YAML file, a built-in name, or physics.run=FOLDER
+likelihood: auto       # how steps are scored: auto, euler, trapezoid, filter
+noise: diagonal        # the form of G: diagonal, scalar, full, state, or a law written like physics
+measurement_sd: null   # one number, or one for each measured state; estimated unless given
+order: 1               # 2 if only positions are measured; the velocity of x is x_dot
+hidden: []             # the states of the physics that are not measured
+
+seed: 0                # for every random draw
+out: null              # the run folder; a command defaults to runs/<name>-<hash>
+overwrite: false       # replace another run's results in the run folder

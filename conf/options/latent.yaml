@@ -1,0 +1,8 @@
+# @package _global_
+# The latent state behind many channels.
+latent:
+  size: null           # the number of latent states; from the data unless given
+  frames: null         # the rows that the encoder reads; 3 unless given
+  drift: hybrid        # hybrid, or neural for no sparse terms
+  horizon: null        # the rows in a training window; from the data unless given
+  pace: false          # whether each run has a speed of its own

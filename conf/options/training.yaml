@@ -1,0 +1,20 @@
+# @package _global_
+# Training by Lightning. A model that is not trained refuses these options.
+objective: pac_bayes   # what training maximises: pac_bayes, empirical_bayes
+rollout: marginal      # how training treats the noise: marginal, sampled
+solver: builtin        # or torchsde, with solver.method and solver.adjoint
+network:
+  width: 64            # the units in each hidden layer of the residual; 0 for no residual
+  depth: 1             # its hidden layers
+  time: false          # whether it also reads t
+training:
+  lr: null             # the highest learning rate; like each null here, chosen for the model and data unless given
+  batch_size: null     # the windows in a step, for each draw and each process
+  window: null         # the steps in a window, once it has grown
+  draws: null          # the draws of the weights and physics parameters in a step
+  delta: 0.05          # the δ of the PAC-Bayes penalty
+  patience: null       # the validations without a better model after which training stops
+  held_out: 0.15       # the share of the rows that is held out for validation
+  optimizer: adam      # adam, adamw, rmsprop, sgd, or a mapping with _target_
+  scheduler: cosine    # cosine, constant, or a mapping with _target_
+trainer: {}            # arguments of Lightning's Trainer, such as trainer.max_steps

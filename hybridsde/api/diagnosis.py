@@ -1,0 +1,48 @@
+"""Check a fitted model against data."""
+
+import warnings
+from dataclasses import replace
+
+from threadpoolctl import threadpool_limits
+
+from hybridsde.analysis.diagnostics.context import DiagnosticContext
+from hybridsde.analysis.diagnostics.steps import Method
+from hybridsde.analysis.finding import Finding
+from hybridsde.api.estimation import problem_of
+from hybridsde.api.refitting import sparse_options
+from hybridsde.api.result import FitResult
+from hybridsde.data.series import Series
+from hybridsde.errors import FitError, FitWarning
+from hybridsde.inference.selection.library import Library
+
+
+def context_of(result: FitResult, series: Series) -> DiagnosticContext:
+    """The residuals and replicate simulations for `series`; those that `result` keeps, if it is the fit's data."""
+    if series is result.series and result.context and result.context.model is result.model:
+        return result.context
+    method = Method(result.info.likelihood, result.info.lag)
+    return DiagnosticContext(result.model, result.runs_of(series), method, result.info.seed)
+
+
+def with_data(result: FitResult, series: Series) -> FitResult:
+    """A copy of `result` that holds `series` as its own data, and computes the residuals on it only once."""
+    return replace(result, series=series, context=None if result.is_latent else context_of(result, series))
+
+
+def findings_of(result: FitResult, series: Series, library: Library | None = None) -> list[Finding]:
+    """Run every check of the model on `series`. `library` holds the fit's candidates, if they are at hand."""
+    if result.model.codec:
+        from hybridsde.analysis.latent import findings  # torch is slow to import
+
+        return findings(result.model.codec, result.runs_of(series))
+    context = context_of(result, series)
+    if not result.equations.drift.terms or result.options.select in ("none", "ridge"):
+        library = None  # no term was preferred to another
+    elif library is None:
+        with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these
+            library = problem_of(result.variables, context.runs, sparse_options(result)).library
+    try:
+        with threadpool_limits(1, "blas"):
+            return context.findings(library)
+    except FitError as failure:
+        return [Finding("unstable", str(failure))]

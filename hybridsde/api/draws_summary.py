@@ -1,0 +1,111 @@
+"""Posterior draws as tables and plots."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.api.sampled import Sampled
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError, listing, require_known
+from hybridsde.model.unknowns import Unknowns
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WORST_R_HAT = 1.05
+_FEWEST_EFFECTIVE = 100
+_SHOWN = 8
+
+
+class DrawsSummary:
+    """A view of posterior draws. A coefficient is named as in `dy: x*z`, and a parameter as in `Fit.parameters`."""
+
+    def __init__(self, sampled: Sampled) -> None:
+        self._sampled = sampled
+        self._names = Unknowns(sampled.equations).names
+        self._terms = slice(len(sampled.equations.physics_values), len(sampled.equations.values))
+
+    def __str__(self) -> str:
+        chains, draws = self._sampled.diverging.shape
+        table = self.summary().to_string(float_format="{:.4g}".format, na_rep="", index_names=False)
+        return f"{table}\n{chains} chain(s) of {draws:,} draws; {self.divergences} diverged."
+
+    __repr__ = __str__
+
+    @property
+    def samples(self) -> pd.DataFrame:
+        """A column for each unknown, indexed by chain and draw."""
+        index = pd.MultiIndex.from_product([*map(range, self._sampled.diverging.shape)], names=["chain", "draw"])
+        return pd.DataFrame(self._rows, index, self._names, copy=True)
+
+    @property
+    def divergences(self) -> int:
+        """How many draws ended a trajectory that the sampler could not follow."""
+        return int(self._sampled.diverging.sum())
+
+    def summary(self) -> pd.DataFrame:
+        """By name: `mean, sd, 2.5%, 50%, 97.5%, r_hat, ess`; over the whole library also each term's `inclusion`."""
+        return self._summary.copy()
+
+    def plot_corner(self, names: Sequence[str] | None = None) -> "Figure":
+        """Kernel densities of each unknown and each pair; by default of up to eight, the likeliest terms first."""
+        from hybridsde.analysis.posterior_plots import corner_figure
+
+        return corner_figure(*self._chosen(names))
+
+    def plot_trace(self, names: Sequence[str] | None = None) -> "Figure":
+        """Each chain's draws in their order. `names` are as in `plot_corner`."""
+        from hybridsde.analysis.posterior_plots import trace_figure
+
+        return trace_figure(*self._chosen(names))
+
+    def to_arviz(self) -> Any:
+        """The draws and their divergences, as ArviZ holds them."""
+        try:
+            import arviz
+        except ImportError:
+            raise ConfigError("This needs ArviZ, which is optional: pip install arviz.") from None
+        # A slash would start a group in ArviZ's tree and in its files.
+        draws = {name.replace("/", "∕"): self._sampled.samples[..., j] for j, name in enumerate(self._names)}
+        groups: dict[str, Any] = {"posterior": draws, "sample_stats": {"diverging": self._sampled.diverging}}
+        return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+
+    def doubts(self) -> list[str]:
+        """A warning if the chains disagree, mix slowly or diverged; else nothing."""
+        table, found = self._summary, []
+        if bad := list(table.index[table.r_hat > _WORST_R_HAT]):
+            found.append(f"the chains disagree on {listing(bad, 5)} (R-hat up to {table.r_hat.max():.3g})")
+        if bad := list(table.index[table.ess < _FEWEST_EFFECTIVE]):
+            found.append(f"{listing(bad, 5)} have as few as {table.ess.min():.0f} effective draws")
+        if self.divergences:
+            found.append(f"{self.divergences} of {len(self._rows):,} draws diverged")
+        remedy = "Raise draws, or give priors or bounds to what the data barely determines."
+        return [f"The posterior may be wrong: {'; '.join(found)}. {remedy}"] if found else []
+
+    @property
+    def _rows(self) -> Array:
+        return self._sampled.samples.reshape(-1, len(self._names))
+
+    @cached_property
+    def _summary(self) -> pd.DataFrame:
+        from hybridsde.inference.posterior.convergence import convergence  # SciPy is slow to import
+
+        columns = {"mean": self._rows.mean(axis=0), "sd": self._rows.std(axis=0, ddof=1)}
+        columns |= {f"{share:g}%": np.percentile(self._rows, share, axis=0) for share in (2.5, 50, 97.5)}
+        columns["r_hat"], columns["ess"] = convergence(self._sampled.samples)
+        if self._sampled.terms == "all":
+            columns["inclusion"] = np.full(len(self._names), np.nan)
+            columns["inclusion"][self._terms] = self._sampled.inclusion
+        return pd.DataFrame(columns, pd.Index(self._names, name="name"))
+
+    def _chosen(self, names: Sequence[str] | None) -> tuple[list[str], Array]:
+        if names is None:
+            doubtful = np.zeros(len(self._names))
+            doubtful[self._terms] = 1 - self._sampled.inclusion if self._sampled.terms == "all" else 0
+            names = [self._names[j] for j in sorted(np.argsort(doubtful.round(2), kind="stable")[:_SHOWN])]
+        names = [names] if isinstance(names, str) else list(names)
+        require_known("name", names or [""], self._names)
+        return names, self._sampled.samples[..., [self._names.index(name) for name in names]]

@@ -1,0 +1,53 @@
+"""`hs.fit` and `hs.load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hybridsde.api import pipeline, storage
+from hybridsde.api.fit import Fit
+from hybridsde.api.resolution import resolve_options
+from hybridsde.data.series import Series
+from hybridsde.errors import DataError
+
+
+def fit(series: Series, **options: Any) -> Fit:
+    """Learn dh = [γ ∘ r(h, u, t) + C Θ(h, u, t) + f_θ(h, u)] dt + G dW from `series`.
+
+    Keyword Args:
+        model: `sparse` selects terms, `neural` trains a Bayesian network, and `hybrid` does one and then the
+            other, each on top of any physics. `physics` fits the physics alone. `latent` trains a drift on a small
+            state behind many channels.
+        physics: an `hs.Physics`.
+        degree, terms: the candidates: monomials up to this degree, and a list of more terms.
+        keep, forbid: `{state: [terms]}` forced in or out.
+        likelihood: `auto`, `euler`, `trapezoid` or `filter`.
+        select: `search`, `threshold`, `lasso`, `ridge`, `elastic_net` or `none`.
+        threshold: the cut of `select="threshold"`; tuned unless given.
+        noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
+            for each variance; or an `hs.Physics` whose equations give G's diagonal.
+        measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
+        order, hidden: 2 if only positions are measured; the names of states that only the physics knows.
+        objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
+        solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
+        network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
+        latent: a mapping of `size`, `frames`, `drift`, `horizon` and `pace`.
+        seed: for every random draw.
+        out, overwrite: a folder for the results, and whether they may replace another run's.
+
+    Raises:
+        DataError, ConfigError, FitError: for bad data, a bad option, and a fit that failed.
+    """
+    if not isinstance(series, Series):
+        raise DataError(
+            f"fit needs a Series, not {type(series).__name__}. Use hs.Series(values, dt=...) or hs.read(path)."
+        )
+    return Fit(pipeline.run(series, resolve_options(options)))
+
+
+def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
+    """Open a model from `Fit.save` or from a run folder.
+
+    Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
+    """
+    return Fit(storage.load(Path(folder).expanduser(), physics))

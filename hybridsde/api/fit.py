@@ -1,0 +1,256 @@
+"""`Fit`: a fitted model and what can be asked of it."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from hybridsde.analysis import tables, writing
+from hybridsde.analysis.finding import Finding
+from hybridsde.api import prediction, storage
+from hybridsde.api.posterior import Posterior
+from hybridsde.api.prediction import Inputs
+from hybridsde.api.result import FitResult
+from hybridsde.api.sampled import Sampled
+from hybridsde.api.text import describe
+from hybridsde.arrays import Array, as_floats
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, require_choice, require_integer, warn
+from hybridsde.files import write_together
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from hybridsde.analysis.forecast import Forecast
+    from hybridsde.analysis.states import Smoothed
+    from hybridsde.api.certificate import Certificate
+    from hybridsde.model.sde import HybridSDE
+
+
+class Fit:
+    """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one.
+
+    It only checks arguments and hands its `result` to the services of this package. That attribute is not public.
+    """
+
+    def __init__(self, result: FitResult) -> None:
+        self.result = result
+
+    def __str__(self) -> str:
+        return describe(self.result)
+
+    __repr__ = __str__
+
+    def _repr_latex_(self) -> str:
+        return f"$${self.to_latex()}$$"
+
+    def to_latex(self) -> str:
+        """The printed equations as an `aligned` environment."""
+        return writing.as_latex(self.result.model)
+
+    def to_sympy(self) -> writing.Symbolic:
+        """The matrices `states`, `drift` and `diffusion` (G), at full precision."""
+        return writing.as_sympy(self.result.model)
+
+    @property
+    def terms(self) -> pd.DataFrame:
+        """The sparse part: `state, term, coefficient, stderr`."""
+        return tables.terms(self.result.equations)
+
+    @property
+    def parameters(self) -> pd.DataFrame:
+        """The physics and noise parameters by name: `value, stderr`."""
+        return tables.parameters(self.result.equations)
+
+    @property
+    def measurement_sd(self) -> Array:
+        """The measurement error of each state; zero where it is taken as exact, or not measured.
+
+        For `model=latent`, that of each channel about its decoded mean.
+        """
+        if self.result.model.codec:
+            return self.result.model.codec.measurement_sd.detach().numpy()
+        return self.result.equations.noise.measurement_sd.copy()
+
+    @cached_property
+    def sde(self) -> "HybridSDE":
+        """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""
+        return self.result.model.new_sde()
+
+    def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
+        """The drift at the states `x`, as an (n, d) array."""
+        return prediction.drift(self.result, x, t, inputs)
+
+    def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
+        """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
+        return prediction.diffusion(self.result, x, t, inputs)
+
+    def simulate(
+        self,
+        x0: Any,
+        t: Any,
+        paths: int = 1,
+        seed: int = 0,
+        *,
+        inputs: Inputs = None,
+        substeps: int | None = None,
+        solver: Any = None,
+    ) -> Array:
+        """Sample paths at the fitted values, as an array (paths, len(t), d).
+
+        A path that diverges is NaN from there on, with a warning.
+
+        Args:
+            x0: the state at `t[0]`, or one for each path.
+            t: rising, absolute times.
+            inputs: for each input, a constant or its values at `t`.
+            substeps: solver steps between two times. By default, as many as the model's speed needs.
+            solver: `builtin`, `torchsde`, or a mapping with torchsde's `method`.
+        """
+        return prediction.simulate(self.result, x0, t, paths, seed, inputs, substeps, solver)
+
+    def forecast(
+        self,
+        history: Series,
+        t: Any,
+        paths: int = 200,
+        seed: int = 0,
+        *,
+        inputs: Inputs = None,
+        solver: Any = None,
+        posterior: "Posterior[Fit] | bool" = False,
+    ) -> "Forecast":
+        """What may be measured at the absolute times `t`, from the end of the last run of `history`.
+
+        Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
+        The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
+        """
+        return prediction.forecast(self.result, history, t, paths, seed, inputs, solver, self._draws_of(posterior))
+
+    def _draws_of(self, posterior: "Posterior[Fit] | bool") -> Sampled | None:
+        if posterior is False or posterior is None:
+            return None
+        owner = self.result if posterior is True else posterior.result if isinstance(posterior, Posterior) else None
+        if owner is None or owner.draws is None or owner.variables != self.result.variables:
+            raise ConfigError(
+                "There are no posterior draws of this model. Call fit.posterior(), or hybridsde posterior RUN."
+            )
+        return owner.draws
+
+    def posterior(
+        self,
+        draws: int | None = None,
+        chains: int | None = None,
+        seed: int | None = None,
+        *,
+        terms: str | None = None,
+        series: Series | None = None,
+    ) -> "Posterior[Fit]":
+        """Draw the coefficients and all parameters by NUTS. The draws stay with the fit, and are saved with it.
+
+        With no argument it returns those that the fit has, if any.
+
+        Args:
+            draws, chains, seed: 1,000 draws in each of 4 chains, and seed 0.
+            terms: `selected`, or `all` the candidates, which also gives their inclusion probabilities.
+            series: the data again, for a fit that was loaded.
+        """
+        self.result.require_measured_states("a posterior")
+        from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
+
+        if self.result.draws is not None and all(given is None for given in (draws, chains, seed, terms)):
+            return Posterior(self.result, Fit)
+        size = (
+            require_integer("draws", 1000 if draws is None else draws, 10),
+            require_integer("chains", 4 if chains is None else chains, 1),
+        )
+        which = require_choice("terms", terms or "selected", ["selected", "all"])
+        series = self.result.own_data(series, "the posterior")
+        runs, seed = self.result.runs_of(series), require_integer("seed", seed or 0, 0)
+        self.result = replace(self.result, series=series, draws=draw_posterior(self.result, runs, *size, which, seed))
+        found = Posterior(self.result, Fit)
+        for message in found.doubts():
+            warn(message)
+        return found
+
+    def smooth(self, series: Series) -> "Smoothed":
+        """Every state at the times of `series`, measured or not, with its standard deviation."""
+        from hybridsde.analysis.states import smooth
+
+        return smooth(self.result.model, self.result.runs_of(series))
+
+    def decode(self, h: Any) -> Array:
+        """For `model=latent`, the channels' means at latent states (..., d) such as those of `simulate` or `smooth`."""
+        from hybridsde.analysis.latent import decoded  # torch is slow to import
+
+        if not self.result.model.codec:
+            raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
+        return decoded(self.result.model.codec, as_floats(h, "h"))
+
+    def diagnose(self, series: Series | None = None) -> list[Finding]:
+        """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
+        if series is None and self.result.info.findings is not None:
+            return [Finding(*each) for each in self.result.info.findings]
+        from hybridsde.api.diagnosis import findings_of
+
+        return findings_of(self.result, self.result.data(series, "a diagnosis"))
+
+    def plot(
+        self, kind: str, ax: "Axes | None" = None, *, state: str | None = None, series: Series | None = None
+    ) -> "Axes":
+        """One of the report's plots, on the Matplotlib axes `ax` or on a new pyplot figure's.
+
+        Args:
+            kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
+                `forecast`, `shares` or `selection`.
+            state: by default the first.
+            series: by default the fit's own data.
+        """
+        from hybridsde.api.plotting import KINDS, Plotter
+
+        require_choice("plot", kind, KINDS)
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.subplots(layout="constrained")[1]
+        Plotter(self.result, series).draw(kind, ax, state)
+        if kind != "shares" and ax.get_legend_handles_labels()[0]:
+            ax.legend(frameon=False)
+        return ax
+
+    def report(self, path: str | os.PathLike[str], series: Series | None = None) -> Path:
+        """Write one self-contained HTML page, about the fit's own data or `series`."""
+        from hybridsde.api.report import report_of
+
+        write_together({(file := Path(path).expanduser()): report_of(self.result, series)})
+        return file
+
+    def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
+        """A sparse fit that may also use the terms of a wider library, or else `terms`, where they pay their way."""
+        from hybridsde.api.distillation import distill
+
+        self.result.require_measured_states("distilling")
+        return Fit(distill(self.result, self.result.data(series, "distilling"), terms))
+
+    def certificate(
+        self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None
+    ) -> "Certificate[Fit]":
+        """This kind of model fitted to half the data, with a bound from the other half on how often it misses.
+
+        Args:
+            tolerance: the Euclidean error, over the measured states, past which a forecast step is a miss.
+            horizon: the steps in a forecast.
+            delta: the probability that the bound fails.
+        """
+        from hybridsde.api.certificate import certify
+
+        self.result.require_measured_states("a certificate")
+        runs = self.result.runs_of(self.result.data(series, "a certificate"))
+        return certify(self.result, runs, tolerance, horizon, delta, require_integer("seed", seed, 0), Fit)
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
+        storage.save(Path(folder).expanduser(), self.result, overwrite)

@@ -1,0 +1,142 @@
+"""The stages of a fit, from a series and its options to a `FitResult`.
+
+`run` estimates by likelihood, trains if the model has a network, assembles the result, diagnoses it, and writes the
+run folder. A stage that works on a finished model is a function from `FitResult` to `FitResult`, called in `finish`.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybridsde.api.estimation import physics_doubts, problem_of, solved
+from hybridsde.api.fit_info import FitInfo, signature
+from hybridsde.api.options import Options
+from hybridsde.api.refitting import options_with_terms
+from hybridsde.api.result import FitResult
+from hybridsde.api.run_folder import RunFolder
+from hybridsde.arrays import Array
+from hybridsde.data.checks import require_learnable
+from hybridsde.data.run import Run, median_step, runs_of
+from hybridsde.data.series import Series
+from hybridsde.errors import warn
+from hybridsde.inference.problem import Estimate
+from hybridsde.inference.problem import Path as Visits
+from hybridsde.inference.selection.library import Library
+from hybridsde.model.equations import Term
+from hybridsde.model.model import Model
+from hybridsde.model.variables import Variables
+from hybridsde.solvers.filter_inputs import rough_states
+from hybridsde.training.ranks import is_follower
+
+if TYPE_CHECKING:
+    from hybridsde.training.train import Trained
+
+_LONGEST_PATH = 500
+_START_ROWS = 1000
+
+
+def run(series: Series, options: Options, source: dict[str, Any] | None = None) -> FitResult:
+    """Fit `series`, write the run folder if `options` name one, and issue the fit's warnings.
+
+    `source` holds the `data.*` keys that made the series, for the run folder's config.
+    """
+    if options.model != "latent":  # whose channels may well be constant, or repeat each other
+        require_learnable(series)
+    folder = None if options.out is None else RunFolder(Path(options.out), series, options, source)
+    variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
+    runs = runs_of(series, variables.measured, variables.inputs)
+    if options.model == "latent":
+        from hybridsde.api.latent import fit_latent  # Lightning is slow to import
+
+        result = finish(assemble(series, runs, options, *fit_latent(variables, runs, options, folder)))
+    else:
+        problem = problem_of(variables, runs, options)
+        estimate = solved(problem, runs, options)
+        trained = _train(estimate, runs, options, folder) if options.is_trained else None
+        result = finish(assemble(series, runs, options, estimate, trained), problem.library)
+    if folder:
+        folder.finish(result)
+    if not is_follower(options.trainer):
+        issue_warnings(result)
+    return result
+
+
+def _train(estimate: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
+    from hybridsde.training.train import Recipe, train  # Lightning is slow to import
+
+    return train(estimate, runs, Recipe.of(options), options.has_terms, folder.begin() if folder else None)
+
+
+def assemble(
+    series: Series,
+    runs: list[Run],
+    options: Options,
+    estimate: Estimate,
+    trained: "Trained | None" = None,
+    first: Array | None = None,
+) -> FitResult:
+    """Gather the model and the facts of its fit. `first` is the state at the first row, if the data hides it."""
+    places = {id(run): place for place, run in enumerate(runs)}
+    first = rough_states(runs[0][:_START_ROWS], estimate.equations.drift.variables)[0] if first is None else first
+    held_out = trained.held_out if trained else []
+    info = FitInfo(
+        model=options.model,
+        likelihood=estimate.likelihood,
+        reason=estimate.reason,
+        count=estimate.count,
+        log_likelihood=-estimate.deviance / 2,
+        criterion=estimate.criterion,
+        threshold=estimate.selection.threshold,
+        doubts=list(estimate.doubts),
+        sampling_step=median_step(runs),
+        start_time=float(runs[0].t[0]),
+        start=np.where(np.isnan(first), estimate.equations.extent[0], first).tolist(),
+        training=trained.facts if trained else None,
+        lag=estimate.lag,
+        substep=estimate.substep,
+        settings=options.settings(),
+        signature=signature(runs),
+        path=_best_visits(estimate.selection.path),
+        held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
+    )
+    return FitResult(trained.model if trained else Model(estimate.equations), info, series, options)
+
+
+def finish(result: FitResult, library: Library | None = None) -> FitResult:
+    """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
+    return _diagnose(result, library)
+
+
+def _diagnose(result: FitResult, library: Library | None) -> FitResult:
+    """Add the findings to the result, and the serious ones to its warnings."""
+    from hybridsde.api.diagnosis import findings_of, with_data  # Numba is slow to import
+
+    series = result.data(None, "a diagnosis")
+    result = with_data(result, series)
+    findings = findings_of(result, series, library)
+    doubts = [
+        *result.info.doubts,
+        *physics_doubts(result.equations, result.options),
+        *(str(each) for each in findings if each.serious),
+    ]
+    saved = [(each.code, each.message, each.serious) for each in findings]
+    return replace(result, info=replace(result.info, doubts=doubts, findings=saved))
+
+
+def issue_warnings(result: FitResult) -> None:
+    """Raise each reason to doubt the result as a `FitWarning`."""
+    for message in result.info.doubts:
+        warn(message)
+
+
+def refit_with_terms(result: FitResult, series: Series, terms: list[Term], **facts: Any) -> FitResult:
+    """A sparse fit like `result`, with exactly these terms. `facts` go into its `FitInfo`."""
+    found = run(series, options_with_terms(result, terms))
+    return replace(found, info=replace(found.info, reason=result.info.reason, **facts))
+
+
+def _best_visits(path: Visits) -> Visits:
+    """The best sets of terms that selection tried, in their order."""
+    return [path[i] for i in sorted(np.argsort([visit["criterion"] for visit in path])[:_LONGEST_PATH])]

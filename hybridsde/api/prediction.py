@@ -1,0 +1,92 @@
+"""Evaluate, simulate and forecast a fitted model from a user's arguments. `Fit` documents those."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybridsde.api.result import FitResult
+from hybridsde.api.sampled import Sampled
+from hybridsde.arrays import Array
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, require_integer, warn
+from hybridsde.model.model import Model
+from hybridsde.model.variables import Variables, per_row, time_grid
+from hybridsde.solvers.schemes import Solver
+
+if TYPE_CHECKING:
+    from hybridsde.analysis.forecast import Forecast
+
+Inputs = Mapping[str, Any] | None
+
+
+def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
+    """The drift at the states `x`, as an array (n, d)."""
+    found = result.model.drift(points_of(result.variables, x, t, inputs, result.model.uses_time)).T
+    if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
+        warn(f"The drift is undefined or infinite at {undefined} of the {len(found)} states.")
+    return found
+
+
+def diffusion(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
+    """G at the states `x`, as an array (n, d, d)."""
+    noise, names = result.equations.noise, result.variables.inputs
+    inputs = inputs if noise.uses(*names) else dict.fromkeys(names, 0)
+    found = noise.at(points_of(result.variables, x, t, inputs, noise.uses("t")))
+    if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
+        warn(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
+    return found
+
+
+def points_of(variables: Variables, x: Any, t: Any, inputs: Inputs, uses_time: bool) -> Array:
+    """Stack a user's states, inputs and times into an array (variables, n)."""
+    rows = variables.state_rows(x, "x")
+    if t is None and uses_time:
+        raise ConfigError("This model depends on time. Pass t=, one number or one a row.")
+    times = per_row(0 if t is None else t, len(rows), "t")
+    return np.column_stack([rows, variables.input_rows(inputs, len(rows)), times]).T
+
+
+def simulate(
+    result: FitResult, x0: Any, t: Any, paths: int, seed: int, inputs: Inputs, substeps: int | None, solver: Any
+) -> Array:
+    """Sample paths at the fitted values, as an array (paths, len(t), d)."""
+    from hybridsde.analysis.paths import grid_for, report_divergence, starts_for  # Numba is slow to import
+    from hybridsde.solvers.compiled.simulation import Members
+    from hybridsde.solvers.ensemble import Ensemble
+
+    times, variables = time_grid(t), result.variables
+    starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
+    grid = grid_for(result.equations, times, variables.input_rows(inputs, len(times)), substeps)
+    members = Members.at_means(result.equations, starts)
+    found = Ensemble(result.model, Solver.of(solver)).paths(members, grid, generator(seed))
+    report_divergence(found, times)
+    return found
+
+
+def forecast(
+    result: FitResult,
+    history: Series,
+    t: Any,
+    paths: int,
+    seed: int,
+    inputs: Inputs,
+    solver: Any,
+    draws: Sampled | None,
+) -> "Forecast":
+    """Forecast from the end of `history`, with parameters from `draws` or else from their standard errors."""
+    from hybridsde.analysis.forecast import forecast as forecast_run  # Numba is slow to import
+    from hybridsde.analysis.paths import report_divergence, require_room
+
+    run, times, count = result.runs_of(history)[-1], time_grid(t), require_integer("paths", paths, 1)
+    require_room(count, len(times), max(len(result.variables.states), len(result.model.measured)))
+    signals = result.variables.input_rows(inputs, len(times))
+    model, rows = (Model(draws.equations), np.concatenate(draws.samples)) if draws else (result.model, None)
+    found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
+    report_divergence(found.paths, times)
+    return found
+
+
+def generator(seed: int) -> np.random.Generator:
+    """A random generator from a user's seed."""
+    return np.random.default_rng(require_integer("seed", seed, 0))

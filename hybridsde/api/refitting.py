@@ -1,0 +1,27 @@
+"""The options for fitting a result's data again, as posteriors, distillation and held-out forecasts do."""
+
+from dataclasses import fields
+from typing import Any
+
+from hybridsde.api.options import TRAINING, Options
+from hybridsde.api.result import FitResult
+from hybridsde.model.equations import Term
+from hybridsde.symbolic.notation import to_text
+
+# Every other option describes the data or the model's parts, and so holds for a refit too.
+_NOT_CARRIED = {"model", "select", "threshold", "latent", "out", "overwrite", *TRAINING}
+
+
+def sparse_options(result: FitResult, **changes: Any) -> Options:
+    """The options of a sparse fit with the physics, candidates and likelihood of `result`, and these `changes`."""
+    carried = {each.name: getattr(result.options, each.name) for each in fields(Options)}
+    carried = {name: value for name, value in carried.items() if name not in _NOT_CARRIED}
+    return Options.of(carried | {"likelihood": result.info.likelihood} | changes)
+
+
+def options_with_terms(result: FitResult, terms: list[Term]) -> Options:
+    """The options of a sparse fit like `result` that has these terms and no others."""
+    states = result.variables.states
+    keep = {state: [to_text(term.expression) for term in terms if term.state == i] for i, state in enumerate(states)}
+    forbid = {state: ["1"] for state in states if "1" not in keep[state]}
+    return sparse_options(result, degree=0, terms=(), keep=keep, forbid=forbid)

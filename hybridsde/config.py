@@ -1,0 +1,128 @@
+"""Typed options whose defaults are in `conf/options`.
+
+An option is one field of a `Section`, which gives its type and its check, and one line of YAML, which gives its
+default and its meaning. Hydra composes the same files, so Python and the command line cannot disagree.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
+from importlib import resources
+from typing import Any, ClassVar, Self
+
+import yaml
+
+from hybridsde.errors import ConfigError, is_number, require_choice, require_integer, require_known, require_positive
+
+CONF = "hybridsde.conf"
+GROUPS = ("common", "terms", "training", "latent")
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and value, and returns the value in its normal form or raises a `ConfigError`.
+
+It must accept its own result, because `dataclasses.replace` checks every field again.
+"""
+
+_DEFAULT: Any = object()
+
+
+def group_text(group: str) -> str:
+    """The text of `conf/options/<group>.yaml`."""
+    return (resources.files(CONF) / "options" / f"{group}.yaml").read_text("utf-8")
+
+
+@cache
+def group_defaults(group: str) -> Mapping[str, Any]:
+    """The defaults of one group of options, by name."""
+    return yaml.safe_load(group_text(group))
+
+
+def option(check: Check | None = None) -> Any:
+    """Declare a field of a `Section`. Without a `check`, the value is taken as it is."""
+    return field(default=_DEFAULT, metadata={"check": check or (lambda _, value: value)})
+
+
+@dataclass(frozen=True)
+class Section:
+    """A set of options that are checked when it is made. `KEY` is where they stand in the config; "" is the top."""
+
+    KEY: ClassVar[str] = ""
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """Make the section from a mapping that holds some of its keys, or from None."""
+        if isinstance(given, cls):
+            return given
+        keys = mapping(cls.KEY, given)
+        require_known(f"key of {cls.KEY}" if cls.KEY else "option", keys, [each.name for each in fields(cls)])
+        return cls(**keys)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            object.__setattr__(self, each.name, self._checked(each.name, getattr(self, each.name)))
+
+    def is_default(self, name: str) -> bool:
+        """Whether the option `name` has its default value."""
+        return bool(getattr(self, name) == self._checked(name, _DEFAULT))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if value is _DEFAULT:
+            top = {key: default for group in GROUPS for key, default in group_defaults(group).items()}
+            value = copy.deepcopy((top[self.KEY] if self.KEY else top)[name])
+        check = self.__dataclass_fields__[name].metadata["check"]
+        return check(f"{self.KEY}.{name}" if self.KEY else name, value)
+
+
+def section(kind: type[Section]) -> Check:
+    """A nested set of options."""
+    return lambda _, value: kind.of(value)
+
+
+def choice(*choices: str) -> Check:
+    """One of these words."""
+    return lambda name, value: require_choice(name, value, choices)
+
+
+def integer(least: int) -> Check:
+    """A whole number of at least `least`."""
+    return lambda name, value: require_integer(name, value, least)
+
+
+def positive(*, or_zero: bool = False) -> Check:
+    """A finite number above zero."""
+    return lambda name, value: require_positive(name, value, or_zero=or_zero)
+
+
+def share(name: str, value: Any) -> float:
+    """A number strictly between 0 and 1."""
+    if not is_number(value) or not 0 < value < 1:
+        raise ConfigError(f"{name} must be a number between 0 and 1, not {value!r}.")
+    return float(value)
+
+
+def optional(check: Check) -> Check:
+    """None, or what `check` accepts."""
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    """A mapping; None is an empty one."""
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a mapping, given in a command as {name}.KEY=value; got {value!r}.")
+    return dict(value or {})
+
+
+def texts(name: str, value: Any) -> list[str]:
+    """A list of names or terms; a single one becomes a list."""
+    if isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a list of terms, such as ['sin(x)'], not {value!r}.")
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    return [] if value is None else [str(term) for term in (value if several else [value])]
+
+
+def texts_by_state(name: str, value: Any) -> dict[str, list[str]]:
+    """A list of terms for each of some states."""
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must list terms by state, such as {{'y': ['x']}} or {name}.y=[x].")
+    return {str(state): texts(name, terms) for state, terms in (value or {}).items()}

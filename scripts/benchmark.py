@@ -21,7 +21,7 @@ import sympy
 
 from hybridsde.datasets.system import System
 from scripts.recovery import CASES, LORENZ
-from scripts.trials import print_table
+from scripts.trials import print_table, true_drift
 
 Rows = Iterator[dict[str, object]]
 START = np.array([[1.0, 1.0, 28.0]])
@@ -124,9 +124,9 @@ class Bench:
 
 
 def exactness(system: System) -> Callable[[list], str]:
-    drift = system.equations.drift
-    states = drift.variables.symbols[:-1]
-    true = {(state, *(int(sympy.degree(term, x)) for x in states)) for state, term in drift.terms}
+    drift = true_drift(system)
+    states = sympy.symbols(list(drift))
+    true = {(state, *powers) for state, row in enumerate(drift.values()) for powers in sympy.Poly(row, states).monoms()}
 
     def judge(results: list) -> str:
         wrong = [len(true ^ {(state, *powers) for state, powers in terms}) for terms in results]

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+import sympy
 import torch
 
 import hybridsde as hs
 from scripts.recovery import LORENZ
-from scripts.trials import print_table
+from scripts.trials import print_table, true_drift
 
 STEPS = 300
 
@@ -20,7 +21,7 @@ STEPS = 300
 def rows() -> Iterator[dict[str, object]]:
     series = LORENZ.sample()
     states = series.values[0][::10]
-    truth = LORENZ.equations.drift(np.vstack([states.T, np.zeros(len(states))]), LORENZ.equations.values).T
+    truth = np.transpose(sympy.lambdify(series.names, list(true_drift(LORENZ).values()))(*states.T))
     for width, depth in [(64, 1), (512, 3)]:
         for accelerator in ("cpu", "gpu"):
             for steps in (10, STEPS):  # the first run compiles, and starts the device

@@ -1,8 +1,10 @@
 """How often the default fit finds precisely the true terms of a simulated system.
 
 python -m scripts.recovery [--seeds 20] [--first-seed 0] [TEXT ...]
+python -m scripts.recovery --flows flows.json [--seeds 1]
 
 With TEXT, only the cases whose names contain it are run. "short runs" and "scaling" name two further tables.
+flows.json maps each flow's name to its `equations` in x, y, z and w, a `start`, and its `period`.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +20,9 @@ import pandas as pd
 
 import hybridsde as hs
 from hybridsde.datasets.system import System
-from hybridsde.symbolic.notation import to_text
-from scripts.trials import in_parallel, print_table
-from tests.cases import LORENZ, measurement
+from scripts import flows
+from scripts.trials import in_parallel, likelihood_of, print_table, true_coefficients
+from tests.cases import LORENZ, coefficients, measurement
 
 VAN_DER_POL = System("van_der_pol", {"mu": 5.5}, noise=0.25, start=[2, 0])
 WALKS = System({"x": "0", "y": "0", "z": "0"})
@@ -32,7 +35,6 @@ Measurement = Callable[[hs.Series, np.random.Generator], hs.Series]
 class Case:
     name: str
     system: System
-    target: int  # exact fits in 20
     measure: Measurement = lambda series, _: series
     options: dict[str, Any] = field(default_factory=dict)
     sd: float = 0  # of the measurement
@@ -45,30 +47,27 @@ def rescaled(states: float, clock: float) -> Measurement:
 
 SLOW_VAN_DER_POL = replace(VAN_DER_POL, parameters={"mu": 2})
 CASES = [
-    Case("Van der Pol, fine", VAN_DER_POL, 19),
-    Case("Van der Pol, Euler", replace(VAN_DER_POL, **EULER), 19),
-    Case("Lorenz", LORENZ, 19),
-    Case("Lorenz, n = 1,000", replace(LORENZ, n=1000), 16),
-    Case("Lorenz, G = 10", replace(LORENZ, noise=10), 12),
-    Case("Lorenz, G = 0.001, Euler", replace(LORENZ, noise=0.001, **EULER), 19),
-    Case("Lorenz, G = 0.001, 40 Euler substeps", replace(LORENZ, noise=0.001, scheme="euler"), 18),
-    Case("Three random walks", WALKS, 17),
-    Case("Lorenz, states and time × 1e3", LORENZ, 19, rescaled(1e3, 1e3), noise_unit=1e3 / 1e3**0.5),
-    Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, 19, rescaled(1e-3, 1e3), noise_unit=1e-3 / 1e3**0.5),
-    Case("Rough: Lorenz, dt = 0.05, n = 4,000", replace(LORENZ, dt=0.05, n=4000), 18),
-    Case("Rough: Lorenz, dt = 0.1, n = 2,000", replace(LORENZ, dt=0.1, n=2000), 18),
-    Case("Rough: Lorenz, sd 0.5", LORENZ, 18, measurement(0.5), sd=0.5),
-    Case("Rough: Lorenz, sd 2", LORENZ, 14, measurement(2), sd=2),
-    Case("Rough: Lorenz, sd 0.5, half the rows, 20% NaN", LORENZ, 16, measurement(0.5, 0.5, 0.8), sd=0.5),
-    Case(
-        "Rough: Van der Pol μ = 2, G = 0.3, sd 0.2", replace(SLOW_VAN_DER_POL, noise=0.3), 18, measurement(0.2), sd=0.2
-    ),
-    Case("Rough: Lorenz, G = 0.001", replace(LORENZ, noise=0.001), 18),
-    Case("Rough: Lorenz, G = 0", replace(LORENZ, noise=0), 18),
+    Case("Van der Pol, fine", VAN_DER_POL),
+    Case("Van der Pol, Euler", replace(VAN_DER_POL, **EULER)),
+    Case("Lorenz", LORENZ),
+    Case("Lorenz, n = 1,000", replace(LORENZ, n=1000)),
+    Case("Lorenz, G = 10", replace(LORENZ, noise=10)),
+    Case("Lorenz, G = 0.001, Euler", replace(LORENZ, noise=0.001, **EULER)),
+    Case("Lorenz, G = 0.001, 40 Euler substeps", replace(LORENZ, noise=0.001, scheme="euler")),
+    Case("Three random walks", WALKS),
+    Case("Lorenz, states and time × 1e3", LORENZ, rescaled(1e3, 1e3), noise_unit=1e3 / 1e3**0.5),
+    Case("Lorenz, states × 1e-3, time × 1e3", LORENZ, rescaled(1e-3, 1e3), noise_unit=1e-3 / 1e3**0.5),
+    Case("Rough: Lorenz, dt = 0.05, n = 4,000", replace(LORENZ, dt=0.05, n=4000)),
+    Case("Rough: Lorenz, dt = 0.1, n = 2,000", replace(LORENZ, dt=0.1, n=2000)),
+    Case("Rough: Lorenz, sd 0.5", LORENZ, measurement(0.5), sd=0.5),
+    Case("Rough: Lorenz, sd 2", LORENZ, measurement(2), sd=2),
+    Case("Rough: Lorenz, sd 0.5, half the rows, 20% NaN", LORENZ, measurement(0.5, 0.5, 0.8), sd=0.5),
+    Case("Rough: Van der Pol μ = 2, G = 0.3, sd 0.2", replace(SLOW_VAN_DER_POL, noise=0.3), measurement(0.2), sd=0.2),
+    Case("Rough: Lorenz, G = 0.001", replace(LORENZ, noise=0.001)),
+    Case("Rough: Lorenz, G = 0", replace(LORENZ, noise=0)),
     Case(
         "Rough: Van der Pol μ = 2, G = 0.5 on the velocity, x alone, sd 0.02, dt = 0.05",
         System({"x": "x_dot", "x_dot": "2*(1 - x**2)*x_dot - x"}, noise=[0, 0.5], start=[2, 0], dt=0.05),
-        16,
         measurement(0.02, states=1),
         {"order": 2},
         sd=0.02,
@@ -82,19 +81,18 @@ def trial(name: str, seed: int) -> dict[str, Any]:
     start = np.add(case.system.start, rng.normal(size=3)) if case.system.noise == 0 else case.system.start
     system = replace(case.system, seed=seed, start=start)  # without noise, only the start tells seeds apart
     series = case.measure(system.sample(), rng)
-    began = time.perf_counter()
+    began = time.process_time()
     fit = hs.fit(series, **case.options)
-    seconds = time.perf_counter() - began
-    drift, learned = system.equations.drift, fit.result.variables.learned
-    true = {(drift.variables.states[t.state], to_text(t.expression)) for t in drift.terms if learned[t.state]}
-    found = set(zip(fit.terms.state, fit.terms.term, strict=True))
-    noise = system.equations.noise.amplitude.diagonal()
+    seconds = time.process_time() - began
+    given = {("x", "x_dot")}  # by `order=2`
+    true, found = set(true_coefficients(system)) - given, set(coefficients(fit))
+    noise = fit.diffusion(np.zeros_like(fit.measurement_sd))[0].diagonal()
     return {
         "exact": found == true,
         "false": len(found - true),
         "missed": len(true - found),
-        "likelihood": fit.result.info.likelihood,
-        "G": worst_error(fit.result.equations.noise.amplitude.diagonal(), noise * case.noise_unit),
+        "likelihood": likelihood_of(fit),
+        "G": worst_error(noise, np.broadcast_to(system.noise, noise.shape) * case.noise_unit),
         "sd": worst_error(fit.measurement_sd[: len(series.names)], np.full(len(series.names), case.sd)),
         "seconds": seconds,
     }
@@ -110,13 +108,12 @@ def summary(case: Case, trials: pd.DataFrame) -> dict[str, object]:
     return {
         "Case": case.name,
         "Exact": f"{trials.exact.sum()}/{len(trials)}",
-        "Target": f"{case.target}/20",
         "False terms": f"{trials.false.mean():.2f}",
         "Missed terms": f"{trials.missed.mean():.2f}",
         "Likelihood": ", ".join(trials.likelihood.value_counts().index),
         "Error of G": errors["G"],
         "Error of sd": errors["sd"],
-        "Seconds": f"{trials.seconds.median():.1f}",
+        "CPU seconds": f"{trials.seconds.median():.1f}",
     }
 
 
@@ -149,11 +146,15 @@ def scaling(seeds: range) -> Iterator[dict[str, object]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="*", default=[""])
-    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--flows", type=Path)
+    parser.add_argument("--seeds", type=int)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    seeds = range(arguments.first_seed, arguments.first_seed + (arguments.seeds or (1 if arguments.flows else 20)))
+    if arguments.flows:
+        print_table(flows.table(arguments.flows, seeds, arguments.workers))
+        return
     cases = [case for case in CASES if any(text in case.name for text in arguments.text)]
     if cases:
         stream = in_parallel(trial, [(case.name, seed) for case in cases for seed in seeds], arguments.workers)

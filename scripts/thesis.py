@@ -20,7 +20,8 @@ import hybridsde as hs
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.api.pipeline import refit_with_terms
 from hybridsde.datasets.system import System
-from scripts.trials import coefficients, in_parallel, print_table, true_coefficients
+from scripts.trials import in_parallel, print_table, true_coefficients
+from tests.cases import coefficients
 
 OPTIONS: dict[str, Any] = {"likelihood": "euler", "select": "threshold", "noise": "scalar"}
 VAN_DER_POL = System("van_der_pol", {"mu": 2}, start=[2, 0], n=5000, scheme="euler", substeps=1)

@@ -2,15 +2,17 @@
 
 import multiprocessing
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+import sympy
 
 import hybridsde as hs
-from hybridsde.analysis import tables
+from hybridsde.datasets.catalogue import SYSTEMS
 from hybridsde.datasets.system import System
 
 Result = TypeVar("Result")
@@ -36,9 +38,22 @@ def mean_and_error(values: Sequence[float]) -> str:
     return f"{np.mean(values):.2f} ± {np.std(values, ddof=min(len(values) - 1, 1)) / np.sqrt(len(values)):.2f}"
 
 
-def coefficients(fit: hs.Fit) -> dict[tuple[str, str], float]:
-    return {(row.state, row.term): row.coefficient for row in fit.terms.itertuples()}
+def true_drift(system: System) -> dict[str, sympy.Expr]:
+    """Each state's drift, multiplied out. The text is the scripts' own, so SymPy may read it."""
+    rows = SYSTEMS[system.system](system.size) if isinstance(system.system, str) else system.system
+    return {state: sympy.sympify(row, dict(system.parameters)).expand() for state, row in rows.items()}
 
 
 def true_coefficients(system: System) -> dict[tuple[str, str], float]:
-    return {(row.state, row.term): row.coefficient for row in tables.terms(system.equations).itertuples()}
+    """By state and term, as `Fit.terms` names them."""
+    return {
+        (state, str(term)): float(coefficient)
+        for state, drift in true_drift(system).items()
+        for term, coefficient in drift.as_coefficients_dict().items()
+        if coefficient != 0
+    }
+
+
+def likelihood_of(fit: hs.Fit) -> str:
+    """As `print(fit)` names it."""
+    return re.findall(r"^Likelihood: (\w+)", str(fit), re.MULTILINE)[0]

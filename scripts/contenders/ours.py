@@ -15,13 +15,16 @@ def fit(dt: float, degree: int) -> Work:
     import sympy
 
     import hybridsde as hs
-    from hybridsde.api import diagnosis  # noqa: F401  (as the peers' imports, outside the timer)
+    from hybridsde.api import checking  # noqa: F401  (as the peers' imports, outside the timer)
 
     def work(values: np.ndarray) -> Terms:
         with warnings.catch_warnings(action="ignore"):
-            drift = hs.fit(hs.Series(values, dt=dt), degree=degree).result.equations.drift
-        states = drift.variables.symbols[: values.shape[1]]
-        return [(state, [int(sympy.degree(term, x)) for x in states]) for state, term in drift.terms]
+            terms = hs.fit(series := hs.Series(values, dt=dt), degree=degree).terms
+        states = sympy.symbols(series.names)
+        return [
+            (series.names.index(row.state), [int(sympy.degree(sympy.sympify(row.term), x)) for x in states])
+            for row in terms.itertuples()
+        ]
 
     return work
 

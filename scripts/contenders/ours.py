@@ -15,7 +15,7 @@ def fit(dt: float, degree: int) -> Work:
     import sympy
 
     import hybridsde as hs
-    from hybridsde.api import checking  # noqa: F401  (as the peers' imports, outside the timer)
+    from hybridsde.api import diagnosis  # noqa: F401  (as the peers' imports, outside the timer)
 
     def work(values: np.ndarray) -> Terms:
         with warnings.catch_warnings(action="ignore"):

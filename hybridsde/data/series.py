@@ -25,6 +25,7 @@ class Series:
         values, t: lists of arrays, one a run.
         names: the states' names.
         inputs: for each input's name, a list of arrays, one a run.
+        notes: what `read` skipped or assumed, in words.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Series:
         self.t = self._times(dt, t)
         _check_names([*self.names, *self.inputs])
         self._check_finite()
-        self._notes: list[str] = []  # what `read` skipped or assumed
+        self.notes: list[str] = []
 
     def __repr__(self) -> str:
         return f"Series({self.describe()})"
@@ -63,7 +64,7 @@ class Series:
             f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
             _describe_steps(self.t),
             counted(missing, "missing value") if missing else "no missing values",
-            *self._notes,
+            *self.notes,
         ]
         return "; ".join(filter(None, facts))
 

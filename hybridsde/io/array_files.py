@@ -12,15 +12,21 @@ from hybridsde.errors import DataError, listing, unknown
 from hybridsde.io.request import AXES, Request
 from hybridsde.io.table import Table
 
-Variables = dict[str, list[Array]]  # a cell array has an array a run; a struct's field is named struct.field
+# A cell array has an array a run, and an object has none. A struct's field is named struct.field.
+Variables = dict[str, list[Array]]
+
+_OBJECT = object()  # stands for a MATLAB table or other object, of which a file's variable holds only a handle
+_NO_OBJECTS = "Save a MATLAB table or timetable with writetable, as CSV."
 
 
 def numpy_variables(content: bytes) -> Variables:
+    """Read the arrays of an npy or npz file, never a pickle."""
     stored = np.load(io.BytesIO(content), allow_pickle=False)
     return _collected(stored if isinstance(stored, Mapping) else {"array": stored})
 
 
 def matlab_variables(content: bytes) -> Variables:
+    """Read the arrays of a MATLAB file, of any version up to 7.3."""
     import h5py  # both are slow to import
     from scipy.io import matlab
 
@@ -31,7 +37,9 @@ def matlab_variables(content: bytes) -> Variables:
         """Version 7.3 is HDF5, with the axes reversed and cells as references."""
         if isinstance(node, h5py.Group):
             return {} if "MATLAB_sparse" in node.attrs else {n: plain(node[n]) for n in node if n[0] != "#"}
-        if node.attrs.get("MATLAB_class") == b"char" or {"MATLAB_empty", "MATLAB_object_decode"} & {*node.attrs}:
+        if "MATLAB_object_decode" in node.attrs:
+            return _OBJECT
+        if node.attrs.get("MATLAB_class") == b"char" or "MATLAB_empty" in node.attrs:
             return None
         if node.dtype.names:
             return node["real"].T + 1j * node["imag"].T
@@ -43,13 +51,16 @@ def matlab_variables(content: bytes) -> Variables:
 
 def _collected(stored: Mapping[str, Any]) -> Variables:
     variables: Variables = {}
-    for name, array in _leaves("", {name: stored[name] for name in stored if not name.startswith("__")}):
-        variables.setdefault(name, []).append(array)
+    for name, arrays in _leaves("", {name: stored[name] for name in stored if not name.startswith("__")}):
+        variables.setdefault(name, []).extend(arrays)
     return variables
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
-    """The arrays of more than one number, within any cells and structs."""
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, list[Array]]]:
+    """Find the arrays of more than one number, and the objects, within any cells and structs."""
+    if value is _OBJECT or type(value).__name__ == "MatlabOpaque":  # SciPy is imported only for MATLAB files
+        yield name, []
+        return
     if isinstance(value, np.ndarray) and value.dtype.names:
         value = {field: value[field] for field in value.dtype.names}
     if isinstance(value, dict):
@@ -59,11 +70,11 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         for part in value if isinstance(value, list) else value.ravel("F"):
             yield from _leaves(name, part)
     elif isinstance(value, np.ndarray) and value.size > 1 and value.dtype.kind in "biufcmM":
-        yield name, value
+        yield name, [value]
 
 
 def array_table(variables: Variables, request: Request) -> Table:
-    """Each vector is a column with its name, and a matrix is several."""
+    """Lay the chosen variables side by side. Each vector is a column with its name, and a matrix is several."""
     chosen = _chosen(variables, request)
     lengths = {arrays[0].size for arrays in chosen.values() if _is_vector(arrays[0])}
     runs = {name: _runs(name, arrays, lengths, request) for name, arrays in chosen.items()}
@@ -89,16 +100,18 @@ def _is_vector(array: Array) -> bool:
 
 
 def _chosen(variables: Variables, request: Request) -> Variables:
-    """Those asked for, with any that a keyword names as a column; by default, all."""
+    """Choose the variables that were asked for, with any that a keyword names as a column; by default, all."""
 
     def called(wanted: object) -> list[str]:
         return [name for name in variables if f".{wanted}." in f".{name}."]
 
+    has_objects = not all(variables.values())
+    variables = {name: arrays for name, arrays in variables.items() if arrays}
     if not variables:
-        raise DataError("It holds no array of numbers. Save a MATLAB table or timetable with writetable, as CSV.")
+        raise DataError(f"It holds no array of numbers. {_NO_OBJECTS}")
     for wanted in request.variable:
         if not called(wanted):
-            raise DataError(unknown("variable", wanted, variables))
+            raise DataError(unknown("variable", wanted, variables) + f" {_NO_OBJECTS}" * has_objects)
     columns = request.states + request.inputs + request.time + request.group
     names = [name for wanted in request.variable + columns for name in called(wanted)]
     if request.variable or any(map(called, request.states)):
@@ -118,7 +131,7 @@ def _shape(array: Array) -> str:
 
 
 def _runs(name: str, arrays: list[Array], lengths: set[int], request: Request) -> list[Array]:
-    """Arrays (rows, columns). `lengths` are those of the vectors that go with them."""
+    """Return a variable's runs as arrays (rows, columns). `lengths` are those of the vectors that go with them."""
     if any(array.dtype.kind == "c" for array in arrays):
         raise DataError(f"{name!r} is complex. Save its real and imaginary parts as two variables.")
     if all(map(_is_vector, arrays)):
@@ -136,7 +149,7 @@ def _runs(name: str, arrays: list[Array], lengths: set[int], request: Request) -
 
 
 def _evident_axes(arrays: list[Array], lengths: set[int], layout: str) -> list[str]:
-    """Time is the axis that is as long as a vector beside it, or that differs between runs, or the longest."""
+    """Name the axes. Time is as long as a vector beside it, or differs between runs, or else is the longest."""
     shape = arrays[0].shape
     fitting = [axis for axis, size in enumerate(shape) if size in lengths]
     varying = [axis for axis, sizes in enumerate(zip(*(a.shape for a in arrays), strict=False)) if len(set(sizes)) > 1]

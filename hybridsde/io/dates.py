@@ -22,20 +22,23 @@ _DATE = re.compile(
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _FORMATS = [
     *["%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m", "%m %Y", "%Y%m%d"],
+    *["%Y %m %d %H", "%Y %m %d %H %M", "%Y %m %d %H %M %S"],  # from a column for each field
     *(form.replace("%b", month) for form in ("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %Y") for month in ("%b", "%B")),
 ]
 
 
 def is_clock(cell: str) -> bool:
+    """Whether a cell is a time of day or a duration, such as `14:30:05.2`."""
     return bool(re.fullmatch(_CLOCK, cell))
 
 
 def is_date(cell: str) -> bool:
+    """Whether a cell begins like a date."""
     return bool(_DATE.match(cell))
 
 
 def packed_format(numbers: Array) -> str | None:
-    """The format under which whole numbers such as 20240131 are all dates."""
+    """Return the format, if any, under which whole numbers such as 20240131 are all dates."""
     numbers = numbers[~np.isnan(numbers)]
     if not len(numbers) or not 1e5 < numbers.min() <= numbers.max() < 1e14 or np.any(numbers % 1):
         return None
@@ -43,15 +46,15 @@ def packed_format(numbers: Array) -> str | None:
     form = _DIGITS.get(len(digits[0]))
     if form is None or not digits.str.fullmatch(rf"(18|19|20)\d{{{len(digits[0]) - 2}}}").all():
         return None
-    return form if _parsed(digits, form).notna().all() else None
+    return form if _parse_format(digits, form).notna().all() else None
 
 
 def elapsed(text: pd.Series, date_format: str | None, unit: str) -> tuple[pd.Series, str]:
-    """The time since the earliest stamp, and that stamp in words."""
+    """Return the time since the earliest stamp, and that stamp in words."""
     if is_clock(text.iloc[0]):
-        seconds = _past_midnights(_clock_seconds(text, date_format, alone=True))
+        seconds = _unwrap_midnights(_clock_seconds(text, date_format, alone=True))
         return _in_unit(seconds - seconds.min(), unit), text[seconds.idxmin()]
-    moments = _moments(text, date_format)
+    moments = _parse_dates(text, date_format)
     origin = moments.min()
     words = str(origin).removesuffix(" 00:00:00")
     days = moments.dt
@@ -63,37 +66,39 @@ def elapsed(text: pd.Series, date_format: str | None, unit: str) -> tuple[pd.Ser
 
 
 def _in_unit(seconds: pd.Series, unit: str) -> pd.Series:
-    """Stamps that repeat because they were cut to whole seconds show that only while they are in seconds."""
+    """Convert to `unit`, after restoring stamps that were cut to whole seconds, which shows only in seconds."""
     if seconds.duplicated().any():
         seconds = pd.Series(restore_grid(seconds.to_numpy()), seconds.index)
     return seconds / SECONDS[unit]
 
 
-def _parsed(text: pd.Series, form: str) -> pd.Series:
+def _parse_format(text: pd.Series, form: str) -> pd.Series:
     try:
         return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None)
     except (ValueError, re.error) as error:
         raise ConfigError(f"date_format={form!r} cannot be used: {error}.") from None
 
 
-def _moments(text: pd.Series, date_format: str | None) -> pd.Series:
-    whole = _parsed(text.str.removesuffix(" UTC"), date_format or "ISO8601")
+def _parse_dates(text: pd.Series, date_format: str | None) -> pd.Series:
+    whole = _parse_format(text.str.removesuffix(" UTC"), date_format or "ISO8601")
     if whole.notna().all():
         return whole
     parts = text.str.extract(rf"(?s)^(?P<date>.*?)(?:[ T,]+(?P<clock>{_CLOCK}))?$")
     clock = pd.to_timedelta(_clock_seconds(parts["clock"].fillna("0:00"), None, alone=False), unit="s")
     dates = parts["date"] if date_format else parts["date"].str.replace(r"[-/., ]+", " ", regex=True)
-    forms = [date_format] if date_format else [form for form in _FORMATS if _parsed(dates[:1], form).notna().all()]
-    readings = {form: _parsed(dates, form) + clock for form in forms}
+    forms = (
+        [date_format] if date_format else [form for form in _FORMATS if _parse_format(dates[:1], form).notna().all()]
+    )
+    readings = {form: _parse_format(dates, form) + clock for form in forms}
     complete = {form: moments for form, moments in readings.items() if moments.notna().all()}
     if not complete:
         row = max([whole, *readings.values()], key=pd.Series.count).isna().idxmax()
         raise _unreadable(text, row)
-    return _the_only(complete, text)
+    return _choose_reading(complete, text)
 
 
-def _the_only(readings: dict[str, pd.Series], text: pd.Series) -> pd.Series:
-    """A reading that puts the rows in order beats one that does not."""
+def _choose_reading(readings: dict[str, pd.Series], text: pd.Series) -> pd.Series:
+    """Choose among the readings by format. One that puts the rows in order wins, and a tie is refused."""
     ordered = {form: m for form, m in readings.items() if m.is_monotonic_increasing or m.is_monotonic_decreasing}
     (form, first), *others = (ordered or readings).items()
     for other_form, other in others:
@@ -108,7 +113,7 @@ def _the_only(readings: dict[str, pd.Series], text: pd.Series) -> pd.Series:
 
 
 def _clock_seconds(text: pd.Series, date_format: str | None, alone: bool) -> pd.Series:
-    """`alone` says that there is no date, which would make 12:30 a time of day."""
+    """Parse clock times as seconds. `alone` says that no date makes 12:30 a time of day."""
     parts = text.str.extract(f"^{_CLOCK}$")
     if parts["a"].isna().any():
         raise _unreadable(text, parts["a"].isna().idxmax())
@@ -125,8 +130,8 @@ def _clock_seconds(text: pd.Series, date_format: str | None, alone: bool) -> pd.
     return _DAY * days.fillna(0) + seconds + fraction.fillna(0)
 
 
-def _past_midnights(seconds: pd.Series) -> pd.Series:
-    """A fall that is an ordinary step once a day is added, in times of day that otherwise rise."""
+def _unwrap_midnights(seconds: pd.Series) -> pd.Series:
+    """Add a day wherever rising times of day fall by nearly one."""
     steps = seconds.diff()
     if seconds.max() >= _DAY or (steps < 0).mean() > 0.25:
         return seconds

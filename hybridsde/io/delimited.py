@@ -12,7 +12,8 @@ import pandas as pd
 
 from hybridsde.data.spelling import decimal_mark, is_value, is_word, readings, tidy
 from hybridsde.errors import DataError, counted
-from hybridsde.io.layout import TableLayout, outline, sample_of
+from hybridsde.io.header import name_columns
+from hybridsde.io.layout import TableLayout, find_layout, sample_of
 from hybridsde.io.request import Request
 from hybridsde.io.table import Table
 
@@ -24,6 +25,7 @@ _MISSING = ["", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL"]  # a sh
 
 
 def read_delimited(text: str, request: Request, separator: str | None = None) -> Table:
+    """Read the table in `text`. The separator is recognised unless it is given."""
     lines, comments = _lines(text)
     if not any(line.strip() for line in lines):
         raise DataError("It holds no data.")
@@ -31,18 +33,18 @@ def read_delimited(text: str, request: Request, separator: str | None = None) ->
         separator = separator or _separator(sample_of(lines), request.decimal)
         if request.layout == "rows":
             lines, comments, separator = _transposed(lines, separator), {}, "\t"
-        return _table(lines, comments, separator, request.decimal)
+        return _table(lines, comments, separator, request)
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"It cannot be read as delimited text: {error}. Check its quotes.") from None
 
 
 def joined(cells: list[str]) -> str:
-    """A line of text with tabs that holds these cells."""
+    """Join these cells into one line of tab-separated text."""
     return "\t".join(tidy(cell).replace('"', "″") for cell in cells) if any(cells) else ""
 
 
 def _lines(text: str) -> tuple[list[str], dict[int, str]]:
-    """The lines with their comments blanked, and those comments by line."""
+    """Split the text into lines. Returns them with their comments blanked, and those comments by line."""
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     lines = text.split("\n")
@@ -64,7 +66,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _separator(sample: list[str], decimal: str | None) -> str:
-    """Of the marks that most lines have, the one that sets most numbers free."""
+    """Choose, among the separators that most lines have, the one that leaves most cells readable as numbers."""
 
     def numbers(separator: str) -> int:
         return sum(bool(readings(cell)) for line in sample for cell in _split(line, separator))
@@ -85,48 +87,78 @@ def _transposed(lines: list[str], separator: str) -> list[str]:
     return [joined(list(column)) for column in zip_longest(*rows, fillvalue="")]
 
 
-def _table(lines: list[str], comments: dict[int, str], separator: str, decimal: str | None) -> Table:
+def _table(lines: list[str], comments: dict[int, str], separator: str, request: Request) -> Table:
     split = partial(_split, separator=separator)
-    parts = outline(lines, split, aligned=separator == _WHITESPACE)
-    header = None if parts.header is None else split(lines[parts.header])
-    if header is None and _numbers_columns(split(lines[parts.first]), lines[parts.end - 1]):
-        header, parts = split(lines[parts.first]), TableLayout(parts.first, parts.first + 1, parts.end)
-    sample = [split(line) for line in sample_of(lines[parts.first : parts.end])]
-    width = max([len(header or []), *map(len, sample)])
-    body, breaks = _body(lines, comments, parts, separator, width)
+    layout = find_layout(lines, split, separator == _WHITESPACE, request)
+    if (
+        request.header is None
+        and not layout.header
+        and _numbers_columns(split(lines[layout.first]), lines[layout.end - 1])
+    ):
+        layout = TableLayout([layout.first], layout.first + 1, layout.end)
+    sample = [split(line) for line in sample_of(lines[layout.first : layout.end])]
+    width = max(map(len, sample), default=0)
+    header = [
+        _split_comment(comments[i], separator, width) if i in comments else split(lines[i]) for i in layout.header
+    ]
+    width = max([width, *map(len, header)])
+    body, breaks = _body(lines, comments, layout, separator, width)
     if separator == _WHITESPACE:
         _require_aligned(body)
-    elif separator == "," and header is None and decimal is None:
-        _refuse_split_decimals(body, lines[max(parts.first - 1, 0)])
-    decimal = decimal or decimal_mark(readings(cell) for row in sample for cell in row)
+    elif separator == "," and not header and request.decimal is None:
+        _refuse_split_decimals(body, lines[max(layout.first - 1, 0)])
+    decimal = request.decimal or decimal_mark(readings(cell) for row in sample for cell in row)
     cells = _parse(body, separator, width, decimal)
-    header = header or _commented_header(comments.get(parts.first - 1, ""), separator, cells.shape[1])
-    return Table(_labelled(cells, header) if header else cells, breaks, decimal, _skipped(lines, comments, parts))
+    if request.header is None and not header:
+        header = _commented_header(comments, layout.first, separator, cells.shape[1])
+    notes = _skipped(lines, comments, layout)
+    if not any(map(any, header)):
+        return Table(cells, breaks, decimal, notes)
+    labels, headings = name_columns(header, int(np.flatnonzero(cells.notna().any()).max(initial=0)) + 1)
+    cells = _labelled(cells, labels)
+    return Table(cells, breaks, decimal, notes, headings=[()] * (cells.shape[1] - len(labels)) + headings)
 
 
 def _numbers_columns(cells: list[str], last_line: str) -> bool:
-    """The header 0, 1, 2, … that pandas writes above unnamed columns of decimals."""
+    """Whether these cells are the header 0, 1, 2, … that pandas writes above unnamed columns of decimals."""
     names = cells[cells[0] == "" :]
     return "." in last_line and len(cells) > 1 and names == [str(i) for i in range(len(names))]
 
 
-def _commented_header(comment: str, separator: str, width: int) -> list[str] | None:
-    """numpy.savetxt writes its header as a comment."""
-    for cells in (_split(comment, mark) for mark in (separator, _WHITESPACE)):
-        if len(cells) == width > 1 and 2 * sum(map(is_word, cells)) >= width and not re.search("[:=]", comment):
-            return cells
-    return None
+def _split_comment(comment: str, separator: str, width: int) -> list[str]:
+    """A header that is written as a comment may have spaces where the data has another separator."""
+    cells = _split(comment, separator)
+    return cells if len(cells) == width or len(cells) > 1 else _split(comment, _WHITESPACE)
+
+
+def _commented_header(comments: dict[int, str], first: int, separator: str, width: int) -> list[list[str]]:
+    """The comments right above line `first` that have a word for each column, as `numpy.savetxt` writes one."""
+    header: list[list[str]] = []
+    while (comment := comments.get(first - 1 - len(header))) and not re.search("[:=]", comment):
+        cells = _split_comment(comment, separator, width)
+        if len(cells) != width or width == 1 or 2 * sum(map(is_word, cells)) < width:
+            break
+        header.insert(0, cells)
+    return header
 
 
 def _body(
-    lines: list[str], comments: dict[int, str], parts: TableLayout, separator: str, width: int
+    lines: list[str], comments: dict[int, str], layout: TableLayout, separator: str, width: int
 ) -> tuple[list[str], list[int]]:
-    """The rows of data, and those among them that follow a blank line, a comment or the header again."""
-    body = lines[parts.first : parts.end]
-    headings = [] if parts.header is None else list(filter(str.strip, lines[: parts.first]))
-    gaps = [i for i, line in enumerate(body) if (not line.strip() and separator not in line) or line in headings]
+    """Return the rows of data, and those that follow a blank line, a comment, or the settings or header again."""
+    body = lines[layout.first : layout.end]
+    above = set(filter(str.strip, lines[: layout.first])) if layout.header else set()
+    # A setting may come again with another value. Its key cannot be data where the rows start with a number.
+    keys = [line.partition(separator)[0] for line in lines[: min(layout.header, default=0)]]
+    numbered = bool(body) and not is_word(body[0].partition(separator)[0])
+    settings = tuple(key + separator for key in keys if numbered and is_word(key))
+    gaps = [
+        i
+        for i, line in enumerate(body)
+        if (not line.strip() and separator not in line) or line in above or line.startswith(settings)
+    ]
     if width == 1:  # there a blank line is a missing value
-        gaps = [i for i in gaps if body[i].strip() or i + parts.first in comments]
+        gaps = [i for i in gaps if body[i].strip() or i + layout.first in comments]
     if gaps:
         body = np.delete(np.array(body, dtype=object), gaps).tolist()
     return body, [gap - earlier for earlier, gap in enumerate(gaps)]
@@ -143,7 +175,7 @@ def _require_aligned(lines: list[str]) -> None:
 
 
 def _refuse_split_decimals(lines: list[str], above: str) -> None:
-    """Pairs of whole numbers may be one column: if one is like 20,027, or a single name stands above them."""
+    """Refuse pairs of whole numbers that may be one column: one is like 20,027, or a single name is above them."""
     pairs = [line for line in lines[:500] if re.fullmatch(r"\s*-?\d+,\d+\s*", line)]
     named = "," not in above and is_word(above) and len(pairs) > len(lines[:500]) / 2
     if suspect := next((line for line in pairs if named or re.search(r",0\d", line)), None):
@@ -153,7 +185,7 @@ def _refuse_split_decimals(lines: list[str], above: str) -> None:
 
 
 def _parse(lines: list[str], separator: str, least_width: int, decimal: str | None) -> pd.DataFrame:
-    """Short lines are padded with missing values."""
+    """Parse the rows of data. Short ones are padded with missing values."""
     most = max(map(str.count, lines, repeat(separator))) + 1
     with warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):  # of what is refused below
         cells = pd.read_csv(
@@ -181,19 +213,22 @@ def _labelled(cells: pd.DataFrame, header: list[str]) -> pd.DataFrame:
     elif surplus.any():
         raise DataError(
             f"Row {surplus.argmax() + 1} of the data has more cells than the header's {len(header)} names. "
-            "Name every column, and put any number that holds the separator in quotes."
+            "Name every column, and put any number that holds the separator in quotes. If that line is a title, "
+            "give header=False."
         )
     return cells.iloc[:, : len(header)].set_axis(header, axis=1)
 
 
-def _skipped(lines: list[str], comments: dict[int, str], parts: TableLayout) -> list[str]:
-    top = parts.first if parts.header is None else parts.header
+def _skipped(lines: list[str], comments: dict[int, str], layout: TableLayout) -> list[str]:
+    """Describe the lines that are neither header nor data."""
+    top = min(layout.header, default=layout.first)
     places = {
         "above the table": lines[:top],
-        "under the header": lines[top + 1 : parts.first],
-        "below the table": lines[parts.end :],
+        "under the header": [lines[i] for i in range(top, layout.first) if i not in layout.header],
+        "below the table": lines[layout.end :],
     }
     notes = [f"skipped {counted(len(comments), 'comment line')}"] if comments else []
+    notes += [f"the header is lines {top} to {layout.header[-1]}"] if len(layout.header) > 1 else []
     for place, skipped in places.items():
         if texts := [tidy(line) for line in skipped if re.search(r"\w", line)]:
             notes.append(f"skipped {counted(len(texts), 'line')} {place} ({texts[0][:30]!r})")

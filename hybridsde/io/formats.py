@@ -1,6 +1,5 @@
 """From paths to files, and from each file to a `Table`, by its type."""
 
-import datetime
 import glob
 import gzip
 import io
@@ -13,22 +12,23 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from hybridsde.data.spelling import is_value, matches
-from hybridsde.errors import ConfigError, DataError, listing, unknown
+from hybridsde.errors import ConfigError, DataError, listing
 from hybridsde.files import decoded
-from hybridsde.io.array_files import array_table, matlab_variables, numpy_variables
-from hybridsde.io.delimited import joined, read_delimited
+from hybridsde.io.array_files import Variables, array_table, matlab_variables, numpy_variables
+from hybridsde.io.delimited import read_delimited
 from hybridsde.io.request import Request, listed
 from hybridsde.io.table import Table
+from hybridsde.io.workbook import read_sheets, sheet_table
 
 Content = TypeVar("Content")
 
 _WORKBOOKS = (".xlsx", ".xlsm")
+_PARQUET = (".parquet", ".pq")
 _ARRAYS = {".npy": numpy_variables, ".npz": numpy_variables, ".mat": matlab_variables}
 
 
 def files_of(paths: Any) -> list[Path]:
-    """Patterns are expanded, with run2 before run10."""
+    """Return the files that a path, a pattern or a list of them stands for, with run2 before run10."""
     if not listed(paths) or not all(isinstance(path, str | os.PathLike) for path in listed(paths)):
         raise ConfigError(f"Give a file's path, a pattern such as 'runs/*.csv', or a list of them; got {paths!r:.80}.")
     files = []
@@ -42,16 +42,19 @@ def files_of(paths: Any) -> list[Path]:
 
 
 def table_of(path: Path, request: Request) -> Table:
+    """Read one file's cells, by the type that its suffix tells."""
     content, kind = _content(path)
+    if request.header is not None and kind in (*_ARRAYS, *_PARQUET):
+        raise ConfigError(f"header is only for text files and workbooks, not for {path}. Remove it.")
     for key, kinds in {"sheet": _WORKBOOKS, "variable": _ARRAYS, "axes": _ARRAYS}.items():
         if getattr(request, key) not in (None, []) and kind not in kinds:
             raise ConfigError(f"{key} is only for {', '.join(kinds)} files, not for {path}. Remove it.")
     if kind in _ARRAYS:
-        return array_table(_opened(_ARRAYS[kind], content, kind), request)
+        return array_table(_run_engine(_ARRAYS[kind], content, kind), request)
     if kind in _WORKBOOKS:
-        return _sheet_table(_opened(_sheets, content, kind), request)
-    if kind in (".parquet", ".pq"):
-        frame = _opened(_parquet, content, kind)
+        return sheet_table(_run_engine(read_sheets, content, kind), request)
+    if kind in _PARQUET:
+        frame = _run_engine(_parquet, content, kind)
         return Table(frame.T.infer_objects() if request.layout == "rows" else frame, decimal=request.decimal)
     text = decoded(content).rstrip("\0\x1a")  # padding, as loggers and DOS leave it
     if "\0" in text:
@@ -59,8 +62,13 @@ def table_of(path: Path, request: Request) -> Table:
     return read_delimited(text, request)
 
 
+def read_matlab(path: Path) -> Variables:
+    """Read the arrays of a MATLAB file of any version."""
+    return _run_engine(matlab_variables, _content(path)[0], ".mat")
+
+
 def _content(path: Path) -> tuple[bytes, str]:
-    """And the suffix that tells its type."""
+    """Return a file's bytes, unzipped, and the suffix that tells its type."""
     try:
         content = path.read_bytes()
     except IsADirectoryError:
@@ -68,10 +76,11 @@ def _content(path: Path) -> tuple[bytes, str]:
     except OSError as error:
         raise DataError(f"{error.strerror}. Check the path.") from None
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    return _opened(gzip.decompress, content, "gzip") if content.startswith(b"\x1f\x8b") else content, kind
+    return _run_engine(gzip.decompress, content, "gzip") if content.startswith(b"\x1f\x8b") else content, kind
 
 
-def _opened(engine: Callable[[bytes], Content], content: bytes, kind: str) -> Content:
+def _run_engine(engine: Callable[[bytes], Content], content: bytes, kind: str) -> Content:
+    """Run a library's reader, and turn whatever it raises into a `DataError`."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
             return engine(content)
@@ -84,42 +93,3 @@ def _parquet(content: bytes) -> pd.DataFrame:
     frame = pd.read_parquet(io.BytesIO(content))
     counts_rows = frame.index.names == [None] and pd.api.types.is_integer_dtype(frame.index)
     return frame if counts_rows else frame.reset_index(names=[name or "" for name in frame.index.names])
-
-
-def _sheets(content: bytes) -> dict[str, list[list[str]]]:
-    """The cells of each sheet as text, so that a sheet is understood just as its export would be."""
-    sheets = pd.read_excel(io.BytesIO(content), None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    return {name: [[_as_text(cell) for cell in row] for row in sheet.to_numpy()] for name, sheet in sheets.items()}
-
-
-def _as_text(cell: object) -> str:
-    if isinstance(cell, float):
-        return re.sub(r"\.\d{3}$", r"\g<0>0", repr(cell))  # 1.234 could be taken for 1234
-    return str(cell).removesuffix(" 00:00:00") if isinstance(cell, datetime.datetime) else str(cell)
-
-
-def _sheet_table(sheets: dict[str, list[list[str]]], request: Request) -> Table:
-    name = _chosen_sheet(sheets, request.sheet)
-    margin = min((next(i for i, cell in enumerate(row) if cell) for row in sheets[name] if any(row)), default=0)
-    table = read_delimited("\n".join(joined(row[margin:]) for row in sheets[name]), request, "\t")
-    if len(sheets) > 1:
-        table.notes.insert(0, f"sheet {name!r}")
-    return table
-
-
-def _chosen_sheet(sheets: dict[str, list[list[str]]], wanted: object) -> str:
-    """By default the only one that is more than a page of notes."""
-    names = list(sheets)
-    if wanted is not None:
-        for found in matches(str(wanted), names):
-            return names[found]
-        if isinstance(wanted, int) and -len(names) <= wanted < len(names):
-            return names[wanted]
-        raise DataError(unknown("sheet", wanted, names))
-    sizes = {name: sum(is_value(cell) for row in rows[:100] for cell in row) for name, rows in sheets.items()}
-    tables = [name for name, size in sizes.items() if size > max(sizes.values()) / 10]
-    if len(tables) > 1:
-        raise DataError(f"The sheets {listing(tables)} all hold numbers. Choose one with sheet=.")
-    if not tables:
-        raise DataError("It has no rows of numbers. If they are formulas, open and save it in a spreadsheet first.")
-    return tables[0]

@@ -1,7 +1,7 @@
 """`read`: give each column of each file its role, and make a `Series`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +11,13 @@ from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.data.spelling import matches
 from hybridsde.errors import ConfigError, DataError, counted, listing
+from hybridsde.io.angles import unwrap_runs
+from hybridsde.io.condition import Condition
 from hybridsde.io.formats import files_of, table_of
-from hybridsde.io.request import Column, Columns, Request, listed
+from hybridsde.io.request import Column, Columns, Request, angle_periods, header_lines, listed
 from hybridsde.io.roles import evident_time, state_columns
 from hybridsde.io.table import Table, is_name
-from hybridsde.io.timeline import BLOCKS, blocks, grouped, in_order, stamps_of
+from hybridsde.io.timeline import BLOCKS, group_rows, read_stamps, sort_runs, split_blocks
 
 _MOST_NOTES = 8
 
@@ -38,6 +40,9 @@ def read(
     sheet: Column | None = None,
     variable: Sequence[str] | str | None = None,
     axes: Sequence[str] | None = None,
+    header: Sequence[int] | int | bool | None = None,
+    valid: str | None = None,
+    unwrap: Mapping[Column, float] | Columns | bool = None,
 ) -> Series:
     """Read a `Series`; printing it says what was read. Columns are given by name, or by index (-1 is the last).
 
@@ -60,6 +65,11 @@ def read(
         sheet: a workbook's sheet, by name or index.
         variable: the array or arrays of an npz or MATLAB file.
         axes: the order of `time`, `states` and, for a 3-D array, `runs`.
+        header: the line or lines that name the columns, counted from 0, or False if none does. By default they are
+            found. Any one of them may name a column, or several joined, as in `nose x`.
+        valid: a condition on columns, such as `likelihood > 0.9`. Where it fails the states are missing.
+        unwrap: the states and inputs that are angles, or True for all the states. Their period is 2π or 360, unless
+            a mapping gives it.
     """
     request = Request(
         time=listed(time),
@@ -76,9 +86,12 @@ def read(
         sheet=sheet,
         variable=listed(variable),
         axes=listed(axes),
+        header=header_lines(header),
+        valid=valid,
+        unwrap=angle_periods(unwrap),
     )
-    files = [_read_file(file, request) for file in files_of(path)]
-    runs = [run for file in files for run in _aligned(file, files[0])]
+    files = [_read_file(file, request, listed(names)) for file in files_of(path)]
+    runs = [run for file in files for run in _match_states(file, files[0])]
     series = Series(
         [run.values for run in runs],
         dt=dt,
@@ -87,8 +100,8 @@ def read(
         inputs={name: [run.inputs[i] for run in runs] for i, name in enumerate(files[0].inputs)},
     )
     notes = list(dict.fromkeys(note for file in files for note in file.notes))
-    series._notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
-    series._notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
+    series.notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
+    series.notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
     return series
 
 
@@ -99,7 +112,7 @@ class _Run(NamedTuple):
 
 
 class _File(NamedTuple):
-    """`states` is None if they have no names."""
+    """The runs of one file. `states` is None if they have no names."""
 
     path: Path
     runs: list[_Run]
@@ -108,35 +121,57 @@ class _File(NamedTuple):
     notes: list[str]
 
 
-def _read_file(path: Path, request: Request) -> _File:
+def _read_file(path: Path, request: Request, renamed: list[str]) -> _File:
     try:
         with np.errstate(invalid="ignore", over="ignore"):  # infinities are refused later, by name
-            return _with_roles(path, table_of(path, request), request)
+            return _assign_roles(path, table_of(path, request), request, renamed)
     except DataError as error:
         raise DataError(f"Cannot read {path}. {error}") from None
 
 
-def _with_roles(path: Path, table: Table, request: Request) -> _File:
-    by_blocks = request.group == [BLOCKS] and not matches(BLOCKS, table.labels)
+def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]) -> _File:
+    """Split a table into runs of times, states and inputs. `renamed` are the states' new names, if any."""
+    by_blocks = request.group == [BLOCKS] and not table.called(BLOCKS)
     grouping = [] if by_blocks else table.find(request.group)
     driving, chosen = table.find(request.inputs), table.find(request.states)
-    groups = grouped(table, grouping)
-    timing = _time_columns(table, grouping + driving + chosen, groups[0], request)
-    stamps = stamps_of(table, timing, request)
-    chosen = chosen or state_columns(table, besides=grouping + driving + timing)
-    values = np.column_stack([table.numbers(column, request.missing) for column in chosen])
+    condition = Condition(request.valid, table, request.missing)
+    groups = group_rows(table, grouping)
+    timing = _time_columns(table, grouping + driving + chosen, max(groups, key=len), request)
+    stamps = read_stamps(table, timing, request)
+    chosen = chosen or state_columns(table, besides=grouping + driving + timing, flags=condition.columns)
+    values = np.column_stack([condition.masked(column) for column in chosen])
     signals = [table.numbers(column, request.missing) for column in driving]
     if not grouping:
-        groups = [block for rows in groups for block in blocks(table, rows, stamps, values, by_blocks)]
+        groups = [block for rows in groups for block in split_blocks(table, rows, stamps, values, by_blocks)]
     if stamps:
-        groups = [in_order(table, rows, stamps, values, request.dt is not None) for rows in groups]
+        groups = sort_runs(table, groups, stamps, values, labelled=bool(grouping), has_dt=request.dt is not None)
+    table.notes += condition.notes()
+    columns = dict(zip(chosen + driving, [*values.T, *signals], strict=True))
+    for column, period in _angles(table, request, chosen, driving, renamed).items():
+        columns[column] = unwrap_runs(columns[column], groups, period, table.labels[column], table.notes)
+    values, signals = np.column_stack([columns[i] for i in chosen]), [columns[i] for i in driving]
     if request.layout == "table":
         pieces, names = [(rows, values[rows]) for rows in groups], _names(table, chosen, request.states)
     else:
-        pieces, names = [_trimmed(rows, column[rows]) for rows in groups for column in values.T], None
+        pieces, names = [_trim_padding(rows, column[rows]) for rows in groups for column in values.T], None
     runs = [_Run(stamps.t[rows] if stamps else None, run, [u[rows] for u in signals]) for rows, run in pieces]
     inputs = _names(table, driving, request.inputs) or (["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
     return _File(path, runs, names, inputs, table.notes)
+
+
+def _angles(
+    table: Table, request: Request, states: list[int], inputs: list[int], renamed: list[str]
+) -> dict[int, float | None]:
+    """Return the period of each column to unwrap. A state also answers to its new name."""
+    if isinstance(request.unwrap, bool):
+        return dict.fromkeys(states if request.unwrap else [])
+    by_name: dict[Column, list[int]] = {name: [column] for name, column in zip(renamed, states, strict=False)}
+    if request.layout != "table":  # all the columns are one state
+        by_name = dict.fromkeys(renamed or ["x"], states)
+    periods = {i: period for name, period in request.unwrap.items() for i in by_name.get(name) or table.find([name])}
+    for column in periods.keys() - {*states, *inputs}:
+        raise ConfigError(f"unwrap names {table.labels[column]!r}, which is neither a state nor an input.")
+    return periods
 
 
 def _time_columns(table: Table, taken: list[int], first_run: Array, request: Request) -> list[int]:
@@ -156,20 +191,20 @@ def _time_columns(table: Table, taken: list[int], first_run: Array, request: Req
 
 
 def _names(table: Table, columns: list[int], asked: list[Column]) -> list[str] | None:
-    """A name keeps the spelling that it was asked for by, since the user's equations will have that too."""
+    """Return the columns' names, spelled as they were asked for, since the user's equations will have that too."""
     spelled = dict(zip(columns, asked, strict=False))
     labels = [str(spelled[i]).strip() if is_name(spelled.get(i)) else table.labels[i] for i in columns]
     return labels if all(map(is_name, labels)) else None
 
 
-def _trimmed(rows: Array, values: Array) -> tuple[Array, Array]:
-    """A run without the empty cells that pad it to the length of the longest."""
+def _trim_padding(rows: Array, values: Array) -> tuple[Array, Array]:
+    """Return a run without the empty cells that pad it to the length of the longest."""
     length = len(values) - int(np.argmax(~np.isnan(values[::-1])))
     return rows[:length], values[:length]
 
 
-def _aligned(file: _File, first: _File) -> list[_Run]:
-    """The runs of `file`, with their states in the order of the first file's."""
+def _match_states(file: _File, first: _File) -> list[_Run]:
+    """Return the runs of `file`, with their states in the order of the first file's."""
     if file.states == first.states:
         return file.runs
     order = [i for name in first.states or [] for i in matches(name, file.states or [])]

@@ -17,7 +17,7 @@ _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_0|__index_level_0__
 
 
 def evident_time(table: Table, taken: list[int], rows: Array, dt: float | None) -> list[int]:
-    """The column that is named like time, or holds dates, or is the only one to rise in equal steps."""
+    """Find the column that is named like time, or holds dates, or is the only one to rise in equal steps."""
     free = [i for i in range(len(table.labels)) if i not in taken]
     dates, clocks = ([i for i in free if test(first_text(table, i))] for test in (is_date, is_clock))
     named = [i for i in free if TIME_NAME.fullmatch(str(table.labels[i])) and table.labels[i] != "T"]  # temperature
@@ -31,11 +31,11 @@ def evident_time(table: Table, taken: list[int], rows: Array, dt: float | None) 
         )
     columns = {} if found else {i: table.coerced(i)[rows] for i in free if not _is_saved_index(table, i)}
     ages = [i for i in columns if AGE_NAME.search(str(table.labels[i])) and _rises(columns[i], either_way=True)]
-    return found or _ramp(table, columns, dt) or ages[:1]
+    return found or _regular_column(table, columns, dt) or ages[:1]
 
 
 def first_text(table: Table, column: int) -> str:
-    """Empty for a column of numbers."""
+    """Return a column's first filled cell, or an empty string if the column holds numbers."""
     row = None if table.is_numeric(column) else table.cells.iloc[:, column].first_valid_index()
     return "" if row is None else str(table.cells.iloc[row, column]).strip()
 
@@ -44,7 +44,8 @@ def _rises(values: Array, either_way: bool = False) -> bool:
     return bool(np.all(values[1:] >= values[:-1]) and values[-1] > values[0]) or (either_way and _rises(-values))
 
 
-def _ramp(table: Table, columns: dict[int, Array], dt: float | None) -> list[int]:
+def _regular_column(table: Table, columns: dict[int, Array], dt: float | None) -> list[int]:
+    """Find the only column that rises in equal steps."""
     rising = [i for i, values in columns.items() if _rises(values)]
     regular = [i for i in rising if _is_regular(columns[i])]
     if len(regular) != 1:
@@ -73,16 +74,20 @@ def _is_saved_index(table: Table, column: int) -> bool:
     return bool((values % 1 == 0).all() and values.is_unique)
 
 
-def state_columns(table: Table, besides: list[int]) -> list[int]:
-    """All that hold numbers, but for a saved index."""
+def state_columns(table: Table, besides: list[int], flags: set[int]) -> list[int]:
+    """Choose the columns that hold numbers, but for a saved index, and for `flags` unless nothing else is left."""
     rest = [i for i in range(len(table.labels)) if i not in besides]
+    if flags.intersection(rest) and any(i not in flags and not _holds_no_numbers(table, i) for i in rest):
+        table.notes.append(f"skipped {listing((table.labels[i] for i in rest if i in flags), 8)}, named in valid")
+        rest = [i for i in rest if i not in flags]
     counters = [i for i in rest if _is_saved_index(table, i) or (i == 0 and len(rest) > 1 and _counts_rows(table))]
     others = [i for i in rest if i not in counters and (table.labels[i] == "" or _holds_no_numbers(table, i))]
     if len(counters + others) == len(rest):
         raise DataError(f"No column of numbers is left for the states among {listing(table.labels)}.")
-    if others:
+    # Instruments name a last column, such as one for comments, that they leave empty.
+    if lost := [i for i in others if table.cells.iloc[:, i:].notna().any(axis=None)]:
         warn(
-            f"Skipped the columns {listing(table.labels[i] for i in others)}: they are unnamed, empty or "
+            f"Skipped the columns {listing(table.labels[i] for i in lost)}: they are unnamed, empty or "
             "text. If one tells runs apart, name it with group=; list states= to silence this."
         )
     for i in sorted(counters + others):
@@ -97,7 +102,7 @@ def _counts_rows(table: Table) -> bool:
 
 
 def _holds_no_numbers(table: Table, column: int) -> bool:
-    """Labels, dates or nothing, as opposed to numbers in a form that cannot be read."""
+    """Whether a column holds labels, dates or nothing, as opposed to numbers in a form that cannot be read."""
     if not np.isnan(table.coerced(column)).all():
         return False
     if is_date(first := first_text(table, column)) or is_clock(first):

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.arrays import Array
-from hybridsde.data.spelling import decimal_mark, is_missing, matches, number, readings, tidy
-from hybridsde.errors import DataError, unknown
+from hybridsde.data.spelling import decimal_mark, is_missing, number, readings, tidy
+from hybridsde.errors import DataError, listing, unknown
+from hybridsde.io.header import Heading, columns_called
 from hybridsde.io.request import Column
 
 
@@ -21,6 +22,7 @@ class Table:
         decimal: the decimal mark, if it is known.
         notes: what was skipped or assumed, in words.
         starts: the first row of each run, if the format tells runs apart.
+        headings: the cells above each column, if the header is text.
 
     Attributes:
         filled: marks the rows that hold anything.
@@ -33,6 +35,7 @@ class Table:
         decimal: str | None = None,
         notes: Sequence[str] = (),
         starts: Sequence[int] = (0,),
+        headings: Sequence[Heading] = (),
     ) -> None:
         # Trailing separators leave empty, unnamed columns, which must not count as "the last".
         while cells.shape[1] > 1 and not is_name(cells.columns[-1]) and cells.iloc[:, -1].isna().all():
@@ -43,27 +46,35 @@ class Table:
         self.filled = self.cells.notna().any(axis=1).to_numpy()
         self.labels = [tidy(label) if isinstance(label, str) else label for label in cells.columns]
         self.breaks, self.decimal, self.notes, self.starts = breaks, decimal, list(notes), starts
+        self.headings = headings[: len(self.labels)]
         self._coerced: dict[int, Array] = {}
 
     def find(self, wanted: Sequence[Column]) -> list[int]:
+        """Return the index of each column that is given by name or index. Each must mean exactly one."""
         return [self._index(column) for column in wanted]
+
+    def called(self, name: object) -> list[int]:
+        """Return the indices of all the columns that answer to `name`."""
+        return columns_called(name, self.labels, self.headings)
 
     def _index(self, column: object) -> int:
         if isinstance(column, numbers.Integral) and not isinstance(column, bool):
             if not -len(self.labels) <= int(column) < len(self.labels):
                 raise DataError(f"There is no column {column}: they run from 0 to {len(self.labels) - 1}.")
             return int(column) % len(self.labels)
-        found = matches(column, self.labels)
+        found = self.called(column)
+        if len(fuller := dict.fromkeys(self.labels[i] for i in found)) > 1:
+            raise DataError(f"Several columns are called {column!r}: {listing(fuller)}. Give one of these names.")
         if len(found) > 1:
             raise DataError(f"The column name {column!r} is used twice. Give the column by its index.")
         if found:
             return found[0]
         if not any(map(is_name, self.labels)):
-            raise DataError(f"Unknown column {column!r}: there is no header. Give an index, from 0.")
+            raise DataError(f"Unknown column {column!r}: there is no header. Give an index from 0, or header=.")
         raise DataError(unknown("column", column, self.labels))
 
     def text(self, column: int) -> pd.Series:
-        """The cells that are not missing, by row."""
+        """Return a column's cells as text, by row, without the missing ones."""
         cells = self.cells.iloc[:, column].dropna()
         if pd.api.types.is_float_dtype(cells):
             return cells.map("{:.15g}".format).astype(str)
@@ -71,29 +82,33 @@ class Table:
         return cells[~cells.isin(filter(is_missing, cells.unique()))]
 
     def is_numeric(self, column: int) -> bool:
+        """Whether a column was stored or parsed as numbers already."""
         return pd.api.types.is_numeric_dtype(self.cells.iloc[:, column])
 
     def numbers(self, column: int, missing: Sequence[str | float] = ()) -> Array:
+        """Return a column as floats. What `missing` lists is NaN, and any other text is refused."""
         values = self.coerced(column)
         if not self.is_numeric(column):
             text = self.text(column)
             for row, cell in text[np.isnan(values[text.index]) & ~text.isin(missing)].items():
                 raise DataError(
                     f"Column {self.labels[column]!r} holds {cell[:60]!r} in row {row + 1} of the data, which is not a "
-                    "number. Correct it, list it under missing=, or choose other columns with time= and states=."
+                    "number. Correct it, list it under missing=, choose other columns with time= and states=, or "
+                    "give the lines that name the columns with header=."
                 )
         codes = [number(readings(mark), ".") if isinstance(mark, str) else mark for mark in missing]
         return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
     def coerced(self, column: int) -> Array:
-        """NaN where a cell is not a number."""
+        """Return a column as floats, with NaN wherever a cell is not a number."""
         if column not in self._coerced:
             cells = self.cells.iloc[:, column]
             is_ready = self.is_numeric(column)
-            self._coerced[column] = cells.to_numpy(float, na_value=np.nan) if is_ready else self._spelled_out(column)
+            self._coerced[column] = cells.to_numpy(float, na_value=np.nan) if is_ready else self._parse_numbers(column)
         return self._coerced[column]
 
-    def _spelled_out(self, column: int) -> Array:
+    def _parse_numbers(self, column: int) -> Array:
+        """Parse a column of text, with any decimal and thousands marks."""
         text = self.text(column)
         values = pd.to_numeric(text, errors="coerce").astype(float)
         # Beside decimal commas, even 1.234 is not what it seems.
@@ -110,4 +125,5 @@ class Table:
 
 
 def is_name(label: object) -> bool:
+    """Whether a column's label is a name, and neither empty nor a number."""
     return isinstance(label, str) and label != ""

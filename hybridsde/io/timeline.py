@@ -24,14 +24,15 @@ class Stamps(NamedTuple):
     directed: bool
 
 
-def stamps_of(table: Table, columns: list[int], request: Request) -> Stamps | None:
+def read_stamps(table: Table, columns: list[int], request: Request) -> Stamps | None:
+    """Read each row's time from the time columns. Returns None if there are none, or `dt` stands in for them."""
     if not columns:
         if request.time_direction == "backward":
             raise ConfigError("time_direction needs a time column. Name it with time=.")
         return None
     label = table.labels[columns[0]]
     try:
-        t, dated = _times(table, columns, request)
+        t, dated = _parse_times(table, columns, request)
     except DataError:
         if request.dt is None:
             raise
@@ -51,8 +52,8 @@ def _undirected(cause: str) -> DataError:
     )
 
 
-def _times(table: Table, columns: list[int], request: Request) -> tuple[Array, bool]:
-    """And whether they come from dates or clock times."""
+def _parse_times(table: Table, columns: list[int], request: Request) -> tuple[Array, bool]:
+    """Parse the time columns. Returns `(t, is_datetime)`."""
     column, unit = columns[0], request.time_unit
     first, label = first_text(table, column), table.labels[column]
     written = len(columns) > 1 or request.date_format or is_date(first) or is_clock(first)
@@ -86,24 +87,26 @@ def _plain_times(table: Table, column: int, request: Request) -> Array:
     raise ConfigError(f"time_unit is for dates and clock times, but {label!r} holds plain numbers. Remove it.")
 
 
-def grouped(table: Table, grouping: list[int]) -> list[Array]:
-    """The rows of each run, in the order of first appearance. Empty rows at the end are padding."""
+def group_rows(table: Table, grouping: list[int]) -> list[Array]:
+    """Return the rows of each run, in the order of first appearance. Empty rows at the end are padding."""
     filled = table.filled
     rows = np.arange(len(filled) - int(np.argmax(filled[::-1])))
     if not grouping:
         return np.split(rows, table.starts[1:])
-    rows = rows[filled[rows]]
-    keys = table.cells.iloc[rows, grouping].set_axis(grouping, axis=1)
-    if keys.isna().any(axis=None):
-        row = keys.isna().any(axis=1).idxmax()
-        raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
-    keys = keys.astype(str).apply(lambda labels: labels.str.strip())
-    groups = keys.groupby([np.searchsorted(table.starts, rows, "right"), *(keys[i] for i in grouping)])
-    return [rows[members] for members in sorted(groups.indices.values(), key=lambda members: members[0])]
+    keys = pd.concat([table.text(column) for column in grouping], axis=1, keys=grouping).dropna()
+    rows = keys.index.to_numpy()
+    members = keys.groupby([np.searchsorted(table.starts, rows, "right"), *(keys[i] for i in grouping)]).indices
+    if unlabelled := int(filled.sum()) - len(rows):
+        if len(members) == len(rows):  # as where a label is written only in its run's first row
+            row = np.setdiff1d(np.flatnonzero(filled), rows)[0]
+            raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
+        table.notes.append(f"left out {counted(unlabelled, 'row')} with an empty group")
+        warn(f"Left out {counted(unlabelled, 'row')} with an empty group. If they belong to a run, fill it in.")
+    return [rows[places] for places in sorted(members.values(), key=lambda places: places[0])]
 
 
-def blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array, asked: bool) -> list[Array]:
-    """`rows` cut where a new run evidently begins; if `asked`, wherever one may."""
+def split_blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array, asked: bool) -> list[Array]:
+    """Cut `rows` where a new run evidently begins; if `asked`, wherever one may."""
     if stamps or asked:  # an empty row has no time; otherwise it is a row of missing values
         rows = rows[table.filled[rows]]
     marked = np.isin(rows[1:], table.breaks) | (np.diff(rows) > 1)
@@ -131,8 +134,24 @@ def _jumps(values: Array, marked: Array) -> bool:
     return bool(np.any(steps[marked] > steps[~marked].max(axis=0)))
 
 
-def in_order(table: Table, rows: Array, stamps: Stamps, values: Array, overridden: bool) -> Array:
-    """Reversed or shuffled rows, sorted. Any other disorder is left for `Series` to refuse."""
+def sort_runs(
+    table: Table, runs: list[Array], stamps: Stamps, values: Array, labelled: bool, has_dt: bool
+) -> list[Array]:
+    """Sort each run's rows by time if they are reversed or shuffled. Any other disorder is left for `Series`.
+
+    Runs that are `labelled` by a group column are judged together, since a tracker's may be too short to judge alone.
+    """
+    steps = np.concatenate([np.diff(stamps.t[rows]) for rows in runs])
+    if labelled and np.any(steps < 0) and np.any(steps > 0):
+        ordered = [rows[np.argsort(stamps.t[rows])] for rows in runs]
+        unique = all(np.all(np.diff(stamps.t[rows]) > 0) for rows in ordered)
+        if unique and _roughness(values[np.concatenate(ordered)]) <= _roughness(values[np.concatenate(runs)]):
+            table.notes.append("sorted the rows by time")
+            return ordered
+    return [_sort_run(table, rows, stamps, values, has_dt) for rows in runs]
+
+
+def _sort_run(table: Table, rows: Array, stamps: Stamps, values: Array, has_dt: bool) -> Array:
     t = stamps.t[rows]
     falls, rises = int(np.sum(t[1:] < t[:-1])), int(np.sum(t[1:] > t[:-1]))
     if not falls or np.isnan(t).any():
@@ -143,7 +162,7 @@ def in_order(table: Table, rows: Array, stamps: Stamps, values: Array, overridde
     if not rises or (_is_shuffled(t, min(falls, rises)) and _roughness(values[ordered]) < 2 * _roughness(values[rows])):
         table.notes.append("sorted the rows by time")
         return ordered
-    if overridden and falls < rises:
+    if has_dt and falls < rises:
         warn(
             f"The time column {stamps.label!r} jumps back {falls} time(s), but dt= joins its rows into one run. "
             "If these are separate runs, tell them apart with group=."
@@ -152,11 +171,11 @@ def in_order(table: Table, rows: Array, stamps: Stamps, values: Array, overridde
 
 
 def _is_shuffled(t: Array, turns: int) -> bool:
-    """In a random order half of the n steps fall, give or take √(n/12). Stacked runs fall far more rarely."""
+    """Whether time turns as often as in a random order, where n/2 ± √(n/12) of n steps fall."""
     steps = len(t) - 1
     return turns >= max(2, steps / 4, steps / 2 - 4 * np.sqrt(steps / 12)) and len(np.unique(t)) == len(t)
 
 
 def _roughness(values: Array) -> float:
-    """If sorting raises it, the rows were in order and the column is not the time."""
+    """The mean change of rank from row to row. If sorting raises it, the column is not the time."""
     return float(pd.DataFrame(values).rank().diff().abs().mean().sum()) + 1e-9

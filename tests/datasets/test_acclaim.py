@@ -105,3 +105,10 @@ def test_a_real_foot_stands_still_while_it_is_on_the_ground(real_data):
     ends = joint_positions(read_asf(real_data / "cmu/35/35.asf"), read_amc(real_data / "cmu/35/35_01.amc"))
     foot, root = (np.linalg.norm(np.diff(ends[bone][::12], axis=0), axis=1) for bone in ("lfoot", "root"))
     assert np.quantile(foot, 0.3) < 0.1 * root.mean()
+
+
+def test_commas_and_parentheses_are_white_space(tmp_path):
+    marked = SKELETON.replace("direction 1 0 0", "direction (1, 0, 0)").replace("ry rz", "ry,rz")
+    skeleton = read_asf(written(tmp_path, "a.asf", marked))
+    ends = joint_positions(skeleton, read_amc(written(tmp_path, "a.amc", MOTION.replace("1 2 3", "(1,2,3),"))))
+    np.testing.assert_allclose(ends["forearm"], [[3, 2, 0], [0, 5, 0], [0, 0, -5]], atol=1e-12)

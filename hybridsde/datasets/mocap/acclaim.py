@@ -16,10 +16,12 @@ Motion = dict[str, Array]  # for each bone that moves, in the file's order: (fra
 
 @dataclass(frozen=True)
 class Bone:
-    """Attributes:
-    offset: from its parent's end to its own, at rest.
-    axes: the frame in which its angles turn.
-    freedoms: what a motion's numbers mean, such as `tx` or `rz`.
+    """One bone of a skeleton.
+
+    Attributes:
+        offset: from its parent's end to its own, at rest.
+        axes: the frame in which its angles turn.
+        freedoms: what a motion's numbers mean, such as `tx` or `rz`.
     """
 
     parent: str | None
@@ -32,7 +34,7 @@ Skeleton = dict[str, Bone]  # parents before their children
 
 
 def read_amc(path: Path) -> Motion:
-    """Angles are in degrees."""
+    """Read a motion. Its angles are in degrees."""
     frames: list[dict[str, list[float]]] = []
     for number, (first, *rest) in _lines(path):
         if first.upper() == ":RADIANS":
@@ -55,6 +57,7 @@ def read_amc(path: Path) -> Motion:
 
 
 def read_asf(path: Path) -> Skeleton:
+    """Read a skeleton."""
     text = "\n".join(" ".join(words) for _, words in _lines(path))
     sections = dict(re.findall(r"^:(\w+)(.*?)(?=^:|\Z)", text, re.DOTALL | re.MULTILINE))
     try:
@@ -79,7 +82,7 @@ def read_asf(path: Path) -> Skeleton:
 
 
 def joint_positions(skeleton: Skeleton, motion: Motion) -> dict[str, Array]:
-    """The end of each bone, as (frames, 3). CMU's y points up."""
+    """Compute the end of each bone, as (frames, 3). CMU's y points up."""
     frames = len(next(iter(motion.values())))
     ends: dict[str, Array] = {}
     turns: dict[str, Rotation] = {}
@@ -101,13 +104,13 @@ def joint_positions(skeleton: Skeleton, motion: Motion) -> dict[str, Array]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The words of each line that has some, outside comments."""
+    """Yield each line's number and words, outside comments. Commas and parentheses count as white space."""
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
     for number, line in enumerate(text.splitlines(), 1):
-        if words := line.partition("#")[0].split():
+        if words := re.findall(r"[^\s,()]+", line.partition("#")[0]):
             yield number, words
 
 

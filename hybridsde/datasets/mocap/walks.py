@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
 
 from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.datasets.mocap.acclaim import Motion, read_amc
 from hybridsde.datasets.mocap.download import cached
 from hybridsde.errors import DataError, require_choice
+from hybridsde.io.formats import read_matlab
 
 FRAMES, RATE = 300, 120  # frames a second
 
@@ -52,7 +51,7 @@ _ROUNDING = 1e-10  # degrees; the clavicles never move, and their files hold onl
 
 
 def walks(path: str | os.PathLike[str] | None = None, part: str = "fit") -> Series:
-    """Prepared walks, each a run.
+    """Load the prepared walks, each as a run.
 
     Args:
         path: a folder with CMU's AMC files at any depth, `mocap35.mat`, or one AMC file. None downloads them.
@@ -66,11 +65,12 @@ def walks(path: str | os.PathLike[str] | None = None, part: str = "fit") -> Seri
     elif source.suffix.lower() == ".amc":
         runs = [prepared(read_amc(source))]
     else:
-        runs = [run for part in parts for run in _read_mat(source, part)]
+        runs = _stored_walks(source, parts)
     return Series([np.where(np.abs(run) < _ROUNDING, 0, run) for run in runs], dt=1 / RATE, names=CHANNELS)
 
 
 def located(name: str, folder: Path | None) -> Path:
+    """Find one of CMU's files at any depth of `folder`; without a folder, download it."""
     if folder is None:
         return cached(name)
     if found := sorted(folder.rglob(name)):
@@ -79,13 +79,13 @@ def located(name: str, folder: Path | None) -> Path:
 
 
 def prepared(motion: Motion) -> Array:
-    """The first frames of the kept channels, less their means. The root's position becomes its step."""
+    """Return the first frames of the kept channels, less their means. The root's position becomes its step."""
     values = _uncentred(motion)
     return values - values.mean(axis=0)
 
 
 def restored(values: Array, original: Motion) -> Motion:
-    """The motion that prepared `values` stand for. What the preparation removed is taken from `original`."""
+    """Undo `prepared` for `values`. What the preparation removed is taken from `original`."""
     values = values + _uncentred(original).mean(axis=0)
     values[:, :3] = original["root"][0, :3] + values[:, :3].cumsum(axis=0) - values[:, :3]
     edges = np.cumsum([len(freedoms.split()) for freedoms in _BONES.values()])
@@ -105,14 +105,15 @@ def _uncentred(motion: Motion) -> Array:
     return values
 
 
-def _read_mat(path: Path, part: str) -> Array:
-    if part not in _ARRAYS:
+def _stored_walks(path: Path, parts: list[str]) -> list[Array]:
+    """Read the prepared walks of `mocap35.mat`."""
+    if not set(parts) <= _ARRAYS.keys():
         raise DataError(f"{path.name} holds no other subjects. Give a folder of AMC files, or no path to download.")
     try:
-        with path.open("rb") as file:
-            runs = loadmat(file, variable_names=[_ARRAYS[part]]).get(_ARRAYS[part], np.empty(0))
-    except (OSError, ValueError, IndexError, NotImplementedError, MatReadError) as error:
-        raise DataError(f"Cannot read {path}: {error}. Give mocap35.mat, or a folder of AMC files.") from None
-    if runs.ndim != 3 or runs.shape[2] != len(CHANNELS):
-        raise DataError(f"{path} lacks {_ARRAYS[part]} as walks × frames × {len(CHANNELS)}. Give mocap35.mat.")
-    return runs
+        variables = read_matlab(path)
+    except DataError as error:
+        raise DataError(f"Cannot read {path}. {error} Give mocap35.mat, or a folder of AMC files.") from None
+    for name in map(_ARRAYS.__getitem__, parts):
+        if [array.shape[2:] for array in variables.get(name, [])] != [(len(CHANNELS),)]:
+            raise DataError(f"{path} lacks {name} as walks × frames × {len(CHANNELS)}. Give mocap35.mat.")
+    return [run for part in parts for run in variables[_ARRAYS[part]][0]]

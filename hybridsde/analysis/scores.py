@@ -14,25 +14,49 @@ from hybridsde.solvers.schemes import Solver
 _HORIZON = 50
 _FORECASTS = 20
 _PATHS = 100
+_RUNAWAY = 100  # spreads from the median path
 _HISTORY, _NUMPY_HISTORY = 100, 25  # rows; the filter that can run a network is slow
 
 Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured at its times
 
 
 def scores(trials: Iterable[Trial]) -> dict[str, float]:
-    """Means over all measured values. `nll` is under a normal with the paths' mean and variance."""
-    each = np.hstack([_pointwise(*trial) for trial in trials])
+    """Means over all measured values, without the paths that diverged.
+
+    `nll` is under a normal with the paths' mean and variance.
+    """
+    each = np.hstack([_pointwise(paths, measured) for paths, measured in _surviving(list(trials)) if len(paths)])
     return dict(zip(["mse", "path_mse", "nll", "crps", "coverage_90"], each.mean(axis=1).tolist(), strict=True))
 
 
-def _pointwise(prediction: Forecast, measured: Array) -> Array:
-    measured = with_unmeasured(measured, len(prediction.names))
+def _surviving(trials: list[Trial]) -> list[tuple[Array, Array]]:
+    """For each trial, the paths (n, times, d) that did not diverge, and the measured values (times, d).
+
+    A path that is on its way to infinity at the last time is still finite, and would decide every score alone. So
+    one also counts as diverged if it is far outside both the spread of the data and that of the other paths.
+    """
+    measured = [with_unmeasured(values, len(prediction.names)) for prediction, values in trials]
+    pooled = np.ma.masked_invalid(np.vstack(measured))
+    data_spread = np.ma.filled(pooled.max(axis=0) - pooled.min(axis=0), np.inf)
+    found = []
+    for (prediction, _), values in zip(trials, measured, strict=True):
+        paths = prediction.paths[np.isfinite(prediction.paths).all(axis=(1, 2))]
+        if len(paths):
+            low, median, high = np.quantile(paths, [0.25, 0.5, 0.75], axis=0)
+            spread = np.maximum(data_spread, high - low)
+            paths = paths[((np.abs(paths - median) <= _RUNAWAY * spread) | (spread == 0)).all(axis=(1, 2))]
+        found.append((paths, values))
+    return found
+
+
+def _pointwise(paths: Array, measured: Array) -> Array:
+    """Array (5, measured values): each of the scores at each value."""
     seen = ~np.isnan(measured)
-    paths, truth = np.sort(prediction._whole[:, seen], axis=0), measured[seen]
+    paths, truth = np.sort(paths[:, seen], axis=0), measured[seen]
     squared, variance = (paths.mean(axis=0) - truth) ** 2, np.maximum(paths.var(axis=0), 1e-300)
     # E|X − y| − E|X − X'|/2, the second from the order statistics and without the bias of few paths.
     half_spread = (2 * np.arange(len(paths)) - len(paths) + 1) @ paths / (len(paths) * max(len(paths) - 1, 1))
-    low, high = prediction.quantile([0.05, 0.95])[:, seen]
+    low, high = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")  # as in `Forecast.quantile`
     nll = (np.log(2 * np.pi * variance) + squared / variance) / 2
     crps = np.abs(paths - truth).mean(axis=0) - half_spread
     return np.stack([squared, squared + variance, nll, crps, (low <= truth) & (truth <= high)])
@@ -41,21 +65,34 @@ def _pointwise(prediction: Forecast, measured: Array) -> Array:
 def trials_within(
     model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
 ) -> list[Trial]:
-    """Forecasts of windows spread over stretches of runs, each from the rows up to its start."""
+    """The forecasts of `forecast_windows` in which some path stayed finite."""
+    return forecast_windows(model, stretches, seed, most, horizon)[0]
+
+
+def forecast_windows(
+    model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
+) -> tuple[list[Trial], int]:
+    """Forecast windows spread over stretches of runs, each from the rows up to its start.
+
+    Returns the trials, and the number of further windows in which every path diverged.
+    """
     seen = model.codec.frames if model.codec else 1
     horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - seen), 1)
     spacing = horizon * (sum(rows.stop - rows.start for _, rows in stretches) // (1000 * horizon) + 1)
     origins = [(run, k) for run, rows in stretches for k in range(rows.start + seen, rows.stop - horizon + 1, spacing)]
-    rng, trials = np.random.default_rng(seed), []
+    rng, trials, lost = np.random.default_rng(seed), [], 0
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history, future = run[max(k - (_HISTORY if model.is_symbolic else _NUMPY_HISTORY), 0) : k], run[k : k + horizon]
         try:
             prediction = forecast(model, history, future.t, future.filled_inputs(), _PATHS, rng, Solver())
-        except (DataError, FitError):  # nothing to start from, or no path survived; `forecasts` counts the rest
+        except DataError:  # nothing to start from
+            continue
+        except FitError:
+            lost += 1
             continue
         if not np.isnan(future.values).all():
             trials.append((prediction, future.values))
-    return trials
+    return trials, lost
 
 
 def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[Run, slice]]]:
@@ -68,10 +105,15 @@ def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[
     )
 
 
-def summary(trials: list[Trial]) -> dict[str, float]:
+def summary(trials: list[Trial], lost: int = 0) -> dict[str, float]:
+    """The `scores`, the share of the paths that diverged, and the number and length of the forecasts.
+
+    `lost` counts further forecasts in which every path diverged.
+    """
     if not trials:
-        return {"forecasts": 0}
+        return {"diverged": 1.0, "forecasts": lost} if lost else {"forecasts": 0}
+    kept = [len(paths) / len(trial[0].paths) for (paths, _), trial in zip(_surviving(trials), trials, strict=True)]
     with np.errstate(all="ignore"):
-        found = {name: value for name, value in scores(trials).items() if np.isfinite(value)}
-    diverged = float(np.mean([prediction.diverged / len(prediction.paths) for prediction, _ in trials]))
-    return found | {"diverged": diverged, "forecasts": len(trials), "horizon": len(trials[0][0].t)}
+        found = {name: value for name, value in scores(trials).items() if np.isfinite(value)} if any(kept) else {}
+    count = len(trials) + lost
+    return found | {"diverged": 1 - sum(kept) / count, "forecasts": count, "horizon": len(trials[0][0].t)}

@@ -17,6 +17,7 @@ from hybridsde.api.diagnosis import findings_of, with_data
 from hybridsde.api.draws_summary import DrawsSummary
 from hybridsde.api.plotting import OF_MEASURED, Plotter
 from hybridsde.api.result import FitResult
+from hybridsde.api.scoring import HeldOut
 from hybridsde.data.series import Series
 from hybridsde.errors import listing
 from hybridsde.files import as_yaml
@@ -24,8 +25,13 @@ from hybridsde.files import as_yaml
 _MOST_STATES = 4
 
 
-def report_of(result: FitResult, series: Series | None, source: dict[str, Any] | None = None) -> str:
-    """The page about `series`, or the fit's own data. `source` holds the `data.*` keys that made the data."""
+def report_of(
+    result: FitResult, series: Series | None, source: dict[str, Any] | None = None, held_out: HeldOut | None = None
+) -> str:
+    """The page about `series`, or the fit's own data.
+
+    `source` holds the `data.*` keys that made the data, and `held_out` its forecasts, if they are at hand.
+    """
     info, data = result.info, result.series if series is None else series
     is_own = data is None or data is result.series or result.was_fitted_to(result.runs_of(data))
     if data is not None:
@@ -44,7 +50,7 @@ def report_of(result: FitResult, series: Series | None, source: dict[str, Any] |
         findings=[*findings, *others],
         equations=equations_of(result.model),
         parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in parameters.iterrows())],
-        sections=[*(_with_data(Plotter(result, None), findings) if data else []), *_without_data(result)],
+        sections=[*(_with_data(Plotter(result, None, held_out), findings) if data else []), *_without_data(result)],
         settings=as_yaml(({"data": source} if source else {}) | (info.settings or {"model": info.model})),
         has_source=bool(source),
     )
@@ -61,8 +67,8 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
         return Section(title, note + more, [_panels(plotter, kinds, shown)], table)
 
-    trials, how = plotter.held_out
-    scores = summary(trials)
+    trials, lost, how, *_ = plotter.held_out
+    scores = summary(trials, lost)
     table = [list(scores), [f"{value:.3g}" for value in scores.values()]]
     forecasts = [section("Held-out forecasts", how, ["forecast"], table)] if trials else []
     if plotter.result.model.codec:  # the other sections compare measured states

@@ -11,22 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.analysis import tables
-from hybridsde.analysis.finding import Finding
 from hybridsde.api import storage
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
+from hybridsde.api.run_outputs import METRICS, TERMS, write_outputs
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.blocks import blocks
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
-from hybridsde.files import as_csv, as_yaml, write_together
+from hybridsde.files import as_yaml, write_together
 from hybridsde.training import CHECKPOINT
 from hybridsde.training.ranks import is_follower
 
-CONFIG, _TERMS, METRICS, _FINGERPRINT = "config.yaml", "terms.csv", "metrics.json", "fingerprint"
-REPORT = "report.html"
-_RESULTS = [STRUCTURE, WEIGHTS, CONFIG, _TERMS, METRICS, CHECKPOINT]
+CONFIG, _FINGERPRINT = "config.yaml", "fingerprint"
+_RESULTS = [STRUCTURE, WEIGHTS, CONFIG, TERMS, METRICS, CHECKPOINT]
 
 
 def fingerprint(series: Series, options: Options) -> str:
@@ -45,7 +43,7 @@ class RunFolder:
     def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
         self.path = path.expanduser()
         self.fingerprint = fingerprint(series, options)
-        self.seed, self.writes = options.seed, not is_follower(options.trainer)
+        self.writes = not is_follower(options.trainer)
         self.config = ({"data": source} if source else {}) | options.settings()
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -88,24 +86,10 @@ class RunFolder:
             warnings.warn(f"The model is not in {self.path}. {error} {_rescued(result)}", UnsavedWarning, stacklevel=2)
             return
         try:
-            self._write_results(result)
+            write_outputs(self.path, result, self.config)
         except Exception as error:
             message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
             warnings.warn(message, UnsavedWarning, stacklevel=2)
-
-    def _write_results(self, result: FitResult) -> None:
-        from hybridsde.analysis.scores import summary, trials_within  # Numba is slow to import
-        from hybridsde.api.events import log_selection
-        from hybridsde.api.report import report_of
-
-        runs = result.runs_of(result.data(None, "a run folder"))
-        held_out = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out or []]
-        scored = held_out or [(run, slice(0, len(run))) for run in runs]
-        scores = summary(trials_within(result.model, scored, self.seed)) | {"held_out": bool(result.info.training)}
-        metrics = json.dumps(_metrics(result) | scores, indent=2) + "\n"
-        write_together({self.path / _TERMS: as_csv(tables.terms(result.equations)), self.path / METRICS: metrics})
-        log_selection(self.path, result)
-        write_together({self.path / REPORT: report_of(result, None, self.config.get("data"))})
 
 
 def _is_damaged(checkpoint: Path) -> bool:
@@ -124,21 +108,3 @@ def _rescued(result: FitResult) -> str:
     except (WriteError, OSError):
         return "Save the returned Fit elsewhere, or repeat the command; training resumes from its checkpoint."
     return f"It was saved in {spare} instead; move it from there."
-
-
-def _metrics(result: FitResult) -> dict[str, Any]:
-    info = result.info
-    return {
-        "model": info.model,
-        "likelihood": info.likelihood,
-        "reason": info.reason,
-        "steps": info.count,
-        "terms": len(result.equations.drift.terms),
-        "log_likelihood": info.log_likelihood,
-        "criterion": info.criterion,
-        "threshold": info.threshold,
-        "parameters": tables.parameters(result.equations).to_dict("index"),
-        "findings": [Finding(*each)._asdict() for each in info.findings or []],
-        "warnings": info.doubts,
-        "training": info.training,
-    }

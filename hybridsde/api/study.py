@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
-from hybridsde.analysis.scores import split_in_time, summary, trials_within
+from hybridsde.analysis.scores import forecast_windows, split_in_time, summary
 from hybridsde.api.options import Options
 from hybridsde.api.pipeline import run
 from hybridsde.data.run import as_series, runs_of
@@ -111,7 +111,7 @@ def _held_out_score(series: Series, options: Options, horizon: int) -> float:
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         result = run(as_series(earlier, names, inputs), replace(options, out=None))
-    scores = summary(trials_within(result.model, later, 0, _FORECASTS, horizon)) if later else {}
+    scores = summary(*forecast_windows(result.model, later, 0, _FORECASTS, horizon)) if later else {}
     if "nll" not in scores or scores["diverged"] > _MOST_DIVERGED:
         raise FitError("Its forecasts diverged, or there was nothing to forecast.")
     return scores["nll"]

@@ -15,7 +15,8 @@ from hybridsde.api.fit import Fit
 from hybridsde.api.options import Options
 from hybridsde.api.pipeline import run
 from hybridsde.api.resolution import resolve_options
-from hybridsde.api.run_folder import REPORT, fingerprint
+from hybridsde.api.run_folder import fingerprint
+from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
 from hybridsde.cli.escape import escaped

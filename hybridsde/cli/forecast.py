@@ -10,7 +10,7 @@ from hybridsde.analysis.forecast import Forecast
 from hybridsde.analysis.paths import require_room
 from hybridsde.analysis.plots import forecast_figure
 from hybridsde.analysis.scores import summary
-from hybridsde.api.run_folder import METRICS
+from hybridsde.api.run_outputs import METRICS
 from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.series import Series

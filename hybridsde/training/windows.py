@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
+from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError
 
@@ -99,6 +100,4 @@ def evenly(rows: Tensor, most: int) -> Tensor:
 
 def held_out_rows(count: int, shortest_block: int = 0) -> Array:
     """Blocks spread through the data, so that a slow change in it shows on both sides."""
-    blocks = int(np.clip(count // max(shortest_block, 300), 1, 20))
-    phase = np.arange(count) * blocks / count % 1
-    return phase >= 1 - HELD_OUT
+    return held_out_mask(count, HELD_OUT, shortest_block)

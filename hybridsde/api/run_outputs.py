@@ -1,0 +1,46 @@
+"""What a run folder holds beside the model: its tables, scores, TensorBoard events and report."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hybridsde.analysis import tables
+from hybridsde.analysis.finding import Finding
+from hybridsde.api.result import FitResult
+from hybridsde.errors import is_number
+from hybridsde.files import as_csv, write_together
+
+TERMS, METRICS, REPORT = "terms.csv", "metrics.json", "report.html"
+
+
+def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> None:
+    """Write them all, from one set of held-out forecasts. `config` is the content of the run's `config.yaml`."""
+    from hybridsde.api.events import write_events  # TensorBoard, Matplotlib and Numba are slow to import
+    from hybridsde.api.report import report_of
+    from hybridsde.api.scoring import held_out_forecasts
+
+    held_out = held_out_forecasts(result, result.data(None, "a run folder"))
+    metrics = _facts(result) | held_out.metrics()
+    table = as_csv(tables.terms(result.equations))
+    write_together({folder / TERMS: table, folder / METRICS: json.dumps(metrics, indent=2) + "\n"})
+    scores = {key: value for key, value in metrics.items() if is_number(value)}
+    write_events(folder, result, config | {key: metrics[key] for key in ("held_out", "scored_rows")}, scores)
+    write_together({folder / REPORT: report_of(result, None, config.get("data"), held_out)})
+
+
+def _facts(result: FitResult) -> dict[str, Any]:
+    info = result.info
+    return {
+        "model": info.model,
+        "likelihood": info.likelihood,
+        "reason": info.reason,
+        "steps": info.count,
+        "terms": len(result.equations.drift.terms),
+        "log_likelihood": info.log_likelihood,
+        "criterion": info.criterion,
+        "threshold": info.threshold,
+        "parameters": tables.parameters(result.equations).to_dict("index"),
+        "findings": [Finding(*each)._asdict() for each in info.findings or []],
+        "warnings": info.doubts,
+        "training": info.training,
+    }

@@ -1,0 +1,79 @@
+"""Forecasts of held-out rows, by which runs of any mode on the same data are compared."""
+
+import hashlib
+import warnings
+from typing import Any, NamedTuple
+
+from hybridsde.analysis.scores import Trial, forecast_windows, summary
+from hybridsde.api.estimation import estimate
+from hybridsde.api.refitting import options_with_terms
+from hybridsde.api.result import FitResult
+from hybridsde.data.held_out import Stretch, split_held_out
+from hybridsde.data.run import Run
+from hybridsde.data.series import Series
+from hybridsde.errors import DataError, FitError, FitWarning
+from hybridsde.model.model import Model
+
+_SEED = 0  # not the fit's, so that two fits differ by their models and not by their random paths
+
+
+class HeldOut(NamedTuple):
+    """Forecasts beside what was measured.
+
+    Attributes:
+        trials: the forecasts in which some path stayed finite.
+        lost: the number of the others.
+        how: a sentence on what the forecasting model has seen of these rows.
+        is_unseen: whether the rows were kept from it.
+        rows: a short hash of the rows. Runs on the same data that share it can be compared.
+    """
+
+    trials: list[Trial]
+    lost: int
+    how: str
+    is_unseen: bool
+    rows: str
+
+    def metrics(self) -> dict[str, Any]:
+        """The scores, and which rows they are of."""
+        return summary(self.trials, self.lost) | {"held_out": self.is_unseen, "scored_rows": self.rows}
+
+
+def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
+    """Forecast the rows of `series` that training holds out; or all its rows, if the model was fitted to others.
+
+    A model that was not trained has seen every row, so its terms are fitted again without the held-out ones.
+    """
+    runs = result.runs_of(series)
+    whole = [(run, slice(0, len(run))) for run in runs]
+    if not result.was_fitted_to(runs):
+        return _forecast(result.model, whole, "The model was fitted to other data.", True)
+    kept, held = split_held_out(runs, result.options.training.held_out)
+    if result.info.held_out:
+        how = "Training held these rows out, though they chose when to stop, and "
+        if not result.is_latent:
+            return _forecast(result.model, held or whole, how + "the first likelihood fit saw them.", bool(held))
+        # Its encoder needs longer stretches, or whole runs.
+        own = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out]
+        return _forecast(result.model, own, how + "calibrated any pace.", True)
+    if held and (model := _refit(result, kept)):
+        return _forecast(model, held, "The same terms were fitted again without these rows.", True)
+    return _forecast(result.model, held or whole, "The fit has seen these rows: none could be held out.", False)
+
+
+def _refit(result: FitResult, runs: list[Run]) -> Model | None:
+    """The model of `result` fitted to `runs`; None if that fails, or would take as long as the fit itself."""
+    if result.variables.hidden or result.options.is_trained:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            options = options_with_terms(result, result.equations.drift.terms)
+            return Model(estimate(result.variables, runs, options).equations)
+    except (DataError, FitError):
+        return None
+
+
+def _forecast(model: Model, stretches: list[Stretch], how: str, is_unseen: bool) -> HeldOut:
+    spans = [(float(run.t[rows.start]), int(rows.stop - rows.start)) for run, rows in stretches]
+    digest = hashlib.sha256(repr(spans).encode()).hexdigest()[:8]
+    return HeldOut(*forecast_windows(model, stretches, _SEED), how, is_unseen, digest)

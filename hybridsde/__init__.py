@@ -14,9 +14,11 @@ from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
 if TYPE_CHECKING:
     from hybridsde.api.entry import fit, load
     from hybridsde.api.fit import Fit
+    from hybridsde.api.lightning import SDEModule
     from hybridsde.data.series import Series
     from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
+    from hybridsde.training.data import SDEDataModule
 
 __all__ = [
     "ConfigError",
@@ -25,6 +27,8 @@ __all__ = [
     "FitError",
     "FitWarning",
     "Physics",
+    "SDEDataModule",
+    "SDEModule",
     "Series",
     "fit",
     "load",
@@ -35,6 +39,8 @@ __all__ = [
 _HOMES = {
     "Fit": "api.fit",
     "Physics": "model.physics",
+    "SDEDataModule": "training.data",
+    "SDEModule": "api.lightning",
     "Series": "data.series",
     "fit": "api.entry",
     "load": "api.entry",

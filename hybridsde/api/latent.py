@@ -8,7 +8,6 @@ import numpy as np
 from hybridsde.analysis.states import smooth
 from hybridsde.api.estimation import estimate
 from hybridsde.api.options import Options
-from hybridsde.api.run_folder import RunFolder
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, DataError, FitWarning, listing
@@ -16,7 +15,8 @@ from hybridsde.inference.problem import Estimate
 from hybridsde.model.codec import Codec
 from hybridsde.model.variables import Variables
 from hybridsde.training.latent.start import start_from
-from hybridsde.training.latent.train import train_latent
+from hybridsde.training.latent.train import latent_task
+from hybridsde.training.task import Task
 from hybridsde.training.train import Recipe, Trained
 
 _FRAMES = 3
@@ -24,33 +24,31 @@ _FEWEST_ROWS = 100
 _UNHELPED = "Training only made held-out forecasts worse, so its start was kept. Lower latent.size."
 
 
-def fit_latent(
-    measured: Variables, runs: list[Run], options: Options, folder: RunFolder | None
-) -> tuple[Estimate, Trained, Array]:
-    """The likelihood fit that the drift starts from, the trained model, and the state at the first row."""
+def start_latent(measured: Variables, runs: list[Run], options: Options) -> tuple[Estimate, Task]:
+    """The likelihood fit that the drift starts from, and the training that follows."""
     _check_options(options)
     source = _source(measured.states, options)
     frames = source.frames if source else options.latent.frames or _FRAMES
     shape = replace(options.latent, frames=frames)
     runs = _usable(runs, measured.states, frames)
-    start = start_from(runs, measured.states, shape, source, options.seed)
+    start = start_from(runs, measured.states, shape, source, options.seed, options.training.held_out)
     variables = Variables(tuple(f"h{i + 1}" for i in range(start.codec.size)), measured.inputs)
     for name in set(variables.states) & set(variables.inputs):
         raise DataError(f"The input {name!r} has the name of a latent state. Rename it.")
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
         found = estimate(variables, start.encoded_runs(), replace(options, likelihood="trapezoid"))
-    trained = train_latent(
-        found.equations,
-        start,
-        Recipe.of(options),
-        options.has_terms,
-        shape.horizon,
-        folder.begin() if folder else None,
-    )
-    trained.facts["latent"] = _description(start.codec)
-    doubts = () if trained.facts["best_step"] else (_UNHELPED,)
-    found = replace(found, reason="it gives the latent drift its start", doubts=doubts)
-    return found, trained, smooth(trained.model, runs[:1]).mean[0][0]
+    task = latent_task(found.equations, start, Recipe.of(options), options.has_terms, shape.horizon)
+    return replace(found, reason="it gives the latent drift its start"), task
+
+
+def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple[Estimate, Trained, Array]:
+    """Add what a latent fit records of itself, and return with it the state at the first row."""
+    codec = trained.model.codec
+    assert codec is not None
+    found = replace(found, doubts=() if trained.facts["best_step"] else (_UNHELPED,))
+    first = next(run for run in runs if len(run) > codec.frames)
+    trained = trained._replace(facts=trained.facts | {"latent": _description(codec)})
+    return found, trained, smooth(trained.model, [first]).mean[0][0]
 
 
 def _check_options(options: Options) -> None:

@@ -6,7 +6,7 @@ run folder. A stage that works on a finished model is a function from `FitResult
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from hybridsde.solvers.filter_inputs import rough_states
 from hybridsde.training.ranks import is_follower
 
 if TYPE_CHECKING:
+    from hybridsde.training.task import Task
     from hybridsde.training.train import Trained
 
 _LONGEST_PATH = 500
@@ -42,20 +43,14 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
 
     `source` holds the `data.*` keys that made the series, for the run folder's config.
     """
-    if options.model != "latent":  # whose channels may well be constant, or repeat each other
-        require_learnable(series)
     folder = None if options.out is None else RunFolder(Path(options.out), series, options, source)
-    variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
-    runs = runs_of(series, variables.measured, variables.inputs)
-    if options.model == "latent":
-        from hybridsde.api.latent import fit_latent  # Lightning is slow to import
+    if options.is_trained:
+        from hybridsde.api.lightning import train  # Lightning is slow to import
 
-        result = finish(assemble(series, runs, options, *fit_latent(variables, runs, options, folder)))
+        result = train(series, options, folder)
     else:
-        problem = problem_of(variables, runs, options)
-        estimate = solved(problem, runs, options)
-        trained = _train(estimate, runs, options, folder) if options.is_trained else None
-        result = finish(assemble(series, runs, options, estimate, trained), problem.library)
+        runs, estimate, library, _ = prefit(series, options)
+        result = finish(assemble(series, runs, options, estimate), library)
     if folder:
         folder.finish(result)
     if not is_follower(options.trainer):
@@ -63,10 +58,42 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
     return result
 
 
-def _train(estimate: Estimate, runs: list[Run], options: Options, folder: RunFolder | None) -> "Trained":
-    from hybridsde.training.train import Recipe, train  # Lightning is slow to import
+class Prefit(NamedTuple):
+    """The likelihood fit, the candidates that it chose from, and for a trained model the task that follows it."""
 
-    return train(estimate, runs, Recipe.of(options), options.has_terms, folder.begin() if folder else None)
+    runs: list[Run]
+    estimate: Estimate
+    library: Library | None
+    task: "Task | None"
+
+
+def prefit(series: Series, options: Options) -> Prefit:
+    """Run the stages that come before training."""
+    if options.model != "latent":  # whose channels may well be constant, or repeat each other
+        require_learnable(series)
+    variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
+    runs = runs_of(series, variables.measured, variables.inputs)
+    if options.model == "latent":
+        from hybridsde.api.latent import start_latent  # torch is slow to import
+
+        estimate, task = start_latent(variables, runs, options)
+        return Prefit(runs, estimate, None, task)
+    problem = problem_of(variables, runs, options)
+    estimate = solved(problem, runs, options)
+    if not options.is_trained:
+        return Prefit(runs, estimate, problem.library, None)
+    from hybridsde.training.train import Recipe, task_of
+
+    return Prefit(runs, estimate, problem.library, task_of(estimate, runs, Recipe.of(options), options.has_terms))
+
+
+def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
+    """As `assemble`, for a model that was trained from the likelihood fit `before`."""
+    if options.model != "latent":
+        return assemble(series, before.runs, options, before.estimate, trained)
+    from hybridsde.api.latent import describe_latent
+
+    return assemble(series, before.runs, options, *describe_latent(before.estimate, trained, before.runs))
 
 
 def assemble(

@@ -11,6 +11,8 @@ from torch.nn import functional
 _FREQUENCIES = (0.3, 3.0)  # per standard deviation of the data
 FADING = 0.5
 _INITIAL_SD = 3e-3
+_WEIGHT_DECAY = 0.15  # of a full prior; the PAC-Bayes penalty is weak on few windows, and empirical Bayes has none
+_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
 
 
 class Network(nn.Module):
@@ -58,13 +60,32 @@ class Network(nn.Module):
         self.spread.copy_(inputs.std(0).where(inputs.std(0) > 0, 1))
         self.output_scale.copy_(output_scale)
 
-    def weights(self, normal: Tensor | None = None) -> Tensor:
+    @property
+    def size(self) -> int:
+        """The standard normals that one draw takes."""
+        return len(self.mean)
+
+    def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
-        return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal)
+        return self.prior_sd * (
+            self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal.to(self.mean)
+        )
 
     def kl(self) -> Tensor:
         """KL(q(θ) ‖ p(θ))."""
         return ((self.mean**2 + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).sum()
+
+    def log_prior(self) -> Tensor:
+        """What training adds to either objective: a light weight decay."""
+        return -_WEIGHT_DECAY * self.mean.square().sum() / 2
+
+    def constrain(self) -> None:
+        """Cap the weights' spread, after a step of training."""
+        self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
+
+    def figures(self) -> dict[str, float]:
+        """Scalars to log, by TensorBoard tag."""
+        return {}
 
     def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         """From points (draws, n, variables) to drifts (draws, n, d)."""

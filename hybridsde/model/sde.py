@@ -1,6 +1,7 @@
 """The model as a torch module."""
 
 import copy
+import hashlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
 from hybridsde.model.equations import Equations
 from hybridsde.model.network import Network
 from hybridsde.model.variables import time_grid
-from hybridsde.model.vector_field import Diffusion, Part, VectorField, lazily, physics_part, sparse_part
+from hybridsde.model.vector_field import Diffusion, Part, VectorField, couples_states, lazily, physics_part, sparse_part
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
 
@@ -24,6 +26,8 @@ class HybridSDE(nn.Module):
     The physics parameters and coefficients are `centre + root @ shift`, where `root` is a square root of
     their covariance. So the parameter `shift` is in standard errors, and one learning rate suits all units.
     `noise` is G, or under a law its RMS over the data, by which training rescales the law.
+
+    The state dict holds every number of the model. It loads only into a model with the same terms.
     """
 
     sde_type = "ito"
@@ -35,17 +39,20 @@ class HybridSDE(nn.Module):
     law_values: Tensor
     law_floor: Tensor
     law_sizes: Tensor
+    form_hash: Tensor
 
     def __init__(self, equations: Equations, network: Network | None = None) -> None:
         super().__init__()
         drift, known = equations.drift, equations.drift.known
         self.form, self.variables, self.held_inputs = drift, drift.variables, equations.held_inputs
-        self.noise_type = "additive" if equations.noise.kind == "full" else "diagonal"
         law = equations.noise.law
         self.law = law.form if law else None
+        constant = "additive" if equations.noise.kind == "full" else "diagonal"
+        self.noise_type = "general" if self.law and couples_states(self.law) else constant
         self.terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)
         self.external, self.network = copy.deepcopy(known.external), copy.deepcopy(network)
-        self.shift = nn.Parameter(torch.zeros(len(equations.values), dtype=torch.float64))
+        count = len(equations.values)  # torchsde's adjoint cannot take an empty parameter
+        self.shift = nn.Parameter(torch.zeros(count, dtype=torch.float64), requires_grad=count > 0)
         self.register_buffer("noise", torch.tensor(equations.noise.amplitude))
         fixed = {
             "centre": equations.values,
@@ -55,10 +62,12 @@ class HybridSDE(nn.Module):
             "law_floor": law.floor if law else np.empty(0),
             "law_sizes": np.where(equations.noise.amplitude.diagonal() > 0, equations.noise.amplitude.diagonal(), 1),
             "placement": np.eye(len(drift.expressions))[[term.state for term in drift.terms]],
+            "form_hash": _form_hash(equations),
         }
         for name, array in fixed.items():
-            self.register_buffer(name, torch.tensor(array), persistent=False)
-        self._signal: tuple[Tensor, Tensor] | None = None
+            self.register_buffer(name, torch.tensor(array), persistent=name not in ("limits", "placement"))
+        self.register_load_state_dict_pre_hook(_require_same_form)
+        self.signal: tuple[Tensor, Tensor] | None = None
 
     def values(self, normal: Tensor | float = 0.0) -> Tensor:
         """The physics parameters and coefficients; with rows of standard normals, draws of them."""
@@ -81,12 +90,35 @@ class HybridSDE(nn.Module):
         drawn = (values,) if weights is None else (values, weights)
         return VectorField(parts, drawn, self.form if self.external is None else None, self.network)
 
-    def draw_weights(self, count: int, generator: torch.Generator) -> Tensor | None:
+    def draw_values(self, count: int, generator: torch.Generator) -> Tensor:
+        """Rows (count, values) for training: the physics parameters are drawn, and the coefficients are not."""
+        free = len(self.form.known.free)
+        normal = torch.randn(count, free, generator=generator, dtype=torch.float64).to(self.shift.device)
+        return self.values(nn.functional.pad(normal, (0, len(self.shift) - free)))
+
+    def draw_weights(self, count: int, generator: torch.Generator, values: Tensor | None = None) -> Tensor | None:
+        """Draws (count, weights) of the residual's weights, given the rows of `values` that go with them."""
         if self.network is None:
             return None
-        return self.network.weights(
-            torch.randn(count, len(self.network.mean), generator=generator).to(self.network.mean)
-        )
+        normal = torch.randn(count, self.network.size, generator=generator).to(self.shift.device)
+        return self.network.weights(normal, None if values is None else values - self.centre)
+
+    def log_prior(self) -> Tensor:
+        """The log prior density of the physics parameters and of the networks in training, up to a constant."""
+        known, values = self.form.known, self.values()
+        mean, sd = (values.new_tensor(known.field(name)) for name in ("mean", "sd"))
+        total = -((values[: len(mean)] - mean) / sd).square().sum() / 2
+        return sum((network.log_prior() for network in self._trained_networks()), total)
+
+    def _trained_networks(self) -> list[Network]:
+        networks = [self.network, *(each for each in self.modules() if isinstance(each, Network))]
+        distinct = [each for each in dict.fromkeys(networks) if each is not None]
+        return [each for each in distinct if any(parameter.requires_grad for parameter in each.parameters())]
+
+    def noise_sizes(self) -> Tensor:
+        """G's diagonal (d,), or under a law its RMS over the data."""
+        noise = self.diffusion()
+        return (noise if isinstance(noise, Tensor) else self.noise).diagonal()
 
     def drift(self, points: Tensor) -> Tensor:
         """From points (n, variables) to (n, d), at the means."""
@@ -106,21 +138,28 @@ class HybridSDE(nn.Module):
         return (sizes / self.law_sizes).where(self.law_floor > 0, 1).view(*points.shape[:-1], -1)
 
     def f(self, t: Tensor | float, y: Tensor) -> Tensor:
+        """The drift (n, d) at the time `t` and the states `y` (n, d)."""
         return self.drift(self._points(t, y))
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
+        """G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, d)."""
         noise = self.diffusion()
         if isinstance(noise, Diffusion):
-            return noise(self._points(t, y)[None])[0]
+            diagonal = noise(self._points(t, y)[None])[0]
+            return diagonal if self.noise_type == "diagonal" else diagonal.diag_embed()
         return (
             noise.to(y).diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.to(y).expand(len(y), -1, -1)
         )
+
+    def forward(self, t: Tensor | float, y: Tensor) -> Tensor:
+        """The drift, as `f`."""
+        return self.f(t, y)
 
     def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
         """This module, sharing its parameters, with its inputs following `inputs` at the times `t`."""
         times = time_grid(t)
         driven = copy.copy(self)
-        driven._signal = torch.tensor(times), torch.tensor(self.variables.input_rows(inputs, len(times)))
+        driven.signal = torch.tensor(times), torch.tensor(self.variables.input_rows(inputs, len(times)))
         return driven
 
     def written(self) -> dict[str, str] | None:
@@ -138,11 +177,29 @@ class HybridSDE(nn.Module):
     def _inputs_at(self, t: Tensor) -> Tensor:
         if not self.variables.inputs:
             return t.new_empty(0)
-        if self._signal is None:
+        if self.signal is None:
             raise ConfigError("This model has inputs. Integrate sde.driven(t, inputs) in place of sde.")
-        times, values = self._signal
+        times, values = self.signal
         before = (torch.searchsorted(times, t, right=True) - 1).clamp(0)
         if self.held_inputs or before == len(times) - 1:
             return values[before]
         share = (t - times[before]) / (times[before + 1] - times[before])
         return torch.lerp(values[before], values[before + 1], share.clamp(0))
+
+
+def _form_hash(equations: Equations) -> Array:
+    """Eight bytes that tell models apart by their variables, their physics, their terms and their noise law."""
+    drift, law = equations.drift, equations.noise.law
+    rows = [*drift.known.expressions, *(term.expression for term in drift.terms), *(law.form.rows if law else [])]
+    described = [drift.variables.names, [int(term.state) for term in drift.terms], list(map(to_text, rows))]
+    return np.frombuffer(hashlib.sha256(repr(described).encode()).digest()[:8], np.uint8)
+
+
+def _require_same_form(sde: HybridSDE, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+    """Refuse the numbers of a model with other terms, even where their shapes agree."""
+    other = state.get(f"{prefix}form_hash")
+    if other is not None and not torch.equal(other.cpu(), sde.form_hash.cpu()):
+        raise RuntimeError(
+            "This state dict belongs to a model with other variables, physics or terms. "
+            "Load it into the sde of a fit with the same ones."
+        )

@@ -46,12 +46,28 @@ class Diffusion(NamedTuple):
         """G's diagonal (draws, n, d), from points (draws, n, variables)."""
         return self._run(self.form.tape, points).abs()
 
+    @property
+    def couples_states(self) -> bool:
+        """Whether one state's noise depends on another state."""
+        return couples_states(self.form)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that G depends on, which an adjoint solver must be told."""
+        return [each for each in (self.values, self.scales) if isinstance(each, Tensor)]
+
     def ito_term(self, points: Tensor) -> Tensor:
         """G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
         return self._run(self.form.tape, points) * self._run(self.form.steepness_tape, points) / 2
 
     def _run(self, tape: Tape, points: Tensor) -> Tensor:
         return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
+
+
+def couples_states(law: LawForm) -> bool:
+    """Whether one state's noise depends on another state. torchsde's `diagonal` noise must not."""
+    states = law.variables.symbols[: len(law.rows)]
+    return any(row.has_free(state) for i, row in enumerate(law.rows) for j, state in enumerate(states) if i != j)
 
 
 def lazily(make: Callable[[], Part]) -> Part:

@@ -19,11 +19,13 @@ _NOISE_FLOOR = 1e-5  # for each step, in standard deviations of the data
 
 
 class Assessor(nn.Module):
-    """Attributes:
-    smoothed: whether windows start from estimated states. Their steps then do not show the noise.
-    draws: of the weights and physics parameters, in a step of training.
-    stride: the rows in a step of a window.
-    pools_draws: whether the draws of a window are scored together.
+    """Rolls a model out over windows of the data, and scores it.
+
+    Attributes:
+        smoothed: whether windows start from estimated states. Their steps then do not show the noise.
+        draws: of the weights and physics parameters, in a step of training.
+        stride: the rows in a step of a window.
+        pools_draws: whether the draws of a window are scored together.
     """
 
     draws, stride, pools_draws = 4, 1, False
@@ -40,11 +42,13 @@ class Assessor(nn.Module):
         self.log_observation_sd = nn.Parameter(variances.log() / 2)
 
     def cut(self, first: Tensor, length: int) -> Batch:
+        """The windows of `length` steps that start at the rows `first`, (draws, n)."""
         return self.windows.cut(first, length)
 
     def paths(
         self, sde: HybridSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
     ) -> Tensor:
+        """Roll `field` out over the windows, as (draws, n, length + 1, d)."""
         noise = None if self.log_observation_sd is None else sde.diffusion()
         return integrator.rollout(field, batch.starts, batch.forcing, noise, generator)
 
@@ -55,11 +59,11 @@ class Assessor(nn.Module):
         return log_likelihood(paths[:, :, 1:], batch.targets, covariance)
 
     def diverged(self, paths: Tensor) -> Tensor:
-        """For each path, as (draws, n)."""
+        """Mark the paths that left the region of the data, as (draws, n)."""
         return ~((paths - paths[:, :, :1]).abs() < _REACH * self.windows.spread).flatten(2).all(-1)
 
     def covariance(self, sde: HybridSDE, batch: Batch, paths: Tensor) -> Tensor:
-        """Of the targets about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
+        """The covariance of the targets about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
         amplitude, variances, elapsed = sde.noise, sde.noise.new_tensor(self.noise.measurement_sd**2), batch.elapsed
         if sde.law:  # the time in which the typical G would spread a state as far
             squares = sde.profile(torch.cat([paths, batch.forcing], dim=-1)) ** 2
@@ -74,11 +78,11 @@ class Assessor(nn.Module):
         return elapsed * amplitude.diagonal() ** 2 + variances
 
     def residuals(self, sde: HybridSDE, first: Tensor) -> Tensor:
-        """The kicks, scaled to the same covariance in every step."""
-        points, kicks = self.kicks(sde, first)
-        return kicks / sde.profile(points[None])[0]
+        """The noise increments of the steps from the rows `first`, scaled to the same covariance in every step."""
+        points, increments = self.noise_increments(sde, first)
+        return increments / sde.profile(points[None])[0]
 
-    def kicks(self, sde: HybridSDE, first: Tensor) -> tuple[Tensor, Tensor]:
+    def noise_increments(self, sde: HybridSDE, first: Tensor) -> tuple[Tensor, Tensor]:
         """The expected midpoints of the steps from the rows `first`, and the noise in those steps over √Δt.
 
         Missing values and diverged steps are NaN.
@@ -108,12 +112,17 @@ class Assessor(nn.Module):
         return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.noise.kind))
 
     def refit_noise(self, averaged: HybridSDE, sde: HybridSDE) -> None:
-        """Give both the noise that the data shows under `averaged`."""
+        """Set the noise of both models to that which the data shows under the drift of `averaged`."""
         averaged.noise.copy_(sde.noise.copy_(self.amplitude(averaged)))
 
-    def validation(self, sde: HybridSDE, length: int) -> tuple[float, float]:
+    def validated_rows(self) -> Tensor:
+        """The first rows (draws, n) of the windows to validate on."""
+        return evenly(self.windows.held_out, _SAMPLE)[None]
+
+    @torch.no_grad()
+    def validation(self, sde: HybridSDE, batch: Batch) -> tuple[float, float]:
         """−ln L of the held-out time, in nats, and the mean squared error in its windows."""
-        batch = self.windows.cut(evenly(self.windows.held_out, _SAMPLE)[None], length)
+        length = batch.targets.shape[2]
         paths = self.integrator.rollout(sde.field(), batch.starts, batch.forcing)
         covariance, lost = self.covariance(sde, batch, paths), self.diverged(paths)
         worst = log_likelihood(batch.targets.nan_to_num(), batch.targets, covariance)
@@ -124,9 +133,10 @@ class Assessor(nn.Module):
         return float(nats), float(((paths[:, :, 1:] - batch.targets)[~lost] ** 2).nanmean())
 
     def points(self, sde: HybridSDE, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of `rows`, and the spread of each state."""
+        """The points (rows, variables) at `rows`, and the spread of each state."""
         return self.windows.points(rows), self.windows.spread
 
+    @torch.no_grad()
     def shares(self, sde: HybridSDE) -> dict[str, float]:
         """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
         points, spread = self.points(sde, evenly(self.windows.trainable, _SAMPLE))

@@ -1,100 +1,112 @@
-"""What surrounds the training loop: the progress bar, TensorBoard, and checkpoints."""
+"""What surrounds the training loop: early stopping, threads, the progress bar and pictures of forecasts."""
 
-import io
-from collections.abc import Callable
-from pathlib import Path
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.plugins.io import TorchCheckpointIO
-from torch.utils.tensorboard import SummaryWriter
+from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.loggers import TensorBoardLogger
 
 from hybridsde.analysis.plots import forecast_figure
 from hybridsde.analysis.scores import trials_within
-from hybridsde.files import write_together
-from hybridsde.model.model import Model
 from hybridsde.model.sde import HybridSDE
 from hybridsde.progress import progress_bar
-from hybridsde.symbolic.notation import to_text
+from hybridsde.training.optimization import MONITOR, STEPS_PER_EPOCH, planned_steps
 
+KEPT_STEP = "validation/best_step"
+_LEAST_PATIENCE = 8
+_PATIENCE_SHARE = 0.4  # of the planned epochs
 _EPOCHS_PER_FIGURE = 15
-_FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long
+_SMALL = 50_000  # weights in a tensor
+
+
+class Patience(EarlyStopping):
+    """Stops after `training.patience` validations without a kept model: by default 8, or 40% of a longer run."""
+
+    def __init__(self) -> None:
+        super().__init__(KEPT_STEP, mode="max", strict=False, check_on_train_epoch_end=False)
+        self.best_score = torch.tensor(0.0)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Set the patience. A run that had stopped stays stopped when it is resumed."""
+        usual = max(_LEAST_PATIENCE, math.ceil(_PATIENCE_SHARE * planned_steps(trainer) / STEPS_PER_EPOCH))
+        self.patience = module.training_options.patience or usual
+        trainer.should_stop |= self.wait_count >= self.patience
+
+
+@contextmanager
+def one_thread(wanted: bool = True) -> Iterator[None]:
+    """Run torch on one thread, which is quicker for small tensors and gives the same sums on every machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if wanted else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class FewThreads(Callback):
+    """Trains a small model on one thread."""
+
+    def __init__(self) -> None:
+        self.stack = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Limit the threads."""
+        self.stack.enter_context(one_thread(all(each.numel() < _SMALL for each in module.parameters())))
+
+    def on_train_end(self, *_: Any) -> None:
+        """Restore the threads."""
+        self.stack.close()
+
+    def on_exception(self, *_: Any) -> None:
+        """Restore the threads."""
+        self.stack.close()
 
 
 class Progress(Callback):
     """One bar over all steps, in place of Lightning's bar for each short epoch."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.bar = progress_bar("Training", module.plan.steps, trainer.global_step, shown=trainer.is_global_zero)
+        """Open the bar."""
+        self.step = trainer.global_step
+        self.bar = progress_bar("Training", planned_steps(trainer), self.step, shown=trainer.is_global_zero)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        if module.figures:
-            self.bar.set_postfix_str(f"validation NLL {module.figures['validation/nll']:.4g}", refresh=False)
-        self.bar.update()
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        """Move the bar on, if the batch ended a step."""
+        self.bar.update(trainer.global_step - self.step)
+        self.step = trainer.global_step
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        """Show the last validation score."""
+        if MONITOR in trainer.callback_metrics:
+            self.bar.set_postfix_str(f"validation NLL {trainer.callback_metrics[MONITOR]:.4g}", refresh=False)
 
     def on_train_end(self, *_: Any) -> None:
+        """Close the bar."""
         self.bar.close()
 
 
-class Board(Callback):
-    """Writes each epoch's figures, and now and then a picture of held-out forecasts."""
-
-    def __init__(self, folder: Path, snapshot: Callable[[HybridSDE], Model]) -> None:
-        self.folder, self.snapshot = folder, snapshot
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        # Events past the checkpoint belong to an interrupted attempt.
-        if trainer.is_global_zero:
-            self.writer = SummaryWriter(
-                str(self.folder),
-                purge_step=trainer.global_step + 1,
-                flush_secs=_FLUSH_SECONDS,
-                filename_suffix=".training",
-            )
+class ForecastFigures(Callback):
+    """Now and then, gives each TensorBoard logger a picture of held-out forecasts."""
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        self._write_scalars(trainer, module)
+        """Draw the running average."""
         if trainer.current_epoch % _EPOCHS_PER_FIGURE == 1:
             self._draw(trainer, module, module.averaged)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        self._write_scalars(trainer, module)
+        """Draw the kept model."""
         self._draw(trainer, module, module.best)
-        self._close()
-
-    def on_exception(self, *_: Any) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        if hasattr(self, "writer"):
-            self.writer.close()
-
-    def _write_scalars(self, trainer: Trainer, module: Any) -> None:
-        if not module.figures or not trainer.is_global_zero:
-            return
-        sde, states = module.averaged, module.sde.variables.states
-        names = [f"physics/{parameter.name}" for parameter in sde.form.known.free]
-        names += [f"coefficients/{states[term.state]}: {to_text(term.expression)}" for term in sde.form.terms]
-        scalars = module.figures | dict(zip(names, sde.values().tolist(), strict=True))
-        sizes = (sde.noise if sde.law else sde.diffusion()).diagonal().tolist()
-        scalars |= {f"noise/{state}": size for state, size in zip(states, sizes, strict=True)}
-        scalars |= {f"share/{part}": share for part, share in module.assessor.shares(sde).items()}
-        for name, value in scalars.items():
-            self.writer.add_scalar(name, value, trainer.global_step)
 
     def _draw(self, trainer: Trainer, module: Any, sde: HybridSDE) -> None:
-        if trainer.is_global_zero and (
-            trials := trials_within(self.snapshot(sde), module.windows.stretches, 0, most=3)
-        ):
+        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        if not boards or not trainer.is_global_zero:
+            return
+        if trials := trials_within(module.task.snapshot(sde), module.assessor.windows.stretches, 0, most=3):
             figure = forecast_figure([(forecast, forecast.t, measured) for forecast, measured in trials])
-            self.writer.add_figure("validation/forecasts", figure, trainer.global_step, close=False)
-
-
-class AtomicCheckpoints(TorchCheckpointIO):
-    """Lightning stages a checkpoint in the system's temporary folder, from where a move may be a slow copy."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
-        write_together({Path(path): content.getvalue()})
+            for board in boards:
+                board.experiment.add_figure("validation/forecasts", figure, trainer.global_step - 1, close=False)

@@ -1,204 +1,210 @@
-"""The LightningModule that trains any combination of physics, sparse terms, network and codec."""
+"""The LightningModule that trains any combination of physics, sparse terms, residual and codec."""
 
 import copy
-import math
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule
-from torch import Tensor, nn
+from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning.callbacks import EarlyStopping
+from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
-from hybridsde.model.network import Network
+from hybridsde.errors import ConfigError
+from hybridsde.model.model import Model
 from hybridsde.model.sde import HybridSDE
-from hybridsde.model.vector_field import VectorField
-from hybridsde.solvers.torch.rollout import Integrator
-from hybridsde.training import objectives
-from hybridsde.training.assessment import Assessor
+from hybridsde.symbolic.notation import to_text
+from hybridsde.training.callbacks import KEPT_STEP, FewThreads, Patience
+from hybridsde.training.data import WindowSource, seeded_generator
+from hybridsde.training.optimization import MONITOR, STEPS_PER_EPOCH, optimizer_config, planned_steps
+from hybridsde.training.options import TrainingOptions
+from hybridsde.training.task import Task
 from hybridsde.training.windows import Batch
 
-_STEPS_PER_DRAW = 256  # of all windows together
-_FEWEST_WINDOWS = 12
-_FIRST_LENGTH = 2
-_GROWTH = 0.9  # the share of the run over which windows grow
 _AVERAGING = 0.98
-_PATIENCE = 400  # steps without a good validation after which it stops; in a long run, 40% of it
-_LEARNING_RATE = 0.05
-_WEIGHT_DECAY = 0.15  # of a full prior; the PAC-Bayes penalty is weak on few windows, and empirical Bayes has none
-_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
-_EVIDENCE = 3.0  # nats on held-out time: a smaller difference between two models may well be chance
+_GRADIENT_NORM = 1.0
+_TOLERANCE = 3.0  # nats on held-out time: a smaller difference between two models may well be chance
+_PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Attributes:
-    length: the steps in a window, once it has grown.
-    starts_fitted: whether the initial model is a likelihood fit, which is kept unless it is clearly beaten.
+class TrainingModule(LightningModule):
+    """Trains `sde`, validates its running average `averaged`, and keeps the best such average as `best`.
+
+    All of that is in the state dict, and each batch's draws come from the seed, its number and the rank. So a
+    resumed run continues exactly. Lightning's `WeightAveraging` callback is not used: it would copy the data with
+    the module, and at the end replace the best model by the last.
     """
 
-    objective: str
-    length: int
-    steps: int
-    seed: int
-    starts_fitted: bool
-
-
-class SDEModule(LightningModule):
-    """Trains `sde`, validates a running average of it, and keeps the best such average.
-
-    All of that is in the state dict, and each step's draws come from (seed, step, rank). So a run resumed
-    from a checkpoint continues exactly.
-    """
-
+    task: Task
     best_nats: Tensor
     best_step: Tensor
+    validated_step: Tensor
+    steps: Tensor
+    batches: Tensor
 
-    def __init__(self, sde: HybridSDE, assessor: Assessor, integrator: Integrator, plan: Plan) -> None:
-        super().__init__()
-        self.sde, self.assessor, self.integrator, self.plan = sde, assessor, integrator, plan
-        self.windows = assessor.windows
-        self.averaged = copy.deepcopy(sde).requires_grad_(False)
-        self.best = copy.deepcopy(self.averaged)
-        nats = assessor.validation(self.averaged, plan.length)[0] - _EVIDENCE * plan.starts_fitted
-        self.register_buffer("best_nats", torch.tensor(nats, dtype=torch.float64))
-        self.register_buffer("best_step", torch.tensor(0))
-        self.history: dict[str, list[float]] = defaultdict(list)  # of the steps in this epoch
-        self.figures: dict[str, float] = {}  # of the last epoch
+    def hold(self, sde: HybridSDE) -> None:
+        """Take `sde` as the model, and start its average and the counters."""
+        self.sde = sde
+        self.best = copy.deepcopy(sde).requires_grad_(False)
+        self.average = AveragedModel(self.best, avg_fn=_running_average)
+        self.register_buffer("best_nats", torch.tensor(np.inf, dtype=torch.float64))
+        for name in ("best_step", "validated_step", "steps", "batches"):
+            self.register_buffer(name, torch.tensor(0))
 
-    def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam([p for p in self.parameters() if p.requires_grad], _LEARNING_RATE, (0.9, 0.99))
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._rate)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-    def _rate(self, step: int) -> float:
-        return min((step + 1) / 20, 0.01 + math.cos(math.pi / 2 * min(step / self.plan.steps, 1)) ** 2)
+    def assign(self, task: Task, objective: str, options: TrainingOptions, seed: int) -> None:
+        """Take `task` as what to train."""
+        self.hold(task.sde)
+        self.task, self.assessor = task, task.assessor
+        self.objective_kind, self.training_options, self.seed = objective, options, seed
+        self._history: dict[str, list[float]] = defaultdict(list)  # of the steps in this epoch
+        # Empirical Bayes averages over the draws within a window; PAC-Bayes can give each draw its own.
+        shares_windows = objective == "empirical_bayes" or self.assessor.pools_draws
+        windows = self.assessor.windows
+        rows = windows.trainable, self.assessor.validated_rows()
+        self.source = WindowSource(
+            self.assessor.cut, *rows, task.length, self.assessor.draws, shares_windows, options.batch_size, seed
+        )
+        self.best_nats.fill_(self.assessor.validation(self.best, self._held_out_batch())[0] - task.margin)
 
     @property
-    def length(self) -> int:
-        grown = min(self.global_step / (_GROWTH * self.plan.steps), 1)
-        return min(round(_FIRST_LENGTH + grown * (self.plan.length - _FIRST_LENGTH)), self.plan.length)
+    def averaged(self) -> HybridSDE:
+        """The running average of `sde` over the last 50 steps or so."""
+        return self.average.module  # type: ignore[return-value]
 
-    def training_step(self, *_: Any) -> Tensor:
-        (seed,) = np.random.SeedSequence([self.plan.seed, self.global_step, self.global_rank]).generate_state(1)
-        generator = torch.Generator().manual_seed(int(seed))
-        terms = self.objective(self._batch(generator), generator)
-        for name, value in terms.items():
-            self.history[name].append(value.item())
-        return -terms["objective"] / self.length
+    def forward(self, t: Tensor | float, y: Tensor) -> Tensor:
+        """The drift (n, d) of the model in training, at time `t` and states `y` (n, d)."""
+        return self.sde.f(t, y)
 
-    def _batch(self, generator: torch.Generator) -> Batch:
-        # Empirical Bayes averages over the draws within a window; PAC-Bayes can give each draw its own.
-        draws, shared = self.assessor.draws, self.plan.objective == "empirical_bayes" or self.assessor.pools_draws
-        shape = (1 if shared else draws, max(_STEPS_PER_DRAW // self.length, _FEWEST_WINDOWS))
-        picks = torch.randint(len(self.windows.trainable), shape, generator=generator).to(self.device)
-        return self.assessor.cut(self.windows.trainable[picks].expand(draws, -1), self.length)
+    def setup(self, stage: str) -> None:
+        """Refuse a trainer that cannot hold the model's double precision."""
+        if self.trainer.precision not in _PRECISIONS:
+            raise ConfigError(
+                f"precision={self.trainer.precision} would round the data and the coefficients to a few digits. "
+                "Leave precision out: the states are in double precision, and the network in single."
+            )
+        if self.trainer.strategy.root_device.type == "mps":
+            raise ConfigError("Apple's GPU has no double precision, which training needs. Use accelerator=cpu.")
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Early stopping, unless the trainer has its own; and one thread for a small model."""
+        own = [each for each in self.trainer.early_stopping_callbacks if not isinstance(each, Patience)]
+        stopping: list[EarlyStopping] = [] if own else [Patience()]
+        return [FewThreads(), *stopping]
+
+    def configure_optimizers(self) -> Any:
+        """The optimiser and the scheduler that the `training` options name."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return optimizer_config(trained, self.training_options, planned_steps(self.trainer))
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Clip as the trainer says, and by default to a norm of 1."""
+        limit = _GRADIENT_NORM if gradient_clip_val is None else gradient_clip_val
+        self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
 
     def objective(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        """The objective to maximise, and its terms."""
-        sde, (draws, offered, length, _) = self.sde, batch.targets.shape
-        free = len(sde.form.known.free)
-        normal = torch.randn(draws, free, generator=generator, dtype=torch.float64).to(self.device)
-        values = sde.values(nn.functional.pad(normal, (0, len(sde.shift) - free)))
-        field = sde.field(values, sde.draw_weights(draws, generator))
-        batch, paths = self._stable_rollout(field, batch, generator)
-        terms = {"diverged": values.new_tensor(1 - paths.shape[1] / offered)}
-        if paths.shape[1] == 0:
-            return terms | {"objective": 0 * sde.shift.sum()}
-        scores = self.assessor.scores(sde, paths, batch)
-        count = max(len(self.windows.trainable) // (length * self.assessor.stride), 1)
-        regularised = self.plan.objective == "pac_bayes"
-        with torch.set_grad_enabled(regularised):
-            terms["path_kl"] = self._path_kl(field, values, paths, batch)
-            terms["weight_kl"] = sde.network.kl() if sde.network else values.new_zeros(())
-            terms["penalty"] = objectives.pac_penalty(terms["path_kl"] + terms["weight_kl"], count)
-        terms["log_likelihood"] = scores.mean() if regularised else objectives.empirical_bayes(scores)
-        # A window counts each step's evidence (length + 1)/2 times, so the prior must count as often.
-        prior = self._log_prior() * (length + 1) / 2 / count
-        return terms | {"objective": terms["log_likelihood"] + prior - regularised * terms["penalty"]}
+        """The `objective` to maximise on `batch`, and its terms."""
+        return self.task.objective(batch, self.objective_kind, self.training_options.delta, generator)
 
-    def _stable_rollout(self, field: VectorField, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
-        """Windows that diverge are dropped and the rest redone: masking would leave NaN in the gradient."""
-        while batch.starts.shape[1]:
-            paths = self.assessor.paths(self.sde, field, batch, self.integrator, generator)
-            stable = ~self.assessor.diverged(paths).any(0)
-            if stable.all():
-                return batch, paths
-            batch = Batch(*(tensor[:, stable] for tensor in batch))
-        return batch, batch.targets
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        """The loss: minus the objective, for each step of a window."""
+        generator = seeded_generator(self.seed, int(self.batches), self.global_rank, 1)
+        self.batches += 1
+        terms, length = self.objective(batch, generator), batch.targets.shape[2]
+        loss = -terms["objective"] / length
+        if self._trainer is not None:
+            # A call of `log` costs a twentieth of a step, so the terms are logged once an epoch.
+            for name, value in terms.items():
+                self._history[name].append(value.item())
+            self._history["window"] = [length]
+            self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        return loss
 
-    def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
-        """The prior process has the same physics, and the sparse terms at their first fit."""
-        added = {
-            "sparse": self.sde.field(values - self.sde.centre).parts.get("sparse"),
-            "network": field.parts.get("network"),
-        }
-        parts = {name: part for name, part in added.items() if part}
-        if not parts:
-            return values.new_zeros(())
-        excess = VectorField(parts, ())
-        return objectives.path_kl(
-            lambda points: excess(points) / self.sde.profile(points), paths, batch.forcing, self.sde.noise
-        )
-
-    def _log_prior(self) -> Tensor:
-        known, values = self.sde.form.known, self.sde.values()
-        mean, sd = (values.new_tensor(known.field(name)) for name in ("mean", "sd"))
-        weights = [part.mean for part in self.sde.modules() if isinstance(part, Network) and part.mean.requires_grad]
-        decay = _WEIGHT_DECAY * sum(mean.square().sum() for mean in weights)
-        return -(((values[: len(mean)] - mean) / sd).square().sum() + decay) / 2
-
-    def on_before_optimizer_step(self, *_: Any) -> None:
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Drop infinite gradients, which a finite path can have, as at √0."""
         for parameter in self.parameters():
             if parameter.grad is not None:
-                parameter.grad.nan_to_num_(0, 0, 0)  # a finite path can have an infinite slope, as at √0
+                parameter.grad.nan_to_num_(0, 0, 0)
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        if self.sde.network:
-            self.sde.network.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
-        weight = max(1 - _AVERAGING, 2 / (self.global_step + 1))
-        for average, current in zip(self.averaged.parameters(), self.sde.parameters(), strict=True):
-            average.lerp_(current.detach(), min(weight, 1))
+    def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
+        """Step, then update the average and, once an epoch, the noise. No callback can save a state in between."""
+        super().optimizer_step(*arguments, **keywords)
+        with torch.no_grad():
+            if self.sde.network is not None:
+                self.sde.network.constrain()
+            self.average.update_parameters(self.sde)
+            self.steps += 1
+            if self.steps % STEPS_PER_EPOCH == 0 or self.global_step == planned_steps(self.trainer):
+                self.assessor.refit_noise(self.averaged, self.sde)
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
+        """Log the held-out scores: in training those of the average, which may then be kept; else those of `best`."""
+        in_training = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+        sde = self.averaged if in_training else self.best
+        nats, mse = self.assessor.validation(sde, batch)
+        if in_training:
+            self._keep_if_better(nats)
+        scores = {MONITOR: nats / len(self.assessor.windows.held_out), "validation/mse": mse}
+        self.log_dict(scores | {KEPT_STEP: float(self.best_step)} | self._estimates(sde), batch_size=1)
+
+    def _keep_if_better(self, nats: float) -> None:
+        # Once training has helped, later weights are better unless held-out time clearly says otherwise.
+        if nats < self.best_nats + _TOLERANCE * bool(self.best_step or not self.task.margin):
+            self.best.load_state_dict(self.averaged.state_dict())
+            self.best_nats.clamp_(max=nats)
+            self.best_step.copy_(self.steps)
+        self.validated_step.copy_(self.steps)
+
+    def _estimates(self, sde: HybridSDE) -> dict[str, float]:
+        """The physics parameters, the coefficients, the noise and each part's share, by TensorBoard tag."""
+        states = sde.variables.states
+        names = [f"physics/{parameter.name}" for parameter in sde.form.known.free]
+        names += [f"coefficients/{states[term.state]}: {to_text(term.expression)}" for term in sde.form.terms]
+        scalars = dict(zip(names, sde.values().tolist(), strict=True))
+        scalars |= {f"noise/{state}": size for state, size in zip(states, sde.noise_sizes().tolist(), strict=True)}
+        scalars |= {f"share/{part}": share for part, share in self.assessor.shares(sde).items()}
+        return scalars | ({} if sde.network is None else sde.network.figures())
 
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
-        if not self.history:  # a resumed run may have ended already
-            return
-        self.assessor.refit_noise(self.averaged, self.sde)
-        nats, mse = self.assessor.validation(self.averaged, self.plan.length)
-        # Once training has helped, later weights are better unless held-out time clearly says otherwise.
-        if nats < self.best_nats + _EVIDENCE * bool(self.best_step or not self.plan.starts_fitted):
-            self.best.load_state_dict(self.averaged.state_dict())
-            self.best_nats.clamp_(max=nats)
-            self.best_step.fill_(self.global_step)
-        self.figures = {f"train/{name}": float(np.mean(values)) for name, values in self.history.items()}
-        self.figures["train/window"] = self.length
-        self.figures |= {"validation/nll": nats / len(self.windows.held_out), "validation/mse": mse}
-        self.history.clear()
-        self.log_dict(self.figures, logger=False)
-        self._stop_if_stalled()
+        """Log the epoch's mean terms. Validate the last steps of a run, if Lightning has not."""
+        self.log_dict({f"train/{name}": float(np.mean(values)) for name, values in self._history.items()})
+        self._history.clear()
+        is_last = self.trainer.should_stop or self.global_step >= planned_steps(self.trainer)
+        if is_last and self.validated_step != self.steps:
+            self.validation_step(self._held_out_batch())
+
+    def _held_out_batch(self) -> Batch:
+        return self.assessor.cut(self.source.validated, self.source.length)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Close an epoch that was saved at its end. Lightning would add a step, and so shift every later validation."""
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        if loop and (epochs := loop["epoch_progress"]["total"])["processed"] == epochs["started"]:
+            batches = loop["epoch_loop.batch_progress"]
+            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            for counts in loop["epoch_progress"].values():
+                counts["completed"] = counts["processed"]
+
+    @torch.no_grad()
+    def best_model(self) -> Model:
+        """The result of training so far."""
+        if self.task.finish is None:
+            return self.task.snapshot(self.best)
+        return self.task.finish(self.best, bool(self.best_step))
 
     def facts(self) -> dict[str, Any]:
-        """About the training so far, as plain data."""
+        """What a saved model records of its training, as plain data."""
         return {
-            "steps": self.global_step,
+            "steps": int(self.steps),
             "best_step": int(self.best_step),
-            "window": self.plan.length * self.assessor.stride,
+            "window": self.task.length * self.assessor.stride,
             "shares": self.assessor.shares(self.best),
         }
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Close the epoch that was saved. Lightning would add a step to it, and so shift every later validation."""
-        loop = checkpoint["loops"]["fit_loop"]
-        batches = loop["epoch_loop.batch_progress"]
-        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
-        for epochs in loop["epoch_progress"].values():
-            epochs["completed"] = epochs["processed"]
 
-    def on_train_start(self) -> None:
-        self._stop_if_stalled()
-
-    def _stop_if_stalled(self) -> None:
-        if self.global_step >= int(self.best_step) + max(_PATIENCE, 0.4 * self.plan.steps):
-            self.trainer.should_stop = True
+def _running_average(average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
+    """An exponential average, which forgets faster at first so that the start does not linger in it."""
+    return average.lerp(current, max(1 - _AVERAGING, 2 / (int(count) + 2)))

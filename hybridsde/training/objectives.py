@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hybridsde.model.vector_field import Part
+from hybridsde.training.options import DELTA
 
-DELTA = 0.05
 _LOG_TWO_PI = math.log(2 * math.pi)
 
 
@@ -34,11 +34,13 @@ def log_likelihood(paths: Tensor, targets: Tensor, covariance: Tensor) -> Tensor
 
 
 def empirical_bayes(log_likelihoods: Tensor) -> Tensor:
+    """The mean over windows of the log of the mean likelihood over draws, from logs (draws, n)."""
     return (log_likelihoods.logsumexp(0) - math.log(len(log_likelihoods))).mean()
 
 
-def pac_penalty(kl: Tensor, windows: int) -> Tensor:
-    return ((kl + math.log(4 * math.sqrt(windows) / DELTA)) / (2 * windows)).sqrt()
+def pac_penalty(kl: Tensor, windows: int, delta: float = DELTA) -> Tensor:
+    """The PAC-Bayes term, for a bound that fails with probability `delta`."""
+    return ((kl + math.log(4 * math.sqrt(windows) / delta)) / (2 * windows)).sqrt()
 
 
 def path_kl(added: Part, paths: Tensor, forcing: Tensor, noise: Tensor) -> Tensor:

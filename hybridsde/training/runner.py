@@ -1,85 +1,189 @@
-"""Run Lightning's Trainer: quietly, resumably, and so that an interruption is seen as one."""
+"""Run Lightning's Trainer for `hs.fit`: quietly, resumably, and so that an interruption is seen as one."""
 
 import inspect
+import io
 import logging
+import os
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from pytorch_lightning.loggers import Logger, TensorBoardLogger
+from pytorch_lightning.plugins import CheckpointIO, ClusterEnvironment, TorchCheckpointIO
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
-from torch.utils.data import DataLoader
 
 from hybridsde.errors import ConfigError, require_integer, require_known
+from hybridsde.files import write_together
 from hybridsde.training import CHECKPOINT
-from hybridsde.training.callbacks import AtomicCheckpoints, Progress
-from hybridsde.training.module import SDEModule
+from hybridsde.training.callbacks import ForecastFigures, Progress
+from hybridsde.training.optimization import DEFAULT_STEPS
 from hybridsde.training.ranks import is_distributed, is_follower
 
-_STEPS_PER_EPOCH = 50
+_FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long
 _DEFAULTS: dict[str, Any] = {
-    "max_steps": 1000,
     "accelerator": "cpu",
     "devices": 1,
-    "gradient_clip_val": 1.0,
-    "logger": False,
     "enable_model_summary": False,
-    "use_distributed_sampler": False,
+    "num_sanity_val_steps": 0,
 }
 
 
-def planned_steps(given: dict[str, Any]) -> int:
+class _RunCheckpoint(ModelCheckpoint):
+    """The run folder's own checkpoint. As a class of its own, it does not clash with a user's ModelCheckpoint."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, Path(CHECKPOINT).stem, enable_version_counter=False, save_on_train_epoch_end=True)
+
+
+class _AtomicCheckpoints(TorchCheckpointIO):
+    """Lightning stages a checkpoint in the system's temporary folder, from where a move may be a slow copy."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        return write_together({Path(path): content.getvalue()})
+
+
+class _RunLogger(TensorBoardLogger):
+    """Writes events into the run folder itself. The folder gets its hyper-parameters with its final scores."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        # Events from `first_step` on belong to an interrupted attempt.
+        keys: dict[str, Any] = {"purge_step": first_step, "flush_secs": _FLUSH_SECONDS, "filename_suffix": ".training"}
+        super().__init__(folder, name="", version="", **keys)
+
+    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def save(self) -> None:
+        pass
+
+
+def check_trainer(given: Mapping[str, Any]) -> None:
+    """Refuse unknown keys and senseless limits, before any work is done."""
     require_known("key of trainer", given, list(inspect.signature(Trainer.__init__).parameters)[1:])
-    limits = [
-        require_integer(f"trainer.{key}", given[key], 1) * steps
-        for key, steps in {"max_steps": 1, "max_epochs": _STEPS_PER_EPOCH}.items()
-        if given.get(key) not in (None, -1)
-    ]
-    return min(limits, default=_DEFAULTS["max_steps"])
+    for key in ("max_steps", "max_epochs"):
+        if given.get(key) not in (None, -1):
+            require_integer(f"trainer.{key}", given[key], 1)
 
 
-def run_trainer(module: SDEModule, given: dict[str, Any], folder: Path | None, callbacks: list[Callback]) -> None:
-    """With a folder, each epoch is saved there, and a checkpoint found there is resumed."""
-    arguments: dict[str, Any] = _DEFAULTS | given | {"max_steps": module.plan.steps, "enable_progress_bar": False}
-    arguments["callbacks"] = [*callbacks, *given.get("callbacks", [])]
-    if given.get("enable_progress_bar", True):
-        arguments["callbacks"].append(Progress())
-    arguments["enable_checkpointing"] = folder is not None and given.get("enable_checkpointing", True)
-    if arguments["enable_checkpointing"]:
-        arguments["callbacks"].append(ModelCheckpoint(folder, Path(CHECKPOINT).stem, enable_version_counter=False))
-        arguments["plugins"] = [AtomicCheckpoints(), *given.get("plugins", [])]
-    if is_distributed(given) and "strategy" not in given:
-        # The buffers hold the data, which every process has; and a step whose windows all diverge uses no weights.
-        arguments["strategy"] = DDPStrategy(broadcast_buffers=False, find_unused_parameters=True)
-    saved = folder / CHECKPOINT if folder and (folder / CHECKPOINT).exists() else None
+def run_trainer(
+    module: LightningModule, data: LightningDataModule, given: Mapping[str, Any], folder: Path | None
+) -> None:
+    """Train with the user's `trainer` options. With a folder, each epoch is saved there and resumed from there."""
+    check_trainer(given)
+    step = _saved_step(folder / CHECKPOINT) if folder else 0
+    saved = folder / CHECKPOINT if folder and step else None
     if saved and not is_follower(given):
         print(f"Resuming from {saved}", file=sys.stderr)
-    with _quiet(), _interruptible():
+    with _quiet(), _interruptible(), _cluster(given) as environment:
         try:
-            trainer = Trainer(**arguments)
+            trainer = Trainer(**_arguments(given, folder, step, environment))
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise ConfigError(f"Lightning refuses the trainer options: {error}") from None
-        steps: Any = range(_STEPS_PER_EPOCH)  # the module draws its own batches
-        trainer.fit(
-            module, DataLoader(steps, batch_size=None, generator=torch.Generator()), ckpt_path=saved, weights_only=True
-        )
+        try:
+            trainer.fit(module, datamodule=data, ckpt_path=saved, weights_only=True)
+        except MisconfigurationException as error:
+            raise ConfigError(f"Lightning refuses the trainer options: {error}") from None
+
+
+def _saved_step(path: Path) -> int:
+    """The steps that a checkpoint has made; 0 if there is none, or an older version's, which cannot be resumed."""
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+    return checkpoint["global_step"] if "hyper_parameters" in checkpoint else 0
+
+
+def _arguments(
+    given: Mapping[str, Any], folder: Path | None, step: int, environment: ClusterEnvironment | None
+) -> dict[str, Any]:
+    """The Trainer's arguments: the user's, over the defaults, with the run folder's callbacks and logger."""
+    arguments = _DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    if all(arguments.get(key, -1) == -1 for key in ("max_steps", "max_epochs")):
+        arguments["max_steps"] = DEFAULT_STEPS
+    if arguments["accelerator"] == "auto" and not torch.cuda.is_available():
+        arguments["accelerator"] = "cpu"  # Lightning would choose Apple's GPU, which has no double precision
+    callbacks = [ForecastFigures(), *_listed(arguments, "callbacks", Callback)]
+    plugins = _listed(arguments, "plugins", object)
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    if arguments.get("enable_progress_bar", True) and not has_own_bar:
+        callbacks.append(Progress())
+    if folder and arguments.get("enable_checkpointing", True):
+        callbacks.append(_RunCheckpoint(folder))
+        if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+            plugins.append(_AtomicCheckpoints())
+    if environment and not any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        plugins.append(environment)
+    if is_distributed(given):
+        # The buffers hold the data, which every process has; and a step may leave some weights unused.
+        arguments.setdefault("strategy", DDPStrategy(broadcast_buffers=False, find_unused_parameters=True))
+    arguments.setdefault("enable_checkpointing", any(isinstance(callback, Checkpoint) for callback in callbacks))
+    loggers = _loggers(arguments) + ([_RunLogger(folder, step)] if folder else [])
+    parts = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
+    return arguments | parts | {"enable_progress_bar": has_own_bar}
+
+
+def _loggers(arguments: dict[str, Any]) -> list[Logger]:
+    if arguments.get("logger") is True:
+        return [TensorBoardLogger(arguments.get("default_root_dir", "."))]
+    return _listed(arguments, "logger", Logger)
+
+
+def _listed(arguments: dict[str, Any], key: str, kind: type) -> list[Any]:
+    """An argument that may be absent, one object or several, as a list."""
+    given = arguments.get(key) or []
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise ConfigError(f"trainer.{key} takes Lightning {kind.__name__} objects, not {item!r}.")
+    return items
+
+
+@contextmanager
+def _cluster(given: Mapping[str, Any]) -> Iterator[ClusterEnvironment | None]:
+    """The cluster environment to train in, or None for Lightning's choice.
+
+    A fit on one device is a world of its own, whatever task of a job it runs in. And where Lightning sees Slurm,
+    it resumes any `hpc_ckpt_*.ckpt` in the working folder, whoever wrote it. The job name `interactive` is its
+    switch for not seeing Slurm.
+    """
+    spreads, name = is_distributed(given), os.environ.get("SLURM_JOB_NAME")
+    try:
+        in_slurm = spreads and SLURMEnvironment.detect()
+        environment = SLURMEnvironment(auto_requeue=False) if in_slurm else None if spreads else LightningEnvironment()
+    except RuntimeError as error:
+        raise ConfigError(f"Lightning cannot spread over this Slurm job: {error}") from None
+    marked: Any = rank_zero_only
+    rank, marked.rank = marked.rank, marked.rank if spreads else 0
+    os.environ["SLURM_JOB_NAME"] = "interactive"
+    try:
+        yield environment
+    finally:
+        marked.rank = marked.rank if spreads else rank
+        del os.environ["SLURM_JOB_NAME"]
+        os.environ.update({} if name is None else {"SLURM_JOB_NAME": name})
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Lightning's advice is about its defaults, not about anything that the user chose."""
+    """Silence Lightning's advice, which is about its defaults and not about anything that the user chose."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pytorch_lightning")
+        warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         try:
             for logger in loggers:
                 logger.setLevel(logging.ERROR)
@@ -91,7 +195,10 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Lightning exits with 0 on SIGTERM, and on Ctrl-C exits with further ones ignored, even in a notebook."""
+    """Make signals end a fit as they end any Python code.
+
+    Lightning exits with 0 on SIGTERM, and on Ctrl-C exits with further ones ignored, even in a notebook.
+    """
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield

@@ -1,11 +1,8 @@
-"""From a likelihood fit and its data to a trained model, with the defaults that the data suggests."""
+"""From a likelihood fit and its data to the task of training it, with the defaults that the data suggests."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +10,7 @@ import torch
 
 from hybridsde.analysis.states import plausible_states
 from hybridsde.arrays import Array
+from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.inference.law_fit import fitted_law
 from hybridsde.inference.problem import Estimate
@@ -25,10 +23,8 @@ from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.calibration import calibrated
-from hybridsde.training.callbacks import Board
-from hybridsde.training.module import Plan, SDEModule
-from hybridsde.training.options import NetworkOptions
-from hybridsde.training.runner import planned_steps, run_trainer
+from hybridsde.training.options import NetworkOptions, TrainingOptions
+from hybridsde.training.task import Task
 from hybridsde.training.windows import Windows, evenly
 
 _LONGEST_WINDOW = 10  # solver steps
@@ -36,6 +32,7 @@ _SPREAD_IN_WINDOW = 0.15
 _EULER_SUBSTEPS = 4
 _FAINT = 1.25
 _LAW_STEPS = 100_000
+_MARGIN = 3.0  # nats on held-out time by which training must beat a likelihood fit of the whole drift
 
 
 @dataclass(frozen=True)
@@ -46,14 +43,16 @@ class Recipe:
     rollout: str
     solver: Solver
     network: NetworkOptions
-    trainer: dict[str, Any]
+    training: TrainingOptions
     seed: int
 
     @classmethod
     def of(cls, options: Any) -> Self:
+        """Take them from all the options."""
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
     def scaled_network(self, points: torch.Tensor, output_scale: torch.Tensor, fades: bool) -> Network:
+        """The residual, with its inputs scaled to the data's `points` (rows, variables)."""
         inputs = points[:, : None if self.network.time else -1]
         hidden = [self.network.width] * self.network.depth
         network = Network([inputs.shape[1], *hidden, len(output_scale)], fades, self.seed)
@@ -69,36 +68,35 @@ class Trained(NamedTuple):
     held_out: list[tuple[Run, slice]]
 
 
-def train(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, folder: Path | None) -> Trained:
-    """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the states to start from."""
+def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool) -> Task:
+    """The training that follows a likelihood fit.
+
+    Without `keeps_terms`, that fit only sets the step, the physics and the states to start from.
+    """
     equations = fitted.equations if keeps_terms else fitted.equations.without_terms()
     states = None
     if fitted.likelihood == "filter":
         states = plausible_states(Model(fitted.equations), runs, np.random.default_rng(recipe.seed))
     if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
         equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
-    with threads_for(recipe.network.width):
-        module = build_module(equations, runs, recipe, keeps_terms, states)
-        snapshot = partial(_snapshot, equations, module.assessor)
-        run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
-        best = module.cpu().best
-        best.noise.copy_(module.assessor.amplitude(best, most=100_000))
-        facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.facts()
-        model, held_out = snapshot(best), module.windows.stretches
-        if model.network and module.best_step:
-            model = calibrated(model, held_out, recipe.seed)
-        return Trained(model, facts, held_out)
+    return build_task(equations, runs, recipe, keeps_terms, states)
 
 
-def build_module(
+def build_task(
     equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, states: list[Array] | None = None
-) -> SDEModule:
-    """`fitted` says that `equations` are the likelihood fit of the whole drift. `states` replace the measured ones."""
-    windows = Windows(runs, states or [run.values for run in runs])
+) -> Task:
+    """The training of `equations` and a residual.
+
+    `fitted` says that `equations` are the likelihood fit of the whole drift. `states` replace the measured ones.
+    """
+    is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
+    windows = Windows(runs, states or [run.values for run in runs], is_held_out)
     scheme, step = equations.as_fitted
     integrator = Integrator(step, scheme, equations.held_inputs)
     assessor = Assessor(windows, integrator, equations, states is not None)
-    length = _window_length(equations, assessor)
+    assessor.draws = recipe.training.draws or assessor.draws
+    length = recipe.training.window or _window_length(equations, assessor)
+    length = min(length, int(windows.remaining[windows.trainable].max()))
     sde = HybridSDE(equations)
     with torch.no_grad():
         sde.noise.copy_(assessor.amplitude(sde))
@@ -106,12 +104,12 @@ def build_module(
             sde.network = _scaled_network(sde, windows, recipe, fitted)
     if recipe.rollout == "sampled":
         assessor.sample_paths(sde)
-    plan = Plan(recipe.objective, length, planned_steps(recipe.trainer), recipe.seed, fitted)
-    return SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
+    snapshot, finish = partial(_snapshot, equations, assessor), partial(_finish, equations, assessor, recipe.seed)
+    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, _MARGIN * fitted, snapshot, finish)
 
 
 def _window_length(equations: Equations, assessor: Assessor) -> int:
-    """A noise-free rollout follows the mean path only while the noise has spread little."""
+    """The steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
     variance_per_step = (equations.noise.amplitude**2).sum(axis=1) * assessor.windows.dt
     by_noise = np.min(
         (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
@@ -139,24 +137,25 @@ def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.
     return torch.fmax((means**2).nanmean(0).sqrt(), noise) * torch.tensor(sde.variables.learned), noise
 
 
+@torch.no_grad()
 def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model:
+    """The `Model` that `sde` now stands for."""
     noise = equations.noise
     if noise.law and not assessor.smoothed:
-        steps = assessor.kicks(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
-        points, kicks = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
-        noise = noise.with_law(fitted_law(noise.law.form, [noise.law.values], points, kicks, noise.law.floor), points)
+        steps = assessor.noise_increments(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
+        points, increments = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
+        noise = noise.with_law(
+            fitted_law(noise.law.form, [noise.law.values], points, increments, noise.law.floor), points
+        )
     elif not assessor.smoothed:
         noise = Noise.of(sde.noise.cpu().numpy().copy(), noise.kind, len(assessor.windows.trainable))
     network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
     return Model(replace(equations, values=sde.values().cpu().numpy(), noise=noise), network)
 
 
-@contextmanager
-def threads_for(width: int) -> Iterator[None]:
-    """Small tensors are quicker on one thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1 if width <= 128 else threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+def _finish(equations: Equations, assessor: Assessor, seed: int, best: HybridSDE, trained: bool) -> Model:
+    """The snapshot, with its noise from more of the data and its weights' spread calibrated."""
+    best = copy.deepcopy(best)
+    best.noise.copy_(assessor.amplitude(best, most=100_000))
+    model = _snapshot(equations, assessor, best)
+    return calibrated(model, assessor.windows.stretches, seed) if model.network and trained else model

@@ -12,8 +12,8 @@ from hybridsde.data.grid import pauses
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError
+from hybridsde.training.options import HELD_OUT
 
-HELD_OUT = 0.15
 _FEWEST_STARTS = 3
 
 
@@ -29,6 +29,7 @@ class Batch(NamedTuple):
 
     @property
     def elapsed(self) -> Tensor:
+        """The time from each start to each target, (draws, n, length, 1)."""
         return self.forcing[:, :, 1:, -1:] - self.forcing[:, :, :1, -1:]
 
 
@@ -57,7 +58,7 @@ class Windows(nn.Module):
         super().__init__()
         t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
         self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
-        is_held_out = held_out_rows(len(t)) if is_held_out is None else is_held_out
+        is_held_out = held_out_mask(len(t), HELD_OUT) if is_held_out is None else is_held_out
         is_last = np.append((np.diff(is_held_out) != 0) | pauses(t), True)
         is_last[edges[1:] - 1] = True
         lasts = np.flatnonzero(is_last)
@@ -73,7 +74,10 @@ class Windows(nn.Module):
             "held_out": np.flatnonzero(can_start & is_held_out),
         }
         if min(len(arrays["trainable"]), len(arrays["held_out"])) < _FEWEST_STARTS:
-            raise DataError(f"Too few rows to train on and to hold out: {len(t)}. Record more, or use model=sparse.")
+            raise DataError(
+                f"Too few rows to train on and to hold out: {len(t)}. Record more, change training.held_out, "
+                "or use model=sparse."
+            )
         for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array), persistent=False)
         owners = np.searchsorted(edges, lasts, side="right") - 1
@@ -85,19 +89,17 @@ class Windows(nn.Module):
 
     def cut(self, first: Tensor, length: int, stride: int = 1) -> Batch:
         """The windows that start at the rows `first`, (draws, n), and take `stride` rows a step."""
+        first = first.to(self.remaining.device)
         steps, remaining = stride * torch.arange(length + 1, device=first.device), self.remaining[first][..., None]
         rows = first[..., None] + torch.minimum(steps, remaining)
         targets = self.targets[rows].where((steps <= remaining)[..., None], np.nan)
         return Batch(self.states[first], self.forcing[rows], targets[:, :, 1:])
 
     def points(self, rows: Tensor) -> Tensor:
+        """The states, inputs and time at `rows`, (..., variables)."""
         return torch.cat([self.states[rows], self.forcing[rows]], dim=-1)
 
 
 def evenly(rows: Tensor, most: int) -> Tensor:
+    """At most `most` of `rows`, evenly spaced."""
     return rows[:: -(-len(rows) // most)]
-
-
-def held_out_rows(count: int, shortest_block: int = 0) -> Array:
-    """Blocks spread through the data, so that a slow change in it shows on both sides."""
-    return held_out_mask(count, HELD_OUT, shortest_block)

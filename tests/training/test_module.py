@@ -7,17 +7,20 @@ import torch
 import hybridsde as hs
 from hybridsde.data.run import runs_of
 from hybridsde.solvers.schemes import Solver
-from hybridsde.training.options import NetworkOptions
+from hybridsde.training.module import TrainingModule
+from hybridsde.training.options import NetworkOptions, TrainingOptions
 from hybridsde.training.runner import run_trainer
-from hybridsde.training.train import Recipe, build_module
+from hybridsde.training.train import Recipe, build_task
 from tests.cases import exact_ou, sampled
 
 SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
 
 
 def module_for(series, equations, objective="pac_bayes", rollout="marginal", solver=None, width=8):
-    recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), {"max_steps": 400}, 0)
-    return build_module(equations, runs_of(series, series.names, []), recipe, fitted=False)
+    recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), TrainingOptions(), 0)
+    module, runs = TrainingModule(), runs_of(series, series.names, [])
+    module.assign(build_task(equations, runs, recipe, fitted=False), objective, recipe.training, 0)
+    return module
 
 
 def gradients(module, spoil=None):
@@ -25,7 +28,7 @@ def gradients(module, spoil=None):
     generator = torch.Generator().manual_seed(0)
     if module.sde.network:
         module.sde.network.mean.data += 0.1 * torch.randn(len(module.sde.network.mean), generator=generator)
-    batch = module.windows.cut(module.windows.trainable[:400:10].expand(4, -1), 3)
+    batch = module.assessor.windows.cut(module.assessor.windows.trainable[:400:10].expand(4, -1), 3)
     terms = module.objective(spoil(batch) if spoil else batch, generator)
     terms["objective"].backward()
     return terms, {name: p.grad for name, p in module.named_parameters() if p.requires_grad}
@@ -73,14 +76,16 @@ def test_without_a_network_training_returns_to_the_sparse_fit(objective):
     series = exact_ou(n=20_000)
     fitted = hs.fit(series).result.equations
     module = module_for(series, replace(fitted, values=fitted.values + 6 * fitted.errors), objective, width=0)
-    run_trainer(module, {}, None, [])
+    data = hs.SDEDataModule(series)
+    data.serve(module.source)
+    run_trainer(module, data, {"max_steps": 400}, None)
     # Holding out 15% of the data moves the estimate by 0.4 standard errors, at one sigma.
     assert abs(module.best.values().item() - fitted.values.item()) < 1.5 * fitted.errors.item()
 
 
 def test_windows_stay_within_their_run_and_their_side_of_the_split():
     series = hs.Series([SERIES.values[0][:700], SERIES.values[0][1000:1400]], dt=0.02)
-    windows = module_for(series, hs.fit(series, degree=1).result.equations).windows
+    windows = module_for(series, hs.fit(series, degree=1).result.equations).assessor.windows
     reached = []
     for rows in (windows.trainable, windows.held_out):
         batch = windows.cut(rows[None], 10)

@@ -59,10 +59,14 @@ class LatentAssessor(Assessor):
             log_sd = reconstruction_error(averaged.codec, self.windows).log()
             averaged.codec.log_sd.copy_(sde.codec.log_sd.copy_(log_sd))
 
-    def validation(self, sde: LatentSDE, length: int) -> tuple[float, float]:
+    def validated_rows(self) -> Tensor:
+        return evenly(self.windows.held_out, _VALIDATED).expand(self.draws, -1)
+
+    @torch.no_grad()
+    def validation(self, sde: LatentSDE, batch: Batch) -> tuple[float, float]:
         """By the marginal likelihood, whatever the rollout in training. The draws are the same each time."""
         generator = torch.Generator().manual_seed(0)
-        batch = self.cut(evenly(self.windows.held_out, _VALIDATED).expand(self.draws, -1), length)
+        length = batch.targets.shape[2]
         field = sde.field(sde.values().expand(self.draws, -1), sde.draw_weights(self.draws, generator))
         paths = self.paths(sde, field, batch, self.integrator, generator)
         channels, lost = sde.codec.decode(paths[:, :, 1:]), self.diverged(paths).any(0)

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from hybridsde.analysis.latent import summaries
 from hybridsde.arrays import Array
+from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
 from hybridsde.training.latent.coordinates import fit_projection, fit_readout, survey
 from hybridsde.training.latent.pacing import fit_reader, run_paces
-from hybridsde.training.options import LatentOptions
-from hybridsde.training.windows import HELD_OUT, Windows, held_out_rows
+from hybridsde.training.options import HELD_OUT, LatentOptions
+from hybridsde.training.windows import Windows
 
 _STEPS_PER_MEMORY = 8  # of the likelihood fit: closer rows differ mostly by the encoder's error
 _MEMORIES_PER_BLOCK = 60  # so that its held-out share holds a window or two
-_WHOLE_RUNS = (0.08, 0.3)  # the shares of the rows that may be held out as whole runs
+_WHOLE_RUNS = (0.53, 2)  # the multiples of the wanted share that may be held out as whole runs
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,17 @@ class Start:
 
 @torch.no_grad()
 def start_from(
-    runs: list[Run], channels: tuple[str, ...], shape: LatentOptions, source: Codec | None, seed: int
+    runs: list[Run],
+    channels: tuple[str, ...],
+    shape: LatentOptions,
+    source: Codec | None,
+    seed: int,
+    held_out: float = HELD_OUT,
 ) -> Start:
     """With the codec of a `source`, its encoder is kept as it is: the states then mean the same in both models."""
     assert shape.frames is not None
     size, memory = survey(runs)
-    windows = _windows(runs, shape.frames, memory)
+    windows = _windows(runs, shape.frames, memory, held_out)
     codec = Codec(channels, source.size if source else shape.size or size, shape.frames, False, seed)
     if source:
         codec.encoder = copy.deepcopy(source.encoder).requires_grad_(False)
@@ -75,18 +81,18 @@ def start_from(
     return Start(codec, windows, paces, memory)
 
 
-def _windows(runs: list[Run], frames: int, memory: int) -> Windows:
+def _windows(runs: list[Run], frames: int, memory: int, held_out: float) -> Windows:
     usual = np.nanmean(np.concatenate([run.values for run in runs]), axis=0)
     starts = [summaries(run, frames, usual) for run in runs]
     for run, rows in zip(runs, starts, strict=True):
         rows[: frames - 1] = rows[np.isnan(run.values).all(axis=1)] = np.nan
-    return Windows(runs, starts, _held_out(runs, memory), runs[0].values.shape[1])
+    return Windows(runs, starts, _held_out(runs, memory, held_out), runs[0].values.shape[1])
 
 
-def _held_out(runs: list[Run], memory: int) -> Array:
+def _held_out(runs: list[Run], memory: int, share: float) -> Array:
     """The last runs if they make a fair share, since a new run is what the encoder will meet; or else blocks."""
     ends = np.cumsum([len(run) for run in runs])
-    first = ends[np.argmin(np.abs(ends / ends[-1] - (1 - HELD_OUT)))]
-    if _WHOLE_RUNS[0] <= 1 - first / ends[-1] <= _WHOLE_RUNS[1]:
+    first = ends[np.argmin(np.abs(ends / ends[-1] - (1 - share)))]
+    if _WHOLE_RUNS[0] <= (1 - first / ends[-1]) / share <= _WHOLE_RUNS[1]:
         return np.arange(ends[-1]) >= first
-    return held_out_rows(ends[-1], _MEMORIES_PER_BLOCK * memory)
+    return held_out_mask(ends[-1], share, _MEMORIES_PER_BLOCK * memory)

@@ -1,9 +1,9 @@
-"""From a `Start` and a likelihood fit in its coordinates to a trained latent model."""
+"""From a `Start` and a likelihood fit in its coordinates to the task of training a latent model."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -11,25 +11,23 @@ import torch
 from torch import Tensor
 
 from hybridsde.data.run import Run
+from hybridsde.errors import ConfigError
 from hybridsde.model.codec import LatentSDE
 from hybridsde.model.equations import Equations, integration_step
 from hybridsde.model.model import Model
+from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.torch.rollout import Integrator
-from hybridsde.training.callbacks import Board
 from hybridsde.training.latent.assessment import LatentAssessor
 from hybridsde.training.latent.start import Start
-from hybridsde.training.module import Plan, SDEModule
-from hybridsde.training.runner import planned_steps, run_trainer
-from hybridsde.training.train import Recipe, Trained, threads_for
+from hybridsde.training.task import Task
+from hybridsde.training.train import Recipe
 
 _STEPS = 12  # of a window, unless latent.horizon is given
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
 _RATE_STEPS = 4
 
 
-def train_latent(
-    fitted: Equations, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None, folder: Path | None
-) -> Trained:
+def latent_task(fitted: Equations, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None) -> Task:
     """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the first G."""
     runs, dt = start.encoded_runs(), start.windows.dt
     points = torch.tensor(np.vstack([np.column_stack([run.values, run.inputs, run.t]) for run in runs]))
@@ -37,20 +35,18 @@ def train_latent(
     stride = max(int(step / dt + 0.01), 1)  # a window is scored once a solver step
     equations = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
     longest = int(start.windows.remaining[start.windows.trainable].max())
-    length = max(min(horizon or _STEPS * stride, longest) // stride, 1)
-    with threads_for(recipe.network.width):
-        sde = LatentSDE(equations, None, start.codec)
-        sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
-        if recipe.network.width:
-            sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
-        integrator = Integrator(equations.step, "rk4", equations.held_inputs)
-        assessor = LatentAssessor(start, integrator, equations, recipe.rollout, stride)
-        plan = Plan(recipe.objective, length, planned_steps(recipe.trainer), recipe.seed, False)
-        module = SDEModule(sde, assessor, replace(integrator, solver=recipe.solver), plan)
-        snapshot = partial(_snapshot, equations)
-        run_trainer(module, recipe.trainer, folder, [Board(folder, snapshot)] if folder else [])
-        facts = {"objective": recipe.objective, "rollout": recipe.rollout} | module.cpu().facts()
-        return Trained(snapshot(cast(LatentSDE, module.best)), facts, start.windows.stretches)
+    length = max(min(horizon or (recipe.training.window or _STEPS) * stride, longest) // stride, 1)
+    sde = LatentSDE(equations, None, start.codec)
+    sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
+    if recipe.network.width:
+        sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
+    integrator = Integrator(equations.step, "rk4", equations.held_inputs)
+    assessor = LatentAssessor(start, integrator, equations, recipe.rollout, stride)
+    assessor.draws = recipe.training.draws or assessor.draws
+    if assessor.draws < 2:
+        raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
+    snapshot = cast(Callable[[HybridSDE], Model], partial(_snapshot, equations))
+    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, 0.0, snapshot)
 
 
 @torch.no_grad()

@@ -1,0 +1,244 @@
+"""`SDEModule`: the LightningModule that `hs.fit` trains, and that a user's own Trainer can."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from hybridsde.api import pipeline, storage
+from hybridsde.api.fit import Fit
+from hybridsde.api.fit_info import signature
+from hybridsde.api.options import Options
+from hybridsde.api.resolution import resolve_options
+from hybridsde.api.result import FitResult
+from hybridsde.api.run_folder import RunFolder
+from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
+from hybridsde.data.series import Series
+from hybridsde.errors import ConfigError, DataError
+from hybridsde.model.model import Model
+from hybridsde.training.callbacks import one_thread
+from hybridsde.training.data import SDEDataModule
+from hybridsde.training.module import TrainingModule
+from hybridsde.training.runner import check_trainer, run_trainer
+from hybridsde.training.train import Trained
+
+_OF_THE_TRAINER = ("trainer", "out", "overwrite")
+_PARTS = ("physics", "network", "noise")
+_OBJECT = re.compile(r'"<[^"]*>"')  # how `Options.settings` names an object, in JSON
+
+
+class SDEModule(TrainingModule):
+    """A model of `hs.fit` as a LightningModule.
+
+        data = hs.SDEDataModule(series, batch_size=64)
+        module = hs.SDEModule.from_data(data, model="hybrid", physics=physics)
+        pl.Trainer(max_steps=500).fit(module, data)
+        fit = module.to_fit()
+
+    It takes the options of `hs.fit`, less `trainer`, `out` and `overwrite`; `model` is `hybrid` unless given. Made
+    without data, it is prepared when a trainer brings an `SDEDataModule`.
+
+    Attributes:
+        sde: the model in training, a torch module that `torchsde.sdeint` can integrate.
+        averaged, best: its running average, and the average that validation has kept.
+    """
+
+    def __init__(self, checked: Options | None = None, /, **options: Any) -> None:
+        super().__init__()
+        self.options = checked or _checked(options)
+        self._series: Series | None = None
+        self._saved: tuple[int, dict[str, torch.Tensor]] | None = None  # the kept step, and its model's files
+        self._restored: dict[str, torch.Tensor] = {}  # a checkpoint's state that waits for the data
+        self.save_hyperparameters(self._settings())
+
+    @classmethod
+    def from_data(cls, data: SDEDataModule, **options: Any) -> Self:
+        """The module for `data`, after the likelihood fit from which training starts."""
+        return cls(**options).prepare(data)
+
+    def prepare(self, data: SDEDataModule) -> Self:
+        """Make the likelihood fit and the model, unless that is done, and tell `data` how to cut its windows."""
+        if not isinstance(data, SDEDataModule):
+            raise DataError(f"Expected an SDEDataModule, not {type(data).__name__}. Use hs.SDEDataModule(series).")
+        options = _with_options_of(data, self.options, settled=self._series is not None)
+        if self._series is None:
+            self._build(data.series, options)
+        elif data.series is not self._series and not _is_same(data.series, self._series):
+            raise DataError(
+                "This module was made from other data. Use hs.SDEModule.from_data with this data; to start from what "
+                "was learned, give it physics=module.to_fit()."
+            )
+        data.serve(self.source)
+        return self
+
+    def _build(self, series: Series, options: Options) -> None:
+        learned = self.state_dict() if hasattr(self, "sde") else None
+        with one_thread():
+            self._prefit = pipeline.prefit(series, options)
+            assert self._prefit.task is not None
+            self.assign(self._prefit.task, options.objective, options.training, options.seed)
+        self.options, self._series = options, series
+        self.save_hyperparameters(self._settings())
+        if learned:
+            self.load_state_dict(self._restored | learned)
+
+    def _settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.options.settings().items() if key not in _OF_THE_TRAINER}
+
+    def setup(self, stage: str) -> None:
+        """Check the trainer, and prepare for its data."""
+        super().setup(stage)
+        data = getattr(self.trainer, "datamodule", None)
+        if data is not None:
+            self.prepare(data)
+        elif self._series is None:
+            raise DataError("The module has no data yet. Call trainer.fit(module, hs.SDEDataModule(series)).")
+
+    def to_fit(self) -> Fit:
+        """The `Fit` of the best model so far. It is a copy, which further training leaves as it is."""
+        if self._series is None:
+            return Fit(self._saved_result())
+        result = self.result()
+        pipeline.issue_warnings(result)
+        return Fit(result)
+
+    def result(self) -> FitResult:
+        """The best model so far, diagnosed on its data."""
+        with one_thread():
+            assembled = self._assembled(self.best_model())
+        return pipeline.finish(assembled, self._prefit.library)
+
+    def _assembled(self, model: Model) -> FitResult:
+        assert self._series is not None
+        facts = {"objective": self.options.objective, "rollout": self.options.rollout} | self.facts()
+        trained = Trained(model, facts, self.assessor.windows.stretches)
+        return pipeline.assemble_trained(self._series, self.options, self._prefit, trained)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the best model as `Fit.save` writes it, so that the checkpoint opens without the data."""
+        if self._series is not None and (self._saved is None or self._saved[0] != self.best_step):
+            with tempfile.TemporaryDirectory() as folder:
+                storage.save(Path(folder), self._assembled(self.task.snapshot(self.best)), overwrite=False)
+                files = {name: bytearray((Path(folder) / name).read_bytes()) for name in (STRUCTURE, WEIGHTS)}
+            tensors = {name: torch.frombuffer(content, dtype=torch.uint8) for name, content in files.items()}
+            self._saved = int(self.best_step), tensors
+        checkpoint["model"] = self._saved and self._saved[1]
+        checkpoint["signature"] = self._series and signature(self._prefit.runs)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint of other data, such as one that Lightning picks up under Slurm."""
+        super().on_load_checkpoint(checkpoint)
+        self._saved = None
+        if self._series is not None and checkpoint.get("signature") is not None:
+            ours, theirs = torch.tensor(signature(self._prefit.runs)), torch.tensor(checkpoint["signature"])
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=1e-4, atol=0):
+                raise DataError(
+                    "The checkpoint was trained on other data. Check ckpt_path; under Slurm, Lightning also resumes "
+                    "any hpc_ckpt_*.ckpt in the trainer's default_root_dir."
+                )
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = "cpu",
+        *,
+        strict: bool = True,
+        weights_only: bool = True,
+        data: SDEDataModule | None = None,
+        **options: Any,
+    ) -> Self:
+        """The module that a checkpoint holds. Nothing that the file names is imported or run.
+
+        Args:
+            data: the data of the training. Without it, `to_fit` gives the model as `hs.load` does.
+            options: replace the saved ones. Torch modules are not saved as objects, and must be given again.
+        """
+        checkpoint = torch.load(checkpoint_path, map_location=map_location, weights_only=weights_only)
+        if not isinstance(checkpoint, dict) or not checkpoint.get("model"):
+            raise DataError(f"{checkpoint_path} is not a checkpoint of an SDEModule. Open a saved fit with hs.load.")
+        module = cls(**_reopened(checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY], options))
+        module.restore(checkpoint, data, strict)
+        return module
+
+    def restore(self, checkpoint: dict[str, Any], data: SDEDataModule | None, strict: bool) -> None:
+        """Take the state of a loaded checkpoint. What belongs to the data's scoring waits until there is data."""
+        state = checkpoint["state_dict"]
+        if data is not None:
+            self.prepare(data).on_load_checkpoint(checkpoint)
+        else:
+            self._saved = int(state["best_step"]), checkpoint["model"]
+            self.hold(self._saved_result().model.new_sde())
+            self._restored = {key: value for key, value in state.items() if key.startswith("assessor.")}
+        self.load_state_dict({key: value for key, value in state.items() if key not in self._restored}, strict)
+
+    def _saved_result(self) -> FitResult:
+        if self._saved is None:
+            raise DataError("The module has no data yet. Use hs.SDEModule.from_data(data, ...).")
+        with tempfile.TemporaryDirectory() as folder:
+            for name in (STRUCTURE, WEIGHTS):
+                (Path(folder) / name).write_bytes(self._saved[1][name].cpu().numpy().tobytes())
+            return storage.load(Path(folder), self.options.physics)
+
+
+def train(series: Series, options: Options, folder: RunFolder | None) -> FitResult:
+    """What `hs.fit` does for a trained model: the public objects, in a Trainer made from `options.trainer`."""
+    check_trainer(options.trainer)
+    data = SDEDataModule(series)
+    module = SDEModule(options).prepare(data)
+    run_trainer(module, data, options.trainer, folder.begin() if folder else None)
+    return module.cpu().result()
+
+
+def _checked(given: dict[str, Any]) -> Options:
+    for key in _OF_THE_TRAINER:
+        if key in given:
+            raise ConfigError(f"{key} has no effect on an SDEModule, which your own Trainer runs. Leave it out.")
+    options = resolve_options({"model": "hybrid"} | given)
+    if not options.is_trained:
+        raise ConfigError(f"model={options.model} has nothing for Lightning to train. Use hs.fit, or model=hybrid.")
+    return options
+
+
+def _with_options_of(data: SDEDataModule, options: Options, settled: bool) -> Options:
+    """`options` with the data module's. Once the model is `settled`, those may only repeat its own."""
+    for key, value in data.options.items():
+        if value != (own := getattr(options.training, key)) and (settled or not options.training.is_default(key)):
+            raise ConfigError(
+                f"The SDEDataModule has {key}={value}, but the module has training.{key}={own}. Make them agree."
+            )
+    return replace(options, training=replace(options.training, **data.options))
+
+
+def _is_same(first: Series, second: Series) -> bool:
+    def arrays(series: Series) -> list[bytes]:
+        return [array.tobytes() for runs in (series.t, series.values, *series.inputs.values()) for array in runs]
+
+    return first.names == second.names and arrays(first) == arrays(second)
+
+
+def _reopened(saved: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's options under those `given`. They may name objects, but never make the loader build one."""
+    if re.search(r'"_target_"|"physics": \{[^{}]*"run":', json.dumps(saved)):
+        raise DataError("The checkpoint was edited: its options name code or a folder to load. Restore it.")
+    training = {
+        key: partial(_refuse_lost, key) if _OBJECT.search(json.dumps(value)) else value
+        for key, value in saved["training"].items()
+    }
+    options = dict(saved) | given | {"training": training | dict(given.get("training") or {})}
+    for key in _PARTS:
+        if key not in given and _OBJECT.search(json.dumps(saved.get(key))):
+            raise ConfigError(f"The {key} is a torch module. Pass it again: load_from_checkpoint(path, {key}=...).")
+    return options
+
+
+def _refuse_lost(key: str, *_: Any, **__: Any) -> None:
+    raise ValueError(
+        f"a checkpoint does not hold it. Pass it again: load_from_checkpoint(path, training={{{key!r}: ...}})"
+    )

@@ -1,0 +1,87 @@
+"""What a mode gives the LightningModule to train, and the objective on one batch of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hybridsde.model.model import Model
+from hybridsde.model.sde import HybridSDE
+from hybridsde.model.vector_field import VectorField
+from hybridsde.solvers.torch.rollout import Integrator
+from hybridsde.training import objectives
+from hybridsde.training.assessment import Assessor
+from hybridsde.training.windows import Batch
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model to train, with its data and the way to score it.
+
+    Attributes:
+        sde: the model. Training changes it in place.
+        integrator: for training steps, with the user's solver.
+        length: the steps in a window, once it has grown.
+        margin: the nats on held-out time by which training must beat the initial model to replace it.
+        snapshot: from a state of `sde` to a `Model` on the CPU.
+        finish: likewise for the result, given whether training changed it. It may take longer.
+    """
+
+    sde: HybridSDE
+    assessor: Assessor
+    integrator: Integrator
+    length: int
+    margin: float
+    snapshot: Callable[[HybridSDE], Model]
+    finish: Callable[[HybridSDE, bool], Model] | None = None
+
+    def objective(self, batch: Batch, kind: str, delta: float, generator: torch.Generator) -> dict[str, Tensor]:
+        """The `objective` to maximise and its terms, each a scalar. `kind` is `pac_bayes` or `empirical_bayes`."""
+        sde, (draws, offered, length, _) = self.sde, batch.targets.shape
+        values = sde.draw_values(draws, generator)
+        field = sde.field(values, sde.draw_weights(draws, generator, values))
+        batch, paths = self._stable_rollout(field, batch, generator)
+        terms = {"diverged": values.new_tensor(1 - paths.shape[1] / offered)}
+        if paths.shape[1] == 0:
+            return terms | {"objective": _zero_of(sde)}
+        scores = self.assessor.scores(sde, paths, batch)
+        count = max(len(self.assessor.windows.trainable) // (length * self.assessor.stride), 1)
+        regularised = kind == "pac_bayes"
+        with torch.set_grad_enabled(regularised):
+            terms["path_kl"] = self._path_kl(field, values, paths, batch)
+            terms["weight_kl"] = values.new_zeros(()) if sde.network is None else sde.network.kl()
+            terms["penalty"] = objectives.pac_penalty(terms["path_kl"] + terms["weight_kl"], count, delta)
+        terms["log_likelihood"] = scores.mean() if regularised else objectives.empirical_bayes(scores)
+        # A window counts each step's evidence (length + 1)/2 times, so the prior must count as often.
+        prior = sde.log_prior() * (length + 1) / 2 / count
+        return terms | {"objective": terms["log_likelihood"] + prior - regularised * terms["penalty"]}
+
+    def _stable_rollout(self, field: VectorField, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
+        """Roll out, drop the windows that diverge, and redo the rest: masking would leave NaN in the gradient."""
+        while batch.starts.shape[1]:
+            paths = self.assessor.paths(self.sde, field, batch, self.integrator, generator)
+            stable = ~self.assessor.diverged(paths).any(0)
+            if stable.all():
+                return batch, paths
+            batch = Batch(*(tensor[:, stable] for tensor in batch))
+        return batch, batch.targets
+
+    def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
+        """KL of the paths from the prior process, which has the same physics and the sparse terms' first fit."""
+        added = {
+            "sparse": self.sde.field(values - self.sde.centre).parts.get("sparse"),
+            "network": field.parts.get("network"),
+        }
+        parts = {name: part for name, part in added.items() if part}
+        if not parts:
+            return values.new_zeros(())
+        excess = VectorField(parts, ())
+        return objectives.path_kl(
+            lambda points: excess(points) / self.sde.profile(points), paths, batch.forcing, self.sde.noise
+        )
+
+
+def _zero_of(module: nn.Module) -> Tensor:
+    """A zero that depends on every parameter, so that a step without windows can still be taken."""
+    return torch.stack([0 * parameter.sum().double() for parameter in module.parameters()]).sum()

@@ -10,7 +10,8 @@ import pandas as pd
 
 from hybridsde.analysis import tables, writing
 from hybridsde.analysis.finding import Finding
-from hybridsde.api import prediction, storage
+from hybridsde.api import prediction
+from hybridsde.api.folder_guard import save_model
 from hybridsde.api.posterior import Posterior
 from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
@@ -253,4 +254,4 @@ class Fit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
-        storage.save(Path(folder).expanduser(), self.result, overwrite)
+        save_model(Path(folder).expanduser(), self.result, overwrite)

@@ -5,7 +5,6 @@ run folder. A stage that works on a finished model is a function from `FitResult
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.options import Options
 from hybridsde.api.refitting import options_with_terms
 from hybridsde.api.result import FitResult
-from hybridsde.api.run_folder import RunFolder
+from hybridsde.api.run_folder import open_run_folder
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
@@ -43,16 +42,16 @@ def run(series: Series, options: Options, source: dict[str, Any] | None = None) 
 
     `source` holds the `data.*` keys that made the series, for the run folder's config.
     """
-    folder = None if options.out is None else RunFolder(Path(options.out), series, options, source)
-    if options.is_trained:
-        from hybridsde.api.lightning import train  # Lightning is slow to import
+    with open_run_folder(series, options, source) as folder:
+        if options.is_trained:
+            from hybridsde.api.lightning import train  # Lightning is slow to import
 
-        result = train(series, options, folder)
-    else:
-        runs, estimate, library, _ = prefit(series, options)
-        result = finish(assemble(series, runs, options, estimate), library)
-    if folder:
-        folder.finish(result)
+            result = train(series, options, folder)
+        else:
+            runs, estimate, library, _ = prefit(series, options)
+            result = finish(assemble(series, runs, options, estimate), library)
+        if folder:
+            folder.finish(result)
     if not is_follower(options.trainer):
         issue_warnings(result)
     return result

@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+import math
 import os
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hybridsde.api import storage
+from hybridsde.api import folder_guard, storage
+from hybridsde.api.folder_guard import CONFIG, FINGERPRINT, TRAINING_FILES
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_outputs import METRICS, TERMS, write_outputs
-from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
+from hybridsde.api.saved_files import STRUCTURE, WEIGHTS, read_files
 from hybridsde.data.blocks import blocks
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
@@ -23,12 +28,11 @@ from hybridsde.files import as_yaml, write_together
 from hybridsde.training import CHECKPOINT
 from hybridsde.training.ranks import is_follower
 
-CONFIG, _FINGERPRINT = "config.yaml", "fingerprint"
 _RESULTS = [STRUCTURE, WEIGHTS, CONFIG, TERMS, METRICS, CHECKPOINT]
 
 
 def fingerprint(series: Series, options: Options) -> str:
-    """The same for the same data and settings."""
+    """Hash the data and the settings, so that a run knows its own folder."""
     layout = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
     digest = hashlib.sha256(json.dumps(layout).encode())
     for runs in (series.t, series.values, *series.inputs.values()):
@@ -37,8 +41,20 @@ def fingerprint(series: Series, options: Options) -> str:
     return digest.hexdigest()
 
 
+@contextmanager
+def open_run_folder(series: Series, options: Options, source: dict[str, Any] | None) -> Iterator["RunFolder | None"]:
+    """Lock and check the folder `options.out`, if any, so that no work is done for a place that cannot take it."""
+    if options.out is None:
+        yield None
+        return
+    folder = RunFolder(Path(options.out), series, options, source)
+    with folder_guard.locked(folder.path) if folder.writes else nullcontext():
+        folder.require_free(options.overwrite)
+        yield folder
+
+
 class RunFolder:
-    """Checked before the fit starts, so that no work is done for a place that cannot take it."""
+    """Writes one fit's files. Make it with `open_run_folder`, which holds the folder's lock."""
 
     def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
         self.path = path.expanduser()
@@ -48,11 +64,10 @@ class RunFolder:
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")
-        if (
-            self.writes
-            and not (options.overwrite or self._is_ours())
-            and any((self.path / name).exists() for name in _RESULTS)
-        ):
+
+    def require_free(self, overwrite: bool) -> None:
+        """Refuse to replace another run's results unless asked to, or to resume from a damaged checkpoint."""
+        if self.writes and not (overwrite or self._is_ours()) and any((self.path / name).exists() for name in _RESULTS):
             raise ConfigError(
                 f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
             )
@@ -63,7 +78,7 @@ class RunFolder:
             )
 
     def _is_ours(self) -> bool:
-        marker = self.path / _FINGERPRINT
+        marker = self.path / FINGERPRINT
         return marker.exists() and marker.read_bytes() == self.fingerprint.encode()
 
     def begin(self) -> Path:
@@ -71,25 +86,35 @@ class RunFolder:
         if not self.writes:
             return self.path
         if not self._is_ours():
-            for stale in [self.path / CHECKPOINT, *self.path.glob("events.out.tfevents.*.training")]:
-                stale.unlink(missing_ok=True)
-        write_together({self.path / _FINGERPRINT: self.fingerprint, self.path / CONFIG: as_yaml(self.config)})
+            folder_guard.remove(self.path, TRAINING_FILES)
+        write_together({self.path / FINGERPRINT: self.fingerprint})
+        if not (self.path / STRUCTURE).exists():  # an old model keeps its config until it is replaced
+            write_together({self.path / CONFIG: as_yaml(self.config)})
         return self.path
 
     def finish(self, result: FitResult) -> None:
-        """The model goes first, and no failure here keeps it from the caller."""
+        """Write the model and then its results. No failure here keeps the model from the caller."""
         if not self.writes:
             return
         try:
+            if (self.path / STRUCTURE).exists() and not folder_guard.holds(self.path, result):
+                folder_guard.remove_results(self.path)
             storage.save(self.begin(), result, overwrite=True)
         except (WriteError, OSError) as error:
             warnings.warn(f"The model is not in {self.path}. {error} {_rescued(result)}", UnsavedWarning, stacklevel=2)
             return
         try:
-            write_outputs(self.path, result, self.config)
+            write_together({self.path / CONFIG: as_yaml(self.config)})
+            write_outputs(self.path, self._with_saved_draws(result), self.config)
         except Exception as error:
             message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
             warnings.warn(message, UnsavedWarning, stacklevel=2)
+
+    def _with_saved_draws(self, result: FitResult) -> FitResult:
+        """The saved model of a repeated fit keeps its posterior, so its report must too."""
+        if "posterior" not in read_files(self.path, math.inf)[0]:
+            return result
+        return replace(result, draws=storage.load(self.path, result.options.physics).draws)
 
 
 def _is_damaged(checkpoint: Path) -> bool:

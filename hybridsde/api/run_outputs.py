@@ -20,12 +20,20 @@ def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> No
     from hybridsde.api.scoring import held_out_forecasts
 
     held_out = held_out_forecasts(result, result.data(None, "a run folder"))
-    metrics = _facts(result) | held_out.metrics()
+    metrics = _facts(result) | held_out.metrics() | _added_scores(folder)
     table = as_csv(tables.terms(result.equations))
     write_together({folder / TERMS: table, folder / METRICS: json.dumps(metrics, indent=2) + "\n"})
     scores = {key: value for key, value in metrics.items() if is_number(value)}
     write_events(folder, result, config | {key: metrics[key] for key in ("held_out", "scored_rows")}, scores)
     write_together({folder / REPORT: report_of(result, None, config.get("data"), held_out)})
+
+
+def _added_scores(folder: Path) -> dict[str, Any]:
+    """What `forecast holdout=true` added to the metrics, which a repeated fit keeps."""
+    try:
+        return {"holdout": json.loads((folder / METRICS).read_bytes())["holdout"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
 
 
 def _facts(result: FitResult) -> dict[str, Any]:

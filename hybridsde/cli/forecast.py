@@ -15,7 +15,7 @@ from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
-from hybridsde.files import as_png, write_together
+from hybridsde.files import as_png
 
 _KEYS = ["horizon", "holdout", "inputs", "paths", "posterior", "seed", "solver"]
 _HORIZON = 100
@@ -73,7 +73,7 @@ def _table(forecast: Forecast) -> pd.DataFrame:
 def _draw(saved: SavedRun, forecast: Forecast, past: Run, future: Run) -> None:
     path = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
     measured = np.append(past.t, future.t), np.vstack([past.values, future.values])
-    write_together({path: as_png(forecast_figure([(forecast, *measured)]))})
+    saved.write_out(path, as_png(forecast_figure([(forecast, *measured)])))
     print(f"Wrote its picture to {path}")
 
 
@@ -84,4 +84,4 @@ def _record_scores(saved: SavedRun, scores: dict[str, float]) -> None:
         metrics = (json.loads(path.read_bytes()) if path.exists() else {}) | {"holdout": scores}
     except (ValueError, TypeError):
         raise DataError(f"{path} is damaged, so these scores were not added to it. Restore or delete it.") from None
-    write_together({path: json.dumps(metrics, indent=2) + "\n"})
+    saved.add({METRICS: json.dumps(metrics, indent=2) + "\n"})

@@ -3,10 +3,9 @@
 from hybridsde.api.report import report_of
 from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.saved_run import SavedRun
-from hybridsde.files import write_together
 
 
 def main(arguments: list[str]) -> None:
     saved = SavedRun("report", arguments, [], REPORT)
-    write_together({saved.out: report_of(saved.fit.result, saved.data(), saved.source)})
+    saved.write_out(saved.out, report_of(saved.fit.result, saved.data(), saved.source))
     print(f"Wrote the report to {saved.out}")

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from hybridsde.api.entry import load
-from hybridsde.api.run_folder import CONFIG
+from hybridsde.api.folder_guard import CONFIG, adding_to, write_recorded
 from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
 from hybridsde.cli.sources import load_source
@@ -35,6 +35,7 @@ class SavedRun:
         self.folder = Path(paths[0]).expanduser()
         self.fit = load(self.folder)
         out, overwrite, data = (self.keys.pop(key, None) for key in ("out", "overwrite", "data"))
+        self._is_in_folder = not out
         self.out = Path(out).expanduser() if out else self.folder / default_out
         if out and self.out.exists() and overwrite is not True:
             raise ConfigError(f"{self.out} exists. Change out, or set overwrite=true.")
@@ -66,11 +67,24 @@ class SavedRun:
             earlier.pop("dt", None)
         if earlier.get("time_unit") and earlier["path"] != path and self.fit.result.model.uses_time:
             warn("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
-        for key in {"sheet", "variable", "axes", "date_format", "decimal"} & earlier.keys():
+        for key in {"sheet", "variable", "axes", "date_format", "decimal", "header"} & earlier.keys():
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():
                 del earlier[key]  # it describes another type of file
         return load_source(earlier | given | {"path": path}).series
 
     def write(self, table: pd.DataFrame, what: str) -> None:
-        write_together({self.out: as_csv(table)})
+        """Write the command's table, and say so."""
+        self.write_out(self.out, as_csv(table))
         print(f"Wrote {what} to {self.out}")
+
+    def write_out(self, path: Path, content: bytes | str) -> None:
+        """Write `out`, or a file beside it. One that the user named is theirs, and outlives the model."""
+        if self._is_in_folder:
+            self.add({path.name: content})
+        else:
+            write_together({path: content})
+
+    def add(self, contents: dict[str, bytes | str]) -> None:
+        """Write files into the model's folder, unless the model has been replaced since it was loaded."""
+        with adding_to(self.folder, self.fit.result):
+            write_recorded(self.folder, contents)

@@ -13,6 +13,7 @@ from hybridsde.io.table import Table, is_name
 
 AGE_NAME = re.compile(r"(?<![a-z])(age|bp|b2k|ago)(?![a-z])", re.I)
 DATE_NAME = re.compile(r"date(_? ?time)?|datum|yyyymm.*", re.I)
+_REMARKS = re.compile(r"comment|note|remark|annotation|event|marker", re.I)  # columns that instruments leave empty
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_0|__index_level_0__", re.I)
 
 
@@ -84,8 +85,8 @@ def state_columns(table: Table, besides: list[int], flags: set[int]) -> list[int
     others = [i for i in rest if i not in counters and (table.labels[i] == "" or _holds_no_numbers(table, i))]
     if len(counters + others) == len(rest):
         raise DataError(f"No column of numbers is left for the states among {listing(table.labels)}.")
-    # Instruments name a last column, such as one for comments, that they leave empty.
-    if lost := [i for i in others if table.cells.iloc[:, i:].notna().any(axis=None)]:
+    unused = [i for i in others if _REMARKS.search(str(table.labels[i])) and table.cells.iloc[:, i].isna().all()]
+    if lost := [i for i in others if i not in unused]:
         warn(
             f"Skipped the columns {listing(table.labels[i] for i in lost)}: they are unnamed, empty or "
             "text. If one tells runs apart, name it with group=; list states= to silence this."

@@ -15,19 +15,19 @@ import pandas as pd
 import hybridsde as hs
 from scripts.trials import in_parallel, print_table
 from tests.cases import FRICTION, LORENZ
-from tests.finding_cases import CASES, diagnosed
+from tests.finding_cases import CASES, trial
 
 
 def findings(seeds: range, workers: int | None) -> Iterator[dict[str, object]]:
-    results = in_parallel(diagnosed, [(name, seed) for name in CASES for seed in seeds], workers)
+    results = in_parallel(trial, [(name, seed) for name in CASES for seed in seeds], workers)
     for name, case in CASES.items():
-        found = list(islice(results, len(seeds)))
-        counts = Counter(code for codes in found for code in codes)
-        fired = counts.pop(case.code, 0) if case.code else sum(map(bool, found))
+        found, fired, mended = zip(*islice(results, len(seeds)), strict=True)
+        counts = Counter(each.code for findings in found for each in findings if each.code != case.code)
         yield {
             "Case": name,
             "Built for": f"`{case.code}`" if case.code else "none",
-            "Fired": f"{fired}/{len(seeds)}",
+            "Fired": f"{sum(fired if case.code else map(bool, found))}/{len(seeds)}",
+            "Mended by its advice": f"{sum(map(bool, mended))}/{len(seeds)}" if case.is_right else "",
             "Other findings": ", ".join(f"`{code}` {count}" for code, count in counts.most_common()),
         }
 

@@ -1,6 +1,7 @@
 """The share of forecast steps that miss a tolerance, on windows of data, and bounds on its expectation."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +53,29 @@ def forecast_misses(
 ) -> Array:
     """For each window, the mean over `paths` independent paths, as `forecast` draws them; and that of their mean."""
     found = np.empty((len(windows), 2))
-    for group in _alike(model, windows, max(_BATCH // paths, 1)):
-        predicted = _paths(model, [windows[i] for i in group], paths, rng)
-        for i, own in zip(group, predicted, strict=True):
-            found[i] = [misses(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
+    for i, own in forecast_windows(model, windows, paths, rng):
+        found[i] = [misses(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
     return found
+
+
+def forecast_windows(
+    model: Model, windows: list[Window], paths: int, rng: np.random.Generator
+) -> Iterator[tuple[int, Array]]:
+    """Each window's index and its forecast (paths, horizon, d), in the order that is quickest."""
+    for group in _alike(model, windows, max(_BATCH // paths, 1)):
+        yield from zip(group, _paths(model, [windows[i] for i in group], paths, rng), strict=True)
+
+
+def spread_windows(model: Model, runs: list[Run], horizon: int, most: int) -> list[Window]:
+    """At most `most` windows that share no step, from all over the data."""
+    length = horizon + (0 if is_exact(model) else _HISTORY)
+    ends = np.cumsum([max((len(run) - 1) // length, len(run) > horizon) for run in runs])
+    windows = []
+    for k in np.unique(np.linspace(0, ends[-1] - 1, min(most, ends[-1])).astype(int)):
+        place = int(np.searchsorted(ends, k, side="right"))
+        first = (k - (ends[place - 1] if place else 0)) * length
+        windows += windows_of(model, runs[place][first : first + length + 1], horizon)
+    return windows
 
 
 def kl_inverse(share: float, budget: float) -> float:

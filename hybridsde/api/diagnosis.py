@@ -21,7 +21,7 @@ def context_of(result: FitResult, series: Series) -> DiagnosticContext:
     if series is result.series and result.context and result.context.model is result.model:
         return result.context
     method = Method(result.info.likelihood, result.info.lag)
-    return DiagnosticContext(result.model, result.runs_of(series), method, result.info.seed)
+    return DiagnosticContext(result.model, result.runs_of(series), method, result.info.seed, result.info.settings or {})
 
 
 def with_data(result: FitResult, series: Series) -> FitResult:

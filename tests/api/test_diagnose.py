@@ -3,15 +3,20 @@ import pytest
 
 import hybridsde as hs
 from tests.cases import exact_ou, lorenz
-from tests.finding_cases import CASES, diagnosed
+from tests.finding_cases import FAULTY, SOUND, trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_case_gives_its_finding_and_a_sound_fit_none(name):
-    codes = diagnosed(name, seed=0)
-    assert CASES[name].code in codes if CASES[name].code else codes == []
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_gives_its_finding_and_advice(name):
+    findings, fired, _ = trial(name, seed=0, follow=False)
+    assert fired, findings
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_fit_has_no_finding(name):
+    assert trial(name, seed=0)[0] == []
 
 
 def test_a_serious_finding_is_a_warning_with_a_next_step_and_is_saved(tmp_path):

@@ -1,63 +1,115 @@
 """A model beside data: what the checks and the plots share, each part computed once."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from sympy import Expr
 
-from hybridsde.analysis.diagnostics import replicas, residuals, terms
+from hybridsde.analysis.diagnostics import checks, simulated, terms
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
 from hybridsde.analysis.diagnostics.steps import Method, Steps, steps_of
+from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
+from hybridsde.analysis.risk import forecast_windows, spread_windows
+from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.inference.selection.library import Library
 from hybridsde.model.model import Model
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
 
-_SMOOTH = 5  # a variance ratio past which the residuals are mostly the model's error, not noise
+_HORIZON = 50
+_PATHS = 19  # the data is then outside their range with probability 0.1
+_WINDOWS, _WINDOWS_IN_TORCH = 60, 12
+_PLOT_EFFORT = 10
 
 
 @dataclass(frozen=True)
 class DiagnosticContext:
+    """`options` are those that the fit was given, as plain data."""
+
     model: Model
     runs: list[Run]
     method: Method
     seed: int
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def steps(self) -> Steps:
+        """The residuals of a sample of the steps."""
         with np.errstate(all="ignore"):
             return steps_of(self.model, self.runs, self.method)
 
     @cached_property
     def replicas(self) -> Replicas:
+        """Simulations of the experiment, as many as the checks can afford."""
         return replicas_of(self.model, self.runs, self.seed)
 
-    def findings(self, library: Library | None) -> list[Finding]:
-        """`library` holds the candidates, if terms were selected among them."""
-        model, steps, is_filtered = self.model, self.steps, self.method.likelihood == "filter"
-        with np.errstate(all="ignore"):
-            jumps = [*residuals.heavy_tails(model, steps)]
-            if jumps and residuals.is_dominated(steps):
-                return jumps
-            found = [*terms.missing_drift(model, steps)]
-            found += residuals.correlated(model, steps, is_filtered)
-            if max(map(residuals.variance_ratio, steps.scores)) < _SMOOTH:
-                found += [
-                    *residuals.noise_level(model, steps, is_filtered),
-                    *residuals.uneven_noise(model, steps),
-                    *jumps,
-                ]
-            if library:
-                found += terms.confounded_terms(model, steps, library)
-            if self.replicas.runs:
-                found += [*replicas.unstable(model, self.replicas, self.runs)] or replicas.inconsistent(
-                    model, self.replicas
-                )
-        return [self._beside_counts(finding) for finding in found]
+    @cached_property
+    def plotted_replicas(self) -> Replicas:
+        """Simulations of more of the experiment, where they are cheap."""
+        is_whole = sum(map(len, self.replicas.runs)) > 0.9 * sum(map(len, self.runs))
+        if is_whole or not self.model.is_symbolic:
+            return self.replicas
+        return replicas_of(self.model, self.runs, self.seed, _PLOT_EFFORT)
 
-    def _beside_counts(self, finding: Finding) -> Finding:
-        values = self.runs[0].values[:1000]
-        if finding.code not in ("heavy_tails", "poor_self_consistency") or np.nan_to_num(values % 1).any():
-            return finding
-        note = "The data are whole numbers, and if they are small, that alone may be the cause."
-        return finding._replace(message=f"{finding.message} {note}")
+    @cached_property
+    def spreads(self) -> Array:
+        """Each measured column's standard deviation."""
+        return np.nanstd(np.vstack([run.values[:: len(run) // 5000 + 1] for run in self.runs[:1000]]), axis=0)
+
+    def findings(self, library: Library | None) -> list[Finding]:
+        """Run every check. `library` holds the candidates, if terms were selected among them."""
+        model, is_filtered = self.model, self.method.likelihood == "filter"
+        subject = Subject(
+            model.variables, model.measured, self.runs, self.steps, is_filtered, self.options, self._sensitivities
+        )
+        with np.errstate(all="ignore"):
+            found = checks.overriding(subject) or self._findings(subject, library)
+        return [_beside_counts(finding) for finding in found] if subject.is_whole_numbers else found
+
+    def _findings(self, subject: Subject, library: Library | None) -> list[Finding]:
+        found = checks.of_residuals(subject)
+        has_cause = any(finding.serious for finding in found)
+        if library:
+            found += terms.confounded_terms(subject, self._selected_terms(), library)
+        if not self.replicas.runs:
+            return found
+        if unstable := [*simulated.unstable(subject, self.replicas)]:
+            return found + unstable
+        found += simulated.inconsistent(subject, self.replicas, has_cause)
+        return [*found, *simulated.poor_coverage(subject.measured, self._forecasts(), self.spreads)]
+
+    def _forecasts(self) -> list[tuple[Array, Array]]:
+        """Paths (paths, rows, columns) and what was measured, for windows from all over the data."""
+        lengths = list(map(len, self.runs))
+        horizon = min(_HORIZON, int(np.median(lengths)) - 1, sum(lengths) // 20)
+        if horizon < 2:
+            return []
+        windows = spread_windows(
+            self.model, self.runs, horizon, _WINDOWS if self.model.is_symbolic else _WINDOWS_IN_TORCH
+        )
+        forecasts = forecast_windows(self.model, windows, _PATHS, np.random.default_rng(self.seed))
+        return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]
+
+    def _sensitivities(self, state: int, points: Array) -> dict[str, Array]:
+        equations, drift = self.model.equations, self.model.equations.drift
+        own = [term.expression for term in drift.terms if term.state == state]
+        slopes = drift.known.slopes_at(points, equations.physics_values)[state]
+        rows = np.nan_to_num(np.vstack([Tape(own, drift.variables.symbols)(points), slopes]), posinf=0, neginf=0)
+        return dict(zip([*map(to_text, own), *(parameter.name for parameter in drift.known.free)], rows, strict=True))
+
+    def _selected_terms(self) -> list[tuple[int, Expr, float]]:
+        equations = self.model.equations
+        sizes = equations.coefficients / equations.errors[len(equations.physics_values) :]
+        return [(*term, size) for term, size in zip(equations.drift.terms, sizes, strict=True)]
+
+
+def _beside_counts(finding: Finding) -> Finding:
+    if finding.code not in ("heavy_tails", "poor_self_consistency"):
+        return finding
+    note = "The data are whole numbers. If they are small counts, that alone may be the cause: try error=poisson."
+    return finding._replace(message=f"{finding.message} {note}")

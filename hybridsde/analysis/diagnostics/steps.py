@@ -14,6 +14,7 @@ from hybridsde.model.model import Model
 from hybridsde.solvers.smoother import filtered
 
 _MOST_STEPS, _MOST_FILTERED_IN_NUMPY = 20_000, 1000
+_BLOCK = 200
 _AROUND = np.arange(-50, 51)
 
 
@@ -26,26 +27,33 @@ class Method(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    """Arrays end in the axis of the steps. NaN marks what was not measured, or is too small to mean anything.
+    """A model's residuals in a sample of the data's steps.
+
+    Arrays end in the axis of the steps. NaN marks what was not measured, or is too small to mean anything.
 
     Attributes:
-        scores: for each measured state, the residual over its standard deviation.
-        pushes, push_sds: for each state, the rate by which the data moved it beyond the drift, and that rate's sd.
+        standardized: for each measured column, the residual over its standard deviation.
+        whitened: the same, less the correlation between columns that the model expects.
+        excess, excess_sd: for each state, the rate by which the data moved it beyond the drift, and that rate's sd.
         points: the model's variables, as far as they were known before the step's noise.
         drift: the model's, there.
-        rows, t: the step's place in the data, and the time at its end.
+        rows, t: the row at which the step ends, counted through all runs, and the time there.
+        measurement_share: for each measured column, the share of a residual's variance that is measurement error.
     """
 
-    scores: Array
-    pushes: Array
-    push_sds: Array
+    standardized: Array
+    whitened: Array
+    excess: Array
+    excess_sd: Array
     points: Array
     drift: Array
     rows: Array
     t: Array
+    measurement_share: Array
 
 
 def steps_of(model: Model, runs: list[Run], method: Method) -> Steps:
+    """The residuals of `model` on `runs`, under the likelihood that fitted it."""
     return _filtered(model, runs) if method.likelihood == "filter" else _Exact(model, runs, method).steps()
 
 
@@ -64,13 +72,22 @@ class _Exact:
         sds = self._sds(points) * np.ones_like(left)
         negligible = negligible_variances(left, chunk, sample.first(), self.correction)[1]
         left[np.mean(left**2, axis=1) <= negligible] = np.nan
-        pushes, push_sds = left / np.sqrt(chunk.dt), sds / np.sqrt(chunk.dt)
-        return Steps(left / sds, pushes, push_sds, points, self.model.drift(points), sample.first(), chunk.end[-1])
+        amplitude = self.equations.noise.amplitude
+        return Steps(
+            standardized=left / sds,
+            whitened=_whitened(left / sds, (amplitude @ amplitude.T)[None]),
+            excess=left / np.sqrt(chunk.dt),
+            excess_sd=sds / np.sqrt(chunk.dt),
+            points=points,
+            drift=self.model.drift(points),
+            rows=sample.first() + 1,
+            t=chunk.end[-1],
+            measurement_share=np.zeros(len(left)),
+        )
 
     def _sample(self) -> Increments:
         """Blocks spread over long data, and for each state one around its sharpest kink, where an outlier would be."""
-        whole, sample = self.increments, self.increments.thinned(_MOST_STEPS)
-        if len(sample) == len(whole):
+        if len(whole := self.increments) <= _MOST_STEPS:
             return whole
         sharpest, places, seen = np.zeros(whole.states), np.zeros(whole.states, dtype=int), 0
         for chunk in whole.chunks():
@@ -78,7 +95,7 @@ class _Exact:
             places = np.where(kinks.max(axis=1) > sharpest, seen + kinks.argmax(axis=1), places)
             sharpest, seen = np.maximum(sharpest, kinks.max(axis=1)), seen + len(chunk.dt)
         around = whole.first(np.clip(np.add.outer(places, _AROUND), 0, len(whole) - 1).ravel())
-        return whole.only(np.union1d(sample.first(), around))
+        return whole.only(np.union1d(whole.first(_scattered_blocks(len(whole))), around))
 
     def _sds(self, points: Array) -> Array:
         noise = self.equations.noise
@@ -108,14 +125,42 @@ def _filtered(model: Model, runs: list[Run]) -> Steps:
     rows, m = np.flatnonzero(moments.transition.any(axis=(1, 2))), measured.shape[1]
     before, after = (np.einsum("kii->ki", part[rows]) for part in (moments.predicted, moments.covariance))
     errors = measured[rows] - moments.predicted_mean[rows, :m]
-    scores = (errors / np.sqrt(before[:, :m] + model.equations.noise.measurement_sd[:m] ** 2)).T
+    of_sensor = model.equations.noise.measurement_sd[:m] ** 2
+    standardized = (errors / np.sqrt(before[:, :m] + of_sensor)).T
     # Without noise the innovations lie far below the variance that the filter assumes at the least.
-    is_clean = np.nansum(scores**2, axis=1) < 0.01 * np.isfinite(scores).sum(axis=1)
-    scores[is_clean], dt = np.nan, forcing[rows, -1] - forcing[rows - 1, -1]
+    is_clean = np.nansum(standardized**2, axis=1) < 0.01 * np.isfinite(standardized).sum(axis=1)
+    standardized[is_clean], dt = np.nan, forcing[rows, -1] - forcing[rows - 1, -1]
     sds = np.sqrt(np.where((before > after) & ~is_clean.all(), before - after, np.nan)).T / dt
-    pushes = (moments.mean - moments.predicted_mean)[rows].T / dt + 0 * sds
+    excess = (moments.mean - moments.predicted_mean)[rows].T / dt + 0 * sds
     points = np.hstack([moments.mean[rows - 1] + moments.predicted_mean[rows], forcing[rows - 1] + forcing[rows]]).T / 2
-    return Steps(scores, pushes, sds, points, model.drift(points), rows, forcing[rows, -1])
+    return Steps(
+        standardized=standardized,
+        whitened=_whitened(standardized, moments.predicted[rows, :m, :m] + np.diag(of_sensor)),
+        excess=excess,
+        excess_sd=sds,
+        points=points,
+        drift=model.drift(points),
+        rows=rows,
+        t=forcing[rows, -1],
+        measurement_share=np.median(of_sensor / (before[:, :m] + of_sensor), axis=0),
+    )
+
+
+def _whitened(standardized: Array, covariances: Array) -> Array:
+    """`standardized` (m, n) times the inverse root of the correlation in `covariances`, (n or 1, m, m)."""
+    if len(standardized) == 1:
+        return standardized
+    sds = np.sqrt(np.einsum("kii->ki", covariances))[..., None]
+    sizes, directions = np.linalg.eigh(np.nan_to_num(covariances / (sds * sds.mT)))
+    roots = directions / np.sqrt(np.maximum(sizes, 1e-9))[:, None] @ directions.mT
+    return (roots @ np.nan_to_num(standardized).T[..., None])[..., 0].T + 0 * standardized
+
+
+def _scattered_blocks(count: int) -> Array:
+    """Blocks of consecutive steps, one at random in each part of the data. Evenly spaced, they would alias a period."""
+    edges = np.linspace(0, count, _MOST_STEPS // _BLOCK + 1).astype(int)
+    starts = np.random.default_rng(0).integers(edges[:-1], edges[1:] - _BLOCK, endpoint=True)
+    return np.add.outer(starts, np.arange(_BLOCK)).ravel()
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:

@@ -1,83 +1,102 @@
 """Checks of the drift's terms: whether one is missing, and whether the data can tell them from others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 import sympy
 from scipy.special import chdtrc, chdtri
 from sympy import Expr
 
-from hybridsde.analysis.diagnostics.residuals import CHANCE, variance_ratio
-from hybridsde.analysis.diagnostics.steps import Steps
+from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.statistics import CHANCE, variance_ratio
+from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.errors import listing
 from hybridsde.inference.selection.library import Library
 from hybridsde.inference.selection.search import outside, span, unit_columns
 from hybridsde.inference.selection.wide_library import wide_terms
-from hybridsde.model.model import Model
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
 
-_MISSING = 0.05  # of the drift's RMS
 _MOST_MONOMIALS = 300
 _MOST_ENTRIES = 1_500_000  # of the candidates' table
 _WAVES = 24
+_ENOUGH = 0.9
 _ALIKE = 0.99  # the correlation of two terms, given the others
 _TOLD_APART = 6  # in −2 ln L
 
 
-def missing_drift(model: Model, steps: Steps) -> Iterator[Finding]:
+class Candidates:
+    """Further terms, and random smooth functions, at a sample of the steps. All states share them."""
+
+    def __init__(self, variables: Variables, points: Array) -> None:
+        monomials = _monomials(variables)
+        self.terms = [*monomials, *wide_terms(variables, points)]
+        self.degrees = np.array(list(monomials.values()))
+        self.rows = slice(None, None, len(self.terms) * points.shape[1] // _MOST_ENTRIES + 1)
+        points = np.ascontiguousarray(points[:, self.rows])
+        self.table, self.waves = _scaled(Tape(self.terms, variables.symbols)(points)), _waves(points[:-1])
+        self.squares = self.table**2
+
+
+def missing_drift(regression: DriftRegression, candidates: Candidates) -> Iterator[Explanation]:
     """Score tests, robust to uneven noise: for each of many further terms, and for smooth functions together."""
-    variables, found = model.variables, []
-    terms = _monomials(variables) + wide_terms(variables, steps.points)
-    rows = slice(None, None, len(terms) * len(steps.t) // _MOST_ENTRIES + 1)
-    points = np.ascontiguousarray(steps.points[:, rows])
-    table, waves = _scaled(Tape(terms, variables.symbols)(points)), _waves(points[:-1])
-    squares = table**2
-    for state in np.flatnonzero(variables.learned).tolist():
-        weights = np.nan_to_num(1 / steps.push_sds[state, rows]) * np.isfinite(steps.pushes[state, rows])
-        scores = np.clip(np.nan_to_num(steps.pushes[state, rows]) * weights, -5, 5)
-        if np.count_nonzero(scores) < 2 * _WAVES:
-            continue
-        basis = span((_present(model, state, points) * weights).T)
-        test = _ScoreTest(outside(basis, scores), weights, basis)
-        gains, together = test.each(table, squares), test.together(waves)
-        # The fitted values leave nothing along their own terms in their own data, but may in other data.
-        together += _ScoreTest(scores, np.ones(len(scores)), basis[:, :0]).together(basis.T) if basis.size else 0
-        explained, best = max(gains.max(), together), int(np.argmax(gains)) if gains.max() > together / 2 else None
-        fitted = np.sum((np.nan_to_num(steps.drift[state, rows]) * weights) ** 2)
-        found.append((np.sqrt(explained / (fitted + explained + 1e-300)), variables.states[state], best))
-    share, state_name, best = max(found, key=lambda entry: entry[0], default=(0, "", None))
-    if share > _MISSING:
-        hint = "" if best is None else f", and {to_text(terms[best])!r} explains most"
-        remedy = (
-            "Raise trainer.max_steps or network.width"
-            if model.network
-            else "Raise degree, add terms, call distill, or use model=hybrid"
-        )
-        yield Finding(
-            "missing_drift",
-            f"The drift of {state_name!r} lacks a part, about {share:.0%} of its size: the residuals still depend "
-            f"on the state{hint}. {remedy}.",
-        )
+    subject, rows = regression.subject, candidates.rows
+    weights, residuals = regression.weights[rows], regression.residuals[rows]
+    if np.count_nonzero(residuals) < 2 * _WAVES:
+        return
+    basis = regression.present if rows.step == 1 else span(regression.present[rows])
+    test = _ScoreTest(outside(basis, residuals), weights, basis)
+    gains, together = test.each(candidates.table, candidates.squares), test.together(candidates.waves)
+    # The fitted values leave nothing along their own terms in their own data, but may in other data.
+    together += _ScoreTest(residuals, np.ones(len(residuals)), basis[:, :0]).together(basis.T) if basis.size else 0
+    explained = max(gains.max(), together)
+    if (share := np.sqrt(explained / (np.sum(regression.drift[rows] ** 2) + explained + 1e-300))) <= HARMFUL:
+        return
+    best = [candidates.terms[int(np.argmax(gains))]] if gains.max() > together / 2 else []
+    message = (
+        f"The drift of {regression.name!r} lacks a part, about {share:.0%} of its size: the residuals still depend "
+        f"on the state{''.join(f', and {to_text(term)!r} explains most' for term in best)}. "
+        f"{_remedy(subject.options, candidates, test, best, explained)}."
+    )
+    points = subject.steps.points
+    columns = np.vstack([_scaled(Tape(best, subject.variables.symbols)(points)), _waves(points[:-1])])
+    yield Explanation(Finding("missing_drift", message), explained * rows.step, (columns * regression.weights).T)
+
+
+def _remedy(
+    options: Mapping[str, Any], candidates: Candidates, test: "_ScoreTest", best: list[Expr], explained: float
+) -> str:
+    """The lowest degree that explains about all that can be explained, or else the best term."""
+    if options.get("model") in ("hybrid", "neural"):
+        return "Raise trainer.max_steps or network.width"
+    if options.get("model") == "physics":
+        return "Add to the physics, or try model=sparse, which adds terms to it"
+    for degree in range(options.get("degree", 3) + 1, candidates.degrees.max() + 1):
+        if test.together(candidates.table[np.flatnonzero(candidates.degrees <= degree)]) > _ENOUGH * explained:
+            return f"Try degree={degree}"
+    if best and to_text(best[0]) not in options.get("terms", []):
+        return f"Try terms={[*options.get('terms', []), to_text(best[0])]}, or library=wide, or model=hybrid"
+    return "Try library=wide, or model=hybrid"
 
 
 class _ScoreTest:
-    """The sum of squares of `scores` that weighted rows explain beside a `basis`; zero unless it is beyond chance."""
+    """The sum of squares of `residuals` that weighted rows explain beside a `basis`; zero unless beyond chance."""
 
-    def __init__(self, scores: Array, weights: Array, basis: Array) -> None:
-        self.scores, self.weights, self.basis = scores, weights, basis
-        self.inflation = max(variance_ratio(scores), 1)
+    def __init__(self, residuals: Array, weights: Array, basis: Array) -> None:
+        self.residuals, self.weights, self.basis = residuals, weights, basis
+        self.inflation = max(variance_ratio(residuals), 1)
 
     def each(self, table: Array, squares: Array) -> Array:
         """From products with the table and its `squares`, since projecting it for each state would be slow."""
-        spread = self.basis * self.scores[:, None] ** 2
-        sums = table @ (np.column_stack([self.scores, self.basis, spread]) * self.weights[:, None])
+        spread = self.basis * self.residuals[:, None] ** 2
+        sums = table @ (np.column_stack([self.residuals, self.basis, spread]) * self.weights[:, None])
         products, (along, spread_along) = sums[:, 0], np.split(sums[:, 1:], 2, axis=1)
-        whole, spread_whole = (squares @ np.column_stack([self.weights, self.weights * self.scores]) ** 2).T
+        whole, spread_whole = (squares @ np.column_stack([self.weights, self.weights * self.residuals]) ** 2).T
         lengths = whole - np.sum(along**2, axis=1)
         variances = spread_whole + np.sum(along * (along @ (self.basis.T @ spread) - 2 * spread_along), axis=1)
         is_real = (lengths > 1e-10 * whole) & (
@@ -88,29 +107,33 @@ class _ScoreTest:
     def together(self, rows: Array) -> float:
         rows = rows * self.weights
         rows -= (rows @ self.basis) @ self.basis.T
-        moments, scaled = rows @ self.scores, rows * self.scores
+        moments, scaled = rows @ self.residuals, rows * self.residuals
         evidence, explained = (moments @ np.linalg.lstsq(x @ x.T, moments, rcond=1e-9)[0] for x in (scaled, rows))
         is_real = chdtrc(len(rows), evidence / self.inflation) < CHANCE
-        return max(float(explained - len(rows) * np.mean(self.scores**2)), 0) * bool(is_real)
+        return max(float(explained - len(rows) * np.mean(self.residuals**2)), 0) * bool(is_real)
 
 
-def confounded_terms(model: Model, steps: Steps, library: Library) -> Iterator[Finding]:
-    """A term is confounded with rivals that are at least as simple, and would fit as well in its place."""
-    equations, terms = model.equations, model.equations.drift.terms
+def confounded_terms(subject: Subject, terms: list[tuple[int, Expr, float]], library: Library) -> Iterator[Finding]:
+    """Find a term with rivals that are at least as simple, and would fit as well in its place.
+
+    `terms` holds each selected term's state, its expression, and its coefficient in standard errors.
+    """
+    steps = subject.steps
     points = np.ascontiguousarray(steps.points[:, :: len(steps.t) // 2000 + 1])
     table = unit_columns(np.nan_to_num(library.tape(points)).T)[0]
-    strengths = (equations.coefficients / equations.errors[len(equations.physics_values) :]) ** 2
-    for (state, expression), strength in zip(terms, strengths, strict=True):
+    for state, expression, size in terms:
         if expression not in library.terms or library.kept[state, j := library.terms.index(expression)]:
             continue
         rivals = np.flatnonzero(library.allowed[state] & (library.degrees <= library.degrees[j]))
-        rivals, basis = rivals[rivals != j], span(_present(model, state, points, without=expression).T)
+        others = [row for name, row in subject.sensitivities(state, points).items() if name != to_text(expression)]
+        rivals, basis = rivals[rivals != j], span(np.reshape(others, (-1, points.shape[1])).T)
         rest = outside(basis, table[:, [j, *rivals]])
         # Linear terms are few and cheap, so several together may stand in for one.
-        if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / strength), library.degrees[j] <= 1)]):
+        if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / size**2), library.degrees[j] <= 1)]):
+            name = subject.variables.states[state]
             yield Finding(
                 "confounded_terms",
-                f"In the drift of {model.variables.states[state]!r}, the data cannot tell {to_text(expression)!r} from "
+                f"In the drift of {name!r}, the data cannot tell {to_text(expression)!r} from "
                 f"{listing((to_text(library.terms[k]) for k in alike), 5)}, so the choice between them is arbitrary. "
                 "Forbid the ones that you can rule out, or record a wider range of states.",
             )
@@ -128,21 +151,15 @@ def _stand_ins(columns: Array, leeway: float, together: bool) -> Array:
     return (np.abs(weights) > 0.05) & (np.sum((own - others @ weights) ** 2) < leeway)
 
 
-def _present(model: Model, state: int, points: Array, without: Expr | None = None) -> Array:
-    """What the fitted values multiply in a state's drift, (values, n)."""
-    drift = model.equations.drift
-    own = [term.expression for term in drift.terms if term.state == state and term.expression != without]
-    slopes = drift.known.slopes_at(points, model.equations.physics_values)[state]
-    return np.nan_to_num(np.vstack([Tape(own, drift.variables.symbols)(points), slopes]), posinf=0, neginf=0)
-
-
-def _monomials(variables: Variables) -> list[Expr]:
-    visible, terms = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden], list[Expr]()
+def _monomials(variables: Variables) -> dict[Expr, int]:
+    """With their degrees, in rising order."""
+    visible = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden]
+    terms = dict[Expr, int]()
     for degree in range(6):
         more = list(combinations_with_replacement(visible, degree))
         if degree > 1 and len(terms) + len(more) > _MOST_MONOMIALS:
             break
-        terms += [sympy.Mul(*factors) for factors in more]
+        terms |= {sympy.Mul(*factors): degree for factors in more}
     return terms
 
 

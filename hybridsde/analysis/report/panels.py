@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
-from hybridsde.analysis.diagnostics.residuals import quantile_bins
+from hybridsde.analysis.diagnostics.replicas import autocorrelations
+from hybridsde.analysis.diagnostics.statistics import quantile_bins
 from hybridsde.analysis.plots import plot_band
 from hybridsde.analysis.scores import Trial
 from hybridsde.arrays import Array
@@ -45,7 +46,7 @@ def density(axes: Axes, context: DiagnosticContext, state: int) -> None:
 def autocorrelation(axes: Axes, context: DiagnosticContext, state: int) -> None:
     _label(axes, "lag", f"autocorrelation of {_name(context, state)}")
     if context.replicas.runs:
-        curves = context.replicas.autocorrelations(state)
+        curves = autocorrelations(context.replicas.measured(state))
         _among_replicas(axes, np.arange(curves.shape[1]) * np.median(np.diff(context.replicas.runs[0].t)), curves)
 
 
@@ -54,7 +55,7 @@ def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
     steps = context.steps
     along = _most_telling(steps.points, steps.drift[state], state)
     _label(axes, _name(context, along), f"drift of {_name(context, state)}")
-    pushes = steps.pushes[state] if np.isfinite(steps.pushes[state]).any() else 0 * steps.t
+    pushes = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
     x, (fitted, pushed), (_, errors) = _binned(steps.points[along], steps.drift[state], pushes)
     axes.plot(x, fitted, **_MODEL)
     axes.errorbar(x, fitted + pushed, 2 * errors, fmt=".", linewidth=0.8, **_DATA)
@@ -65,7 +66,7 @@ def noise(axes: Axes, context: DiagnosticContext, state: int) -> None:
     steps = context.steps
     model = context.model.equations.noise
     fitted = (model.profile(steps.points)[state] * np.linalg.norm(model.amplitude[state])) ** 2 + 0 * steps.t
-    seen = fitted * (steps.pushes[state] / steps.push_sds[state]) ** 2
+    seen = fitted * (steps.excess[state] / steps.excess_sd[state]) ** 2
     along = _most_telling(steps.points, fitted if model.law else np.minimum(seen, 16 * fitted), state)
     _label(axes, _name(context, along), f"G of {_name(context, state)}")
     x, (expected,), _ = _binned(steps.points[along], fitted)
@@ -78,7 +79,7 @@ def noise(axes: Axes, context: DiagnosticContext, state: int) -> None:
 def residuals(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """Their quantiles against a normal's."""
     _label(axes, "normal quantile", f"residual of {_name(context, state)} / sd")
-    scores = np.sort(context.steps.scores[state][np.isfinite(context.steps.scores[state])])
+    scores = np.sort(context.steps.standardized[state][np.isfinite(context.steps.standardized[state])])
     normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))
     shown = (np.abs(normal) > 2.5) | (np.arange(len(scores)) % (len(scores) // 300 + 1) == 0)
     axes.plot(normal[shown], scores[shown], ".", markersize=3, **_DATA)
@@ -88,7 +89,7 @@ def residuals(axes: Axes, context: DiagnosticContext, state: int) -> None:
 
 def residual_correlation(axes: Axes, context: DiagnosticContext, state: int) -> None:
     _label(axes, "lag, in steps", f"residual correlation of {_name(context, state)}")
-    scores = context.steps.scores[state]
+    scores = context.steps.standardized[state]
     count, filled = int(np.isfinite(scores).sum()), np.nan_to_num(scores)
     if _note_if_empty(axes, scores[np.isfinite(scores)]):
         return

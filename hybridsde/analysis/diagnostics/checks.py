@@ -1,0 +1,58 @@
+"""The order of the checks, and which finding gives way to which.
+
+Each asks for an effect that is both beyond chance and large enough to move the estimates or the forecasts. One fault
+shows in many checks, so the causes compete by the likelihood that they would gain, and only the best gives advice.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hybridsde.analysis.diagnostics import forcing, noise, sampling, serial, tails, terms
+from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.statistics import is_smooth
+from hybridsde.analysis.diagnostics.subject import Subject
+from hybridsde.analysis.finding import Finding
+
+_FEWEST_STEPS = 40
+_STATE_PREFERRED = 1.25  # a function of the state that explains nearly as much as one of time is the likelier cause
+
+
+def overriding(subject: Subject) -> list[Finding]:
+    """Findings beside which nothing else about the fit can be judged."""
+    if wrapped := [*tails.wrapped_angle(subject.measured, subject.runs)]:
+        return wrapped
+    return [*tails.heavy_tails(subject)] if tails.is_dominated(subject.steps) else []
+
+
+def of_residuals(subject: Subject) -> list[Finding]:
+    """The findings that single steps show: first of the drift, then of the noise."""
+    states = [subject.driven_state(column) for column in range(len(subject.measured))]
+    regressions = {state: DriftRegression(subject, state) for state in states if state is not None}
+    regressions = {state: each for state, each in regressions.items() if each.weights.any()}
+    causes = dict(_drift_causes(subject, regressions))
+    ranked = sorted(causes.values(), key=lambda each: each.gain)
+    found = [*{each.finding.code: each.finding for each in ranked}.values()]  # the worst of each kind
+    found += serial.correlated_residuals(subject, regressions, causes)
+    if not found:
+        found += [finding for each in regressions.values() for finding in sampling.too_short(each)][:1]
+    if not is_smooth(subject.steps.standardized):
+        for check in (noise.noise_level, noise.uneven_noise, noise.correlated_noise, tails.heavy_tails):
+            found += check(subject)
+    return found
+
+
+def _drift_causes(subject: Subject, regressions: dict[int, DriftRegression]) -> Iterator[tuple[int, Explanation]]:
+    """For each state whose drift is at fault, the explanation that gains most."""
+    usable = {state: each for state, each in regressions.items() if np.count_nonzero(each.weights) >= _FEWEST_STEPS}
+    if not usable:
+        return
+    candidates = terms.Candidates(subject.variables, subject.steps.points)
+    for state, regression in usable.items():
+        found = [
+            each._replace(gain=_STATE_PREFERRED * each.gain) for each in terms.missing_drift(regression, candidates)
+        ]
+        for check in (forcing.time_dependence, forcing.delayed_input, forcing.drift_differs_among_runs):
+            found += [each for each in check(regression) if not regression.is_mimicked_by_memory(each.columns)]
+        if found:
+            yield state, max(found, key=lambda each: each.gain)

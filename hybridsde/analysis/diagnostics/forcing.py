@@ -1,0 +1,211 @@
+"""Checks for what drives a state besides the model's variables: time itself, a late input, or the run."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import fft
+from scipy.special import chdtrc, chdtri
+
+from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.statistics import CHANCE
+from hybridsde.analysis.finding import Finding
+from hybridsde.arrays import Array
+from hybridsde.inference.selection.search import outside, span
+
+_MOST_SIGNALS = 3
+_SEARCH_COST = 8  # in −2 ln L, for the best of all times of a step, or of all delays
+_UNIT_ROOT_COST = 25  # a random walk mimics trends and steps; from the tails of the Dickey–Fuller family
+_LONGEST_GRID = 2**20
+_NEIGHBOURS = 32  # frequencies that set the level of the spectrum beside a line
+_DELAYS = 24
+_RUNS_DIFFER = 0.25  # the sd of the drift among runs, as a share of its RMS
+
+
+class _Signal(NamedTuple):
+    """A function of time: in words, as terms, and as rows (k, n); with the score statistic that it must pass."""
+
+    words: str
+    terms: list[str]
+    rows: Array
+    hurdle: float
+
+
+def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
+    """Add trends, steps and sinusoids one at a time, while each is beyond chance."""
+    basis, found = regression.base, list[_Signal]()
+    for _ in range(_MOST_SIGNALS):
+        left = outside(basis, regression.residuals)
+        signals = [*_trend(regression), *_step(regression, left, basis), *_line(regression, left)]
+        options = [(signal, (signal.rows * regression.weights).T) for signal in signals]
+        gains = [np.sum((span(outside(basis, columns)).T @ left) ** 2) - signal.hurdle for signal, columns in options]
+        signal, columns = options[int(np.argmax(gains))]
+        if max(gains) < 0 or regression.evidence(columns, basis) < signal.hurdle:
+            break
+        basis = span(np.hstack([basis, columns]))
+        found.append(signal)
+    if not found:
+        return
+    columns = (np.vstack([signal.rows for signal in found]) * regression.weights).T
+    gain, share = regression.effect(columns)
+    if share > HARMFUL:
+        terms, options_given = [term for signal in found for term in signal.terms], regression.subject.options
+        remedy = f"Try terms={[*options_given.get('terms', []), *terms]}"
+        if options_given.get("model") in ("physics", "neural"):
+            remedy = f"Add {' and '.join(terms)} to the physics, each times a parameter"
+        message = (
+            f"The drift of {regression.name!r} changes with time: it has {' and '.join(s.words for s in found)}. "
+            f"Leaving that out moves the drift by about {share:.0%}. {remedy}, or give the cause as an input."
+        )
+        yield Explanation(Finding("time_dependence", message), gain - _SEARCH_COST * len(found), columns)
+
+
+def _unit_root_cost(regression: DriftRegression) -> float:
+    return _UNIT_ROOT_COST * min(1, 15 / max(regression.relaxations, 1))
+
+
+def _trend(regression: DriftRegression) -> Iterator[_Signal]:
+    t = regression.subject.steps.points[-1]
+    yield _Signal("a trend", ["t"], (t - t.mean())[None], chdtri(1, CHANCE) + _unit_root_cost(regression) / 2)
+
+
+def _step(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_Signal]:
+    """The best time for a step, from running sums in the order of time."""
+    t = regression.subject.steps.points[-1]
+    order = np.argsort(t, kind="stable")
+    weights, t = regression.weights[order], t[order]
+    whole = np.cumsum(weights**2)
+    lengths = whole - np.sum(np.cumsum(basis[order] * weights[:, None], axis=0) ** 2, axis=1)
+    inner = np.abs(np.arange(len(t)) / len(t) - 0.5) < 0.47  # at the ends a step is an outlier
+    usable = np.flatnonzero(inner & (np.diff(t, append=t[-1]) > 0) & (lengths > 1e-6 * whole))
+    if len(usable):
+        k = usable[np.argmax(np.cumsum(left[order] * weights)[usable] ** 2 / lengths[usable])]
+        time = _rounded((t[k] + t[k + 1]) / 2, (t[k + 1] - t[k]) / 4)
+        rows = np.sign(regression.subject.steps.points[-1] - float(time))[None]
+        term = f"sign(t + {time[1:]})" if time[0] == "-" else f"sign(t - {time})"
+        hurdle = chdtri(1, CHANCE) + _SEARCH_COST + _unit_root_cost(regression)
+        yield _Signal(f"a step at t = {time}", [term], rows, hurdle)
+
+
+def _line(regression: DriftRegression, left: Array) -> Iterator[_Signal]:
+    """The frequency that stands highest above its neighbours. Sums on a grid allow gaps, uneven steps and runs."""
+    t, weighted = regression.subject.steps.points[-1], left * regression.weights
+    if (step := np.median(np.abs(np.diff(t)))) == 0:
+        return
+    places = np.rint((t - t.min()) / step).astype(int)
+    grid = np.bincount(places[places < _LONGEST_GRID], weighted[places < _LONGEST_GRID])
+    size = fft.next_fast_len(2 * len(grid), real=True)
+    power = np.abs(fft.rfft(grid, size)) ** 2
+    if not (bands := len(power) // (4 * _NEIGHBOURS)):
+        bands = 1
+    levels = np.median(power[: len(power) // bands * bands].reshape(bands, -1), axis=1) / np.log(2)
+    levels = np.maximum(levels, np.median(levels))[
+        np.minimum(np.arange(len(power)) // (len(power) // bands), bands - 1)
+    ]
+    heights = 2 * power / np.maximum(levels, 1e-300)
+    heights[:3] = 0  # under a cycle and a half is a trend
+    hurdle = chdtri(2, CHANCE / len(power))
+    if heights.max() < hurdle:
+        return
+    peak = np.argmax(np.where(heights > hurdle, power, 0))
+    centred, spacing = t - t.mean(), 2 * np.pi / (size * step)
+    best = float(peak * spacing)
+    for width in (spacing, spacing / 4, spacing / 16):
+        tried = best + width * np.linspace(-1, 1, 9)
+        best = tried[np.argmax([_line_gain(regression, left, rate * centred) for rate in tried])]
+    rate = _rounded(best, 0.01 / np.ptp(t))
+    rows = np.array([np.sin(float(rate) * centred), np.cos(float(rate) * centred)])
+    hurdle += _unit_root_cost(regression) / 2
+    yield _Signal(f"a period of {2 * np.pi / best:.4g}", [f"sin({rate}*t)", f"cos({rate}*t)"], rows, hurdle)
+
+
+def _line_gain(regression: DriftRegression, left: Array, phases: Array) -> float:
+    columns = outside(regression.base, (np.array([np.sin(phases), np.cos(phases)]) * regression.weights).T)
+    moments = columns.T @ left
+    return float(moments @ np.linalg.lstsq(columns.T @ columns, moments)[0])
+
+
+def _rounded(value: float, precision: float) -> str:
+    """The value as text, with no more digits than `precision` needs."""
+    return f"{round(value, int(np.ceil(-np.log10(precision)))):.15g}"
+
+
+def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
+    """Try each input as it was some rows earlier, on a coarse grid of delays and then near the best."""
+    subject = regression.subject
+    longest = min(max(map(len, subject.runs)) // 4, 2000)
+    if not subject.variables.inputs or longest < 2:
+        return
+    left, steps = outside(regression.base, regression.residuals), subject.steps
+    table = subject.runs[0].inputs if len(subject.runs) == 1 else np.vstack([run.inputs for run in subject.runs])
+
+    def earlier(column: int, lags: Array) -> Array:
+        rows = np.maximum(steps.rows[:, None] - 1 - lags, subject.run_starts[subject.run_of_step, None])
+        values = table[rows, column]
+        return np.nan_to_num(values - np.nanmean(values)) * regression.weights[:, None]
+
+    def best_lag(column: int, lags: Array) -> int:
+        columns = outside(regression.base, whole := earlier(column, lags))
+        lengths = np.sum(columns**2, axis=0) + 1e-9 * np.sum(whole**2, axis=0) + 1e-300
+        return int(lags[np.argmax((left @ columns) ** 2 / lengths)])
+
+    for column, name in enumerate(subject.variables.inputs):
+        if name in (subject.options.get("delay") or {}):
+            continue
+        # An input that changes at every row shows only at its exact delay, so each short one is tried.
+        lag = best_lag(
+            column, np.union1d(np.arange(1, min(longest, 64)), np.geomspace(1, longest, _DELAYS).astype(int))
+        )
+        lag = best_lag(column, np.unique(np.linspace(max(0.7 * lag, 1), 1.4 * lag, _DELAYS).astype(int)))
+        columns = earlier(column, np.array([lag]))
+        gain, share = regression.effect(columns)
+        if share > HARMFUL and regression.evidence(columns, regression.base) > chdtri(1, CHANCE) + _SEARCH_COST:
+            message = (
+                f"The input {name!r} acts on {regression.name!r} late, by about "
+                f"{lag * np.median(np.abs(np.diff(steps.t))):.3g}. Leaving that out moves the drift by about "
+                f"{share:.0%}. Try delay={ {name: None} }."
+            )
+            yield Explanation(Finding("missing_drift", message), gain - _SEARCH_COST, columns)
+
+
+def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanation]:
+    """A score test of a random effect on each fitted value, on the whole drift's rate, and on its level."""
+    subject = regression.subject
+    runs = subject.run_of_step
+    counts = np.bincount(runs, regression.weights > 0)
+    if np.count_nonzero(counts) < 2:
+        return
+    left = outside(regression.present, regression.residuals)
+    # Each run is weighted by its own noise, pulled towards the common one where the run is short.
+    variances = (np.bincount(runs, left**2) + 5 * np.sum(left**2) / counts.sum()) / (counts + 5)
+    candidates = {"level": regression.weights, "rate": regression.drift} | regression.sensitivities
+    found = []
+    for name, slope in candidates.items():
+        score, information = (np.bincount(runs, slope * other) / variances for other in (left, slope))
+        if not information.any() or name in (subject.options.get("vary") or ()):
+            continue
+        score -= information * score.sum() / information.sum()
+        excess = score @ score - information.sum() + information @ information / information.sum()
+        size, freedom = (
+            information @ information / information.sum(),
+            information.sum() ** 2 / (information @ information),
+        )
+        shifts = np.divide(score, information, out=np.zeros_like(score), where=information > 0)
+        gain, seen = float(score @ shifts), np.count_nonzero(information)
+        chance = max(chdtrc(freedom, score @ score / size), chdtrc(seen - 1, gain))
+        moved = max(excess, 0) / (information @ information) * (slope @ slope)
+        share = np.sqrt(moved / max(regression.drift @ regression.drift, moved, 1e-300))
+        if chance < CHANCE / len(candidates) and share > _RUNS_DIFFER:
+            is_named = name in regression.sensitivities
+            found.append((gain - 2 * seen + 4 * is_named, name, share, slope * shifts[runs]))
+    if found:
+        gain, name, share, column = max(found, key=lambda entry: entry[0])
+        what = repr(name) if name in regression.sensitivities else f"its {name}"
+        remedy = "Fit each run alone, or write the drift as physics and name the parameters that differ under vary"
+        if name in ((subject.options.get("physics") or {}).get("parameters") or ()):
+            remedy = f"Try vary={[*(subject.options.get('vary') or ()), name]}"
+        message = (
+            f"The drift of {regression.name!r} differs among the runs by about {share:.0%}, most of all in {what}. "
+            f"One fit to them all describes none, and its standard errors are too small. {remedy}."
+        )
+        yield Explanation(Finding("runs_differ", message), gain, column[:, None])

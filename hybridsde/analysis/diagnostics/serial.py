@@ -1,0 +1,136 @@
+"""The check that residuals do not depend on earlier ones, and what the form of any dependence points to."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from scipy.special import chdtrc
+
+from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.replicas import autocorrelations
+from hybridsde.analysis.diagnostics.statistics import CHANCE, earlier_sums, normalised, variance_ratio
+from hybridsde.analysis.diagnostics.subject import Subject
+from hybridsde.analysis.finding import Finding
+from hybridsde.arrays import Array
+from hybridsde.inference.selection.search import outside, span
+
+_PREDICTABLE = 0.1  # the multiple correlation of a residual with earlier ones, at which the noise level is 10% off
+_LINGERING = 2.0  # the factor by which sums of residuals vary too much
+_LONGEST_EXPOSURE = 0.268  # θ of the moving average that a whole frame's exposure makes of white noise
+_BETTER = 12  # in −2 ln L: what a richer form must gain to be advised
+_FEWEST = 30
+
+
+def correlated_residuals(
+    subject: Subject, regressions: Mapping[int, DriftRegression], causes: Mapping[int, Explanation]
+) -> Iterator[Finding]:
+    """A Breusch–Godfrey test of each measured column, beside the drift's terms and any cause already found.
+
+    Even a slight correlation can bias the rates, since the fit bends them to absorb it. So the harm is that bias.
+    """
+    found = []
+    for column, standardized in enumerate(subject.steps.standardized):
+        if (count := np.isfinite(standardized).sum()) < _FEWEST:
+            continue
+        state = subject.driven_state(column)
+        regression, cause = (None, None) if state is None else (regressions.get(state), causes.get(state))
+        basis = regression.present if regression else np.empty((len(standardized), 0))
+        basis = span(np.hstack([regression.base, cause.columns])) if regression and cause else basis
+        residuals = outside(basis, np.nan_to_num(np.clip(normalised(standardized), -4, 4)))
+        residuals *= np.isfinite(standardized)
+        past = earlier_sums(residuals, subject.steps.rows)[:, : 2 if count < 200 else None]
+        past *= np.isfinite(standardized)[:, None]
+        rest = outside(basis, past)
+        moments, scaled = rest.T @ residuals, rest * residuals[:, None]
+        evidence = moments @ np.linalg.lstsq(scaled.T @ scaled, moments, rcond=1e-9)[0]
+        if chdtrc(past.shape[1], evidence) > CHANCE / len(subject.measured):
+            continue
+        weights = _telling_weights(rest, residuals)
+        predictable = np.sqrt(moments @ weights / (residuals @ residuals))
+        bias = np.linalg.norm(basis.T @ past @ weights) / max(np.linalg.norm(regression.drift), 1) if regression else 0
+        harm = max(bias / HARMFUL, predictable / _PREDICTABLE, variance_ratio(residuals) / _LINGERING)
+        if harm > 1 and not (cause and cause.gain > moments @ weights):  # what a greater fault leaves is its echo
+            found.append((harm, column, bias, residuals, regression))
+    if not found:
+        return
+    _, column, bias, residuals, regression = max(found, key=lambda entry: entry[0])
+    first = earlier_sums(residuals, subject.steps.rows)[:, 0] @ residuals / (residuals @ residuals)
+    seen = f"from one step to the next ({first:+.2f})" if abs(first) > 0.04 else "over several steps"
+    harm_text = (
+        f"the drift may be off by {min(bias, 1):.0%}" if bias > HARMFUL else "the noise level and errors are off"
+    )
+    lead = "If that remains once the drift is mended, it" if causes else "That"
+    yield Finding(
+        "correlated_residuals",
+        f"The residuals of {subject.measured[column]!r} correlate {seen}, so {harm_text}. "
+        f"{lead} suggests {_cause(subject, column, residuals, first, regression)}.",
+    )
+
+
+def _telling_weights(past: Array, residuals: Array) -> Array:
+    """Least squares by forward selection. All windows together would mimic the state, and blur the drift's bias."""
+    products, moments, chosen = past.T @ past, past.T @ residuals, list[int]()
+    weights, explained = np.zeros(len(moments)), -np.inf
+    for _ in moments:
+        subsets = [[*chosen, k] for k in range(len(moments)) if k not in chosen]
+        solutions = [np.linalg.lstsq(products[np.ix_(each, each)], moments[each])[0] for each in subsets]
+        gains = [moments[each] @ solution for each, solution in zip(subsets, solutions, strict=True)]
+        if max(gains) < explained + _BETTER * np.mean(residuals**2):
+            break
+        chosen, explained = subsets[best := int(np.argmax(gains))], max(gains)
+        weights[chosen] = solutions[best]
+    return weights
+
+
+def _cause(subject: Subject, column: int, residuals: Array, first: float, regression: DriftRegression | None) -> str:
+    """Compare the forms of error that each cause makes: a moving average, an autoregression, or inertia."""
+    options = subject.options
+    if first < 0 and not subject.is_filtered:
+        return "measurement error. Try likelihood=filter"
+    if options.get("memory") or subject.variables.order == 2 or subject.variables.hidden or regression is None:
+        return "a missing term or state, or data that was smoothed. Add hidden states, or fit the raw data"
+    steps = subject.steps
+    rate = np.nan_to_num(steps.drift[regression.state] + steps.excess[regression.state]) * regression.weights
+    before = earlier_sums(rate, steps.rows)[:, :1]
+    terms = np.hstack([regression.base, residuals[:, None]])
+    averaging = min(_arma_deviance(terms, 0, theta) for theta in np.linspace(0, _LONGEST_EXPOSURE, 7))
+    thetas = (-0.9, -0.75, -0.55, -0.3, 0, 0.15, _LONGEST_EXPOSURE)
+    memory = min(_memory_deviance(terms, theta) for theta in thetas)
+    inertia = min(_arma_deviance(np.hstack([before, terms]), 0, theta) for theta in thetas)
+    if averaging < min(memory, inertia) + _BETTER and first > 0 and not options.get("exposure"):
+        return "a sensor that averages over part of each step, as a camera does. Try exposure=fit"
+    is_exact = steps.measurement_share[column] < 0.1  # else the residuals lag, and the forms cannot be told apart
+    if (is_exact and inertia < memory - _BETTER) or _overshoots(subject, column):
+        return "inertia: the velocity is a state too. Try order=2"
+    return "noise with memory, a slow sensor, or a state that is not measured. Try memory=1, or order=2 if it swings"
+
+
+def _memory_deviance(terms: Array, theta: float) -> float:
+    """`_arma_deviance` at the best φ."""
+    from scipy.optimize import minimize_scalar
+
+    return float(
+        minimize_scalar(lambda phi: _arma_deviance(terms, phi, theta), bounds=(0, 1), options={"xatol": 2e-3}).fun
+    )
+
+
+def _arma_deviance(terms: Array, phi: float, theta: float) -> float:
+    """−2 ln L, up to a constant, of the last column regressed on the others with ARMA(1, 1) errors."""
+    from scipy.signal import lfilter  # slow to import, and only a finding needs it
+
+    white = lfilter([1, -phi], [1, theta], terms, axis=0)
+    products = white.T @ white
+    explained = products[-1, :-1] @ np.linalg.lstsq(products[:-1, :-1], products[-1, :-1])[0]
+    return float(len(terms) * np.log(max(products[-1, -1] - explained, 1e-300)))
+
+
+def _overshoots(subject: Subject, column: int) -> bool:
+    """Whether a lone state swings through its mean, which neither memory nor a slow sensor can make it do."""
+    if len(subject.variables.names) > 2:
+        return False
+    stretches = [run.values[None, :20_000, column] for run in subject.runs[:50]]
+    curve = autocorrelations(stretches)[0]
+    if not (curve < 0).any():
+        return False
+    crossing = int(np.argmax(curve < 0))
+    error = np.sqrt(2 * np.sum(curve[:crossing] ** 2) / sum(rows.size for rows in stretches))  # Bartlett's
+    return bool(curve[: 3 * crossing].min() < -max(4 * error, 0.1))

@@ -1,0 +1,173 @@
+"""Checks that the data looks like the model's simulations and forecasts."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.analysis.diagnostics.replicas import Replicas, autocorrelations
+from hybridsde.analysis.diagnostics.subject import Subject
+from hybridsde.analysis.finding import Finding
+from hybridsde.arrays import Array
+
+_BLOWN, _BLOWN_SHARE = 100, 0.1  # in ranges of the data, beyond it
+_STRAYED, _STRAYED_SHARE = 2, 0.6
+_FEWEST_REPLICAS, _FEWEST_ROWS = 13, 50
+_OTHER_QUANTILES, _OTHER_CORRELATION = 0.2, 0.15
+_BEYOND = 1.7  # times the largest distance among the replicas
+_FAR = 4.7  # standard deviations of the replicas: the chance is 1e-4 under Student's t
+_OTHER_SWITCHING, _SKEWED = 1.5, 0.4
+_POOR_COVERAGE = 0.8
+_EXACT = 0.01  # of a column's spread: forecasts this close do no harm, whatever their bands
+
+
+def unstable(subject: Subject, replicas: Replicas) -> Iterator[Finding]:
+    """Check that simulations from the data's start stay near its range."""
+    values = np.vstack([run.values[:: len(run) // 20_000 + 1] for run in subject.runs])
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    ends = [(paths.min(axis=1), paths.max(axis=1)) for paths in replicas.paths]
+    beyond = np.vstack([np.maximum(top - high, low - bottom) for bottom, top in ends])
+    beyond = np.nan_to_num(beyond / np.where(high > low, high - low, np.inf), nan=np.inf)
+    blown, strayed = np.mean(beyond.max(axis=1) > _BLOWN), np.mean(beyond.max(axis=1) > _STRAYED)
+    if blown > _BLOWN_SHARE or strayed > _STRAYED_SHARE:
+        name = subject.measured[int(np.argmax((beyond > _STRAYED).sum(axis=0)))]
+        seen = f"{strayed:.0%} leave the data's range of {name!r} far behind"
+        yield Finding(
+            "unstable",
+            f"Of simulations from the data's start, {f'{blown:.0%} blow up' if blown > _BLOWN_SHARE else seen} within "
+            "the data's time. Trust only short forecasts, or add what holds the state back: physics, a kept term, or "
+            "another degree.",
+            serious=bool(blown > _BLOWN_SHARE),  # a process that is not stationary may well stray
+        )
+
+
+class _Difference(NamedTuple):
+    """`size` is in units of the least that matters."""
+
+    size: float
+    seen: str
+    remedy: str = "Look for a missing term or state, or a change during the recording"
+
+
+def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Iterator[Finding]:
+    """Compare the data's distribution, autocorrelation, switches and skew with the replicas'.
+
+    These are symptoms, so they give no advice of their own if another finding `has_cause`.
+    """
+    found = []
+    for column, name in enumerate(subject.measured):
+        stretches = replicas.measured(column)
+        values = np.hstack(stretches)
+        values = values[:, np.isfinite(values[0])]
+        if len(values) > _FEWEST_REPLICAS and values.shape[1] >= _FEWEST_ROWS and np.ptp(values[0]) > 0:
+            found += _other_curves(name, values, stretches)
+            found += _other_switching(name, values, stretches)
+            found += _other_skew(subject, name, stretches)
+    if found:
+        worst = max(found)
+        others = "".join(f" {each.seen}." for each in sorted(found, reverse=True)[1:3] if each.seen != worst.seen)
+        remedy = "Mend the other findings first" if has_cause else worst.remedy
+        yield Finding("poor_self_consistency", f"{worst.seen}.{others} Long forecasts will mislead. {remedy}.")
+
+
+def _other_curves(name: str, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
+    """Quantiles are compared in the data's sd, so that values which pile up at a level must differ visibly."""
+    values = np.sort(values[:, :: values.shape[1] // 2000 + 1], axis=1)
+    quantiles = values[:, (np.linspace(0.02, 0.98, 25) * values.shape[1]).astype(int)]
+    # The shape alone shows more where slow swings make each run's mean and spread its own.
+    shapes = (quantiles - values.mean(axis=1, keepdims=True)) / values.std(axis=1, keepdims=True)
+    distances = [_distance(curves, np.mean) for curves in (quantiles / values[0].std(), shapes)]
+    if (distance := max(distances)) > _OTHER_QUANTILES:
+        seen = f"The distribution of {name!r} differs from the simulations', by {distance:.2f} standard deviations"
+        yield _Difference(distance / _OTHER_QUANTILES, seen)
+    if (distance := _distance(autocorrelations(stretches), np.max)) > _OTHER_CORRELATION:
+        seen = f"The autocorrelation of {name!r} differs from the simulations', by up to {distance:.2f}"
+        yield _Difference(distance / _OTHER_CORRELATION, seen)
+
+
+def _distance(curves: Array, norm: Callable[..., Array]) -> float:
+    """That of the first curve from the mean of the others; zero unless it is far beyond theirs."""
+    distances = norm(np.abs(curves - curves[1:].mean(axis=0)), axis=1)
+    return float(distances[0]) if distances[0] > _BEYOND * distances[1:].max() else 0.0
+
+
+def _other_switching(name: str, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
+    """Count the passages between the lowest and the highest third of the data's values."""
+    low, high = np.quantile(values[0], [1 / 3, 2 / 3])
+    if high - low < _EXACT * np.ptp(values[0]):
+        return
+    counts = np.array(
+        [[np.count_nonzero(np.diff((row > high)[(row > high) | (row < low)])) for row in rows] for rows in stretches]
+    ).sum(axis=0)
+    expected, roots = counts[1:].mean(), np.sqrt(counts)
+    factor = (max(counts[0], expected) + 1) / (min(counts[0], expected) + 1)
+    if factor > _OTHER_SWITCHING and abs(roots[0] - roots[1:].mean()) > _FAR * max(roots[1:].std(ddof=1), 0.35):
+        seen = f"{name!r} switches between its low and high values {counts[0]} times, and simulations {expected:.0f}"
+        yield _Difference(factor / _OTHER_SWITCHING, seen)
+
+
+def _other_skew(subject: Subject, name: str, stretches: list[Array]) -> Iterator[_Difference]:
+    """Changes over a few rows are tried too, since measurement error hides the skew of single steps."""
+    found = []
+    for lag in (1, 4, 16):
+        changes = np.hstack([rows[:, lag:] - rows[:, :-lag] for rows in stretches])
+        changes = changes[:, np.isfinite(changes[0])][:, :: changes.shape[1] // 5000 + 1]
+        if changes.shape[1] < _FEWEST_ROWS * lag:
+            continue
+        changes -= changes.mean(axis=1, keepdims=True)
+        changes = np.clip(changes / changes.std(axis=1, keepdims=True), -5, 5)
+        skews = np.mean(changes * changes * changes, axis=1)
+        if (gap := abs(skews[0] - skews[1:].mean())) > max(_SKEWED, _FAR * skews[1:].std(ddof=1)):
+            found.append((gap, skews[0], skews[1:].mean()))
+    if found:
+        gap, skew, expected = max(found)
+        seen = f"The changes of {name!r} have a skew of {skew:+.1f}, and those of simulations {expected:+.1f}"
+        if subject.options.get("jumps"):
+            yield _Difference(gap / _SKEWED, seen)
+        else:
+            way = "up" if skew > expected else "down"
+            yield _Difference(gap / _SKEWED, seen, f"It moves {way} in leaps that the model lacks. Try jumps=True")
+
+
+class Coverage(NamedTuple):
+    """The share of values within their 90% bands, and its standard error if the model is right."""
+
+    share: float
+    error: float
+
+
+def coverage(forecasts: list[tuple[Array, Array]]) -> Coverage:
+    """From pairs of paths (paths, ...) and what was measured (...). The pairs are taken as independent.
+
+    If the model is right the data is one more path, so the paths' own coverages show what chance can do.
+    """
+    inside, variance, count = 0.0, 0.0, 0
+    for paths, measured in forecasts:
+        seen = np.isfinite(measured)
+        members = np.vstack([measured[seen], paths[:, seen][np.isfinite(paths[:, seen]).all(axis=1)]])
+        if (tail := round(0.05 * len(members))) and seen.any():
+            ordered = np.sort(members, axis=0)
+            covered = np.sum((members >= ordered[tail]) & (members <= ordered[-tail - 1]), axis=1)
+            inside, variance, count = inside + covered[0], variance + covered.var(), count + int(seen.sum())
+    return Coverage(inside / count, np.sqrt(variance) / count) if count else Coverage(np.nan, np.nan)
+
+
+def poor_coverage(
+    measured: tuple[str, ...], forecasts: list[tuple[Array, Array]], spreads: Array, errors: float = 4.5
+) -> Iterator[Finding]:
+    """Check each column's 90% bands, in forecasts given as paths (paths, rows, columns) and values (rows, columns)."""
+    found = []
+    for column, name in enumerate(measured if forecasts else ()):
+        own = [(paths[..., column], values[:, column]) for paths, values in forecasts]
+        share, error = coverage(own)
+        if share < min(_POOR_COVERAGE, 0.9 - errors * error):
+            misses = np.concatenate([np.ma.masked_invalid(paths).mean(axis=0).filled(np.nan) - v for paths, v in own])
+            if np.sqrt(np.nanmean(misses**2)) > _EXACT * spreads[column]:
+                found.append((share, name))
+    if found:
+        (share, name), horizon = min(found), len(forecasts[0][1])
+        yield Finding(
+            "poor_coverage",
+            f"In forecasts of {horizon} rows, the 90% bands of {name!r} hold only {share:.0%} of the data. Mend any "
+            f"other finding first. Then try horizon={horizon}, which sets the noise so that such bands hold.",
+        )

@@ -1,0 +1,56 @@
+"""Robust statistics that several checks share."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from hybridsde.arrays import Array
+
+CHANCE = 1e-4  # of a false finding, in one check of a whole fit
+_LAG_EDGES = (0, 1, 2, 4, 8, 16, 32)
+
+
+def normalised(residuals: Array) -> Array:
+    """Divide by a standard deviation that a few outliers cannot inflate."""
+    squares = residuals[np.isfinite(residuals)] ** 2
+    if not squares.any():
+        return residuals
+    variance = squares.mean()
+    for _ in range(12):
+        variance, before = np.minimum(squares, 25 * variance).mean(), variance
+        if variance > 0.9 * before:
+            break
+    return residuals / np.sqrt(variance)
+
+
+def variance_ratio(residuals: Array, length: int = 20) -> float:
+    """How much more sums of `length` consecutive residuals vary than those of independent ones."""
+    residuals = residuals[np.isfinite(residuals)]
+    sums = residuals[: len(residuals) // length * length].reshape(-1, length).sum(axis=1)
+    return float(sums.var() / length / residuals.var()) if len(sums) > 1 and residuals.var() > 0 else 1.0
+
+
+def is_smooth(residuals: Array) -> bool:
+    """Whether any row of `residuals` changes so slowly that it is mostly the model's error, and not noise."""
+    return any(variance_ratio(row) > 5 or variance_ratio(row, 4) > 2.5 for row in residuals)
+
+
+def earlier_sums(residuals: Array, rows: Array) -> Array:
+    """Array (n, windows): sums of the residuals in windows of earlier steps, as far back as they are consecutive."""
+    places, sums = np.arange(len(rows)), np.append(0, np.cumsum(residuals))
+    firsts = np.maximum.accumulate(np.where(np.diff(rows, prepend=-2) != 1, places, 0))
+    ends = [sums[np.maximum(places - lag, firsts)] for lag in _LAG_EDGES]
+    return np.column_stack([near - far for near, far in pairwise(ends)])
+
+
+def quantile_bins(values: Array, count: int) -> Array:
+    """For each value, which of about equally full bins it falls in."""
+    sample = np.sort(values[:: len(values) // 2000 + 1])
+    return np.searchsorted(sample[np.arange(1, count) * len(sample) // count], values)
+
+
+def moving_mean(values: Array, width: int) -> Array:
+    """The mean of the `width` values around each, or of those that there are at the ends."""
+    sums, places = np.append(0, np.cumsum(values)), np.arange(len(values))
+    first, last = np.maximum(places - width // 2, 0), np.minimum(places + width // 2 + 1, len(values))
+    return (sums[last] - sums[first]) / (last - first)

@@ -34,11 +34,11 @@ def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
     )
     offered = [term for term in offered if term not in problem.library.terms]
     rows = slice(None, None, len(offered) * len(steps.t) // _MOST_ENTRIES + 1)
-    points, weights = steps.points[:, rows], np.nan_to_num(1 / steps.push_sds[:, rows])
+    points, weights = steps.points[:, rows], np.nan_to_num(1 / steps.excess_sd[:, rows])
     learned = steps.drift[:, rows] - result.equations.drift.known(points, result.equations.physics_values)
     # The data also counts: training keeps no network that held-out time cannot show to help.
     library = widened(
-        problem.library, offered, Sample(points, weights, learned, learned + steps.pushes[:, rows]), result.info.count
+        problem.library, offered, Sample(points, weights, learned, learned + steps.excess[:, rows]), result.info.count
     )
     plain = wide = solved(problem, runs, options)
     with suppress(DataError):  # too few rows for any further term

@@ -46,7 +46,11 @@ def correlated_residuals(
             continue
         weights = _telling_weights(rest, residuals)
         predictable = np.sqrt(moments @ weights / (residuals @ residuals))
-        bias = np.linalg.norm(basis.T @ past @ weights) / max(np.linalg.norm(regression.drift), 1) if regression else 0
+        bias = (
+            np.linalg.norm(basis.T @ past @ weights) / np.hypot(np.linalg.norm(regression.drift), 1)
+            if regression
+            else 0
+        )
         harm = max(bias / HARMFUL, predictable / _PREDICTABLE, variance_ratio(residuals) / _LINGERING)
         if harm > 1 and not (cause and cause.gain > moments @ weights):  # what a greater fault leaves is its echo
             found.append((harm, column, bias, residuals, regression))

@@ -54,7 +54,7 @@ def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Itera
 
     These are symptoms, so they give no advice of their own if another finding `has_cause`.
     """
-    found = []
+    found = list[_Difference]()
     for column, name in enumerate(subject.measured):
         stretches = replicas.measured(column)
         values = np.hstack(stretches)

@@ -23,7 +23,7 @@ _ABANDONED_AFTER = 600  # seconds; a younger draft may be another process's
 
 
 def decoded(content: bytes) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark; or else Windows-1252."""
+    """Decode UTF-8, -16 or -32, with or without a byte-order mark; or else Windows-1252."""
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
@@ -31,7 +31,7 @@ def decoded(content: bytes) -> str:
 
 
 def write_together(contents: dict[Path, bytes | str]) -> None:
-    """No file is replaced until all are on the disk. After a crash between two, the rest remain as drafts."""
+    """Write files so that none is replaced until all are on the disk. A crash between two leaves the rest as drafts."""
     drafts = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp") for path in contents}
     replaced = False
     try:
@@ -55,11 +55,12 @@ def write_together(contents: dict[Path, bytes | str]) -> None:
 
 
 def drafts_of(path: Path) -> list[Path]:
+    """List the drafts of `path` that writes have left, or are making now."""
     return list(path.parent.glob(f".{glob.escape(path.name)}.*.tmp"))
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Format a table as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def inert(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
@@ -77,10 +78,12 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d]|(i
 
 
 def as_yaml(content: dict[str, Any]) -> str:
+    """Format a mapping as YAML, in its own order."""
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def as_png(figure: "Figure", dpi: float = 130) -> bytes:
+    """Render a figure as PNG."""
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
     return picture.getvalue()

@@ -26,6 +26,7 @@ from hybridsde.inference.selection.library import Library
 from hybridsde.model.equations import Term
 from hybridsde.model.model import Model
 from hybridsde.model.variables import Variables
+from hybridsde.progress import stage
 from hybridsde.solvers.filter_inputs import rough_states
 from hybridsde.training.ranks import is_follower
 
@@ -66,6 +67,7 @@ class Prefit(NamedTuple):
     task: "Task | None"
 
 
+@stage("Fitting")
 def prefit(series: Series, options: Options) -> Prefit:
     """Run the stages that come before training."""
     if options.model != "latent":  # whose channels may well be constant, or repeat each other
@@ -130,6 +132,7 @@ def assemble(
     return FitResult(trained.model if trained else Model(estimate.equations), info, series, options)
 
 
+@stage("Checking the fit")
 def finish(result: FitResult, library: Library | None = None) -> FitResult:
     """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
     return _diagnose(result, library)

@@ -9,10 +9,12 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.api.result import FitResult
 from hybridsde.errors import is_number
 from hybridsde.files import as_csv, write_together
+from hybridsde.progress import stage
 
 TERMS, METRICS, REPORT = "terms.csv", "metrics.json", "report.html"
 
 
+@stage("Writing the scores and the report")
 def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> None:
     """Write them all, from one set of held-out forecasts. `config` is the content of the run's `config.yaml`."""
     from hybridsde.api.events import write_events  # TensorBoard, Matplotlib and Numba are slow to import

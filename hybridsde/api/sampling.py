@@ -18,6 +18,7 @@ from hybridsde.inference.posterior.potential import Density, Potential
 from hybridsde.inference.posterior.step_density import StepDensity
 from hybridsde.inference.posterior.terms import inclusion_probabilities
 from hybridsde.model.unknowns import Unknowns
+from hybridsde.progress import stage
 
 MAX_UNKNOWNS = 1000
 _MAX_NUMBERS = 10**8
@@ -25,6 +26,7 @@ _DEPENDENT = 1e-7
 _NARROWER = 2
 
 
+@stage("Drawing the posterior")
 def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, terms: str, seed: int) -> Sampled:
     """Draw by NUTS the unknowns of the `selected` terms, or of `all` the candidates."""
     if result.model.network:

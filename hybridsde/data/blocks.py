@@ -14,19 +14,22 @@ _MOST_IN_MEMORY = 2**20  # numbers
 
 
 def slices(rows: int) -> Iterator[slice]:
+    """Cut so many rows into consecutive blocks."""
     return (slice(first, min(first + ROWS, rows)) for first in range(0, rows, ROWS))
 
 
 def blocks(*arrays: Array) -> Iterator[Array]:
+    """Yield the blocks of each array in turn."""
     return (array[rows] for array in arrays for rows in slices(len(array)))
 
 
 def steps(*times: Array) -> Iterator[Array]:
+    """Yield the differences of each array of times, a block at a time."""
     return (np.diff(t[rows.start : rows.stop + 1]) for t in times for rows in slices(len(t) - 1))
 
 
 def gathered(parts: Iterable[Array], shape: tuple[int, ...]) -> Array:
-    """The `parts` end to end, as float64. A large result is mapped from a temporary file."""
+    """Concatenate the `parts`, as float64. A large result is mapped from a temporary file."""
     if math.prod(shape) <= _MOST_IN_MEMORY:
         return np.concatenate(list(parts), dtype=float)
     try:

@@ -16,6 +16,7 @@ _SPIKE = 10
 
 
 def require_learnable(series: Series) -> None:
+    """Refuse a series that is too short, or has an empty, constant or duplicated column."""
     rows, width = sum(map(len, series.values)), len(series.names)
     if rows - len(series.values) < _FEWEST_STEPS:
         hint = " If time runs along the columns, transpose the array or use layout='rows'." * (width > rows)
@@ -44,7 +45,7 @@ def _varies(column: Array) -> bool:
 
 
 def _check_independent(series: Series) -> None:
-    """Refuse a column that copies another in any units; doubt one that several others determine."""
+    """Refuse a column that copies another in any units, and warn of one that several others determine."""
     stride = sum(map(len, series.values)) // _SAMPLE_ROWS + 1
     runs = zip(series.values, *series.inputs.values(), strict=True)
     sample = np.concatenate([np.column_stack([part[::stride] for part in run]) for run in runs])
@@ -70,7 +71,7 @@ def _check_independent(series: Series) -> None:
 
 
 def isolated_spike(runs: list[Run], names: Sequence[str]) -> str | None:
-    """Words for a value that lies many ranges outside its column while its neighbours do not, such as −999."""
+    """Describe a value that lies many ranges outside its column while its neighbours do not, such as −999."""
     values, t = np.concatenate([run.values for run in runs]), np.concatenate([run.t for run in runs])
     low, high = np.nanquantile(values, [0.02, 0.98], axis=0)
     outside = np.nan_to_num(np.maximum(values - high, low - values)) / np.where(high > low, high - low, np.inf)

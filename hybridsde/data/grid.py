@@ -9,7 +9,7 @@ _FEWEST_SLIPS = 5
 
 
 def pauses(t: Array, ratio: float = 20, median: float | None = None) -> Array:
-    """Marks each step that dwarfs the median one and stands alone: a break, not a slower rate of sampling."""
+    """Mark each step that dwarfs the median one and stands alone: a break, not a slower rate of sampling."""
     steps = np.diff(t)
     if not np.any(steps > 0):
         return np.zeros(len(steps), dtype=bool)
@@ -18,7 +18,7 @@ def pauses(t: Array, ratio: float = 20, median: float | None = None) -> Array:
 
 
 def restore_grid(t: Array) -> Array:
-    """The grid that `t` is a rounding of, or else `t` itself. The grid may have holes."""
+    """Return the grid that `t` is a rounding of, or else `t` itself. The grid may have holes."""
     steps = np.diff(t)
     if len(t) < 4 or steps.min() < 0 or t[-1] == t[0] or np.ptp(steps) <= 1e-9 * steps.mean():
         return t

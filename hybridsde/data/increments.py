@@ -28,6 +28,7 @@ class Chunk(NamedTuple):
     chain: Array | None = None
 
     def at_ends(self, function: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """Evaluate `function` at the start and the end of each step, once for a point that two steps share."""
         if self.chain is None:
             return function(self.start), function(self.end)
         values = function(self.chain)
@@ -50,7 +51,7 @@ class Increments:
 
     @classmethod
     def along(cls, runs: list[Run]) -> Self:
-        """No step spans two runs, a missing value or a pause."""
+        """Find the steps of these runs. None spans two runs, a missing value or a pause."""
         rows, lasts, changes = end_to_end(runs), np.cumsum([len(run) for run in runs]) - 1, []
         median, before = median_step(runs) if len(rows) > len(runs) else 1, False
         for part in slices(len(rows)):
@@ -69,34 +70,38 @@ class Increments:
 
     @property
     def states(self) -> int:
+        """The number of states."""
         return self.rows.values.shape[1]
 
     def first(self, steps: Array | None = None) -> Array:
-        """The row at which each of these steps starts, or each of all."""
+        """Return the row at which each of these steps starts; by default, of all steps."""
         steps = np.arange(len(self)) if steps is None else steps
         stretches = np.searchsorted(self.edges, steps, side="right") - 1
         return self.firsts[stretches] + steps - self.edges[stretches]
 
     def only(self, first: Array) -> Self:
-        """The steps that start at these rows."""
+        """Keep the steps that start at these rows."""
         edges = np.flatnonzero(np.diff(first, prepend=-2) != 1)
         return replace(self, firsts=first[edges], edges=np.append(edges, len(first)))
 
     def thinned(self, most: int) -> Self:
-        """At most `most` steps, in blocks of consecutive ones spread over the data."""
+        """Keep at most `most` steps, in blocks of consecutive ones spread over the data."""
         if len(self) <= most:
             return self
         starts = np.linspace(0, len(self) - _BLOCK, most // _BLOCK).astype(int)
         return self.only(self.first(np.add.outer(starts, np.arange(_BLOCK)).ravel()))
 
     def chunks(self) -> Iterator[Chunk]:
+        """Yield the steps in chunks of bounded size."""
         return (self._gather(self.first(np.arange(i, min(i + _CHUNK, len(self))))) for i in range(0, len(self), _CHUNK))
 
     @property
     def chunk_count(self) -> int:
+        """The number of `chunks`."""
         return -(-len(self) // _CHUNK)
 
     def whole(self) -> Chunk:
+        """Gather all the steps as one chunk."""
         return self._gather(self.first())
 
     def _gather(self, first: Array) -> Chunk:

@@ -28,7 +28,7 @@ class Run:
         return type(self)(self.t[rows], self.values[rows], self.inputs[rows])
 
     def filled_inputs(self) -> Array:
-        """The inputs, with their gaps bridged by straight lines."""
+        """Return the inputs, with their gaps bridged by straight lines."""
         filled = bridged(self.t, self.inputs)
         if np.isnan(filled).any():
             raise DataError("An input has no value in one of the runs. Give it, or leave that run out.")
@@ -36,7 +36,7 @@ class Run:
 
 
 def bridged(t: Array, table: Array) -> Array:
-    """`table` with straight lines across each column's gaps. An empty column stays so."""
+    """Fill each column's gaps by linear interpolation in `t`. An empty column stays empty."""
     filled = table.copy()
     for column, known in zip(filled.T, ~np.isnan(filled.T), strict=True):
         if known.any() and not known.all():
@@ -45,7 +45,7 @@ def bridged(t: Array, table: Array) -> Array:
 
 
 def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> list[Run]:
-    """Columns are matched by name, or by position if the series has only the default names."""
+    """Split a series into runs with these columns, matched by name, or by position if it has only default names."""
     if not isinstance(series, Series):
         raise DataError(f"Expected a Series, not {type(series).__name__}. Use hs.Series(values, t=...).")
     unnamed = series.names == default_names(len(states)) and set(series.names) != set(states)
@@ -63,6 +63,7 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> lis
 
 
 def as_series(runs: list[Run], states: Sequence[str], inputs: Sequence[str]) -> Series:
+    """Turn runs back into a `Series` with these names."""
     signals = {name: [run.inputs[:, j] for run in runs] for j, name in enumerate(inputs)}
     return Series([run.values for run in runs], t=[run.t for run in runs], names=states, inputs=signals)
 
@@ -82,6 +83,7 @@ def _side_by_side(columns: list[Array], rows: int) -> Array:
 
 
 def end_to_end(runs: list[Run]) -> Run:
+    """Concatenate the runs. Time starts again wherever one of them does."""
     if len(runs) == 1:
         return runs[0]
     parts = zip(*((run.t, run.values, run.inputs) for run in runs), strict=True)
@@ -89,11 +91,11 @@ def end_to_end(runs: list[Run]) -> Run:
 
 
 def median_step(runs: list[Run]) -> float:
-    """Of a sample, if there are very many."""
+    """Return the median step between rows; of a sample of them, if there are very many."""
     stride = sum(map(len, runs)) // 100_000 * 2 + 1
     return float(np.median(np.concatenate([run.t[1::stride] - run.t[:-1:stride] for run in runs])))
 
 
 def with_unmeasured(values: Array, states: int) -> Array:
-    """Measured values (n, measured), with columns of NaN for the other states."""
+    """Pad measured values (n, measured) with columns of NaN for the other states."""
     return np.pad(values, [(0, 0), (0, states - values.shape[1])], constant_values=np.nan)

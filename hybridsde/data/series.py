@@ -69,7 +69,7 @@ class Series:
         return "; ".join(filter(None, facts))
 
     def _per_row(self, signal: Any, what: str) -> list[Array]:
-        """`signal` as one vector a run, each as long as its run."""
+        """Return `signal` as one vector a run, each as long as its run."""
         if np.isscalar(signal) or (isinstance(signal, list | tuple) and all(map(np.isscalar, signal))):
             levels = as_floats(signal, what).reshape(-1)
             if what != "t" and len(levels) in (1, len(self.values)):  # a setting, of all runs or of each
@@ -84,7 +84,7 @@ class Series:
         for run, (vector, table) in enumerate(zip(vectors, self.values, strict=True)):
             if vector.shape not in [(len(table),), (len(table), 1)]:
                 raise DataError(
-                    f"{what} has shape {vector.shape}, but there are {len(table)} rows{self._of(run)}. "
+                    f"{what} has shape {vector.shape}, but there are {len(table)} rows{self._run_suffix(run)}. "
                     "Give one number a row."
                 )
         return [vector.reshape(-1) for vector in vectors]
@@ -95,15 +95,16 @@ class Series:
         if dt is not None:
             step, counts = require_positive("dt", dt), list(map(len, self.values))
             return [gathered((step * np.arange(rows.start, rows.stop) for rows in slices(n)), (n,)) for n in counts]
-        return [self._rising(stamps, run) for run, stamps in enumerate(self._per_row(t, "t"))]
+        return [self._check_stamps(stamps, run) for run, stamps in enumerate(self._per_row(t, "t"))]
 
-    def _rising(self, stamps: Array, run: int) -> Array:
+    def _check_stamps(self, stamps: Array, run: int) -> Array:
+        """Return one run's times, with a rounded grid restored. Refuse them unless they rise."""
         if _is_long_and_sound(stamps):
             return stamps
         if not np.isfinite(stamps).all():
             row = np.argmin(np.isfinite(stamps))
             raise DataError(
-                f"Time is missing or infinite at row {row + 1}{self._of(run)}. Remove that row, or give dt=."
+                f"Time is missing or infinite at row {row + 1}{self._run_suffix(run)}. Remove that row, or give dt=."
             )
         t = restore_grid(stamps)
         gaps = np.diff(t)
@@ -116,14 +117,14 @@ class Series:
         if np.any(gaps < 0):
             row = np.argmax(gaps < 0)
             raise DataError(
-                f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._of(run)}. "
+                f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._run_suffix(run)}. "
                 "If several runs are stacked, name the column that tells them apart with group=, or give "
                 "group='blocks', or pass a list of runs. Otherwise sort the rows by time."
             )
         if np.any(gaps == 0):
             row = np.argmax(gaps == 0)
             raise DataError(
-                f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._of(run)}. Remove "
+                f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._run_suffix(run)}. Remove "
                 "the repeated rows, separate the runs with group=, or give dt= if the step is regular."
             )
         return t
@@ -135,20 +136,21 @@ class Series:
             for name, column in columns.items():
                 if any(np.isinf(block).any() for block in blocks(column)):
                     raise DataError(
-                        f"{name!r} is infinite at row {np.argmax(np.isinf(column)) + 1}{self._of(run)}. "
+                        f"{name!r} is infinite at row {np.argmax(np.isinf(column)) + 1}{self._run_suffix(run)}. "
                         "Replace infinities by NaN to treat them as missing."
                     )
 
-    def _of(self, run: int) -> str:
+    def _run_suffix(self, run: int) -> str:
         return f" of run {run + 1}" if len(self.values) > 1 else ""
 
 
 def default_names(count: int) -> list[str]:
+    """Name states that have no names: `x, y, z`, or `x1 … xd` past three."""
     return ["x", "y", "z"][:count] if count <= 3 else [f"x{i + 1}" for i in range(count)]
 
 
 def _without_time(runs: list[Any], t: Any) -> tuple[list[Any], Any]:
-    """A DataFrame's column that is given as the time, by name or as itself, is not also a state."""
+    """Drop a DataFrame's column that is given as the time, by name or as itself, so that it is not also a state."""
     name = t if isinstance(t, str) else getattr(t[0] if isinstance(t, list) and t else t, "name", None)
     if name is None or not all(name in getattr(run, "columns", ()) for run in runs):
         return runs, t

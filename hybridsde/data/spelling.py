@@ -27,20 +27,22 @@ _SIGNS = str.maketrans("−–－．\u00a0\u202f\u2009", "---.   ")
 
 
 def is_missing(cell: str) -> bool:
+    """Whether a cell is empty, or one of the usual marks for a missing value."""
     return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def is_value(cell: str) -> bool:
-    """Meant as a number, a date or a time of day."""
+    """Whether a cell is meant as a number, a date or a time of day."""
     return bool(_VALUE.fullmatch(cell))
 
 
 def is_word(cell: str) -> bool:
+    """Whether a cell is text, and neither a value nor a mark for a missing one."""
     return not is_value(cell) and not is_missing(cell)
 
 
 def readings(cell: str) -> dict[str, float]:
-    """The number that `cell` is, under each decimal mark that makes it one. `1,234` has two."""
+    """Return the number that `cell` is, under each decimal mark that makes it one. `1,234` has two."""
     cell = cell.translate(_SIGNS).strip()
     return {
         point: float(re.sub(rf"[^-+\de{point}]", "", cell.lower().replace("d", "e")).replace(",", "."))
@@ -50,22 +52,23 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def decimal_mark(cells: Iterable[dict[str, float]]) -> str | None:
-    """From the cells' `readings`: the mark that some of them need, unless others need the other."""
+    """Infer the decimal mark from the cells' `readings`: the one that some need, unless others need the other."""
     needed = {next(iter(cell)) for cell in cells if len(cell) == 1}
     return needed.pop() if len(needed) == 1 else None
 
 
 def number(cell: dict[str, float], mark: str) -> float:
+    """Choose among a cell's `readings` by the decimal mark. NaN if it has none."""
     return cell.get(mark, next(iter(cell.values()), math.nan))
 
 
 def tidy(name: str) -> str:
-    """Without padding, line breaks or invisible marks."""
+    """Strip a name of padding, line breaks and invisible marks."""
     return "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFC", name).split())))
 
 
 def matches(name: object, known: Iterable[object]) -> list[int]:
-    """Where `name` stands in `known`: as it is or, failing that, in another letter case or spacing."""
+    """Find where `name` stands in `known`: as it is or, failing that, in another letter case or spacing."""
 
     def folded(text: object) -> str:
         return unicodedata.normalize("NFKC", tidy(str(text))).casefold()

@@ -85,6 +85,7 @@ class System:
         return replace(Noise.of(np.eye(d)), law=Law(form, np.empty(0), np.empty((0, 0)), np.zeros(d)))
 
     def sample(self) -> Series:
+        """Simulate the runs."""
         states = self.equations.drift.variables.states
         paths = self._paths(np.random.default_rng(require_integer("seed", self.seed, 0)))
         if np.isnan(paths).any():

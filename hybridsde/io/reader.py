@@ -18,10 +18,12 @@ from hybridsde.io.request import Column, Columns, Request, angle_periods, header
 from hybridsde.io.roles import evident_time, state_columns
 from hybridsde.io.table import Table, is_name
 from hybridsde.io.timeline import BLOCKS, group_rows, read_stamps, sort_runs, split_blocks
+from hybridsde.progress import stage
 
 _MOST_NOTES = 8
 
 
+@stage("Reading")
 def read(
     path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,

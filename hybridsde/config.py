@@ -38,6 +38,11 @@ def group_defaults(group: str) -> Mapping[str, Any]:
     return yaml.safe_load(group_text(group))
 
 
+def all_defaults() -> dict[str, Any]:
+    """The default of every option, by name."""
+    return {name: default for group in GROUPS for name, default in group_defaults(group).items()}
+
+
 def option(check: Check | None = None) -> Any:
     """Declare a field of a `Section`. Without a `check`, the value is taken as it is."""
     return field(default=_DEFAULT, metadata={"check": check or (lambda _, value: value)})
@@ -50,17 +55,22 @@ class Section:
     KEY: ClassVar[str] = ""
 
     @classmethod
+    def names(cls) -> list[str]:
+        """The names of the section's options."""
+        return [each.name for each in fields(cls) if "check" in each.metadata]
+
+    @classmethod
     def of(cls, given: Any) -> Self:
         """Make the section from a mapping that holds some of its keys, or from None."""
         if isinstance(given, cls):
             return given
         keys = mapping(cls.KEY, given)
-        require_known(f"key of {cls.KEY}" if cls.KEY else "option", keys, [each.name for each in fields(cls)])
+        require_known(f"key of {cls.KEY}" if cls.KEY else "option", keys, cls.names())
         return cls(**keys)
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            object.__setattr__(self, each.name, self._checked(each.name, getattr(self, each.name)))
+        for name in self.names():
+            object.__setattr__(self, name, self._checked(name, getattr(self, name)))
 
     def is_default(self, name: str) -> bool:
         """Whether the option `name` has its default value."""
@@ -68,7 +78,7 @@ class Section:
 
     def _checked(self, name: str, value: Any) -> Any:
         if value is _DEFAULT:
-            top = {key: default for group in GROUPS for key, default in group_defaults(group).items()}
+            top = all_defaults()
             value = copy.deepcopy((top[self.KEY] if self.KEY else top)[name])
         check = self.__dataclass_fields__[name].metadata["check"]
         return check(f"{self.KEY}.{name}" if self.KEY else name, value)

@@ -6,7 +6,9 @@ To add one, give `Options` a field, and give its default and meaning one line in
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from hybridsde.config import (
@@ -30,6 +32,14 @@ from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOp
 TRAINING = tuple(group_defaults("training"))
 _NOISES = ("diagonal", "scalar", "full", "state")
 _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds")
+
+
+class IdleOptionError(ConfigError):
+    """An option is set that would have no effect. A sweep drops it from those of its jobs that raise this."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 def _physics(_: str, given: Any) -> Physics | None:
@@ -108,6 +118,9 @@ class Options(Section):
     out: str | os.PathLike[str] | None = option(optional(_folder))
     overwrite: bool = option(require_flag)
 
+    # Not an option: the mappings from which the objects above were built, by option.
+    recipes: dict[str, Any] = field(default_factory=dict, compare=False)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_conflicts()
@@ -129,13 +142,17 @@ class Options(Section):
     def _refuse_idle(self) -> None:
         """Raise for an option that is set, but would have no effect."""
         if self.threshold is not None and self.select != "threshold":
-            raise ConfigError("threshold has no effect without select=threshold. Add that, or remove it.")
-        if not self.has_terms and (self.terms or self.keep or self.forbid):
-            raise ConfigError(f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse.")
+            raise IdleOptionError(
+                "threshold has no effect without select=threshold. Add that, or remove it.", "threshold"
+            )
+        for name in ("terms", "keep", "forbid"):
+            if not self.has_terms and getattr(self, name):
+                message = f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse."
+                raise IdleOptionError(message, name)
         for name in self._idle:
             if not self.is_default(name):
                 remedy = "latent" if name == "latent" else "hybrid or neural"
-                raise ConfigError(f"{name} has no effect on model={self.model}. Use model={remedy}.")
+                raise IdleOptionError(f"{name} has no effect on model={self.model}. Use model={remedy}.", name)
 
     @property
     def _idle(self) -> list[str]:
@@ -162,7 +179,14 @@ class Options(Section):
     def settings(self) -> dict[str, Any]:
         """The options that shape the result, as plain data. An object is only named, as in `<EarlyStopping>`."""
         left_out = {"out", "overwrite", *self._idle}
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if each.name not in left_out}
+        return {name: _plain(getattr(self, name)) for name in self.names() if name not in left_out}
+
+    def config(self) -> dict[str, Any]:
+        """The `settings` as a config that repeats the fit: an object built from a mapping is given as that mapping."""
+        config = self.settings()
+        for name, recipe in self.recipes.items():
+            config[name] = (config[name] if name in ("training", "trainer") else {}) | _plain(recipe)
+        return config
 
 
 def _plain(value: Any) -> Any:
@@ -177,6 +201,10 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if value is None or type(value) in (str, int, float, bool):
         return value
+    if isinstance(value, partial):
+        return f"<{getattr(value.func, '__name__', 'partial')} {_plain(value.args)} {_plain(value.keywords)}>"
+    if isinstance(value, type | FunctionType):
+        return f"<{value.__name__}>"
     if hasattr(value, "named_parameters"):
         numbers = repr([tensor.tolist() for tensor in [*value.parameters(), *value.buffers()]])
         return f"<{type(value).__name__} {hashlib.sha256(numbers.encode()).hexdigest()[:8]}>"

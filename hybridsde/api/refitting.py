@@ -1,6 +1,5 @@
 """The options for fitting a result's data again, as posteriors, distillation and held-out forecasts do."""
 
-from dataclasses import fields
 from typing import Any
 
 from hybridsde.api.options import TRAINING, Options
@@ -14,8 +13,7 @@ _NOT_CARRIED = {"model", "select", "threshold", "latent", "out", "overwrite", *T
 
 def sparse_options(result: FitResult, **changes: Any) -> Options:
     """The options of a sparse fit with the physics, candidates and likelihood of `result`, and these `changes`."""
-    carried = {each.name: getattr(result.options, each.name) for each in fields(Options)}
-    carried = {name: value for name, value in carried.items() if name not in _NOT_CARRIED}
+    carried = {name: getattr(result.options, name) for name in Options.names() if name not in _NOT_CARRIED}
     return Options.of(carried | {"likelihood": result.info.likelihood} | changes)
 
 

@@ -1,20 +1,40 @@
 """From the options that a user gives to `Options`: what they only refer to is loaded here, and nowhere else."""
 
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hybridsde.api import storage
 from hybridsde.api.options import Options
+from hybridsde.api.targets import build_targets
+from hybridsde.config import group_defaults
 from hybridsde.errors import require_known
 from hybridsde.model.physics import Physics
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
-    """Check the keywords of `hs.fit`, or the keys of a command, and load the model that `physics.run` names."""
-    given = dict(given)
+    """Check the keywords of `hs.fit`, or the keys of a command, after loading what `_target_` and `physics.run` name.
+
+    `given` holds only what the user set.
+    """
+    given = {key: _as_plain_containers(value) for key, value in given.items()}
+    built = build_targets(given, given.get("seed", group_defaults("common")["seed"]))
+    recipes = {key: given[key] for key in built}
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:
         require_known("key of the physics", physics, ["run", "gamma"])
         saved = storage.load(Path(str(physics["run"])).expanduser(), None)
-        given["physics"] = Physics(saved.model.new_sde(), gamma=physics.get("gamma"))
-    return Options.of(given)
+        built["physics"] = Physics(saved.model.new_sde(), gamma=physics.get("gamma"))
+        if built["physics"].module is not None:  # which a config cannot hold as equations
+            recipes["physics"] = {**physics, "run": str(physics["run"])}
+    options = Options.of(given | built)
+    return replace(options, recipes=recipes) if recipes else options
+
+
+def _as_plain_containers(value: Any) -> Any:
+    """Convert a part of a Hydra config, as a user's own Hydra program passes it, to dictionaries and lists."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        return omegaconf.OmegaConf.to_container(value, resolve=True)
+    return value

@@ -34,6 +34,7 @@ _RESULTS = [STRUCTURE, WEIGHTS, CONFIG, TERMS, METRICS, CHECKPOINT]
 def fingerprint(series: Series, options: Options) -> str:
     """Hash the data and the settings, so that a run knows its own folder."""
     layout = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
+    layout += [options.config()] if options.recipes else []
     digest = hashlib.sha256(json.dumps(layout).encode())
     for runs in (series.t, series.values, *series.inputs.values()):
         for block in blocks(*runs):
@@ -60,7 +61,7 @@ class RunFolder:
         self.path = path.expanduser()
         self.fingerprint = fingerprint(series, options)
         self.writes = not is_follower(options.trainer)
-        self.config = ({"data": source} if source else {}) | options.settings()
+        self.config = ({"data": source} if source else {}) | options.config()
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")

@@ -24,13 +24,14 @@ _MOST_DIVERGED = 0.05
 _HEARTBEAT = 20  # seconds; a trial that misses three was left by a worker that died
 _ATTEMPTS = 5
 _PATIENCE = 20  # proposals for each trial wanted, since those that repeat one are skipped
-REPEAT = "repeats an earlier trial"
+REPEAT, FAILURE = "repeats an earlier trial", "failure"
 _TAKEN = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
 
 Space = dict[str, BaseDistribution]
 
 
 def open_study(url: str, name: str) -> optuna.Study:
+    """Open the study `name` in the database at `url`, or create it."""
     engine = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=4)
     attempt = 0
@@ -69,7 +70,11 @@ def tune(
         if any(other.params == trial.params and other.number < trial.number for other in _distinct(study)):
             trial.set_user_attr(REPEAT, True)
             raise optuna.TrialPruned
-        return scored(trial)
+        try:
+            return scored(trial)
+        except FitError as failure:
+            trial.set_user_attr(FAILURE, str(failure))
+            return math.inf
 
     while len(_distinct(study)) < min(trials, size) and len(study.trials) < _PATIENCE * trials:
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
@@ -93,19 +98,17 @@ def _suggest(trial: optuna.Trial, name: str, among: BaseDistribution) -> None:
 
 
 def score(trial: optuna.Trial, series: Series, options: Options, horizon: int) -> float:
-    """Infinite for a fit that failed."""
+    """The `held_out_score` of a trial, whose training is pruned if it lags behind the others."""
     if options.is_trained:
         from hybridsde.training.pruning import Pruning  # Lightning is slow to import
 
-        options = replace(options, trainer=options.trainer | {"callbacks": [Pruning(trial)]})
-    try:
-        return _held_out_score(series, options, horizon)
-    except FitError as failure:
-        trial.set_user_attr("failure", str(failure))
-        return math.inf
+        own = options.trainer.get("callbacks") or []
+        callbacks = [*(own if isinstance(own, list | tuple) else [own]), Pruning(trial)]
+        options = replace(options, trainer=options.trainer | {"callbacks": callbacks})
+    return held_out_score(series, options, horizon)
 
 
-def _held_out_score(series: Series, options: Options, horizon: int) -> float:
+def held_out_score(series: Series, options: Options, horizon: int) -> float:
     """The mean −ln p of forecasts of the last rows, from a fit to those before."""
     names, inputs = series.names, list(series.inputs)
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from hybridsde.cli.escape import escaped
 from hybridsde.errors import ConfigError
 
-GROUPS = ("data", "model", "physics", "noise", "solver", "trainer", "experiment")
+GROUPS = ("data", "model", "physics", "noise", "solver", "network", "training", "trainer", "experiment")
 
 _KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
+_HYDRAS_OWN = re.compile(r"(\+{0,2}hydra[./][\w./]+|\+\w+(/\w+)+)=")  # its settings, and a nested group
 _BY_NAME = re.compile(
     r"(keep|forbid|inputs|measurement_sd|\w+\.(?:equations|parameters|bounds|gamma))\.(.*)", re.DOTALL
 )
@@ -23,16 +24,19 @@ _NUMBER_PAIR = re.compile(r"\(([-+.\deE\s]+,[-+.\deE\s]+)\)")
 
 
 class Arguments(NamedTuple):
+    """A command's files and folders, its `key=value` overrides in Hydra's grammar, and whether it is a sweep."""
+
     paths: list[str]
     overrides: list[str]
     multirun: bool
 
 
 def rewrite(arguments: list[str]) -> Arguments:
+    """Sort a command's arguments, and escape the text in its overrides."""
     multirun = bool({"--multirun", "-m"} & set(arguments))
     paths, overrides = [], []
     for argument in arguments:
-        if re.match(r"\+{0,2}hydra[./][\w./]+=", argument):
+        if _HYDRAS_OWN.match(argument):
             overrides.append(argument)  # Hydra's own, in its own grammar
         elif (match := _KEY.fullmatch(argument)) and not _is_path(argument):
             overrides.append(_override(_key(match[1]), match[2], multirun))
@@ -44,19 +48,19 @@ def rewrite(arguments: list[str]) -> Arguments:
 
 
 def _is_path(argument: str) -> bool:
-    """As T=300.csv is, but not a folder that happens to be named like an option."""
+    """Whether a `key=value` is a file, such as T=300.csv. A folder that is named like an option does not count."""
     return os.path.isfile(argument)  # noqa: PTH113  (Path fails on a long argument)
 
 
 def _key(key: str) -> str:
-    """A state's or a parameter's name is one part, whatever it holds."""
+    """Escape each part of a dotted key. A state's or a parameter's name is one part, whatever it holds."""
     match = _BY_NAME.fullmatch(key)
     parts = [*match[1].split("."), match[2].strip("`")] if match else key.split(".")
     return ".".join(map(escaped, parts))
 
 
 def _text(text: str) -> str:
-    """Without any quotes around it. As in Hydra, a backslash escapes only before a quote."""
+    """Escape a text, less any quotes around it. As in Hydra, a backslash escapes only before a quote."""
     if _QUOTED.fullmatch(text):
         text = re.sub(rf"(\\+)({text[0]}|\Z)", lambda m: m[1][: len(m[1]) // 2] + m[2], text[1:-1])
     return escaped(text)
@@ -91,7 +95,7 @@ def _value(text: str) -> str:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes. The prime in x' opens no quote."""
+    """Split at the commas outside brackets and quotes. The prime in x' opens no quote."""
     parts, depth = [""], 0
     for token in re.finditer(rf"(?<![\w)'])(?:{_QUOTED.pattern})|`[^`]*`|.", text, re.DOTALL):
         depth += (token[0] in ("(", "[", "{")) - (token[0] in (")", "]", "}"))

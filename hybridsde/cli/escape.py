@@ -16,6 +16,7 @@ def escaped(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
+    """Restore every `escaped` word in `text`."""
     return _ESCAPED.sub(lambda word: bytes.fromhex(word[1]).decode(errors="surrogateescape"), text)
 
 

@@ -5,65 +5,52 @@ import re
 import textwrap
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hybridsde.analysis import tables
 from hybridsde.analysis.writing import as_text, with_error
 from hybridsde.api.fit import Fit
-from hybridsde.api.options import Options
 from hybridsde.api.pipeline import run
-from hybridsde.api.resolution import resolve_options
 from hybridsde.api.run_folder import fingerprint
 from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.arguments import rewrite
-from hybridsde.cli.config import configs
-from hybridsde.cli.escape import escaped
-from hybridsde.cli.launch import launch
-from hybridsde.cli.sources import READ_KEYS, load_source
+from hybridsde.cli.flags import SEARCH_PATH, split_flags
+from hybridsde.cli.inspection import config_text, info_text
+from hybridsde.cli.jobs import Job, check_jobs, given_configs
+from hybridsde.cli.sources import load_source
+from hybridsde.cli.sweep import run_sweep
 from hybridsde.errors import ConfigError
 from hybridsde.model.model import Model
 from hybridsde.training.ranks import is_follower
 
 _TABLE_ROWS = 40
 
-Job = tuple[dict[str, Any], Options]  # the `data.*` keys, and the rest
-
 
 def main(arguments: list[str]) -> int | None:
+    """Fit once, run a sweep, or print the config."""
+    flags, arguments = split_flags(arguments)
     paths, overrides, multirun = rewrite(arguments)
-    launcher = [override for override in overrides if override.lstrip("+").startswith("hydra")]
-    if launcher and not multirun:
+    launcher = [each for each in overrides if each.lstrip("+").startswith("hydra") and not each.startswith(SEARCH_PATH)]
+    overrides = [override for override in overrides if override not in launcher] + flags.search_path
+    if flags.cfg:
+        print(config_text(flags.cfg, paths, overrides, launcher), end="")
+    elif flags.info:
+        print(info_text(flags.info, overrides + launcher), end="")
+    elif multirun:
+        jobs = check_jobs(given_configs(paths, overrides))
+        return run_sweep(jobs, _fit, launcher and launcher + flags.search_path)
+    elif launcher:
         raise ConfigError(f"{launcher[0]} sets how a sweep is launched. Add --multirun.")
-    # Every job is checked before the first one starts.
-    checked = jobs_of(paths, [override for override in overrides if override not in launcher])
-    if not multirun:
-        _fit(*checked[0])
-        return None
-    folder, jobs = checked[0][1].out, []
-    for number, (data, options) in enumerate(checked):
-        options = replace(options, out=options.out and Path(options.out) / str(number))
-        jobs.append(partial(_fit, data, options, f"\nJob {number} (of 0 to {len(checked) - 1})\n"))
-    if launcher:
-        return launch(jobs, launcher, Path(folder or "runs"))
-    for job in jobs:
-        job()
+    else:
+        _fit(check_jobs(given_configs(paths, overrides))[0])
     return None
 
 
-def jobs_of(paths: list[str], overrides: list[str]) -> list[Job]:
-    files = ",".join(map(escaped, paths))
-    jobs = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
-    for key in READ_KEYS & jobs[0].keys():
-        raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
-    return [(job.pop("data", None) or {}, resolve_options(job)) for job in jobs]
-
-
-def _fit(data: dict[str, Any], options: Options, heading: str = "") -> None:
+def _fit(job: Job) -> Path:
+    """Fit and print one job, and return its run folder."""
+    options = job.options
     with redirect_stdout(io.StringIO()) if is_follower(options.trainer) else nullcontext():
-        print(end=heading)
-        source = load_source(data, options.seed)
+        source = load_source(job.data, options.seed)
         print(f"Data: {source.series.describe()}", flush=True)
         if source.truth:
             _section("True equations", "\n".join(as_text(Model(source.truth))))
@@ -72,6 +59,7 @@ def _fit(data: dict[str, Any], options: Options, heading: str = "") -> None:
         _section("Found equations", str(fit))
         _section("Estimates and standard errors", _estimates(fit))
         print(f"\nRun folder: {out}\nReport: {out / REPORT}")
+    return out.expanduser()
 
 
 def _section(title: str, text: str) -> None:

@@ -22,6 +22,7 @@ _HORIZON = 100
 
 
 def main(arguments: list[str]) -> None:
+    """Continue a file from a saved model, and write the bands as a table and a picture."""
     saved = SavedRun("forecast", arguments, _KEYS, "forecast.csv")
     if saved.series is None:
         raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")

@@ -10,6 +10,7 @@ from hybridsde.errors import ConfigError, unknown
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command in `argv`, by default the process's own, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks θ or ± must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]

@@ -7,8 +7,11 @@ from typing import Any
 
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, UnsavedWarning
 
+INTERRUPTED = 130
+
 
 def exit_code(work: Callable[[], int | None]) -> int:
+    """Run `work`. The code is 2 for bad data or options, and 1 for a failed fit or a result that is not saved."""
     try:
         return _with_warnings_shown(work)
     except (ConfigError, DataError, FitError) as error:
@@ -22,7 +25,7 @@ def exit_code(work: Callable[[], int | None]) -> int:
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
 
 
 def _with_warnings_shown(work: Callable[[], int | None]) -> int:

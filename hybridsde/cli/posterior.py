@@ -9,6 +9,7 @@ from hybridsde.files import as_png
 
 
 def main(arguments: list[str]) -> None:
+    """Sample a saved model's posterior, and save the draws with it."""
     saved = SavedRun("posterior", arguments, ["draws", "chains", "seed", "terms"], "posterior.csv")
     saved.keys.setdefault("seed", 0)  # with no argument at all, it would return the saved draws
     posterior = saved.fit.posterior(**saved.keys, series=saved.data())

@@ -6,6 +6,7 @@ from hybridsde.cli.saved_run import SavedRun
 
 
 def main(arguments: list[str]) -> None:
+    """Write a saved model's report again, or for other data."""
     saved = SavedRun("report", arguments, [], REPORT)
     saved.write_out(saved.out, report_of(saved.fit.result, saved.data(), saved.source))
     print(f"Wrote the report to {saved.out}")

@@ -1,5 +1,6 @@
 """What the commands that use a saved model share: its folder, a file to go with it, and a CSV to write."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,11 @@ import pandas as pd
 
 from hybridsde.api.entry import load
 from hybridsde.api.folder_guard import CONFIG, adding_to, write_recorded
+from hybridsde.api.targets import MODULES, build_targets, names_target
 from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
+from hybridsde.cli.flags import split_flags
+from hybridsde.cli.jobs import allow_local_imports, given_configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
 from hybridsde.data.series import Series
@@ -20,20 +24,27 @@ MAX_WRITTEN = 50_000_000  # values; about 1 GB of CSV
 
 
 class SavedRun:
-    """Attributes:
-    keys: the command's own keys, as far as they were given.
-    series: the content of the file, if one was given.
+    """The arguments of a command on a saved model, with the model loaded and any file read.
+
+    Attributes:
+        keys: the command's own keys, as far as they were given.
+        series: the content of the file, if one was given.
     """
 
     def __init__(self, command: str, arguments: list[str], known: list[str], default_out: str) -> None:
+        flags, arguments = split_flags(arguments)
+        if flags.cfg or flags.info:
+            raise ConfigError("--cfg and --info show the config of one fit. Give them to hybridsde fit.")
         paths, overrides, multirun = rewrite(arguments)
+        of_modules = [each for each in overrides if re.split("[.=]", each.lstrip("+"))[0] in (*MODULES, "experiment")]
+        overrides = [override for override in overrides if override not in of_modules]
         if not 1 <= len(paths) <= 2 or multirun:
             raise ConfigError(f"Usage: hybridsde {command} RUN [FILE] [key=value ...]. See --help.")
         require_known("option", {override.partition("=")[0] for override in overrides} & set(GROUPS), known)
-        (self.keys,) = configs("saved_run", overrides)
+        (self.keys,) = configs("saved_run", overrides + flags.search_path)
         require_known("option", self.keys, [*known, "data", "out", "overwrite"])
         self.folder = Path(paths[0]).expanduser()
-        self.fit = load(self.folder)
+        self.fit = load(self.folder, **_modules(of_modules, flags.search_path))
         out, overwrite, data = (self.keys.pop(key, None) for key in ("out", "overwrite", "data"))
         self._is_in_folder = not out
         self.out = Path(out).expanduser() if out else self.folder / default_out
@@ -59,7 +70,7 @@ class SavedRun:
             raise DataError(f"{error} If the run's data has moved, give the file after the folder.") from None
 
     def _read(self, path: str, given: dict[str, Any]) -> Series:
-        """Read as the run's own data was."""
+        """Read a file as the run's own data was."""
         earlier = self.source
         if "path" not in earlier:
             earlier = {"inputs": self.fit.result.variables.inputs}
@@ -88,3 +99,18 @@ class SavedRun:
         """Write files into the model's folder, unless the model has been replaced since it was loaded."""
         with adding_to(self.folder, self.fit.result):
             write_recorded(self.folder, contents)
+
+
+def _modules(overrides: list[str], search_path: list[str]) -> dict[str, Any]:
+    """Build the torch modules that the command names, as keywords of `hs.load`. The run's own files are not asked."""
+    if not overrides:
+        return {}
+    (given,) = given_configs([], overrides + search_path)
+    if not (named := {key: given[key] for key in MODULES if names_target(given.get(key))}):
+        raise ConfigError(
+            "A saved model keeps its physics, noise and network. These keys serve only to name again, by _target_, "
+            "a torch module that it was fitted with."
+        )
+    allow_local_imports(named)
+    built = build_targets(named, given.get("seed", 0))
+    return {key: value["equations"] if isinstance(value, dict) else value for key, value in built.items()}

@@ -17,6 +17,7 @@ _HORIZON = 1000
 
 
 def main(arguments: list[str]) -> None:
+    """Write sample paths of a saved model."""
     run = SavedRun("simulate", arguments, _KEYS, "simulation.csv")
     states = run.fit.result.variables.states
     defaults = _from_file(run, run.series) if run.series else _from_record(run)

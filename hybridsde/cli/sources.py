@@ -32,6 +32,7 @@ class Source(NamedTuple):
 
 
 def load_source(keys: dict[str, Any], seed: int = 0) -> Source:
+    """Read the file, load the data set or simulate the system that the `data.*` keys name."""
     if "system" in keys and "path" in keys:
         raise ConfigError("Give a file or data=SYSTEM, not both.")
     if "system" in keys:

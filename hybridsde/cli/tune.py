@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +14,50 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
-from hybridsde.api.options import Options
 from hybridsde.api.run_folder import fingerprint
-from hybridsde.api.study import REPEAT, Space, open_study, score, tune
+from hybridsde.api.study import FAILURE, REPEAT, Space, open_study, score, tune
+from hybridsde.api.targets import TARGET
 from hybridsde.cli.arguments import rewrite
-from hybridsde.cli.config import configs
+from hybridsde.cli.config import Config, configs
 from hybridsde.cli.escape import unescaped
-from hybridsde.cli.fit import Job, jobs_of
+from hybridsde.cli.flags import split_flags
+from hybridsde.cli.jobs import Job, check_jobs, given_configs, job_without_idle
 from hybridsde.cli.sources import load_source
+from hybridsde.cli.trial import score_apart
 from hybridsde.errors import ConfigError, FitError, require_integer, require_known
 from hybridsde.files import as_csv, as_yaml, write_together
+from hybridsde.training.ranks import is_distributed
 
-_USUAL = {"trials": 20, "horizon": 5}
-_OF_TERMS = ["degree=1,2,3,4", "noise=diagonal,state"]
-_OF_NETWORK = ["network.width=16,32,64,128", "network.depth=1,2", "objective=pac_bayes,empirical_bayes"]
+_RANK_SETTERS = ("RANK", "LOCAL_RANK")  # as torchrun sets them
 
 
 def main(arguments: list[str]) -> None:
+    """Search the options that have several values, and write the trials and the best config."""
+    flags, arguments = split_flags(arguments)
+    if flags.cfg or flags.info:
+        raise ConfigError("--cfg and --info show the config of one fit. Give them to hybridsde fit.")
     paths, overrides, _ = rewrite([*arguments, "--multirun"])
     own = [override for override in overrides if override.startswith("++tune.")]
-    keys = configs("saved_run", own)[0].get("tune", {})
+    config = configs("tune", own)[0]
+    keys = config["tune"]
     require_known("key of tune", keys, ["trials", "storage", "horizon"])
-    trials, horizon = (require_integer(f"tune.{key}", keys.get(key, usual), 1) for key, usual in _USUAL.items())
-    fixed, space = _split([override for override in overrides if override not in own])
+    trials, horizon = (require_integer(f"tune.{key}", keys[key], 1) for key in ("trials", "horizon"))
+    fixed, space = _split([override for override in overrides if override not in own] + flags.search_path)
     if not space:
-        space = _usual_space(jobs_of(paths, fixed)[0][1], fixed)
+        space = _usual_space(check_jobs(given_configs(paths, fixed))[0], config["spaces"])
 
-    def job_at(chosen: dict[str, Any]) -> Job:
-        return jobs_of(paths, fixed + [f"{key}={value}" for key, value in chosen.items()])[0]
+    def config_at(chosen: dict[str, Any]) -> Config:
+        return given_configs(paths, fixed + [f"{key}={value}" for key, value in chosen.items()])[0]
 
-    data, options = _checked(space, job_at)
+    def scored(trial: optuna.Trial) -> float:
+        job, _ = job_without_idle(config_at(trial.params))
+        if is_distributed(job.options.trainer):
+            return score_apart(job._replace(data=source.keys), horizon, folder)
+        return score(trial, source.series, job.options, horizon)
+
+    jobs = check_jobs([config_at(chosen) for chosen in _corners(space)])
+    _require_one_process(jobs)
+    data, _, options = jobs[0]
     source = load_source(data, options.seed)
     print(f"Data: {source.series.describe()}", flush=True)
     name = hashlib.sha256(f"{fingerprint(source.series, options)}{space}{horizon}".encode()).hexdigest()[:16]
@@ -51,18 +65,17 @@ def main(arguments: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = open_study(str(keys.get("storage") or _sqlite(folder / "study.db")), name)
-    for trial in tune(
-        study, space, lambda trial: score(trial, source.series, job_at(trial.params)[1], horizon), trials, options.seed
-    ):
+    for trial in tune(study, space, scored, trials, options.seed):
         print(f"Trial {trial.number}: {_options(trial)}: {_result(trial)}", flush=True)
     best = _write_trials(study, folder)
-    write_together({folder / "best.yaml": as_yaml({"data": source.keys} | job_at(best.params)[1].settings())})
+    chosen = job_without_idle(config_at(best.params))[0].options
+    write_together({folder / "best.yaml": as_yaml({"data": source.keys} | chosen.config())})
     print(f"\nBest: {_options(best)}: {_result(best)}")
     print(f"Fit it to all rows with: hybridsde fit experiment={folder / 'best.yaml'}")
 
 
 def _split(overrides: list[str]) -> tuple[list[str], Space]:
-    """Into those with one value, and the space that the others span."""
+    """Split overrides into those with one value, and the space that the others span."""
     fixed, space = [], Space()
     try:
         for text, override in zip(overrides, OverridesParser.create().parse_overrides(overrides), strict=True):
@@ -81,29 +94,41 @@ def _split(overrides: list[str]) -> tuple[list[str], Space]:
     return fixed, space
 
 
-def _usual_space(options: Options, fixed: list[str]) -> Space:
-    usual = _OF_NETWORK if options.is_trained else _OF_TERMS if options.has_terms else []
-    given = [override.partition("=")[0] for override in fixed]
-    space = _split(rewrite([*usual, "--multirun"]).overrides)[1]
-    if not (
-        space := {
-            key: among
-            for key, among in space.items()
-            if not any(name.lstrip("+").startswith(key.lstrip("+")) for name in given)
-        }
-    ):
+def _usual_space(job: Job, spaces: dict[str, list[str]]) -> Space:
+    """The space that `conf/tune.yaml` gives for this kind of model, less the options that the job sets itself."""
+
+    def is_set(key: str) -> bool:
+        name, _, part = key.lstrip("+").partition(".")
+        given = job.keys.get(name)
+        return name in job.keys and (not part or not isinstance(given, dict) or part in given or TARGET in given)
+
+    usual = spaces["trained"] if job.options.is_trained else spaces["terms"] if job.options.has_terms else []
+    whole = _split(rewrite([*usual, "--multirun"]).overrides)[1]
+    if not (space := {key: among for key, among in whole.items() if not is_set(key)}):
         raise ConfigError("There is nothing to tune. Give an option several values, as in degree=1,2,3.")
     return space
 
 
-def _checked(space: Space, job_at: Callable[[dict[str, Any]], Job]) -> Job:
-    """The job at the first value of each option, after every value has been found valid."""
+def _corners(space: Space) -> list[dict[str, Any]]:
+    """Points that between them hold every value and every end of an interval, and each value with each model.
+
+    The first has the first value of each option.
+    """
     values = {key: getattr(among, "choices", None) or (among.low, among.high) for key, among in space.items()}  # type: ignore[attr-defined]
     first = {key: each[0] for key, each in values.items()}
-    for key, each in values.items():
-        for value in each[1:]:
-            job_at(first | {key: value})
-    return job_at(first)
+    starts = [first | {"model": model} for model in values["model"]] if "model" in values else [first]
+    varied = [start | {key: value} for start in starts for key, each in values.items() for value in each[1:]]
+    return [*starts, *(point for point in varied if point not in starts)]
+
+
+def _require_one_process(jobs: list[Job]) -> None:
+    """Raise if a launcher started this command once for each device, since each copy would draw its own trial."""
+    launched = any(name in os.environ for name in _RANK_SETTERS) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    if launched and any(is_distributed(job.options.trainer) for job in jobs):
+        raise ConfigError(
+            "tune starts the processes of a trial itself. Run it once, without srun or torchrun; "
+            "or set trainer.devices=1, and each of these processes becomes a worker of the study."
+        )
 
 
 def _sqlite(path: Path) -> str:
@@ -111,7 +136,7 @@ def _sqlite(path: Path) -> str:
 
 
 def _write_trials(study: optuna.Study, folder: Path) -> FrozenTrial:
-    """And return the best."""
+    """Write `trials.csv`, and return the best trial."""
     trials = [trial for trial in study.trials if REPEAT not in trial.user_attrs]
     rows = [
         {"trial": each.number, "state": each.state.name.lower(), "score": each.value, **_chosen(each)}
@@ -134,4 +159,4 @@ def _options(trial: FrozenTrial) -> str:
 def _result(trial: FrozenTrial) -> str:
     if trial.state == TrialState.PRUNED:
         return "pruned"
-    return trial.user_attrs.get("failure") or f"held-out −ln p {trial.value:.4f}"
+    return trial.user_attrs.get(FAILURE) or f"held-out −ln p {trial.value:.4f}"

@@ -66,9 +66,18 @@ data=mocap reads CMU's walks, from FILE (a folder of AMC files, or mocap35.mat) 
 Options, with their defaults:
 {options}
 
-With --multirun, a value such as seed=0,1,2 runs once for each, in numbered subfolders of out.
+network, noise and physics may name your own torch module, as in network._target_=my_file.MyNet. So may
+training.optimizer, training.scheduler, trainer.callbacks and trainer.logger name their objects.
+out may refer to other keys, as in 'out=runs/s${{seed}}'.
+
+With --multirun, a value such as seed=0,1,2 runs once for each, in numbered subfolders of out, and a table follows.
 hydra/launcher=joblib hydra.launcher.n_jobs=4 runs them side by side, and hydra/launcher=slurm on a cluster.
 experiment=FILE.yaml takes keys from a file, such as a run's config.yaml.
+
+Hydra's flags:
+  --cfg job          print the whole config, and fit nothing
+  --info             print how it is composed
+  --config-dir DIR   look for config groups, such as DIR/experiment/mine.yaml, in DIR too
 
 Examples:
   hybridsde fit run.csv data.dt=0.01 degree=2
@@ -113,10 +122,10 @@ Usage: hybridsde tune FILE [key=value ...]
 Fits the first 80% of the rows under several options, and scores forecasts of the rest. It takes the
 keys of `hybridsde fit`; those with several values are tuned:
 
-  degree=1,2,3   'network.width=range(16,129,16)'   'threshold=tag(log,interval(0.01,1))'
+  degree=1,2,3   'network.width=range(16,129,16)'   'training.lr=tag(log,interval(1e-3,0.1))'
 
-Without any, it tunes degree and noise, or a network's width, depth and objective. The same command
-resumes the study, and several at once share it.
+Without any, it tunes degree and noise, or a network's width, depth, objective and training.lr. The same
+command resumes the study, and several at once share it.
 
   tune.trials=20     in all, over every worker
   tune.horizon=5     samples in a forecast
@@ -139,12 +148,18 @@ FILE, read like the run's data unless data.* says otherwise, supplies the start,
   overwrite=false    replace the file named by out""",
 }
 
+_OWN_MODULES = """
+
+A model with your own torch modules needs them again: repeat their physics, noise or network keys, or
+give experiment=RUN/config.yaml if you trust that file."""
+
 
 def usage(command: str | None) -> str:
     """The help of one command, or the overview."""
     if command is None:
         return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
-    return _DETAILS[command].format(options="\n".join(_option_lines()))
+    details = _DETAILS[command].format(options="\n".join(_option_lines()))
+    return details + _OWN_MODULES * details.startswith(f"Usage: hybridsde {command} RUN")
 
 
 def _option_lines() -> Iterator[str]:

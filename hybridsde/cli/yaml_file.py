@@ -32,6 +32,7 @@ for _kind, _pattern in {
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a file that holds one mapping."""
     try:
         text = decoded(path.expanduser().read_bytes()).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a page
         content = json.loads(json.dumps(yaml.load(text, _Loader)))  # plain data, and none that holds itself

@@ -1,6 +1,5 @@
 """The options that concern training. Their defaults are in `conf/options`, and nothing here imports torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +14,9 @@ _MAX_WEIGHTS = 20_000_000
 
 
 def _factory(names: tuple[str, ...]) -> Check:
-    """One of `names`, a function, or a mapping with `_target_`."""
+    """One of `names`, or a function, which is also what a mapping with `_target_` has become by now."""
 
     def check(name: str, value: Any) -> Any:
-        if isinstance(value, Mapping) and "_target_" in value:
-            return dict(value)
         if callable(value) or (isinstance(value, str) and value in names):
             return value
         other = " Or give a class, a functools.partial or a mapping with _target_."

@@ -1,5 +1,4 @@
 import json
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ def test_demo(command):
 def test_help_lists_every_option(command):
     assert "simulate" in command("--help")
     printed = command("fit --help")
-    assert all(f"  {option.name}" in printed for option in fields(Options))
+    assert all(f"  {name}" in printed for name in Options.names())
 
 
 def test_a_file_with_physics_then_its_config_again(command):

@@ -72,3 +72,24 @@ def test_the_slurm_config_composes():
         launcher = compose("launch", ["hydra/launcher=slurm"], return_hydra_config=True).hydra.launcher
     assert launcher._target_.endswith("SlurmLauncher")
     assert launcher.cpus_per_task == 2
+
+
+def test_with_two_devices_every_process_trains_the_same_trial(tmp_path, monkeypatch):
+    (tmp_path / "witness.py").write_text(
+        "import pytorch_lightning as pl\n"
+        "class Witness(pl.Callback):\n"
+        "    def on_train_start(self, trainer, module):\n"
+        "        with open(f'rank{trainer.global_rank}.txt', 'a') as file:\n"
+        "            print(trainer.world_size, [p.numel() for p in module.parameters()], "
+        "trainer.optimizers[0].defaults['lr'], file=file)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    search = ["training.lr=tag(log,interval(1e-3,0.1))", "network.width=range(2,20)", "tune.trials=1"]
+    trainer = ["trainer.devices=2", "trainer.max_steps=2", "trainer.callbacks._target_=witness.Witness"]
+    assert main(["tune", "data=ornstein_uhlenbeck", "data.n=900", "model=neural", *search, *trainer, "out=a"]) == 0
+    assert (tmp_path / "rank0.txt").read_text() == (tmp_path / "rank1.txt").read_text()
+    (trial,) = pd.read_csv("a/trials.csv").to_dict("records")
+    assert yaml.safe_load((tmp_path / "a/best.yaml").read_text())["training"]["lr"] == pytest.approx(
+        trial["training.lr"]
+    )

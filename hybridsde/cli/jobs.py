@@ -1,0 +1,73 @@
+"""From a command's overrides to checked jobs."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from hybridsde.api.options import IdleOptionError, Options
+from hybridsde.api.resolution import resolve_options
+from hybridsde.api.targets import names_target
+from hybridsde.cli.config import Config, configs
+from hybridsde.cli.escape import escaped
+from hybridsde.cli.interpolation import interpolate
+from hybridsde.cli.sources import READ_KEYS
+from hybridsde.errors import ConfigError
+
+
+class Job(NamedTuple):
+    """One fit.
+
+    Attributes:
+        data: the `data.*` keys.
+        keys: the other keys that were given, as plain data, less those that have no effect on this job.
+        options: what those keys make.
+    """
+
+    data: Config
+    keys: Config
+    options: Options
+
+
+def given_configs(paths: list[str], overrides: list[str]) -> list[Config]:
+    """For each job of a command, the keys that it was given, with its files under `data.path`."""
+    files = ",".join(map(escaped, paths))
+    found = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
+    for key in READ_KEYS & found[0].keys() - set(Options.names()):
+        raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
+    return [interpolate(config) for config in found]
+
+
+def check_jobs(given: list[Config]) -> list[Job]:
+    """Check every job before the first one starts.
+
+    An option is left out of the jobs on which it has no effect, as `trainer` is for a sparse fit. It is an error only
+    if that is all of them.
+    """
+    checked = [job_without_idle(config) for config in given]
+    idle_in = Counter(name for _, idle in checked for name in idle)
+    for name, count in idle_in.items():
+        if count == sum(name in config for config in given):
+            raise next(idle[name] for _, idle in checked if name in idle)
+    return [job for job, _ in checked]
+
+
+def job_without_idle(given: Config) -> tuple[Job, dict[str, IdleOptionError]]:
+    """The job of one config, and the options that it had to drop, each with its reason."""
+    keys = {key: value for key, value in given.items() if key != "data"}
+    idle: dict[str, IdleOptionError] = {}
+    allow_local_imports(keys)
+    while True:
+        try:
+            return Job(given.get("data") or {}, keys, resolve_options(keys)), idle
+        except IdleOptionError as error:
+            if error.option not in keys:
+                raise
+            idle[error.option] = error
+            del keys[error.option]
+
+
+def allow_local_imports(keys: Config) -> None:
+    """Let a `_target_` name a module in the working folder, as it can under `python -m`."""
+    if names_target(keys) and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

@@ -1,0 +1,129 @@
+"""`--multirun`: run the jobs of a sweep, and end with one table of them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from hybridsde.api.run_outputs import METRICS
+from hybridsde.cli.jobs import Job
+from hybridsde.cli.launch import launch
+from hybridsde.cli.outcome import INTERRUPTED, exit_code
+from hybridsde.files import as_csv, write_together
+from hybridsde.training.ranks import is_distributed, is_follower
+
+TABLE = "sweep.csv"
+_SCORES = ("terms", "log_likelihood", "bic", "nll", "crps", "mse", "coverage_90", "diverged")
+
+FitJob = Callable[[Job], Path]  # fits, prints, and returns the run folder
+
+
+class Outcome(NamedTuple):
+    """A job's exit code, and its run folder if it got so far."""
+
+    code: int
+    folder: Path | None
+
+
+def run_sweep(jobs: list[Job], fit: FitJob, launcher: list[str]) -> int:
+    """Run every job, though some fail, and return the worst exit code. `launcher` holds Hydra's own overrides."""
+    outs = [job.options.out for job in jobs]
+    shared = Path(outs[0]).expanduser() if outs[0] and len(set(outs)) == 1 else None
+    numbered = _numbered(jobs)
+    work = [partial(_run_job, fit, job, f"Job {number} (of 0 to {len(jobs) - 1})") for number, job in numbered.items()]
+    if any(is_follower(job.options.trainer) for job in jobs):
+        # Lightning started this process by repeating the command. It takes part in the distributed jobs alone.
+        spread = [is_distributed(job.options.trainer) for job in numbered.values()]
+        return max(run().code for run, is_spread in zip(work, spread, strict=True) if is_spread)
+    outcomes = launch(work, launcher, shared or Path("runs")) if launcher else list(_in_turn(work))
+    codes = [outcome.code for outcome in outcomes]
+    print(f"\n{codes.count(0)} of {len(work)} jobs succeeded.")
+    table = _table(dict(zip(numbered, outcomes, strict=False)), numbered)
+    print(_as_text(table))
+    if shared:
+        write_together({shared / TABLE: as_csv(table)})
+        print(f"Wrote this table to {shared / TABLE}")
+    return max(codes)
+
+
+def _numbered(jobs: list[Job]) -> dict[int, Job]:
+    """Each distinct job by its number, with a folder of its own.
+
+    Jobs can be the same once the options that have no effect on them are dropped.
+    """
+    distinct: dict[int, Job] = {}
+    for number, job in enumerate(jobs):
+        if not any((job.data, job.keys) == (other.data, other.keys) for other in distinct.values()):
+            distinct[number] = job
+    outs = {job.options.out for job in distinct.values()}
+    if len(outs) == len(distinct) and len({job.options.out for job in jobs}) > 1:
+        return distinct  # out refers to the swept keys
+    return {
+        number: job._replace(options=replace(job.options, out=job.options.out and Path(job.options.out) / str(number)))
+        for number, job in distinct.items()
+    }
+
+
+def _run_job(fit: FitJob, job: Job, heading: str) -> Outcome:
+    folders = []
+    if not is_follower(job.options.trainer):
+        print(f"\n{heading}")
+    code = exit_code(lambda: folders.append(fit(job)))
+    return Outcome(code, folders[0] if folders else None)
+
+
+def _in_turn(work: list[partial[Outcome]]) -> Iterator[Outcome]:
+    for run in work:
+        yield (outcome := run())
+        if outcome.code == INTERRUPTED:
+            return
+
+
+def _table(outcomes: dict[int, Outcome], jobs: dict[int, Job]) -> pd.DataFrame:
+    """A row for each job that ran: the keys in which the jobs differ, its scores, and its folder."""
+    keys = {number: dict(_leaves({"data": job.data} | job.keys)) for number, job in jobs.items()}
+    names = dict.fromkeys(name for each in keys.values() for name in each if name != "out")
+    swept = [name for name in names if len({each[name] for each in keys.values() if name in each}) > 1]
+    rows = []
+    for number, (_, folder) in outcomes.items():
+        metrics = json.loads((folder / METRICS).read_bytes()) if folder and (folder / METRICS).exists() else {}
+        row = {"job": number} | {name: keys[number].get(name, "") for name in swept}
+        row |= {
+            name: metrics[name] for name in (*_SCORES, "held_out", "scored_rows") if name in metrics and name not in row
+        }
+        rows.append(
+            row | {"warnings": len(metrics["warnings"]) if metrics else None, "folder": str(folder or "failed")}
+        )
+    table = pd.DataFrame(rows, dtype=object)
+    return table[[*table.columns.drop(["warnings", "folder"]), "warnings", "folder"]]
+
+
+def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _as_text(table: pd.DataFrame) -> str:
+    """The table without the columns that say nothing, and a note where its scores cannot be compared."""
+    notes = ["nll, crps and mse score forecasts of held-out rows; lower is better."] if "nll" in table else []
+    dull = {
+        "diverged": lambda column: not column.any(),
+        "held_out": lambda column: column.all(),
+        "scored_rows": lambda column: column.nunique() == 1,
+    }
+    shown = table.drop(
+        columns=[name for name, is_dull in dull.items() if name in table and is_dull(table[name].dropna())]
+    )
+    if "scored_rows" in shown:
+        notes.append("Compare only the jobs whose scored_rows are the same.")
+    if "held_out" in shown:
+        notes.append("Where held_out is False, the fit has seen the scored rows.")
+    cells = shown.map(lambda cell: "" if pd.isna(cell) else f"{cell:.6g}" if isinstance(cell, float) else str(cell))
+    return "\n".join([cells.to_string(index=False), *notes])

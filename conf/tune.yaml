@@ -13,4 +13,4 @@ spaces:
     - network.width=16,32,64,128
     - network.depth=1,2
     - objective=pac_bayes,empirical_bayes
-    - training.lr=tag(log,interval(0.001,0.03))
+    - training.lr=tag(log,interval(0.01,0.2))

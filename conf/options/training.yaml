@@ -17,4 +17,7 @@ training:
   held_out: 0.15       # the share of the rows that is held out for validation
   optimizer: adam      # adam, adamw, rmsprop, sgd, or a mapping with _target_
   scheduler: cosine    # cosine, constant, or a mapping with _target_
-trainer: {}            # arguments of Lightning's Trainer, such as trainer.max_steps
+trainer:               # any arguments of Lightning's Trainer
+  max_steps: 1000      # unless trainer.max_epochs is given
+  accelerator: cpu     # or gpu
+  devices: 1           # the number of processes that train together

@@ -40,6 +40,9 @@ class Fit:
     def __init__(self, result: FitResult) -> None:
         self.result = result
 
+    def __reduce__(self) -> tuple[type["Fit"], tuple[FitResult]]:
+        return type(self), (self.result,)
+
     def __str__(self) -> str:
         return describe(self.result)
 

@@ -16,7 +16,6 @@ from hybridsde.config import (
     choice,
     group_defaults,
     integer,
-    mapping,
     option,
     optional,
     positive,
@@ -27,7 +26,7 @@ from hybridsde.config import (
 from hybridsde.errors import ConfigError, require_flag, require_integer, require_known, require_positive, unknown
 from hybridsde.model.physics import Physics
 from hybridsde.solvers.schemes import Solver
-from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions
+from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions, trainer_arguments
 
 TRAINING = tuple(group_defaults("training"))
 _NOISES = ("diagonal", "scalar", "full", "state")
@@ -111,7 +110,7 @@ class Options(Section):
     solver: Solver = option(lambda _, given: Solver.of(given))
     network: NetworkOptions = option(section(NetworkOptions))
     training: TrainingOptions = option(section(TrainingOptions))
-    trainer: dict[str, Any] = option(mapping)
+    trainer: dict[str, Any] = option(trainer_arguments)
     latent: LatentOptions = option(section(LatentOptions))
 
     seed: int = option(integer(0))

@@ -1,8 +1,9 @@
 """`FitResult`: all that a fit produced. The services of this package take one, and `Fit` is its public face."""
 
+import pickle
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,11 @@ class FitResult:
     asked: Options | None = None
     draws: Sampled | None = None
     context: "DiagnosticContext | None" = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what can be computed again, and what belongs to the process that trained the model."""
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        return state | {"context": None, "asked": self.asked and _portable(self.asked)}
 
     @property
     def equations(self) -> Equations:
@@ -101,6 +107,18 @@ class FitResult:
                 f"model=latent has no measured states, which {purpose} needs. To study the latent ones as if they "
                 "were, fit a Series of fit.smooth(series).mean."
             )
+
+
+def _portable(options: Options) -> Options:
+    """`options` without the trainer's objects, and with the default for an optimiser or scheduler that is a lambda."""
+    training = {name: getattr(options.training, name) for name in options.training.names()}
+    for name, value in list(training.items()):
+        try:
+            pickle.dumps(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            del training[name]
+    trainer = _without_objects(options.settings().get("trainer", {}))
+    return replace(options, training=options.training.of(training), trainer=trainer)
 
 
 def _without_objects(settings: Mapping[str, Any]) -> dict[str, Any]:

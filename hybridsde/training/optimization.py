@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from hybridsde.errors import ConfigError
-from hybridsde.training.options import TrainingOptions
+from hybridsde.training.options import TRAINER, TrainingOptions
 
 STEPS_PER_EPOCH = 50
-DEFAULT_STEPS = 1000
+DEFAULT_STEPS: int = TRAINER["max_steps"]
 MONITOR = "validation/nll"
 _LEARNING_RATE = 0.05  # parameters are in units of their standard error or prior sd
 _WARM_UP_STEPS = 20

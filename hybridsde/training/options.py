@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hybridsde.config import Check, Section, choice, group_defaults, integer, option, optional, positive, share
+from hybridsde.config import Check, Section, choice, group_defaults, integer, mapping, option, optional, positive, share
 from hybridsde.errors import ConfigError, require_flag, unknown
 
 OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd")
 SCHEDULERS = ("cosine", "constant")
 HELD_OUT: float = group_defaults("training")["training"]["held_out"]
 DELTA: float = group_defaults("training")["training"]["delta"]
+TRAINER: dict[str, Any] = group_defaults("training")["trainer"]
 _MAX_WEIGHTS = 20_000_000
+
+
+def trainer_arguments(name: str, given: Any) -> dict[str, Any]:
+    """The arguments of the Trainer, over their defaults. The default limit of steps yields to one of epochs."""
+    given = {key: value for key, value in mapping(name, given).items() if value is not None}
+    has_epochs = given.get("max_epochs", -1) != -1
+    return {key: value for key, value in TRAINER.items() if not (key == "max_steps" and has_epochs)} | given
 
 
 def _factory(names: tuple[str, ...]) -> Check:

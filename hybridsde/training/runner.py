@@ -28,12 +28,11 @@ from hybridsde.files import write_together
 from hybridsde.training import CHECKPOINT
 from hybridsde.training.callbacks import ForecastFigures, Progress
 from hybridsde.training.optimization import DEFAULT_STEPS
+from hybridsde.training.options import trainer_arguments
 from hybridsde.training.ranks import is_distributed, is_follower
 
 _FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long
 _DEFAULTS: dict[str, Any] = {
-    "accelerator": "cpu",
-    "devices": 1,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
@@ -111,7 +110,7 @@ def _arguments(
     given: Mapping[str, Any], folder: Path | None, step: int, environment: ClusterEnvironment | None
 ) -> dict[str, Any]:
     """The Trainer's arguments: the user's, over the defaults, with the run folder's callbacks and logger."""
-    arguments = _DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    arguments = _DEFAULTS | trainer_arguments("trainer", given)
     if all(arguments.get(key, -1) == -1 for key in ("max_steps", "max_epochs")):
         arguments["max_steps"] = DEFAULT_STEPS
     if arguments["accelerator"] == "auto" and not torch.cuda.is_available():

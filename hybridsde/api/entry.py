@@ -31,6 +31,8 @@ def fit(series: Series, **options: Any) -> Fit:
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
+        training: a mapping of `lr`, `batch_size`, `window`, `draws`, `delta`, `patience`, `held_out`, `optimizer`
+            and `scheduler`.
         latent: a mapping of `size`, `frames`, `drift`, `horizon` and `pace`.
         seed: for every random draw.
         out, overwrite: a folder for the results, and whether they may replace another run's.

@@ -3,13 +3,24 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint wheel install
+# These reach every dependency.
+QUICK ?= tests/io tests/data tests/test_pins.py tests/api/test_report.py tests/api/test_run_folder.py \
+	tests/inference/test_sampler.py tests/datasets/test_acclaim.py
+
+.PHONY: demo test oldest lint wheel install
 
 demo: $(READY)
 	$(BIN)/hybridsde demo
 
 test: lint wheel
 	$(BIN)/pytest -q -n 2
+
+# The quick tests, with every dependency at its declared lower bound. PYTHON should be the oldest supported one.
+oldest:
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/oldest.py > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --quiet --requirement .venv-oldest/bounds.txt --editable . hypothesis pytest
+	.venv-oldest/bin/pytest -q $(QUICK)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Print each dependency at its declared lower bound, as constraints for pip."""
+"""Print each dependency at its declared lower bound, as requirements for pip."""
 
 import re
 import tomllib

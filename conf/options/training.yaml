@@ -7,8 +7,8 @@ network:
   width: 64            # the units in each hidden layer of the residual; 0 for no residual
   depth: 1             # its hidden layers
   time: false          # whether it also reads t
-training:
-  lr: null             # the highest learning rate; like each null here, chosen for the model and data unless given
+training:              # those without a default are chosen for the model and the data
+  lr: null             # the highest learning rate; 0.05, or the optimizer's own, unless given
   batch_size: null     # the windows in a step, for each draw and each process
   window: null         # the steps in a window, once it has grown
   draws: null          # the draws of the weights and physics parameters in a step
@@ -18,6 +18,7 @@ training:
   optimizer: adam      # adam, adamw, rmsprop, sgd, or a mapping with _target_
   scheduler: cosine    # cosine, constant, or a mapping with _target_
 trainer:               # any arguments of Lightning's Trainer
-  max_steps: 1000      # unless trainer.max_epochs is given
-  accelerator: cpu     # or gpu
+  max_steps: 1000      # the steps of the optimiser, unless trainer.max_epochs is given
+  accelerator: cpu     # cpu, gpu or auto
   devices: 1           # the number of processes that train together
+  gradient_clip_val: 1.0  # the largest norm of a gradient

@@ -94,30 +94,31 @@ def resolve_groups(job: list[str]) -> list[str]:
         resources.files(CONF),
         *(Path(str(getattr(path, "text", path)).removeprefix("file://")) for path in paths),
     ]
+    chosen = {key: value for key, value in parsed.items() if key in GROUPS and not isinstance(value, dict)}
     resolved = []
     for text, (key, value) in zip(job, parsed.items(), strict=True):
         group = key.lstrip("+")
         if key in GROUPS and isinstance(value, dict):
             text = f"++{text}"
         elif key in GROUPS:
-            text = f"{key}={_chosen(key, throughout(value, unescaped), folders, parsed.keys() & set(GROUPS))}"
+            text = f"{key}={_member(key, throughout(value, unescaped), folders, chosen)}"
         elif key.startswith("++") and "." not in key and isinstance(value, str) and _choices(group, folders[1:]):
-            text = f"+{group}={_chosen(group, unescaped(value), folders, set())}"  # a group of the user's own
+            text = f"+{group}={_member(group, unescaped(value), folders, {})}"  # a group of the user's own
         resolved.append(text)
     return resolved
 
 
-def _chosen(group: str, value: Any, folders: list[Traversable], overridden: set[str]) -> str:
+def _member(group: str, value: Any, folders: list[Traversable], chosen: Mapping[str, Any]) -> str:
     """The name by which Hydra finds a group's value: its own, or the one under which its YAML file is registered."""
     if value is None and group in _MAY_BE_NULL:
-        return "null"
+        return "[]"  # Hydra's way to choose no member
     if not str(value).lower().endswith((".yaml", ".yml")):
         if str(value) not in (choices := _choices(group, folders)):
             raise ConfigError(unknown(group, value, choices) + _HINTS.get(group, " Or give a .yaml file."))
         return f"'{value}'"
     content = read_yaml(Path(str(value)))
     if group == "experiment":  # it is merged last, and may refine a group that the command chooses, but not undo it
-        content = {key: item for key, item in content.items() if key not in overridden or _refines(item)}
+        content = {key: item for key, item in content.items() if key not in chosen or (chosen[key] and _refines(item))}
     defaults = {"defaults": content.pop("defaults")} if "defaults" in content else {}  # Hydra's own
     name = "file_" + hashlib.sha256(str(value).encode(errors="surrogateescape")).hexdigest()[:16]
     package = "_global_" if group in ("model", "experiment") else group

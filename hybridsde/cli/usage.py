@@ -170,4 +170,4 @@ def _option_lines() -> Iterator[str]:
             section = section if indent else f"{key}."
             name = section + key if indent else key
             if meaning:
-                yield f"  {name if default in ('null', '[]', '{}', '') else f'{name}={default}':<22} {meaning}"
+                yield f"  {name if default in ('null', '[]', '{}', '') else f'{name}={default}':<30} {meaning}"

@@ -18,12 +18,12 @@ from hybridsde.symbolic.notation import to_text
 from hybridsde.training.callbacks import KEPT_STEP, FewThreads, Patience
 from hybridsde.training.data import WindowSource, seeded_generator
 from hybridsde.training.optimization import MONITOR, STEPS_PER_EPOCH, optimizer_config, planned_steps
-from hybridsde.training.options import TrainingOptions
+from hybridsde.training.options import TRAINER, TrainingOptions
 from hybridsde.training.task import Task
 from hybridsde.training.windows import Batch
 
 _AVERAGING = 0.98
-_GRADIENT_NORM = 1.0
+_GRADIENT_NORM = TRAINER["gradient_clip_val"]
 _TOLERANCE = 3.0  # nats on held-out time: a smaller difference between two models may well be chance
 _PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 

@@ -94,6 +94,11 @@ def test_a_group_in_the_command_beats_a_runs_config(config):
     assert found["physics"]["equations"]["x"] == "sigma*(y - x)"
 
 
+def test_null_chooses_no_member_of_a_group(config):
+    found = config("model=hybrid physics=null network=null trainer=null experiment=null")
+    assert found == config("model=hybrid")
+
+
 def test_references_are_resolved_and_names_stay_text(config):
     found = config(
         "'${seed}.csv' seed=4 model=neural 'out=a/${model}-${seed}-${degree}' 'training.window=${seed}' "

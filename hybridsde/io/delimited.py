@@ -22,6 +22,7 @@ _WHITESPACE = r"\s+"
 _COMMENT = re.compile(r'\s*("?#(?!N/?[AV]\b|[A-Z/0]+[!?])|%|//)+')  # but not a spreadsheet's #DIV/0!
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?![,;\t\n])[^"]*(?:""[^"]*)*"(?![^,;\t\n])')  # but not a ditto mark
 _MISSING = ["", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL"]  # a short cut; `Table` knows more
+_EXACT = {"float_precision": "round_trip"} if pd.__version__.startswith("2.") else {}  # pandas 2 loses the last bit
 
 
 def read_delimited(text: str, request: Request, separator: str | None = None) -> Table:
@@ -200,6 +201,7 @@ def _parse(lines: list[str], separator: str, least_width: int, decimal: str | No
             na_values=_MISSING,
             low_memory=False,
             dtype=str if decimal == "," == separator else None,
+            **_EXACT,
         )
     if len(cells) < len(lines):
         raise csv.Error("a stray quote joins several rows")

@@ -26,6 +26,7 @@ def test_a_transposed_array_is_suspected():
         hs.fit(hs.Series(np.stack([A, B]), dt=1))
 
 
+@pytest.mark.filterwarnings("ignore:.*correlated_noise")  # the noises of a conserved sum must correlate
 def test_a_conserved_sum_is_doubted():
     with pytest.warns(hs.FitWarning, match="'x', 'y', 'z' are linearly dependent"):
         hs.fit(hs.Series(np.column_stack([A, B, 1 - A - B]), dt=1))

@@ -25,7 +25,7 @@ def oscillator_trial(rows: int, model: str, seed: int) -> tuple[float, float, fl
     """The RMS drift error and the coverage of 90% bands on a fresh run, and the network's share of the drift."""
     physics = None if model == "neural" else hs.Physics({"x": "y", "y": "-4*x"})
     fit = hs.fit(replace(OSCILLATOR, n=rows, seed=seed).sample(), model=model, physics=physics, seed=seed)
-    fresh, truth = replace(OSCILLATOR, seed=seed + 10_000).sample(), OSCILLATOR.equations
+    fresh, truth = replace(OSCILLATOR, seed=seed + 10_000).sample(), OSCILLATOR.model
     x, t = fresh.values[0], fresh.t[0]
     errors = fit.drift(x) - truth.drift(np.vstack([x.T, t]), truth.values).T
     starts = range(1, len(t) - HORIZON, len(t) // FORECASTS)

@@ -74,7 +74,7 @@ def fitted(name: str, seed: int) -> tuple[hs.Series, hs.Fit, int]:
 
 def trial(name: str, seed: int) -> dict[str, Any]:
     experiment, (series, fit, redrawn) = EXPERIMENTS[name], fitted(name, seed)
-    told = coefficients(hs.Fit(refit_with_terms(fit.result, series, experiment.system.equations.drift.terms)))
+    told = coefficients(hs.Fit(refit_with_terms(fit.result, series, experiment.system.model.drift.terms)))
     visits = pd.DataFrame(fit.result.info.path)
     flat = visits.threshold[visits.criterion == visits.criterion.min()]
     true, found, noise = true_coefficients(experiment.system), coefficients(fit), fit.parameters.value

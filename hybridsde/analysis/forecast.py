@@ -10,9 +10,7 @@ from hybridsde.analysis.states import last_row, last_states
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
-from hybridsde.model.model import Model
-from hybridsde.model.unknowns import Unknowns
-from hybridsde.solvers.compiled.simulation import Members
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.schemes import Solver
 
@@ -55,7 +53,7 @@ class Forecast:
 
 
 def forecast(
-    model: Model,
+    model: StateSpaceModel,
     history: Run,
     t: Array,
     inputs: Array,
@@ -69,27 +67,19 @@ def forecast(
     The parameters come from the rows of `sampled`, or else from their Gaussian approximation.
     """
     end = history.t[-1]
-    if t[0] < end - 1e-6 * model.equations.step:
+    if t[0] < end - 1e-6 * model.step:
         raise DataError(
             f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. "
             "Give absolute times from there on."
         )
-    unknowns = Unknowns(model.equations)
-    draws = unknowns.drawn(count, rng) if sampled is None else unknowns.split(rng.choice(sampled, count))
+    values = model.draw(count, rng) if sampled is None else rng.choice(sampled, count)
     first = last_row(history)
     # The paths pass the history's own times, for its inputs, and then the future's.
-    past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.equations.step))
+    past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
-    grid = grid_for(model.equations, times, signals, as_fitted=True)
-    if model.codec:
-        from hybridsde.analysis.latent import measured_paths  # torch is slow to import
-
-        paths = measured_paths(model, history[: first + 1], grid, draws.values, rng, solver)[:, -len(t) :]
-    else:
-        members = Members(last_states(model, history, draws, rng)[1], draws)
-        paths = Ensemble(model, solver, uncertain=True).paths(members, grid, rng)[:, -len(t) :]
+    grid = grid_for(model, times, signals, as_fitted=True)
+    members = last_states(model, history, values, rng)
+    paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
-    if draws.measurement_sd.any():
-        paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
-    return Forecast(t, model.measured if model.codec else model.variables.states, paths)
+    return Forecast(t, model.observation.reported, paths)

@@ -4,7 +4,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, require_integer, warn
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import TimeGrid
 from hybridsde.solvers.schemes import substep_counts
 
@@ -30,10 +30,10 @@ def require_room(paths: int, times: int, states: int) -> None:
 
 
 def grid_for(
-    equations: Equations, t: Array, inputs: Array, substeps: int | None = None, as_fitted: bool = False
+    model: StateSpaceModel, t: Array, inputs: Array, substeps: int | None = None, as_fitted: bool = False
 ) -> TimeGrid:
     """Runge–Kutta steps, which follow the printed SDE; or those of the fit, which follow the data."""
-    scheme, step = equations.as_fitted if as_fitted else ("rk4", equations.step)
+    scheme, step = model.as_fitted if as_fitted else ("rk4", model.step)
     if substeps is not None:
         if require_integer("substeps", substeps, 1) * len(t) > MAX_STEPS:
             raise ConfigError(f"substeps={substeps} makes over {MAX_STEPS:.0e} steps a path. Lower substeps.")

@@ -9,12 +9,11 @@ from scipy.optimize import brentq
 from scipy.special import rel_entr
 
 from hybridsde.analysis.paths import grid_for
-from hybridsde.analysis.states import is_exact, last_states
+from hybridsde.analysis.states import last_states, recent
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
-from hybridsde.model.model import Model
-from hybridsde.model.unknowns import Draws, Unknowns
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 
@@ -29,12 +28,12 @@ class Window(NamedTuple):
     future: Run
 
 
-def windows_of(model: Model, run: Run, horizon: int) -> list[Window]:
+def windows_of(model: StateSpaceModel, run: Run, horizon: int) -> list[Window]:
     """Those that share no step, start from a complete row, span no pause, and have something to score."""
-    before = 0 if is_exact(model) else int(np.clip(len(run) - horizon - 1, 0, _HISTORY))
+    before = 0 if model.is_exact else int(np.clip(len(run) - horizon - 1, 0, _HISTORY))
     is_pause, missing = pauses(run.t), np.isnan(run.values)
     return [
-        Window(run[k - before : k + 1], run[k : k + horizon + 1])
+        Window(recent(model, run[: k + 1], before + 1), run[k : k + horizon + 1])
         for k in range(before, len(run) - horizon, horizon + before)
         if not (missing[k].any() or is_pause[k : k + horizon].any() or missing[k + 1 : k + horizon + 1].all())
     ]
@@ -49,7 +48,7 @@ def misses(predicted: Array, future: Run, tolerance: float) -> Array:
 
 
 def forecast_misses(
-    model: Model, windows: list[Window], tolerance: float, paths: int, rng: np.random.Generator
+    model: StateSpaceModel, windows: list[Window], tolerance: float, paths: int, rng: np.random.Generator
 ) -> Array:
     """For each window, the mean over `paths` independent paths, as `forecast` draws them; and that of their mean."""
     found = np.empty((len(windows), 2))
@@ -59,16 +58,16 @@ def forecast_misses(
 
 
 def forecast_windows(
-    model: Model, windows: list[Window], paths: int, rng: np.random.Generator
+    model: StateSpaceModel, windows: list[Window], paths: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
     """Each window's index and its forecast (paths, horizon, d), in the order that is quickest."""
     for group in _alike(model, windows, max(_BATCH // paths, 1)):
         yield from zip(group, _paths(model, [windows[i] for i in group], paths, rng), strict=True)
 
 
-def spread_windows(model: Model, runs: list[Run], horizon: int, most: int) -> list[Window]:
+def spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int, most: int) -> list[Window]:
     """At most `most` windows that share no step, from all over the data."""
-    length = horizon + (0 if is_exact(model) else _HISTORY)
+    length = horizon + (0 if model.is_exact else _HISTORY)
     ends = np.cumsum([max((len(run) - 1) // length, len(run) > horizon) for run in runs])
     windows = []
     for k in np.unique(np.linspace(0, ends[-1] - 1, min(most, ends[-1])).astype(int)):
@@ -88,23 +87,20 @@ def kl_inverse(share: float, budget: float) -> float:
     return float(brentq(excess, share, top)) if share < top and excess(top) > 0 else 1.0
 
 
-def _alike(model: Model, windows: list[Window], most: int) -> list[list[int]]:
+def _alike(model: StateSpaceModel, windows: list[Window], most: int) -> list[list[int]]:
     """Groups of windows that can be simulated together, since they have the same steps and inputs."""
-    groups, timed = defaultdict(list), model.uses_time or model.equations.noise.uses("t")
+    groups, timed = defaultdict(list), model.drift.uses_time or model.noise.uses("t")
     for i, (_, future) in enumerate(windows):
         clock = future.t if timed else np.diff(future.t).astype(np.float32)
         groups[clock.tobytes(), future.filled_inputs().tobytes()].append(i)
     return [group[first : first + most] for group in groups.values() for first in range(0, len(group), most)]
 
 
-def _paths(model: Model, windows: list[Window], count: int, rng: np.random.Generator) -> Array:
+def _paths(model: StateSpaceModel, windows: list[Window], count: int, rng: np.random.Generator) -> Array:
     """Array (windows, count, horizon, d)."""
-    draws, first = Unknowns(model.equations).drawn(len(windows) * count, rng), windows[0].future
-    shares = zip(*(np.split(part, len(windows)) for part in draws), strict=True)
-    starts = [
-        last_states(model, window.history, Draws(*own), rng)[1] for window, own in zip(windows, shares, strict=True)
-    ]
-    grid = grid_for(model.equations, first.t, first.filled_inputs(), as_fitted=True)
-    paths = Ensemble(model, uncertain=True).paths(Members(np.vstack(starts), draws), grid, rng)[:, 1:]
-    paths += draws.measurement_sd[:, None] * rng.standard_normal(paths.shape)
+    values, first = model.draw(len(windows) * count, rng), windows[0].future
+    shares = zip(windows, np.split(values, len(windows)), strict=True)
+    starts = [last_states(model, window.history, own, rng).starts for window, own in shares]
+    grid = grid_for(model, first.t, first.filled_inputs(), as_fitted=True)
+    paths = Ensemble(model, uncertain=True).measurements(Members(np.vstack(starts), values), grid, rng)[:, 1:]
     return paths.reshape(len(windows), count, *paths.shape[1:])

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from hybridsde.analysis.forecast import Forecast, forecast
+from hybridsde.analysis.states import recent
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, with_unmeasured
 from hybridsde.errors import DataError, FitError
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.schemes import Solver
 
 _HORIZON = 50
@@ -63,26 +64,37 @@ def _pointwise(paths: Array, measured: Array) -> Array:
 
 
 def trials_within(
-    model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
+    model: StateSpaceModel,
+    stretches: list[tuple[Run, slice]],
+    seed: int,
+    most: int = _FORECASTS,
+    horizon: int = _HORIZON,
 ) -> list[Trial]:
     """The forecasts of `forecast_windows` in which some path stayed finite."""
     return forecast_windows(model, stretches, seed, most, horizon)[0]
 
 
 def forecast_windows(
-    model: Model, stretches: list[tuple[Run, slice]], seed: int, most: int = _FORECASTS, horizon: int = _HORIZON
+    model: StateSpaceModel,
+    stretches: list[tuple[Run, slice]],
+    seed: int,
+    most: int = _FORECASTS,
+    horizon: int = _HORIZON,
 ) -> tuple[list[Trial], int]:
     """Forecast windows spread over stretches of runs, each from the rows up to its start.
 
     Returns the trials, and the number of further windows in which every path diverged.
     """
-    seen = model.codec.frames if model.codec else 1
+    seen = model.observation.rows_read
     horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - seen), 1)
     spacing = horizon * (sum(rows.stop - rows.start for _, rows in stretches) // (1000 * horizon) + 1)
     origins = [(run, k) for run, rows in stretches for k in range(rows.start + seen, rows.stop - horizon + 1, spacing)]
     rng, trials, lost = np.random.default_rng(seed), [], 0
     for run, k in origins[:: -(-len(origins) // most) or 1]:
-        history, future = run[max(k - (_HISTORY if model.is_symbolic else _NUMPY_HISTORY), 0) : k], run[k : k + horizon]
+        history, future = (
+            recent(model, run[:k], _HISTORY if model.is_symbolic else _NUMPY_HISTORY),
+            run[k : k + horizon],
+        )
         try:
             prediction = forecast(model, history, future.t, future.filled_inputs(), _PATHS, rng, Solver())
         except DataError:  # nothing to start from

@@ -1,15 +1,16 @@
 """The states behind the measurements."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
-from hybridsde.model.model import Model
-from hybridsde.model.unknowns import Draws
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.parameters import root_of
+from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in NumPy is slow.
@@ -32,35 +33,38 @@ class Smoothed:
     sd: list[Array]
 
 
-def smooth(model: Model, runs: list[Run]) -> Smoothed:
-    if model.codec:
-        from hybridsde.analysis.latent import encoded  # torch is slow to import
-
-        means, sds = zip(*(encoded(model.codec, run) for run in runs), strict=True)
-        return Smoothed([run.t for run in runs], model.variables.states, list(means), list(sds))
+def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
+    """Estimate the states at every row: by the observation's encoder if it has one, and else by the smoother."""
+    times, names = [run.t for run in runs], model.variables.states
+    if model.observation.encoder:
+        means, sds = zip(*map(model.observation.read, runs), strict=True)
+        return Smoothed(times, names, list(means), list(sds))
     mean, covariance = smoothed(filtered(model, runs))
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)
     for nearby in _nearby(model) if model.is_symbolic else ():
         variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _NUDGE) ** 2
-    sd = np.sqrt(variance)
-    return Smoothed([run.t for run in runs], model.variables.states, _by_run(mean, runs), _by_run(sd, runs))
+    return Smoothed(times, names, _by_run(mean, runs), _by_run(np.sqrt(variance), runs))
 
 
-def _nearby(model: Model) -> Iterator[Model]:
-    """The model moved a little along each independent direction of its values' error.
+def _nearby(model: StateSpaceModel) -> Iterator[StateSpaceModel]:
+    """The model moved a little along each independent direction of the error of its values but the noise's.
 
     With many values, a few random directions of the same total variance stand in for them.
     """
-    equations, count = model.equations, len(model.equations.values)
-    signs = np.random.default_rng(0).choice([-1, 1], (count, _DIRECTIONS)) / np.sqrt(_DIRECTIONS)
-    for direction in (equations.root if count <= _DIRECTIONS else equations.root @ signs).T:
-        values = equations.values + _NUDGE * direction
-        if np.any(values != np.clip(values, *equations.drift.limits)):
-            values = np.clip(equations.values - _NUDGE * direction, *equations.drift.limits)
-        yield Model(replace(equations, values=values))
+    moving, limits = model.space.has_role("value"), model.space.limits
+    moving[model.index(model.noise)] = False
+    moving[model.index(model.drift)] = True
+    root = np.zeros((len(moving), moving.sum()))
+    root[moving] = root_of(model.covariance[np.ix_(moving, moving)])
+    signs = np.random.default_rng(0).choice([-1, 1], (moving.sum(), _DIRECTIONS)) / np.sqrt(_DIRECTIONS)
+    for direction in (root if moving.sum() <= _DIRECTIONS else root @ signs).T:
+        values = model.values + _NUDGE * direction
+        if np.any(values != np.clip(values, *limits)):
+            values = np.clip(model.values - _NUDGE * direction, *limits)
+        yield model.at(values)
 
 
-def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) -> list[Array]:
+def plausible_states(model: StateSpaceModel, runs: list[Run], rng: np.random.Generator) -> list[Array]:
     """For each row, a draw from its smoothed state.
 
     The smoothed mean itself would not do as the start of a window: it varies less than the state does, and
@@ -70,24 +74,28 @@ def plausible_states(model: Model, runs: list[Run], rng: np.random.Generator) ->
 
 
 def last_row(history: Run) -> int:
+    """The last row that holds a measurement."""
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
     if not len(seen):
         raise DataError("The history holds no measurement to start from. Give a longer one.")
     return int(seen[-1])
 
 
-def last_states(model: Model, history: Run, draws: Draws, rng: np.random.Generator) -> tuple[int, Array]:
-    """The last measured row of `history`, and for each of the `draws` a draw from the filtered state there."""
-    last = last_row(history)
-    if is_exact(model) and not np.isnan(history.values[last]).any():
-        return last, np.tile(history.values[last], (len(draws.values), 1))
-    recent = history[max(last - (_MEMORY if model.is_symbolic else _NUMPY_MEMORY), 0) : last + 1]
-    return last, draw_states(*final_states(model, recent, draws), rng)
+def recent(model: StateSpaceModel, history: Run, rows: int) -> Run:
+    """The last `rows` of `history`; or all, if the model's initial values hold at its beginning."""
+    return history if model.initial.stated else history[-rows:]
 
 
-def is_exact(model: Model) -> bool:
-    """Whether a complete row is the state."""
-    return model.variables.measured == model.variables.states and not model.equations.noise.measurement_sd.any()
+def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Members:
+    """For each row of `values`, a draw of the state at the last measured row of `history`."""
+    history = history[: last_row(history) + 1]
+    if model.observation.encoder:
+        states, paces = model.observation.read_last(history, len(values), rng)
+        return Members(states, values, paces)
+    if model.is_exact and not np.isnan(history.values[-1]).any():
+        return Members(np.tile(history.values[-1], (len(values), 1)), values)
+    history = recent(model, history, 1 + (_MEMORY if model.is_symbolic else _NUMPY_MEMORY))
+    return Members(draw_states(*final_states(model, history, values), rng), values)
 
 
 def _by_run(rows: Array, runs: list[Run]) -> list[Array]:

@@ -1,54 +1,47 @@
 """A model's estimates and their standard errors, as DataFrames."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
-from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
-from hybridsde.model.formulas import Formulas
-from hybridsde.model.unknowns import amplitude_places
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.parameters import Parameter
 from hybridsde.symbolic.notation import to_text
 
-IN_EQUATIONS = r"G$|G\[|variance\["  # the parameters that the printed equations show as mere numbers
+_SIZES_OF_NOISE = r"G$|G\[|variance\["
 
 
-def terms(equations: Equations) -> pd.DataFrame:
-    drift = equations.drift
+def terms(model: StateSpaceModel) -> pd.DataFrame:
+    """The sparse part: `state, term, coefficient, stderr`."""
+    drift = model.drift
     return pd.DataFrame(
         {
             "state": pd.Series([drift.variables.states[term.state] for term in drift.terms], dtype=str),
             "term": pd.Series([to_text(term.expression) for term in drift.terms], dtype=str),
-            "coefficient": equations.coefficients,
-            "stderr": equations.errors[len(drift.known.free) :],
+            "coefficient": model.coefficients,
+            "stderr": model.errors[drift.coefficients],
         }
     )
 
 
-def physics_parameters(equations: Equations) -> pd.DataFrame:
-    return _by_name(_estimates(equations.drift.known, equations.values, equations.errors))
+def parameters(model: StateSpaceModel) -> pd.DataFrame:
+    """Every parameter but the terms' coefficients, by name: `value, stderr`. A fixed one has no error."""
+    return _table(model, _named(model))
 
 
-def noise_parameters(equations: Equations) -> pd.DataFrame:
-    states, noise = equations.drift.variables.states, equations.noise
-    rows = _estimates(noise.law.form, noise.law.values, noise.law.errors) if noise.law else {}
-    for name, at in amplitude_places(noise, states).items():
-        rows[name] = (noise.amplitude[at][0], noise.amplitude_errors[at][0])
-    errors = zip(states, noise.measurement_sd, noise.measurement_errors, strict=True)
-    return _by_name(rows | {f"measurement_sd[{state}]": (sd, error) for state, sd, error in errors if sd})
+def unprinted_parameters(model: StateSpaceModel) -> pd.DataFrame:
+    """Those of `parameters` that the printed equations do not show as mere numbers."""
+    of_noise = set(model.noise.parameters)
+    return _table(model, [p for p in _named(model) if not (p in of_noise and re.match(_SIZES_OF_NOISE, p.name))])
 
 
-def _estimates(formulas: Formulas, values: Array, errors: Array) -> dict[str, tuple[float, float]]:
-    rows = {
-        parameter.name: (value, error) for parameter, value, error in zip(formulas.free, values, errors, strict=False)
-    }
-    return rows | {parameter.name: (parameter.mean, 0.0) for parameter in formulas.fixed}
+def _named(model: StateSpaceModel) -> list[Parameter]:
+    coefficients = set(model.drift.free[model.drift.coefficients])
+    return list(dict.fromkeys(p for part in model.parts for p in part.parameters if p not in coefficients))
 
 
-def _by_name(rows: dict[str, tuple[float, float]]) -> pd.DataFrame:
-    values = np.array(list(rows.values()), dtype=float).reshape(-1, 2)
-    return pd.DataFrame(values, pd.Index(list(rows), name="name", dtype=str), ["value", "stderr"])
-
-
-def parameters(equations: Equations) -> pd.DataFrame:
-    """The physics and noise parameters by name: `value, stderr`."""
-    return pd.concat([physics_parameters(equations), noise_parameters(equations)])
+def _table(model: StateSpaceModel, named: list[Parameter]) -> pd.DataFrame:
+    estimates = dict(zip(model.space.parameters, zip(model.values, model.errors, strict=True), strict=True))
+    rows = np.reshape([estimates.get(parameter, (parameter.mean, 0.0)) for parameter in named], (-1, 2))
+    return pd.DataFrame(rows, pd.Index([p.name for p in named], name="name", dtype=str), ["value", "stderr"])

@@ -9,8 +9,7 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.model.model import Model
-from hybridsde.model.noise import Noise
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.symbolic import notation
 
 DIGITS = 4
@@ -24,17 +23,16 @@ class Symbolic(NamedTuple):
     diffusion: sympy.Matrix
 
 
-def as_sympy(model: Model) -> Symbolic:
-    equations = model.equations
-    written = map(notation.to_sympy, equations.drift.written(equations.values))
+def as_sympy(model: StateSpaceModel) -> Symbolic:
+    written = map(notation.to_sympy, model.drift.written(model.drift_values))
     return Symbolic(
         sympy.Matrix(model.variables.symbols[: len(model.variables.states)]),
         sympy.Matrix([row + sum(rest) for row, rest in zip(written, unwritten(model), strict=True)]),
-        sympy.Matrix([[notation.to_sympy(entry) for entry in row] for row in diffusion(equations.noise, False)]),
+        sympy.Matrix([[notation.to_sympy(entry) for entry in row] for row in diffusion(model, False)]),
     )
 
 
-def as_text(model: Model) -> list[str]:
+def as_text(model: StateSpaceModel) -> list[str]:
     """A line for each state. The written part of the drift can be parsed again."""
     return [
         f"d{state} = " + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
@@ -42,7 +40,7 @@ def as_text(model: Model) -> list[str]:
     ]
 
 
-def as_latex(model: Model) -> str:
+def as_latex(model: StateSpaceModel) -> str:
     lines = [
         rf"\mathrm{{d}}{state} &= "
         + _sum([rf"\left({drift}\right)\mathrm{{d}}t", *(rf"{g}\,\mathrm{{d}}W_{{{w}}}" for g, w in noise)])
@@ -51,11 +49,11 @@ def as_latex(model: Model) -> str:
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
-def unwritten(model: Model) -> list[list[Expr]]:
+def unwritten(model: StateSpaceModel) -> list[list[Expr]]:
     """For each state, symbols such as `network_x` for the parts of its drift that have no formula."""
-    parts = {"physics": model.equations.drift.known.external, "network": model.network}
+    labels = [part.label for part in model.drift.parts if not part.is_symbolic]
     learned = zip(model.variables.states, model.variables.learned, strict=True)
-    return [[sympy.Symbol(f"{name}_{state}") for name in parts if parts[name] and has] for state, has in learned]
+    return [[sympy.Symbol(f"{name}_{state}") for name in labels if has] for state, has in learned]
 
 
 def with_error(value: float, error: float) -> str:
@@ -66,15 +64,14 @@ def with_error(value: float, error: float) -> str:
     return f"{value:.{min(max(digits, 2), 12)}g} ± {error:.2g}"
 
 
-def _rows(model: Model, write: Callable[[Expr], str]) -> list[tuple[str, str, list[tuple[str, str]]]]:
+def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[str, str, list[tuple[str, str]]]]:
     """For each state: its name, its drift, and the size and source of each of its noises."""
-    equations, drift = model.equations, model.equations.drift
-    digits = _digits_needed(equations.covariance)
-    values = [_rounded(value, count) for value, count in zip(equations.values, digits, strict=True)]
-    physics = dict(zip(drift.known.symbols, values, strict=False))
-    parts = [[_tidied(row.xreplace(physics))] for row in drift.known.expressions]
-    for term, coefficient in zip(drift.terms, values[len(physics) :], strict=True):
-        parts[term.state].append(coefficient * term.expression)
+    drift, digits = model.drift, _digits_needed(model.covariance_of(model.drift))
+    values = [_rounded(value, count) for value, count in zip(model.drift_values, digits, strict=True)]
+    numbers = dict(zip(drift.symbols, values, strict=True))
+    parts = [[_tidied(row.xreplace(numbers))] for row in drift.known.expressions]
+    for term, coefficient in zip(drift.terms, values[drift.coefficients], strict=True):
+        parts[term.state].append(coefficient * term.expression.xreplace(numbers))
     names = [write(symbol) for symbol in drift.variables.symbols[: len(parts)]]
     return [
         (
@@ -82,22 +79,24 @@ def _rows(model: Model, write: Callable[[Expr], str]) -> list[tuple[str, str, li
             _sum([write(part) for part in row + rest if part != 0] or ["0"]),
             [(_as_factor(size, write), source) for size, source in zip(noise, names, strict=True) if size != 0],
         )
-        for name, row, rest, noise in zip(names, parts, unwritten(model), diffusion(equations.noise, True), strict=True)
+        for name, row, rest, noise in zip(names, parts, unwritten(model), diffusion(model, True), strict=True)
     ]
 
 
-def diffusion(noise: Noise, rounded: bool) -> list[list[Expr]]:
-    """The rows of G."""
+def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
+    """The rows of G, with numbers in place of its parameters."""
 
     def number(value: float, digits: int) -> Expr:
         return (_rounded(value, digits) if rounded else sympy.Float(value)) if value else sympy.S.Zero
 
-    if not noise.law:
-        return [[number(entry, DIGITS) for entry in row] for row in noise.amplitude.tolist()]
-    values = map(number, noise.law.values.tolist(), _digits_needed(noise.law.covariance))
-    numbers = dict(zip(noise.law.form.symbols, values, strict=True))
-    rows = [_with_constants(row.xreplace(numbers)) for row in noise.law.form.shown]
-    return sympy.diag(*(map(_tidied, rows) if rounded else rows)).tolist()
+    def written(entry: Expr) -> Expr:
+        entry = _with_constants(entry.xreplace(numbers))
+        return _tidied(entry) if rounded else entry
+
+    noise, values = model.noise, model.values_of(model.noise)
+    digits = np.full(len(values), DIGITS) if noise.is_constant else _digits_needed(model.covariance_of(noise))
+    numbers = dict(zip(noise.symbols, map(number, values.tolist(), digits), strict=True))
+    return [[entry if entry is sympy.S.Zero else written(entry) for entry in row] for row in noise.entries()]
 
 
 def _with_constants(expression: Expr) -> Expr:

@@ -6,21 +6,21 @@ from dataclasses import replace
 from threadpoolctl import threadpool_limits
 
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
-from hybridsde.analysis.diagnostics.steps import Method
 from hybridsde.analysis.finding import Finding
 from hybridsde.api.estimation import problem_of
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
 from hybridsde.errors import FitError, FitWarning
-from hybridsde.inference.selection.library import Library
+from hybridsde.inference.library import Library
+from hybridsde.inference.likelihoods.likelihood import Method
 
 
 def context_of(result: FitResult, series: Series) -> DiagnosticContext:
     """The residuals and replicate simulations for `series`; those that `result` keeps, if it is the fit's data."""
     if series is result.series and result.context and result.context.model is result.model:
         return result.context
-    method = Method(result.info.likelihood, result.info.lag)
+    method = Method(result.info.likelihood, result.info.likelihood_settings)
     return DiagnosticContext(result.model, result.runs_of(series), method, result.info.seed, result.info.settings or {})
 
 
@@ -31,12 +31,12 @@ def with_data(result: FitResult, series: Series) -> FitResult:
 
 def findings_of(result: FitResult, series: Series, library: Library | None = None) -> list[Finding]:
     """Run every check of the model on `series`. `library` holds the fit's candidates, if they are at hand."""
-    if result.model.codec:
-        from hybridsde.analysis.latent import findings  # torch is slow to import
+    if result.is_latent:
+        from hybridsde.analysis.latent import findings
 
-        return findings(result.model.codec, result.runs_of(series))
+        return findings(result.model.observation, result.runs_of(series))
     context = context_of(result, series)
-    if not result.equations.drift.terms or result.options.select in ("none", "ridge"):
+    if not result.model.drift.terms or result.options.select in ("none", "ridge"):
         library = None  # no term was preferred to another
     elif library is None:
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these

@@ -10,7 +10,6 @@ import pandas as pd
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing, require_known
-from hybridsde.model.unknowns import Unknowns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,8 +24,8 @@ class DrawsSummary:
 
     def __init__(self, sampled: Sampled) -> None:
         self._sampled = sampled
-        self._names = Unknowns(sampled.equations).names
-        self._terms = slice(len(sampled.equations.physics_values), len(sampled.equations.values))
+        self._names = sampled.model.space.names
+        self._terms = sampled.model.drift.coefficients
 
     def __str__(self) -> str:
         chains, draws = self._sampled.diverging.shape

@@ -9,18 +9,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.options import Options
-from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, FitError, listing, require_known
 from hybridsde.inference.closed_form import fit_closed_form
+from hybridsde.inference.library import MAX_TERMS, Library, build_library
 from hybridsde.inference.problem import Estimate, Problem
-from hybridsde.inference.selection.library import MAX_TERMS, Library, build_library
-from hybridsde.model.equations import Equations
-from hybridsde.model.noise_law import LawForm
-from hybridsde.model.physics import KnownDrift
+from hybridsde.model.initial import InitialState
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.model.physics import known_drift
+from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
@@ -31,12 +32,15 @@ _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library
 
 
 def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
-    known, degree = KnownDrift(options.physics, variables), None if options.model == "physics" else options.degree
+    known, degree = known_drift(options.physics, variables), None if options.model == "physics" else options.degree
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else _measured_steps(runs)
     library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid)
     law = _wanted_law(variables, options, steps)
     kind = "diagonal" if law else options.noise
-    return Problem(library, known, kind, options.select, options.threshold, options.seed, law)
+    observation = Sensors.direct(variables, _measurement_sds(options.measurement_sd, variables.measured))
+    return Problem(
+        library, known, observation, InitialState(variables), kind, options.select, options.threshold, options.seed, law
+    )
 
 
 def _measured_steps(runs: list[Run]) -> int:
@@ -45,10 +49,10 @@ def _measured_steps(runs: list[Run]) -> int:
 
 
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
-    return solved(problem_of(variables, runs, options), runs, options)
+    return fit_problem(problem_of(variables, runs, options), runs, options)
 
 
-def solved(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+def fit_problem(problem: Problem, runs: list[Run], options: Options) -> Estimate:
     increments, steps = Increments.along(runs), _measured_steps(runs)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.likelihood == "filter" or options.filter_reason:
@@ -57,16 +61,14 @@ def solved(problem: Problem, runs: list[Run], options: Options) -> Estimate:
             found = _auto(problem, runs, increments, options, steps)
         else:
             found = fit_closed_form(problem, increments, options.likelihood)
-    if not all(
-        np.isfinite(part).all() for part in (found.equations.values, found.equations.covariance, found.deviance)
-    ):
+    if not all(np.isfinite(part).all() for part in (found.model.values, found.model.covariance, found.deviance)):
         raise FitError("The fit overflowed. Rescale the data nearer to 1, or lower degree.")
     return found
 
 
-def _wanted_law(variables: Variables, options: Options, steps: int) -> LawForm | Library | None:
+def _wanted_law(variables: Variables, options: Options, steps: int) -> StateDependentDiffusion | Library | None:
     if not isinstance(options.noise, str):
-        return LawForm.of_physics(options.noise, variables)
+        return StateDependentDiffusion.of_physics(options.noise, variables)
     if options.noise != "state":
         return None
     visible = len(variables.names) - len(variables.hidden) - 1
@@ -96,8 +98,8 @@ def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Op
     if steps < _FEW_STEPS and not obstacle:
         with suppress(FitError):
             found = _by_filter(problem, runs, options, "it finds measurement error", steps)
-            noise = found.equations.noise
-            return found if np.any(noise.measurement_sd > _MEASURABLE * noise.measurement_errors) else closed
+            model, sds = found.model, found.model.space.has_role("measurement_sd")
+            return found if np.any(model.values[sds] > _MEASURABLE * model.errors[sds]) else closed
     return closed
 
 
@@ -109,7 +111,7 @@ def _better(closed: Estimate, filtered: Estimate) -> Estimate:
 
 def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
     """Why `auto` cannot use the filter."""
-    if problem.known.external:
+    if not problem.known.is_symbolic:
         return "it cannot run a torch module or a network. Write the physics as equations."
     d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
     lanes = values + 2 * d
@@ -125,28 +127,29 @@ def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
 def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str, steps: int) -> Estimate:
     from hybridsde.inference.filtering.fit import fit_by_filter  # Numba is slow to import
 
-    if problem.known.external:
+    if not problem.known.is_symbolic:
         raise ConfigError(
             "The filter cannot run physics that is a torch module or has a network. Write it as equations."
         )
     problem.require_steps(steps, "are measured")
-    given = _measurement_sd(options.measurement_sd, problem.known.variables.measured)
-    return replace(fit_by_filter(problem, runs, given), reason=reason)
+    return replace(fit_by_filter(problem, runs), reason=reason)
 
 
-def _measurement_sd(given: float | list[float] | Mapping[str, float] | None, names: tuple[str, ...]) -> Array:
-    """For each measured state; NaN where it is to be estimated."""
+def _measurement_sds(
+    given: float | list[float] | Mapping[str, float] | None, names: tuple[str, ...]
+) -> list[float | None]:
+    """For each measured state; None where it is to be estimated."""
     if isinstance(given, Mapping):
         require_known("state in measurement_sd", given, names)
-        return np.array([given.get(name, np.nan) for name in names])
+        return [given.get(name) for name in names]
     if isinstance(given, list) and len(given) != len(names):
         raise ConfigError(f"measurement_sd has {len(given)} entries, but {listing(names)} are measured. Give one each.")
-    return np.full(len(names), np.nan if given is None else given)
+    return list(given) if isinstance(given, list) else [given] * len(names)
 
 
-def physics_doubts(equations: Equations, options: Options) -> tuple[str, ...]:
-    known, doubts = equations.drift.known, []
-    for parameter, value, error in zip(known.free, equations.values, equations.errors, strict=False):
+def physics_doubts(model: StateSpaceModel, options: Options) -> tuple[str, ...]:
+    known, doubts = model.drift.known, []
+    for parameter, value, error in zip(known.free, model.values, model.errors, strict=False):
         if min(value - parameter.low, parameter.high - value) <= 1e-6 * error:
             doubts.append(f"{parameter.name!r} sits on its bound, {value:.4g}. Check the bound and the physics.")
         elif abs(value - parameter.mean) > 5 * parameter.sd:
@@ -155,12 +158,12 @@ def physics_doubts(equations: Equations, options: Options) -> tuple[str, ...]:
                 f"{parameter.sd:.4g}. Check the prior's units and the physics."
             )
     free = len(known.free)
-    errors = equations.errors[:free]
-    vague = errors > np.abs(equations.physics_values) / 2
-    tied = (np.abs(equations.covariance[:free, :free]) > 0.99 * np.outer(errors, errors)) & np.outer(vague, vague)
+    errors = model.errors[:free]
+    vague = errors > np.abs(model.physics_values) / 2
+    tied = (np.abs(model.covariance[:free, :free]) > 0.99 * np.outer(errors, errors)) & np.outer(vague, vague)
     if names := [parameter.name for parameter, row in zip(known.free, tied, strict=True) if row.sum() > 1]:
         doubts.append(f"The data determines only a combination of {listing(names)}. Fix one, or give it a prior.")
     bare = [state for state, row in zip(known.variables.states, known.expressions, strict=True) if row == 0]
-    if options.model == "physics" and bare and not known.external:
+    if options.model == "physics" and bare and known.is_symbolic:
         doubts.append(f"The physics gives {listing(bare)} no drift. Add equations, or let model=sparse find them.")
     return tuple(doubts)

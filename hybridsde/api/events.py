@@ -22,7 +22,7 @@ def write_events(folder: Path, result: FitResult, config: Mapping[str, Any], sco
     """Write the equations, each set of terms that selection tried, the hyper-parameters and the final scores."""
     for stale in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
         stale.unlink()
-    visits = result.info.path or [{"terms": len(result.equations.drift.terms), "criterion": result.info.criterion}]
+    visits = result.info.path or [{"terms": len(result.model.drift.terms), "criterion": result.info.criterion}]
     equations = "\n".join(f"    {line}" for line in describe(result).splitlines())
     summaries = [
         *enumerate(_scalars("selection", visit) for visit in visits),

@@ -17,7 +17,7 @@ from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.api.text import describe
-from hybridsde.arrays import Array, as_floats
+from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice, require_integer, warn
 from hybridsde.files import write_together
@@ -62,12 +62,12 @@ class Fit:
     @property
     def terms(self) -> pd.DataFrame:
         """The sparse part: `state, term, coefficient, stderr`."""
-        return tables.terms(self.result.equations)
+        return tables.terms(self.result.model)
 
     @property
     def parameters(self) -> pd.DataFrame:
         """The physics and noise parameters by name: `value, stderr`."""
-        return tables.parameters(self.result.equations)
+        return tables.parameters(self.result.model)
 
     @property
     def measurement_sd(self) -> Array:
@@ -75,14 +75,14 @@ class Fit:
 
         For `model=latent`, that of each channel about its decoded mean.
         """
-        if self.result.model.codec:
-            return self.result.model.codec.measurement_sd.detach().numpy()
-        return self.result.equations.noise.measurement_sd.copy()
+        return self.result.model.measurement_sd
 
     @cached_property
     def sde(self) -> "HybridSDE":
         """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""
-        return self.result.model.new_sde()
+        from hybridsde.model.codec import sde_of  # torch is slow to import
+
+        return sde_of(self.result.model)
 
     def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """The drift at the states `x`, as an (n, d) array."""
@@ -188,11 +188,7 @@ class Fit:
 
     def decode(self, h: Any) -> Array:
         """For `model=latent`, the channels' means at latent states (..., d) such as those of `simulate` or `smooth`."""
-        from hybridsde.analysis.latent import decoded  # torch is slow to import
-
-        if not self.result.model.codec:
-            raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
-        return decoded(self.result.model.codec, as_floats(h, "h"))
+        return prediction.decode(self.result, h)
 
     def diagnose(self, series: Series | None = None) -> list[Finding]:
         """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""

@@ -18,7 +18,7 @@ class FitInfo:
         doubts: the warnings of the fit.
         sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
         training: the objective, the steps and each part's share, if Lightning trained the model.
-        lag, substep: as in an `Estimate`.
+        likelihood_settings: as in an `Estimate`.
         settings, signature: the options, and a few numbers by which to know the data again.
         path: the sets of terms that selection tried.
         findings: the fields of each `Finding`.
@@ -37,9 +37,8 @@ class FitInfo:
     start_time: float
     start: list[float]
     training: dict[str, Any] | None
+    likelihood_settings: dict[str, float]
     # Format 1 has none of these.
-    lag: float = 0.0
-    substep: float | None = None
     settings: dict[str, Any] | None = None
     signature: list[float] | None = None
     path: list[dict[str, float]] | None = None

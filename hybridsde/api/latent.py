@@ -37,13 +37,13 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
         raise DataError(f"The input {name!r} has the name of a latent state. Rename it.")
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
         found = estimate(variables, start.encoded_runs(), replace(options, likelihood="trapezoid"))
-    task = latent_task(found.equations, start, Recipe.of(options), options.has_terms, shape.horizon)
+    task = latent_task(found.model, start, Recipe.of(options), options.has_terms, shape.horizon)
     return replace(found, reason="it gives the latent drift its start"), task
 
 
 def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple[Estimate, Trained, Array]:
     """Add what a latent fit records of itself, and return with it the state at the first row."""
-    codec = trained.model.codec
+    codec = trained.model.observation.encoder
     assert codec is not None
     found = replace(found, doubts=() if trained.facts["best_step"] else (_UNHELPED,))
     first = next(run for run in runs if len(run) > codec.frames)

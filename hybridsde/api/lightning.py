@@ -21,7 +21,8 @@ from hybridsde.api.run_folder import RunFolder
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
-from hybridsde.model.model import Model
+from hybridsde.model.codec import sde_of
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.training.callbacks import one_thread
 from hybridsde.training.data import SDEDataModule
 from hybridsde.training.module import TrainingModule
@@ -114,7 +115,7 @@ class SDEModule(TrainingModule):
             assembled = self._assembled(self.best_model())
         return pipeline.finish(assembled, self._prefit.library)
 
-    def _assembled(self, model: Model) -> FitResult:
+    def _assembled(self, model: StateSpaceModel) -> FitResult:
         assert self._series is not None
         facts = {"objective": self.options.objective, "rollout": self.options.rollout} | self.facts()
         trained = Trained(model, facts, self.assessor.windows.stretches)
@@ -174,7 +175,7 @@ class SDEModule(TrainingModule):
             self.prepare(data).on_load_checkpoint(checkpoint)
         else:
             self._saved = int(state["best_step"]), checkpoint["model"]
-            self.hold(self._saved_result().model.new_sde())
+            self.hold(sde_of(self._saved_result().model))
             self._restored = {key: value for key, value in state.items() if key.startswith("assessor.")}
         self.load_state_dict({key: value for key, value in state.items() if key not in self._restored}, strict)
 

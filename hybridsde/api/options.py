@@ -191,7 +191,7 @@ class Options(Section):
 def _plain(value: Any) -> Any:
     """Convert to what JSON holds. A torch module is named with a hash of its numbers."""
     if isinstance(value, Physics):
-        return _plain(value._arguments())
+        return _plain(value.arguments())
     if isinstance(value, Section | Solver) and is_dataclass(value):
         return {each.name: _plain(getattr(value, each.name)) for each in fields(value)}
     if isinstance(value, Mapping):

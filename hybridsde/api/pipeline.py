@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hybridsde.api.estimation import physics_doubts, problem_of, solved
+from hybridsde.api.estimation import fit_problem, physics_doubts, problem_of
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.options import Options
 from hybridsde.api.refitting import options_with_terms
@@ -20,14 +20,12 @@ from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import warn
+from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
-from hybridsde.inference.selection.library import Library
-from hybridsde.model.equations import Term
-from hybridsde.model.model import Model
+from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
 from hybridsde.progress import stage
-from hybridsde.solvers.filter_inputs import rough_states
 from hybridsde.training.ranks import is_follower
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ def prefit(series: Series, options: Options) -> Prefit:
         estimate, task = start_latent(variables, runs, options)
         return Prefit(runs, estimate, None, task)
     problem = problem_of(variables, runs, options)
-    estimate = solved(problem, runs, options)
+    estimate = fit_problem(problem, runs, options)
     if not options.is_trained:
         return Prefit(runs, estimate, problem.library, None)
     from hybridsde.training.train import Recipe, task_of
@@ -107,7 +105,7 @@ def assemble(
 ) -> FitResult:
     """Gather the model and the facts of its fit. `first` is the state at the first row, if the data hides it."""
     places = {id(run): place for place, run in enumerate(runs)}
-    first = rough_states(runs[0][:_START_ROWS], estimate.equations.drift.variables)[0] if first is None else first
+    first = estimate.model.observation.rough_states(runs[0][:_START_ROWS])[0] if first is None else first
     held_out = trained.held_out if trained else []
     info = FitInfo(
         model=options.model,
@@ -120,16 +118,15 @@ def assemble(
         doubts=list(estimate.doubts),
         sampling_step=median_step(runs),
         start_time=float(runs[0].t[0]),
-        start=np.where(np.isnan(first), estimate.equations.extent[0], first).tolist(),
+        start=np.where(np.isnan(first), estimate.model.extent[0], first).tolist(),
         training=trained.facts if trained else None,
-        lag=estimate.lag,
-        substep=estimate.substep,
+        likelihood_settings=estimate.likelihood_settings,
         settings=options.settings(),
         signature=signature(runs),
         path=_best_visits(estimate.selection.path),
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
-    return FitResult(trained.model if trained else Model(estimate.equations), info, series, options)
+    return FitResult(trained.model if trained else estimate.model, info, series, options)
 
 
 @stage("Checking the fit")
@@ -147,7 +144,7 @@ def _diagnose(result: FitResult, library: Library | None) -> FitResult:
     findings = findings_of(result, series, library)
     doubts = [
         *result.info.doubts,
-        *physics_doubts(result.equations, result.options),
+        *physics_doubts(result.model, result.options),
         *(str(each) for each in findings if each.serious),
     ]
     saved = [(each.code, each.message, each.serious) for each in findings]

@@ -43,7 +43,7 @@ class Posterior(DrawsSummary, Generic[Face]):
         runs = result.runs_of(series)
         problem = problem_of(result.variables, runs, sparse_options(result, select="threshold", threshold=threshold))
         chosen = thresholded(
-            self._sampled.equations, self._summary[column].to_numpy()[self._terms], problem, result.info.count
+            self._sampled.model, self._summary[column].to_numpy()[self._terms], problem, result.info.count
         )
         terms = problem.library.chosen(chosen.support)
         return self._wrap(refit_with_terms(result, series, terms, threshold=chosen.threshold, path=chosen.path))

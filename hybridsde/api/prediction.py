@@ -7,10 +7,9 @@ import numpy as np
 
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
-from hybridsde.arrays import Array
+from hybridsde.arrays import Array, as_floats
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_integer, warn
-from hybridsde.model.model import Model
+from hybridsde.errors import ConfigError, DataError, require_integer, warn
 from hybridsde.model.variables import Variables, per_row, time_grid
 from hybridsde.solvers.schemes import Solver
 
@@ -22,7 +21,7 @@ Inputs = Mapping[str, Any] | None
 
 def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     """The drift at the states `x`, as an array (n, d)."""
-    found = result.model.drift(points_of(result.variables, x, t, inputs, result.model.uses_time)).T
+    found = result.model.drift_at(points_of(result.variables, x, t, inputs, result.model.drift.uses_time)).T
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
         warn(f"The drift is undefined or infinite at {undefined} of the {len(found)} states.")
     return found
@@ -30,9 +29,9 @@ def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
 
 def diffusion(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     """G at the states `x`, as an array (n, d, d)."""
-    noise, names = result.equations.noise, result.variables.inputs
+    noise, names = result.model.noise, result.variables.inputs
     inputs = inputs if noise.uses(*names) else dict.fromkeys(names, 0)
-    found = noise.at(points_of(result.variables, x, t, inputs, noise.uses("t")))
+    found = result.model.diffusion_at(points_of(result.variables, x, t, inputs, noise.uses("t")))
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
         warn(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
     return found
@@ -57,8 +56,8 @@ def simulate(
 
     times, variables = time_grid(t), result.variables
     starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
-    grid = grid_for(result.equations, times, variables.input_rows(inputs, len(times)), substeps)
-    members = Members.at_means(result.equations, starts)
+    grid = grid_for(result.model, times, variables.input_rows(inputs, len(times)), substeps)
+    members = Members.at_means(result.model, starts)
     found = Ensemble(result.model, Solver.of(solver)).paths(members, grid, generator(seed))
     report_divergence(found, times)
     return found
@@ -81,10 +80,20 @@ def forecast(
     run, times, count = result.runs_of(history)[-1], time_grid(t), require_integer("paths", paths, 1)
     require_room(count, len(times), max(len(result.variables.states), len(result.model.measured)))
     signals = result.variables.input_rows(inputs, len(times))
-    model, rows = (Model(draws.equations), np.concatenate(draws.samples)) if draws else (result.model, None)
+    model, rows = (draws.model, np.concatenate(draws.samples)) if draws else (result.model, None)
     found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
     report_divergence(found.paths, times)
     return found
+
+
+def decode(result: FitResult, h: Any) -> Array:
+    """The channels' means (..., channels) at latent states (..., d)."""
+    if not result.is_latent:
+        raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
+    states, size = as_floats(h, "h"), len(result.variables.states)
+    if states.shape[-1:] != (size,) or not states.size:
+        raise DataError(f"The latent states have shape {states.shape}. Give shape (..., {size}).")
+    return result.model.observation.mean(states, np.empty(0))
 
 
 def generator(seed: int) -> np.random.Generator:

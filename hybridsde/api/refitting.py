@@ -4,7 +4,7 @@ from typing import Any
 
 from hybridsde.api.options import TRAINING, Options
 from hybridsde.api.result import FitResult
-from hybridsde.model.equations import Term
+from hybridsde.model.drift_terms import Term
 from hybridsde.symbolic.notation import to_text
 
 # Every other option describes the data or the model's parts, and so holds for a refit too.

@@ -43,7 +43,7 @@ def report_of(
     found_before = {str(Finding(*each)) for each in info.findings or []}
     others = [Finding("", message) for message in info.doubts if message not in found_before]
     facts = [f"Data: {data.describe()}." if data else "Without its data, this report lacks the plots that need it."]
-    parameters = tables.parameters(result.equations)
+    parameters = tables.parameters(result.model)
     return page(
         title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
         facts=facts + info.method(),
@@ -71,7 +71,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     scores = summary(trials, lost)
     table = [list(scores), [f"{value:.3g}" for value in scores.values()]]
     forecasts = [section("Held-out forecasts", how, ["forecast"], table)] if trials else []
-    if plotter.result.model.codec:  # the other sections compare measured states
+    if plotter.result.is_latent:  # the other sections compare measured states
         yield from forecasts
         return
     yield section(

@@ -25,7 +25,9 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:
         require_known("key of the physics", physics, ["run", "gamma"])
         saved = storage.load(Path(str(physics["run"])).expanduser(), None)
-        built["physics"] = Physics(saved.model.new_sde(), gamma=physics.get("gamma"))
+        from hybridsde.model.codec import sde_of  # torch is slow to import
+
+        built["physics"] = Physics(sde_of(saved.model), gamma=physics.get("gamma"))
         if built["physics"].module is not None:  # which a config cannot hold as equations
             recipes["physics"] = {**physics, "run": str(physics["run"])}
     options = Options.of(given | built)

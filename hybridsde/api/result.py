@@ -15,8 +15,7 @@ from hybridsde.api.sampled import Sampled
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
-from hybridsde.model.equations import Equations
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class FitResult:
         context: the residuals and simulations that were computed on `series`, kept for the plots.
     """
 
-    model: Model
+    model: StateSpaceModel
     info: FitInfo
     series: Series | None = None
     asked: Options | None = None
@@ -49,11 +48,6 @@ class FitResult:
         return state | {"context": None, "asked": self.asked and _portable(self.asked)}
 
     @property
-    def equations(self) -> Equations:
-        """The symbolic part of the model."""
-        return self.model.equations
-
-    @property
     def variables(self) -> Variables:
         """The names of the states and inputs."""
         return self.model.variables
@@ -61,16 +55,16 @@ class FitResult:
     @property
     def is_latent(self) -> bool:
         """Whether the states lie behind an encoder and a decoder."""
-        return self.model.codec is not None
+        return self.model.observation.encoder is not None
 
     @cached_property
     def options(self) -> Options:
         """The options of the fit. Those of a loaded model are rebuilt, less any objects that its settings only name."""
         if self.asked is not None:
             return self.asked
-        saved = self.info.settings or {"model": self.info.model, "noise": self.equations.noise.kind}  # format 1
+        saved = self.info.settings or {"model": self.info.model, "noise": self.model.noise.structure}  # format 1
         of_model = {
-            "physics": self.equations.drift.known.physics,
+            "physics": self.model.drift.known.physics,
             "order": self.variables.order,
             "hidden": self.variables.hidden,
         }

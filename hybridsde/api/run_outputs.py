@@ -23,7 +23,7 @@ def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> No
 
     held_out = held_out_forecasts(result, result.data(None, "a run folder"))
     metrics = _facts(result) | held_out.metrics() | _added_scores(folder)
-    table = as_csv(tables.terms(result.equations))
+    table = as_csv(tables.terms(result.model))
     write_together({folder / TERMS: table, folder / METRICS: json.dumps(metrics, indent=2) + "\n"})
     scores = {key: value for key, value in metrics.items() if is_number(value)}
     write_events(folder, result, config | {key: metrics[key] for key in ("held_out", "scored_rows")}, scores)
@@ -45,11 +45,11 @@ def _facts(result: FitResult) -> dict[str, Any]:
         "likelihood": info.likelihood,
         "reason": info.reason,
         "steps": info.count,
-        "terms": len(result.equations.drift.terms),
+        "terms": len(result.model.drift.terms),
         "log_likelihood": info.log_likelihood,
         "criterion": info.criterion,
         "threshold": info.threshold,
-        "parameters": tables.parameters(result.equations).to_dict("index"),
+        "parameters": tables.parameters(result.model).to_dict("index"),
         "findings": [Finding(*each)._asdict() for each in info.findings or []],
         "warnings": info.doubts,
         "training": info.training,

@@ -3,19 +3,19 @@
 from typing import NamedTuple
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 
 
 class Sampled(NamedTuple):
     """The draws of NUTS.
 
     Attributes:
-        equations: the model whose `Unknowns` were drawn: the fit's own, or that of the whole library.
+        model: the model whose values were drawn: the fit's own, or that of the whole library.
         samples, diverging: (chains, draws, unknowns) and (chains, draws).
         inclusion: for each term if the library is whole; else empty.
     """
 
-    equations: Equations
+    model: StateSpaceModel
     terms: str
     seed: int
     samples: Array

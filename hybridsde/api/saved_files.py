@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors
 
+from hybridsde.api.migration import migrate
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.files import drafts_of, write_together
 
@@ -53,16 +54,15 @@ def _checksum(structure: dict[str, Any], weights: bytes) -> str:
 
 
 def _parts(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
-    """Less the format, since a model stays the same in a newer one."""
     return {
-        "structure": json.loads(json.dumps(structure | {"format": None})),
+        "structure": json.loads(json.dumps(structure)),
         "arrays": dict(safetensors.deserialize(weights)),
     }
 
 
 def _stored_parts(folder: Path) -> dict[str, Any] | None:
     try:
-        return _parts(*read_files(folder, math.inf))
+        return _parts(*migrate(*read_files(folder, math.inf)))
     except DataError:
         return None
 

@@ -12,7 +12,7 @@ from hybridsde.data.held_out import Stretch, split_held_out
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, FitError, FitWarning
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 
 _SEED = 0  # not the fit's, so that two fits differ by their models and not by their random paths
 
@@ -61,19 +61,19 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
     return _forecast(result.model, held or whole, "The fit has seen these rows: none could be held out.", False)
 
 
-def _refit(result: FitResult, runs: list[Run]) -> Model | None:
+def _refit(result: FitResult, runs: list[Run]) -> StateSpaceModel | None:
     """The model of `result` fitted to `runs`; None if that fails, or would take as long as the fit itself."""
     if result.variables.hidden or result.options.is_trained:
         return None
     try:
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            options = options_with_terms(result, result.equations.drift.terms)
-            return Model(estimate(result.variables, runs, options).equations)
+            options = options_with_terms(result, result.model.drift.terms)
+            return estimate(result.variables, runs, options).model
     except (DataError, FitError):
         return None
 
 
-def _forecast(model: Model, stretches: list[Stretch], how: str, is_unseen: bool) -> HeldOut:
+def _forecast(model: StateSpaceModel, stretches: list[Stretch], how: str, is_unseen: bool) -> HeldOut:
     spans = [(float(run.t[rows.start]), int(rows.stop - rows.start)) for run, rows in stretches]
     digest = hashlib.sha256(repr(spans).encode()).hexdigest()[:8]
     return HeldOut(*forecast_windows(model, stretches, _SEED), how, is_unseen, digest)

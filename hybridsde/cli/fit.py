@@ -1,7 +1,6 @@
 """`hybridsde fit`."""
 
 import io
-import re
 import textwrap
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
@@ -20,7 +19,6 @@ from hybridsde.cli.jobs import Job, check_jobs, given_configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.sweep import run_sweep
 from hybridsde.errors import ConfigError
-from hybridsde.model.model import Model
 from hybridsde.training.ranks import is_follower
 
 _TABLE_ROWS = 40
@@ -53,7 +51,7 @@ def _fit(job: Job) -> Path:
         source = load_source(job.data, options.seed)
         print(f"Data: {source.series.describe()}", flush=True)
         if source.truth:
-            _section("True equations", "\n".join(as_text(Model(source.truth))))
+            _section("True equations", "\n".join(as_text(source.truth)))
         out = Path(options.out or source.folder(fingerprint(source.series, options)))
         fit = Fit(run(source.series, replace(options, out=out), source.keys))
         _section("Found equations", str(fit))
@@ -70,10 +68,7 @@ def _estimates(fit: Fit) -> str:
     rows = [(f"d{state}: {term}", with_error(*numbers)) for state, term, *numbers in fit.terms.to_numpy()]
     if len(rows) > _TABLE_ROWS:
         rows[_TABLE_ROWS:] = [("…", f"{len(rows) - _TABLE_ROWS} more terms in terms.csv")]
-    rows += [
-        (name, with_error(*numbers))
-        for name, numbers in fit.parameters.iterrows()
-        if re.match(tables.IN_EQUATIONS, name)
-    ]
-    width = max(len(name) for name, _ in rows)
+    printed = tables.unprinted_parameters(fit.result.model).index
+    rows += [(name, with_error(*numbers)) for name, numbers in fit.parameters.iterrows() if name not in printed]
+    width = max((len(name) for name, _ in rows), default=0)
     return "\n".join(f"{name:<{width}}  {' ' * (text[0] != '-')}{text}" for name, text in rows)

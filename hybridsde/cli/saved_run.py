@@ -76,7 +76,7 @@ class SavedRun:
             earlier = {"inputs": self.fit.result.variables.inputs}
         if "time" in given:
             earlier.pop("dt", None)
-        if earlier.get("time_unit") and earlier["path"] != path and self.fit.result.model.uses_time:
+        if earlier.get("time_unit") and earlier["path"] != path and self.fit.result.model.drift.uses_time:
             warn("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
         for key in {"sheet", "variable", "axes", "date_format", "decimal", "header"} & earlier.keys():
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():

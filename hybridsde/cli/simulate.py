@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> None:
             f"That is {size:,} values, and a CSV file's limit is {MAX_WRITTEN:,}. Lower paths or horizon."
         )
     paths = run.fit.simulate(**keys)
-    if run.fit.result.model.codec:
+    if run.fit.result.model.observation.encoder:
         paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit.result.model.measured
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
     table.insert(0, "t", np.tile(keys["t"], len(paths)))
@@ -54,7 +54,9 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
     (drive,) = runs_of(series, model.measured, variables.inputs)
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
-        "x0": (run.fit.smooth(series).mean[0] if model.codec else smoothed(filtered(model, [drive]))[0])[0],
+        "x0": (run.fit.smooth(series).mean[0] if model.observation.encoder else smoothed(filtered(model, [drive]))[0])[
+            0
+        ],
         "t": drive.t[rows],
         "inputs": dict(zip(variables.inputs, drive.filled_inputs()[rows].T, strict=True)),
     }

@@ -59,4 +59,4 @@ def _simulated(keys: dict[str, Any]) -> Source:
     require_known("key of data", keys, [key.name for key in fields(System)])
     system = System(**keys)
     name = system.system if isinstance(system.system, str) else "simulated"
-    return Source(system.sample(), name, keys, system.equations)
+    return Source(system.sample(), name, keys, system.model)

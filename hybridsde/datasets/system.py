@@ -1,7 +1,7 @@
 """A known SDE, and series sampled from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,9 +12,10 @@ from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.datasets.catalogue import SYSTEMS
 from hybridsde.errors import ConfigError, require_choice, require_integer, require_positive
-from hybridsde.model.equations import Drift, Equations, Term
-from hybridsde.model.noise import Noise
-from hybridsde.model.noise_law import Law, LawForm
+from hybridsde.model.drift import Drift
+from hybridsde.model.drift_terms import Term
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.physics import KnownDrift, Physics
 from hybridsde.model.variables import Variables, per_row
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate
@@ -49,7 +50,7 @@ class System:
     seed: int = 0
 
     @cached_property
-    def equations(self) -> Equations:
+    def model(self) -> StateSpaceModel:
         """The truth, multiplied out into the terms that a sparse fit should find."""
         rows = self.system
         if not isinstance(rows, Mapping):
@@ -65,28 +66,22 @@ class System:
             if coefficient != 0
         }
         terms = sorted(found, key=lambda term: (term.state, sympy.count_ops(term[1]), str(term[1])))
-        values, exact = np.array([found[term] for term in terms]), np.zeros((len(terms), len(terms)))
-        return Equations(
-            Drift(KnownDrift(None, variables), terms),
-            values,
-            exact,
-            self._noise(variables),
-            np.outer([0, 1], np.ones(len(rows))),
-            self.dt,
-        )
+        drift = Drift(KnownDrift(None, variables), terms)
+        model = StateSpaceModel.of(drift, step=self.dt).with_values(drift, np.array([found[term] for term in terms]))
+        return self._with_noise(model)
 
-    def _noise(self, variables: Variables) -> Noise:
-        d, sizes = len(variables.states), np.atleast_1d(np.array(self.noise, dtype=object))
+    def _with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
+        states, sizes = model.variables.states, np.atleast_1d(np.array(self.noise, dtype=object))
         if not any(isinstance(size, str) for size in sizes):
-            return Noise.of(np.diag(np.abs(per_row(self.noise, d, "noise"))))
-        if len(sizes) not in (1, d):
-            raise ConfigError(f"noise has {len(sizes)} entries. Give one, or one for each of the {d} states.")
-        form = LawForm.of_physics(Physics(dict(zip(variables.states, np.resize(sizes, d), strict=True))), variables)
-        return replace(Noise.of(np.eye(d)), law=Law(form, np.empty(0), np.empty((0, 0)), np.zeros(d)))
+            return model.with_constant_noise(np.diag(np.abs(per_row(self.noise, len(states), "noise"))))
+        if len(sizes) not in (1, len(states)):
+            raise ConfigError(f"noise has {len(sizes)} entries. Give one, or one for each of the {len(states)} states.")
+        law = Physics(dict(zip(states, np.resize(sizes, len(states)), strict=True)))
+        return model.with_parts(noise=StateDependentDiffusion.of_physics(law, model.variables))
 
     def sample(self) -> Series:
         """Simulate the runs."""
-        states = self.equations.drift.variables.states
+        states = self.model.variables.states
         paths = self._paths(np.random.default_rng(require_integer("seed", self.seed, 0)))
         if np.isnan(paths).any():
             raise ConfigError("The simulated system diverged. Raise substeps, or lower dt or noise.")
@@ -96,9 +91,9 @@ class System:
         dt = require_positive("dt", self.dt)
         skipped = round(require_positive("burn_in", self.burn_in, or_zero=True) / dt)
         t = np.arange(-skipped, require_integer("n", self.n, 2)) * dt
-        start = per_row(self.start, len(self.equations.drift.expressions), "start")
+        start = per_row(self.start, len(self.model.drift.expressions), "start")
         starts = np.tile(start, (require_integer("runs", self.runs, 1), 1))
         substeps = np.full(len(t) - 1, require_integer("substeps", self.substeps, 1))
         scheme = require_choice("scheme", self.scheme, SCHEMES)
         grid = TimeGrid(t, np.empty((len(t), 0)), substeps, scheme)
-        return simulate(self.equations, Members.at_means(self.equations, starts), grid, rng)[:, skipped:]
+        return simulate(self.model, Members.at_means(self.model, starts), grid, rng)[:, skipped:]

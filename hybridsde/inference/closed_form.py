@@ -10,15 +10,16 @@ from hybridsde.data.increments import Increments
 from hybridsde.errors import FitError, listing
 from hybridsde.inference.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
 from hybridsde.inference.gauss_newton import gauss_newton
-from hybridsde.inference.law_fit import fit_law, law_cost
+from hybridsde.inference.law_fit import fit_law, with_law_of
 from hybridsde.inference.physics_start import starting_values
-from hybridsde.inference.problem import Estimate, Problem, Selection
-from hybridsde.inference.quadrature import EndCorrection, centres, kicks, log_volume
+from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.quadrature import EndCorrection, centres, log_volume, noise_increments
 from hybridsde.inference.regression import Compressor
 from hybridsde.inference.residuals import Residuals
 from hybridsde.inference.zero_order_hold import zero_order_hold_cost
-from hybridsde.model.equations import Drift, Equations, integration_step
-from hybridsde.model.noise import Noise, amplitude_of, gaussian_deviance
+from hybridsde.model.drift import Drift, integration_step
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import amplitude_of, gaussian_deviance
 from hybridsde.model.physics import KnownDrift
 
 PILOT_STEPS = 50_000
@@ -38,22 +39,22 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
     if likelihood == "auto":
         likelihood, reason = _choose(pilots["euler"].criterion - pilots["trapezoid"].criterion)
     estimate = pilots[likelihood]
-    increments = replace(increments, held_inputs=estimate.equations.held_inputs)
+    increments = replace(increments, held_inputs=estimate.model.held_inputs)
     pilot = increments.thinned(PILOT_STEPS)
-    correction = EndCorrection(estimate.equations, pilot.whole()) if likelihood == "trapezoid" else None
+    correction = EndCorrection(estimate.model, pilot.whole()) if likelihood == "trapezoid" else None
     if correction or len(pilot) < len(increments):
-        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
+        estimate = fitter.fit(increments, likelihood, estimate.model.physics_values, correction)
     if correction and len(names) > 1 and (lagged := fitter.with_lag(estimate, increments)):
         estimate, correction = lagged
         reason = f"the data looks simulated by about {1 / correction.lag:.0f} Euler steps a sample, which it allows for"
-    check = Residuals(estimate.equations, pilot, likelihood, correction)
+    check = Residuals(estimate.model, pilot, likelihood, correction)
     if correction and np.any(check.systematic > correction.remainder):
         correction.remainder = np.maximum(correction.remainder, check.systematic)
-        estimate = fitter.fit(increments, likelihood, estimate.equations.physics_values, correction)
-        check = Residuals(estimate.equations, pilot, likelihood, correction)
+        estimate = fitter.fit(increments, likelihood, estimate.model.physics_values, correction)
+        check = Residuals(estimate.model, pilot, likelihood, correction)
     doubts = estimate.doubts + (check.doubts() if len(names) == 1 else ())  # `auto` acts on the roughness itself
-    lag = correction.lag if correction else 0.0
-    return replace(estimate, reason=reason, doubts=doubts, rough=check.roughness(), lag=lag)
+    settings = {"lag": correction.lag} if correction and correction.lag else {}
+    return replace(estimate, reason=reason, doubts=doubts, rough=check.roughness(), likelihood_settings=settings)
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:
@@ -85,21 +86,18 @@ class _Fitter:
         if not estimates:
             raise failures[0]
         inputs = increments.rows.inputs[: 10 * PILOT_STEPS]
-        return min(
-            estimates, key=lambda found: found.criterion + zero_order_hold_cost(inputs, found.equations.held_inputs)
-        )
+        return min(estimates, key=lambda found: found.criterion + zero_order_hold_cost(inputs, found.model.held_inputs))
 
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
     ) -> Estimate:
         estimate = self._weighted(increments, likelihood, anchor, correction, None)
         for _ in range(_LAW_ROUNDS if self.problem.law else 0):
-            found, sample = estimate.equations, increments.thinned(_LAW_STEPS).whole()
-            left = kicks(found, sample, likelihood, correction) * np.sqrt(_unbiased(increments, found.values))
-            points = centres(found, sample, likelihood)
-            if not (law := fit_law(self.problem, points, left)):
+            found, sample = estimate.model, increments.thinned(_LAW_STEPS).whole()
+            left = noise_increments(found, sample, likelihood, correction)
+            left *= np.sqrt(_unbiased(increments, found.drift_values))
+            if not (guide := fit_law(self.problem, found, centres(found, sample, likelihood), left)):
                 break
-            guide = found.with_law(law, points)
             estimate = self._weighted(increments, likelihood, found.physics_values, correction, guide)
         return estimate
 
@@ -109,7 +107,7 @@ class _Fitter:
         likelihood: str,
         anchor: Array,
         correction: EndCorrection | None,
-        guide: Equations | None,
+        guide: StateSpaceModel | None,
     ) -> Estimate:
         """Under the noise law of `guide`, or with a constant G."""
         problem, known, sample = self.problem, self.problem.known, increments.thinned(2000).whole()
@@ -118,33 +116,36 @@ class _Fitter:
         values = solution.values
         drift = Drift(known, problem.library.chosen(selection.support))
         unbiased = _unbiased(increments, values)
-        noise, dt = amplitude_of(solution.scatter * unbiased, problem.noise_kind), float(np.median(sample.dt))
-        equations = Equations(
-            *(drift, values, solution.covariance * unbiased, Noise.of(noise, problem.noise_kind, len(increments))),
+        dt = float(np.median(sample.dt))
+        model = StateSpaceModel.of(
+            drift,
             extent=np.stack([sample.start.mean(axis=1), sample.start.std(axis=1)])[:, : increments.states],
             step=integration_step(drift, values, sample.start, dt),
             held_inputs=increments.held_inputs,
             euler_step=dt if likelihood == "euler" else None,
-        )
-        if guide and guide.noise.law:
-            equations = replace(equations.with_law(guide.noise.law, sample.start), noise=guide.noise)
+        ).with_values(drift, values, solution.covariance * unbiased)
+        if guide:
+            model = with_law_of(model, guide, sample.start)
+        else:
+            amplitude = amplitude_of(solution.scatter * unbiased, problem.noise_kind)
+            model = model.with_constant_noise(amplitude, problem.noise_kind, len(increments))
         deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
-        deviance -= 2 * len(increments) * log_volume(equations, increments.thinned(PILOT_STEPS), likelihood)
+        deviance -= 2 * len(increments) * log_volume(model, increments.thinned(PILOT_STEPS), likelihood)
         return Estimate(
-            *(equations, selection, likelihood, len(increments), deviance),
-            criterion=deviance + self._penalty(selection, equations, len(increments)),
+            *(model, selection, likelihood, len(increments), deviance),
+            criterion=deviance + problem.penalty(model, selection.support, len(increments)),
             doubts=_unsettled(known, unsettled),
         )
 
     def with_lag(self, estimate: Estimate, increments: Increments) -> tuple[Estimate, EndCorrection] | None:
         """The fit that allows for a simulator's Euler steps, if that makes several terms unnecessary."""
-        sample, anchor = increments.thinned(PILOT_STEPS).whole(), estimate.equations.physics_values
-        minor, major = minor_terms(estimate.equations, sample), estimate.selection.support.copy()
+        sample, anchor = increments.thinned(PILOT_STEPS).whole(), estimate.model.physics_values
+        minor, major = minor_terms(estimate.model, sample), estimate.selection.support.copy()
         if self.problem.select != "search" or minor.sum() < FEWEST_EXPLAINED:
             return None
         major[estimate.selection.support] = ~minor
-        lagged = partial(EndCorrection, estimate.equations, sample)
-        guide = estimate.equations if estimate.equations.noise.law else None
+        lagged = partial(EndCorrection, estimate.model, sample)
+        guide = None if estimate.model.noise.is_constant else estimate.model
         plain, whole = (
             self.compress(increments, "trapezoid", anchor, each, guide=guide) for each in (lagged(0), lagged(1))
         )
@@ -153,14 +154,6 @@ class _Fitter:
         found = self.fit(increments, "trapezoid", anchor, lagged(lag))
         explained = estimate.selection.support.sum() - found.selection.support.sum()
         return (found, lagged(lag)) if explained >= FEWEST_EXPLAINED else None
-
-    def _penalty(self, selection: Selection, equations: Equations, count: int) -> float:
-        terms = (selection.support * self.problem.library.penalties(count)).sum()
-        return (
-            float(terms)
-            + self.problem.known.prior_deviance(equations.physics_values)
-            + law_cost(equations.noise.law, count)
-        )
 
 
 def _unbiased(increments: Increments, values: Array) -> float:

@@ -7,22 +7,20 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk
+from hybridsde.inference.least_squares import outside, span
 from hybridsde.inference.regression import Regression
-from hybridsde.inference.selection.search import outside, span
-from hybridsde.model.equations import Equations
-from hybridsde.symbolic.tape import Tape
+from hybridsde.model.model import StateSpaceModel
 
 FEWEST_EXPLAINED = 2  # terms that the lag must make unnecessary
 _MINOR = 0.05  # of a state's drift
 _LARGEST_LAG = 0.55
 
 
-def minor_terms(equations: Equations, sample: Chunk) -> Array:
+def minor_terms(model: StateSpaceModel, sample: Chunk) -> Array:
     """Marks each term that is a small part of its state's drift."""
-    drift = equations.drift
-    terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)(sample.start)
-    wholes = np.abs(drift(sample.start, equations.values)).mean(axis=1)[[term.state for term in drift.terms]]
-    return np.abs(terms).mean(axis=1) * np.abs(equations.coefficients) < _MINOR * wholes
+    terms = model.drift.term_tape(sample.start, model.drift_values)
+    wholes = np.abs(model.drift_at(sample.start)).mean(axis=1)[[term.state for term in model.drift.terms]]
+    return np.abs(terms).mean(axis=1) * np.abs(model.coefficients) < _MINOR * wholes
 
 
 def likely_lag(plain: Regression, lagged: Regression, major: Array) -> float | None:

@@ -4,21 +4,25 @@ Parameters that enter linearly are solved for. The others are scanned over value
 scales suggest, so the units do not matter, and the best few are polished by least squares.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import sympy
-from scipy.optimize import least_squares
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
 from hybridsde.errors import FitError, listing
+from hybridsde.inference.least_squares import span, unit_columns
+from hybridsde.inference.optimiser import Objective, Quadratic
 from hybridsde.inference.problem import Problem
-from hybridsde.inference.selection.search import span, unit_columns
-from hybridsde.model.formulas import Formulas, Parameter
+from hybridsde.model.formulas import Formulas
+from hybridsde.model.parameters import Parameter, ParameterSpace
 from hybridsde.symbolic.functions import TINY
 
 _SAMPLE = 2000
 _DRAWS = 150
 _POLISHED = 4
+_ITERATIONS, _TOLERANCE = 60, 1e-6
 _CONSTANTS = 3
 _LARGEST_PROJECTED_LIBRARY = 200
 
@@ -27,7 +31,7 @@ def starting_values(problem: Problem, increments: Increments) -> list[Array]:
     """One start from the physics alone, and one with the library free to take what the physics lacks."""
     known = problem.known
     if known.linear.all():
-        return [np.clip(known.field("mean"), *known.limits)]
+        return [known.space.neutral]
     sample = increments.thinned(_SAMPLE).whole()
     others = [np.empty((len(sample.dt), 0))]
     if 0 < len(problem.library.terms) <= _LARGEST_PROJECTED_LIBRARY:
@@ -37,7 +41,7 @@ def starting_values(problem: Problem, increments: Increments) -> list[Array]:
 
 def scanned(formulas: Formulas, sample: Chunk, bases: list[Array], hints: Array, seed: int) -> list[Array]:
     """The values at which `formulas` best match the rates of `sample`, beside each of the `bases`."""
-    neutral, rng = np.clip(formulas.field("mean"), *formulas.limits), np.random.default_rng(seed)
+    neutral, rng = formulas.space.neutral, np.random.default_rng(seed)
     pools = {int(j): _pool(formulas.free[j], formulas, sample, hints) for j in np.flatnonzero(~formulas.linear)}
     with np.errstate(all="ignore"):
         return [_Misfit(formulas, sample, basis).minimum(neutral, pools, rng) for basis in bases]
@@ -85,7 +89,7 @@ class _Misfit:
         root_dt = np.sqrt(sample.dt)
         sizes = np.sqrt(np.mean((sample.rate * root_dt) ** 2, axis=1, keepdims=True))
         self.weights = root_dt / np.where(sizes > 0, sizes, np.inf)
-        self.mean, self.sd, self.low, self.high = map(self.known.field, ("mean", "sd", "low", "high"))
+        self.mean, self.sd, (self.low, self.high) = formulas.space.mean, formulas.space.sd, formulas.space.limits
 
     def minimum(self, neutral: Array, pools: dict[int, Array], rng: np.random.Generator) -> Array:
         draws = np.tile(neutral, (max(1, _DRAWS * len(pools), *map(len, pools.values())), 1))
@@ -125,7 +129,7 @@ class _Misfit:
 
     def _cost(self, values: Array) -> float:
         mirrored = np.sum(values[~self.known.linear] < 0)
-        return float(np.nan_to_num(np.sum(self._residuals(values) ** 2) + 0.01 * mirrored, nan=np.inf, posinf=np.inf))
+        return float(self._squares(values[None])[0] + 0.01 * mirrored)
 
     def _profiled(self, values: Array) -> Array:
         """`values` with the best linear parameters for its non-linear ones."""
@@ -137,12 +141,12 @@ class _Misfit:
         return np.clip(values, self.low, self.high)
 
     def _polished(self, values: Array) -> Array:
-        size = np.where(values != 0, np.abs(values), 1)  # the solver's tolerances are absolute
-        result = least_squares(
-            lambda scaled: self._residuals(scaled * size),
-            values / size,
-            lambda scaled: self._jacobian(scaled * size) * size,
-            bounds=(self.low / size, self.high / size),
-            max_nfev=100,
-        )
-        return np.clip(result.x * size, self.low, self.high)
+        def quadratic(at: Array) -> Quadratic:
+            residuals = self._residuals(at)
+            return Quadratic.of_rows(self._squares(at[None])[0], self._jacobian(at), -np.nan_to_num(residuals))
+
+        flat = ParameterSpace(replace(parameter, sd=np.inf) for parameter in self.known.free)  # the residuals hold them
+        return Objective(flat, self._squares, quadratic).minimise(values, _ITERATIONS, tolerance=_TOLERANCE).values
+
+    def _squares(self, rows: Array) -> Array:
+        return np.nan_to_num([np.sum(self._residuals(row) ** 2) for row in rows], nan=np.inf, posinf=np.inf)

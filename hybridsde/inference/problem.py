@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from hybridsde.arrays import Array
 from hybridsde.errors import DataError
-from hybridsde.inference.selection.library import Library
-from hybridsde.model.equations import Equations
-from hybridsde.model.noise_law import LawForm
+from hybridsde.inference.library import Library
+from hybridsde.model.initial import InitialState
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
 
 Path = list[dict[str, float]]
@@ -14,23 +18,36 @@ Path = list[dict[str, float]]
 
 @dataclass(frozen=True)
 class Problem:
-    """`law` is the form of a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal."""
+    """The parts that are given, and the candidates for those that are to be selected.
+
+    Attributes:
+        observation, initial: for the filter. The transition likelihoods take each row for the state.
+        law: a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal.
+    """
 
     library: Library
     known: KnownDrift
+    observation: Observation
+    initial: InitialState
     noise_kind: str
     select: str
     threshold: float | None
     seed: int
-    law: LawForm | Library | None = None
+    law: StateDependentDiffusion | Library | None = None
 
     def require_steps(self, steps: int, which: str) -> None:
+        """Refuse data with too few `steps`. `which` says what those do."""
         needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, 8)
         if steps < needed:
             raise DataError(
                 f"Too few rows: {steps} steps {which}, and this fit needs {needed}. "
                 "Record more, leave out columns with many missing values, or use fewer terms."
             )
+
+    def penalty(self, model: StateSpaceModel, support: Array, count: int) -> float:
+        """What the criterion adds to −2 ln L on `count` steps: for the terms, the priors, and any noise law."""
+        terms = (support * self.library.penalties(count)).sum()
+        return float(terms + model.space.prior_deviance(model.values) + model.noise.extra_parameters() * np.log(count))
 
 
 @dataclass(frozen=True)
@@ -57,11 +74,10 @@ class Estimate:
         criterion: the deviance with the priors and the terms' penalties; lower is better.
         doubts: reasons not to trust the fit, each worded for the user.
         rough: why the data needs the filter, if a closed form finds that it does.
-        lag: 1/m, if the trapezoid allowed for a simulator's m Euler steps a sample.
-        substep: that of the filter.
+        likelihood_settings: with which a `Method` makes the same likelihood again.
     """
 
-    equations: Equations
+    model: StateSpaceModel
     selection: Selection
     likelihood: str
     count: int
@@ -70,5 +86,4 @@ class Estimate:
     reason: str = "it was asked for"
     doubts: tuple[str, ...] = ()
     rough: str | None = None
-    lag: float = 0.0
-    substep: float | None = None
+    likelihood_settings: dict[str, float] = field(default_factory=dict)

@@ -13,10 +13,11 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 
 
 def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
+    """The mean of `drift` over each step, (d, n), by the likelihood's rule."""
     if likelihood == "euler":
         return drift(chunk.start, values)
     return np.add(*chunk.at_ends(lambda points: drift(points, values))) / 2
@@ -31,9 +32,9 @@ class EndCorrection:
         remainder: for each state, the mean of Δt times the squared error that is left after it.
     """
 
-    def __init__(self, equations: Equations, sample: Chunk, lag: float = 0.0) -> None:
-        self.equations, self.lag = equations, lag
-        self.drift_sizes = _rms(equations.drift(sample.start, equations.values))
+    def __init__(self, model: StateSpaceModel, sample: Chunk, lag: float = 0.0) -> None:
+        self.model, self.lag = model, lag
+        self.drift_sizes = _rms(model.drift_at(sample.start))
         sizes = _rms(self._of_ends(sample))
         self.coarseness = float(np.max(sizes / np.where(self.drift_sizes > 0, self.drift_sizes, np.inf)))
         # The next term of the series, and the first fit's own error, are smaller by about these ratios.
@@ -43,51 +44,51 @@ class EndCorrection:
     def __call__(self, chunk: Chunk) -> Array:
         if not self.lag:
             return self._of_ends(chunk)
-        start, end = chunk.at_ends(lambda points: self.equations.drift(points, self.equations.values))
+        start, end = chunk.at_ends(self.model.drift_at)
         return self._of_ends(chunk) - self.lag * (end - start) / 2
 
     def _of_ends(self, chunk: Chunk) -> Array:
         inputs = slice(len(chunk.rate), -1)
         input_rates = (chunk.end[inputs] - chunk.start[inputs]) / chunk.dt
-        drift, values = self.equations.drift, self.equations.values
+        drift, values = self.model.drift, self.model.drift_values
         start, end = chunk.at_ends(lambda points: drift.acceleration(points, input_rates, values))
         correction = (start - end) * (chunk.dt / 12)
         # Where it is not small the series does not converge, as at the foot of a square root.
         return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)
 
 
-def centres(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
+def centres(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
     """The points that stand for the steps, yet owe nothing to their noise: the starts, or the expected midpoints."""
     if likelihood == "euler":
         return chunk.start
     points, d = (chunk.start + chunk.end) / 2, len(chunk.rate)
-    points[:d] = chunk.start[:d] + equations.drift(chunk.start, equations.values) * chunk.dt / 2
-    return np.where(np.isfinite(equations.drift(points, equations.values)).all(axis=0), points, chunk.start)
+    points[:d] = chunk.start[:d] + model.drift_at(chunk.start) * chunk.dt / 2
+    return np.where(np.isfinite(model.drift_at(points)).all(axis=0), points, chunk.start)
 
 
-def profile(equations: Equations, chunk: Chunk, likelihood: str) -> Array:
-    """`Noise.profile` in each step."""
-    return equations.noise.profile(centres(equations, chunk, likelihood) if equations.noise.law else chunk.start)
+def profile(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
+    """The noise's profile in each step."""
+    return model.noise_profile(chunk.start if model.noise.is_constant else centres(model, chunk, likelihood))
 
 
-def kicks(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+def noise_increments(model: StateSpaceModel, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
     """What the drift leaves of each step, over √Δt: (d, n), with the covariance G Gᵀ."""
-    expected = averaged(equations.drift, chunk, equations.values, likelihood)
+    expected = averaged(model.drift, chunk, model.drift_values, likelihood)
     return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
 
 
-def residuals(equations: Equations, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
-    """The kicks, scaled to the same covariance in every step."""
-    return kicks(equations, chunk, likelihood, correction) / profile(equations, chunk, likelihood)
+def residuals(model: StateSpaceModel, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
+    """The noise increments, scaled to the same covariance in every step."""
+    return noise_increments(model, chunk, likelihood, correction) / profile(model, chunk, likelihood)
 
 
-def log_volume(equations: Equations, increments: Increments, likelihood: str) -> float:
+def log_volume(model: StateSpaceModel, increments: Increments, likelihood: str) -> float:
     """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
     total = 0.0
     for chunk in increments.chunks():
-        total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(equations, chunk, likelihood)).sum()
+        total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(model, chunk, likelihood)).sum()
         if likelihood == "trapezoid":
-            half_step = equations.drift.jacobian(chunk.end, equations.values) * (chunk.dt / 2)[:, None, None]
+            half_step = model.drift.jacobian(chunk.end, model.drift_values) * (chunk.dt / 2)[:, None, None]
             volumes = np.linalg.slogdet(np.eye(increments.states) - np.nan_to_num(half_step))[1]
             total += volumes[np.isfinite(volumes)].sum()
     return total / len(increments)

@@ -13,20 +13,19 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.linalg import blas, lapack, lstsq
+from scipy.linalg import lstsq
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
 from hybridsde.errors import ConfigError
+from hybridsde.inference.least_squares import DEPENDENT, qr_update, span, unit_columns
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.quadrature import EndCorrection, averaged, profile
-from hybridsde.inference.selection.search import DEPENDENT, span, unit_columns
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
 
-_SPANNED = 1e3
 _ROUNDING = 1e-11  # relative to the rates: no noise below this can be told from arithmetic error
 
 
@@ -81,7 +80,7 @@ class Compressor:
         anchor: Array,
         correction: EndCorrection | None = None,
         window: int | None = None,
-        guide: Equations | None = None,
+        guide: StateSpaceModel | None = None,
     ) -> Regression:
         """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments.
 
@@ -161,20 +160,6 @@ def _least_squares(design: Array, targets: Array) -> Array:
         return np.zeros((design.shape[1], targets.shape[1]))
     unit, lengths = unit_columns(design)
     return lstsq(unit, targets, cond=DEPENDENT / 100, lapack_driver="gelsy")[0] / lengths[:, None]
-
-
-def qr_update(triangle: Array, rows: Array) -> Array:
-    """The triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
-
-    Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
-    is well conditioned, and its matrix products are far quicker than reflections.
-    """
-    if triangle.diagonal().all() and len(rows) > len(triangle):
-        gram = blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
-        if gram.trace() < _SPANNED:
-            return blas.dtrmm(1.0, lapack.dpotrf(gram + np.eye(len(gram)), overwrite_a=True)[0], triangle)
-    block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
-    return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
 
 
 def _windowed(rows: Array, window: int) -> Array:

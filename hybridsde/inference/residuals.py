@@ -5,7 +5,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
 from hybridsde.inference.quadrature import EndCorrection, residuals
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 
 _COARSE = 0.03
 _MEASURED = 0.02  # a negative correlation from step to step biases rates by twice its size
@@ -41,20 +41,20 @@ def negligible_variances(
 
 class Residuals:
     def __init__(
-        self, equations: Equations, sample: Increments, likelihood: str, correction: EndCorrection | None
+        self, model: StateSpaceModel, sample: Increments, likelihood: str, correction: EndCorrection | None
     ) -> None:
-        self.equations, self.rows, self.likelihood, self.correction = equations, sample.first(), likelihood, correction
+        self.model, self.rows, self.likelihood, self.correction = model, sample.first(), likelihood, correction
         steps = sample.whole()
-        self.values = residuals(equations, steps, likelihood, correction)
+        self.values = residuals(model, steps, likelihood, correction)
         self.systematic, self.negligible = negligible_variances(self.values, steps, self.rows, correction)
         self.variances = np.mean(self.values**2, axis=1)
-        self.coarseness = (correction or EndCorrection(equations, steps)).coarseness
+        self.coarseness = (correction or EndCorrection(model, steps)).coarseness
 
     def roughness(self) -> str | None:
         """Why the filter would do better, if it would."""
         correlations, error = lag_correlations(self.values, self.rows, self.negligible)
         if correlations.min() < -max(_MEASURED, 3.5 * error):
-            state = self.equations.drift.variables.states[int(np.argmin(correlations))]
+            state = self.model.variables.states[int(np.argmin(correlations))]
             return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
         # The filter knows nothing of a simulator's Euler steps, so with those it would do no better.
         correction = self.correction

@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
-from scipy.optimize import lsq_linear
+from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
-from hybridsde.errors import FitError, listing
+from hybridsde.inference.least_squares import bounded_least_squares
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.regression import Regression
-from hybridsde.inference.selection.search import DEPENDENT, unit_columns
 from hybridsde.model.noise import amplitude_of, gaussian_deviance
-from hybridsde.symbolic.notation import to_text
 
 _REWEIGHTINGS = 4
 
@@ -45,7 +42,9 @@ def solve(problem: Problem, regression: Regression, support: Array, ridge: Array
     seen = regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
     values = change + np.pad(regression.anchor, (0, int(support.sum())))
     deviance = gaussian_deviance(seen, problem.noise_kind, regression.count)
-    return Solution(values, covariance, scatter, deviance + problem.known.prior_deviance(values[: system.free]))
+    return Solution(
+        values, covariance, scatter, deviance + float(problem.known.space.prior_deviance(values[: system.free]))
+    )
 
 
 class _System:
@@ -97,8 +96,8 @@ class _System:
             ]
         )
         whitened = solve_triangular(noise[np.ix_(states, states)], rows.reshape(len(states), -1), lower=True)
-        mean, low, high = ((known.field(name) - regression.anchor)[free] for name in ("mean", "low", "high"))
-        pulls = np.append(1 / known.field("sd")[free], self.ridge[own])
+        mean, low, high = (np.vstack([known.space.mean, known.space.limits]) - regression.anchor)[:, free]
+        pulls = np.append(1 / known.space.sd[free], self.ridge[own])
         priors = (np.column_stack([np.eye(len(unknowns)), np.pad(mean, (0, len(own)))]) * pulls[:, None])[pulls > 0]
         system = np.vstack([whitened.reshape(-1, len(unknowns) + 1), priors])
         limits = (
@@ -111,31 +110,3 @@ class _System:
         if unknown < self.free:
             return self.problem.known.free[unknown].name
         return self.problem.library.terms[self.terms[unknown - self.free]]
-
-
-def bounded_least_squares(
-    design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
-) -> tuple[Array, Array]:
-    """The solution within `limits`, and its covariance for residuals of unit variance."""
-    unit, lengths = unit_columns(design)
-    size = len(lengths)
-    rows = np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)])
-    (factor,) = qr(rows, mode="r")
-    triangle, target = factor[:size, :size], factor[:size, size]
-    if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
-        raise undetermined(triangle, names)
-    inverse = solve_triangular(triangle, np.eye(size))
-    solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
-    if np.any(solution < low) or np.any(solution > high):
-        solution = lsq_linear(triangle, target, (low, high), method="bvls").x
-    root = inverse / lengths[:, None]
-    return solution / lengths, root @ root.T
-
-
-def undetermined(triangle: Array, names: list[object]) -> FitError:
-    flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
-    involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
-    return FitError(
-        f"The data cannot determine {listing(involved)}: some change in them leaves the model the same. "
-        "Fix one of them, give it a prior (mean, sd), or remove it."
-    )

@@ -1,1 +1,1 @@
-"""The model: its equations, and the torch module built from them."""
+"""The state-space model and the parts that it is made of."""

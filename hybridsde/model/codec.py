@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
 from hybridsde.model.pace import PaceReader
 from hybridsde.model.sde import HybridSDE
@@ -88,10 +88,10 @@ class LatentSDE(HybridSDE):
     No state is measured, so G is trained with the rest: as the factors exp(`log_gain`) on its rows.
     """
 
-    def __init__(self, equations: Equations, network: Network | None, codec: Codec) -> None:
-        super().__init__(equations, network)
-        self.codec = copy.deepcopy(codec)
-        self.log_gain = nn.Parameter(self.noise.new_zeros(1 if equations.noise.kind == "scalar" else codec.size, 1))
+    def __init__(self, model: StateSpaceModel) -> None:
+        super().__init__(model)
+        self.codec = codec = copy.deepcopy(model.observation.encoder)
+        self.log_gain = nn.Parameter(self.noise.new_zeros(1 if model.noise.structure == "scalar" else codec.size, 1))
 
     def diffusion(self) -> Tensor:
         return self.log_gain.exp() * self.noise
@@ -100,7 +100,12 @@ class LatentSDE(HybridSDE):
         return self.log_gain.exp()[:, 0]
 
     def written(self) -> None:
-        """As text, the drift would lose its coordinates."""
+        """Return None: a latent drift cannot be exported without its encoder."""
+
+
+def sde_of(model: StateSpaceModel) -> HybridSDE:
+    """A new torch module for `model`."""
+    return HybridSDE(model) if model.observation.encoder is None else LatentSDE(model)
 
 
 def _at_mean_weights(network: Network, rows: Tensor) -> Tensor:

@@ -3,15 +3,12 @@
 import copy
 import inspect
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing
 from hybridsde.model.variables import Variables
-
-_NUDGE = 1e-3  # of a variable's spread: central differences that also work in single precision
 
 
 class ExternalDrift(nn.Module):
@@ -69,10 +66,3 @@ class ExternalDrift(nn.Module):
         """Array (d, n) from points (variables, n)."""
         with torch.no_grad():
             return self(torch.tensor(points.T)).numpy().T
-
-    def slopes(self, points: Array) -> Array:
-        """Array (variables, d, n): the derivative by each variable."""
-        spreads = np.where(points.std(axis=1) > 0, points.std(axis=1), np.abs(points[:, 0]) + 1e-30)
-        spreads[-1] /= points.shape[1]  # time has structure on the scale of a step
-        nudges = np.diag(_NUDGE * spreads)[:, :, None]
-        return np.stack([(self.at(points + e) - self.at(points - e)) / (2 * e.max()) for e in nudges])

@@ -1,7 +1,6 @@
-"""One expression a state, with parameters to estimate: the physics, or a noise law."""
+"""Parts that are written as expressions with parameters: the physics, a noise law, sensors and initial values."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,44 +9,37 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Part, Saved
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.parser import parse
 from hybridsde.symbolic.tape import Tape
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """A normal prior within bounds. An sd of zero fixes the value; an infinite one leaves it free."""
-
-    name: str
-    mean: float = 0.0
-    sd: float = math.inf
-    low: float = -math.inf
-    high: float = math.inf
-
-
-class Formulas:
-    """The fixed parameters are written into the expressions.
+class Formulas(Part):
+    """Rows of expressions in the variables and the parameters. Parameters that stand in no row are left out.
 
     Attributes:
-        free: the parameters left to estimate. Those that stand in no row are neither free nor fixed.
+        rows: as given.
+        expressions: the rows with numbers in place of the fixed parameters.
     """
 
-    def __init__(self, rows: list[Expr], parameters: list[Parameter], variables: Variables) -> None:
-        self.variables = variables
-        used = [p for p in parameters if any(row.has_free(sympy.Symbol(p.name)) for row in rows)]
-        self.free = [p for p in used if p.sd > 0]
-        self.fixed = [p for p in used if p.sd == 0]
-        self.symbols = [sympy.Symbol(p.name) for p in self.free]
+    def __init__(self, rows: Sequence[Expr], parameters: Sequence[Parameter], variables: Variables) -> None:
+        self.rows, self.variables = list(rows), variables
+        used = [parameter for parameter in parameters if any(row.has_free(parameter.symbol) for row in rows)]
+        self.parameters = sorted(used, key=lambda parameter: parameter.sd == 0)
         self.expressions = [with_fixed(row, self.fixed) for row in rows]
 
     @cached_property
     def slopes(self) -> list[list[Expr]]:
-        """Each row by each free parameter."""
+        """The derivative of each row by each free parameter."""
         return [[derivative(row, symbol) for symbol in self.symbols] for row in self.expressions]
 
     @cached_property
     def tape(self) -> Tape:
+        """Computes the rows from the variables and the free parameters."""
         return Tape(self.expressions, self.variables.symbols + self.symbols)
 
     @cached_property
@@ -55,7 +47,7 @@ class Formulas:
         return Tape([slope for row in self.slopes for slope in row], self.variables.symbols + self.symbols)
 
     def slopes_at(self, points: Array, values: Array) -> Array:
-        """Array (d, free, n) from points (variables, n)."""
+        """The `slopes` (rows, free, n) at points (variables, n)."""
         return self._slope_tape(points, values).reshape(len(self.expressions), len(self.free), points.shape[1])
 
     @cached_property
@@ -67,26 +59,27 @@ class Formulas:
                 chosen.append(symbol)
         return np.array([symbol in chosen for symbol in self.symbols], dtype=bool)
 
-    def field(self, name: str) -> Array:
-        """One of `mean`, `sd`, `low` and `high`, over the free parameters."""
-        return np.array([getattr(parameter, name) for parameter in self.free], dtype=float)
 
-    @property
-    def limits(self) -> Array:
-        """Array (2, free)."""
-        return np.stack([self.field("low"), self.field("high")])
-
-    def prior_deviance(self, values: Array) -> float:
-        return float(np.sum(((values - self.field("mean")) / self.field("sd")) ** 2))
+def saved_rows(rows: Sequence[Expr], parameters: Sequence[Parameter]) -> Saved:
+    """Expressions as text, with the parameters that they use."""
+    return {"rows": list(map(to_text, rows)), "parameters": [parameter.saved() for parameter in parameters]}
 
 
-def with_fixed(expression: Expr, fixed: list[Parameter]) -> Expr:
-    written = expression.xreplace({sympy.Symbol(p.name): _exact(p.mean) for p in fixed})
+def restored_rows(saved: Saved, variables: Variables) -> tuple[list[Expr], list[Parameter]]:
+    """The inverse of `saved_rows`."""
+    parameters = [Parameter(**arguments) for arguments in saved["parameters"]]
+    names = [*variables.names, *(parameter.name for parameter in parameters)]
+    return [parse(text, names) for text in saved["rows"]], parameters
+
+
+def with_fixed(expression: Expr, fixed: Sequence[Parameter]) -> Expr:
+    """`expression` with numbers in place of the `fixed` parameters."""
+    written = expression.xreplace({parameter.symbol: _number(parameter.mean) for parameter in fixed})
     if written.has(sympy.zoo, sympy.nan, sympy.I):
         raise ConfigError(f"The physics is undefined at the values of {listing(p.name for p in fixed)}. Change them.")
     return written
 
 
-def _exact(value: float) -> Expr:
+def _number(value: float) -> Expr:
     """Small whole numbers stay whole, so that `x**n` is defined for negative x."""
     return sympy.Integer(int(value)) if value in range(-8, 9) else sympy.Float(value)

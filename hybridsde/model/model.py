@@ -1,67 +1,197 @@
-"""A whole model: its equations, and its network and codec if it has them."""
+"""The one model that every mode makes: its parts, and the values of their parameters."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Self
+
+import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
+from hybridsde.model.drift import Drift
+from hybridsde.model.initial import InitialState
+from hybridsde.model.noise import ConstantNoise, ProcessNoise
+from hybridsde.model.observation import Observation
+from hybridsde.model.parameters import Parameter, ParameterSpace, root_of
+from hybridsde.model.part import Part
+from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 
-if TYPE_CHECKING:
-    from hybridsde.model.codec import Codec
-    from hybridsde.model.network import Network
-    from hybridsde.model.sde import HybridSDE
-    from hybridsde.model.vector_field import VectorField
+PARTS = ("drift", "noise", "observation", "initial")
 
 
-@dataclass(frozen=True)
-class Model:
-    """torch is slow to import, so it is loaded only for a model that needs it."""
+@dataclass(frozen=True, eq=False)
+class StateSpaceModel:
+    """dh = drift(h, u, t) dt + G(h, u, t) dW from h₀ ~ `initial`, measured as y ~ `observation`(h, u, t).
 
-    equations: Equations
-    network: "Network | None" = None
-    codec: "Codec | None" = None
+    Attributes:
+        values, covariance: the estimate of every free parameter, laid out by `space`: the drift's come first.
+        extent: the centre and the spread of each state, (2, d): what a filter assumes of one that is not stated.
+        step: the longest step with which to integrate.
+        held_inputs: whether an input keeps its value until the next sample, or moves linearly towards it.
+        euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
+    """
+
+    drift: Drift
+    noise: ProcessNoise
+    observation: Observation
+    initial: InitialState
+    values: Array
+    covariance: Array
+    extent: Array
+    step: float = np.inf
+    held_inputs: bool = True
+    euler_step: float | None = None
+
+    @classmethod
+    def of(cls, drift: Drift, **given: Any) -> Self:
+        """A model at its priors' means. Unless `given` otherwise, it has no noise and is measured exactly."""
+        variables = drift.variables
+        usual = {
+            "noise": ConstantNoise.none(variables),
+            "observation": Sensors.direct(variables),
+            "initial": InitialState(variables),
+            "extent": np.outer([0.0, 1.0], np.ones(len(variables.states))),
+        }
+        fields: dict[str, Any] = usual | given | {"drift": drift}
+        space = _space_of(*(fields[name] for name in PARTS))
+        return cls(values=space.neutral, covariance=np.zeros((len(space),) * 2), **fields)
+
+    @property
+    def parts(self) -> list[Part]:
+        """The drift, the noise, the observation and the initial state."""
+        return [getattr(self, name) for name in PARTS]
 
     @property
     def variables(self) -> Variables:
-        return self.equations.drift.variables
+        """The states, the inputs and time."""
+        return self.drift.variables
 
     @property
     def measured(self) -> tuple[str, ...]:
         """The columns of its data."""
-        return self.codec.channels if self.codec else self.variables.measured
+        return self.observation.columns
+
+    @cached_property
+    def space(self) -> ParameterSpace:
+        """The layout of `values`."""
+        return _space_of(*self.parts)
+
+    @property
+    def errors(self) -> Array:
+        """The standard error of each value."""
+        return np.sqrt(self.covariance.diagonal())
+
+    @cached_property
+    def root(self) -> Array:
+        """The Cholesky factor of the covariance. Its leading block is that of the drift's values alone."""
+        return root_of(self.covariance)
+
+    def index(self, part: Part) -> Array:
+        """The places of a part's values."""
+        return self.space.index(part.free)
+
+    def values_of(self, part: Part, rows: Array | None = None) -> Array:
+        """A part's values, from this model's or from `rows` (..., size) of others."""
+        return (self.values if rows is None else rows)[..., self.index(part)]
+
+    def covariance_of(self, part: Part) -> Array:
+        """The covariance of a part's values."""
+        return self.covariance[np.ix_(*[self.index(part)] * 2)]
+
+    def repeated(self, count: int) -> Array:
+        """`count` rows of the estimate."""
+        return np.tile(self.values, (count, 1))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """`count` rows of values, from the normal approximation of their posterior."""
+        return self.space.draw(self.values, self.root, count, rng)
+
+    def at(self, values: Array) -> Self:
+        """This model at other values."""
+        return replace(self, values=values)
+
+    def with_parts(self, **parts: Part) -> Self:
+        """This model with other parts. Parameters that remain keep their estimates; new ones take the prior's mean."""
+        space = _space_of(*(parts.get(name, getattr(self, name)) for name in PARTS))
+        kept: list[Parameter] = [parameter for parameter in space.parameters if parameter in self.space]
+        new, old = space.index(kept), self.space.index(kept)
+        values, covariance = space.neutral, np.zeros((len(space),) * 2)
+        values[new], covariance[np.ix_(new, new)] = self.values[old], self.covariance[np.ix_(old, old)]
+        return replace(self, values=values, covariance=covariance, **parts)  # type: ignore[arg-type]
+
+    def with_values(self, part: Part, values: Array, covariance: Array | None = None) -> Self:
+        """This model with new values for one part. A new `covariance` makes those independent of the rest."""
+        own, whole, joint = self.index(part), self.values.copy(), self.covariance
+        whole[own] = values
+        if covariance is not None:
+            joint = joint.copy()
+            joint[own] = joint[:, own] = 0
+            joint[np.ix_(own, own)] = covariance
+        return replace(self, values=whole, covariance=joint)
+
+    def with_constant_noise(self, amplitude: Array, structure: str = "diagonal", count: float = np.inf) -> Self:
+        """This model with G = `amplitude`, as estimated from `count` residuals."""
+        noise = ConstantNoise(self.variables, structure, amplitude != 0)
+        values = noise.values_for(amplitude)
+        return self.with_parts(noise=noise).with_values(noise, values, np.diag(noise.sampling_variances(values, count)))
+
+    def without_terms(self) -> Self:
+        """This model less its sparse terms."""
+        return self.with_parts(drift=self.drift.with_terms([]))
+
+    @property
+    def drift_values(self) -> Array:
+        """The values of the physics, of the constants in terms, and of the coefficients."""
+        return self.values[: len(self.drift.free)]
+
+    @property
+    def physics_values(self) -> Array:
+        """The values of the physics' free parameters."""
+        return self.values[: len(self.drift.known.free)]
+
+    @property
+    def coefficients(self) -> Array:
+        """The coefficient of each sparse term."""
+        return self.values[self.drift.coefficients]
+
+    @property
+    def amplitude(self) -> Array:
+        """G (d, d), or its RMS over the data where it varies."""
+        return self.noise.amplitude(self.values_of(self.noise))
+
+    @property
+    def measurement_sd(self) -> Array:
+        """The size of the measurement error of each of the observation's `reported` names."""
+        return self.observation.measurement_sd(self.values_of(self.observation))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a complete row is the state."""
+        return self.observation.is_exact(self.values_of(self.observation))
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether the compiled solvers can run it."""
-        return self.network is None and self.equations.drift.known.external is None
+        """Whether every part has a formula, so that the compiled solvers can run the model."""
+        return self.drift.is_symbolic and self.noise.is_symbolic and self.observation.is_symbolic
 
     @property
-    def uses_time(self) -> bool:
-        return self.equations.drift.uses_time or bool(
-            self.network and self.network.sizes[0] == len(self.variables.names)
-        )
+    def as_fitted(self) -> tuple[str, float]:
+        """The scheme and the step under which the model predicts its data."""
+        return ("rk4", self.step) if self.euler_step is None else ("euler", self.euler_step)
 
-    def new_sde(self) -> "HybridSDE":
-        from hybridsde.model.codec import LatentSDE
-        from hybridsde.model.sde import HybridSDE
+    def drift_at(self, points: Array) -> Array:
+        """The drift (d, n) at points (variables, n)."""
+        return self.drift(points, self.drift_values)
 
-        if self.codec:
-            return LatentSDE(self.equations, self.network, self.codec)
-        return HybridSDE(self.equations, self.network)
+    def diffusion_at(self, points: Array) -> Array:
+        """G (n, d, d) at points (variables, n)."""
+        return self.noise.at(points, self.values_of(self.noise))
 
-    @cached_property
-    def sde(self) -> "HybridSDE":
-        """A frozen module, for evaluation."""
-        return self.new_sde().requires_grad_(False)
+    def noise_profile(self, points: Array) -> Array:
+        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
+        return self.noise.profile(points, self.values_of(self.noise))
 
-    def drift(self, points: Array) -> Array:
-        """Array (d, n) from points (variables, n), at the means."""
-        if self.network is None:
-            return self.equations.drift(points, self.equations.values)
-        return self._field(self.sde.noise.new_tensor(points.T)[None])[0].numpy().T
 
-    @cached_property
-    def _field(self) -> "VectorField":
-        return self.sde.field()
+@lru_cache(maxsize=32)  # an optimiser moves through many models of the same parts
+def _space_of(*parts: Part) -> ParameterSpace:
+    return ParameterSpace(parameter for part in parts for parameter in part.free)

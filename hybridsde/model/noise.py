@@ -1,72 +1,158 @@
-"""The noise of a model: in the process, and in its measurement."""
+"""The process noise G dW: what every kind offers, and the kind that is constant."""
 
-from dataclasses import dataclass, replace
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+import sympy
+from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.model.noise_law import Law
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Part, Saved, Surroundings
+from hybridsde.model.variables import Variables
+from hybridsde.symbolic.tape import Tape
 
 
-@dataclass(frozen=True)
-class Noise:
-    """Attributes:
-    kind: `scalar`, `diagonal` or `full`.
-    amplitude, amplitude_errors: G, lower triangular, and the standard error of each entry.
-    measurement_sd, measurement_errors: for each state; zero where it is taken as exact.
-    law: G's diagonal, if it depends on the state. `amplitude` is then its RMS over the data.
+class ProcessNoise(Part):
+    """G(h, u, t). Solvers see it as a constant matrix, whose diagonal may be replaced by expressions.
+
+    Attributes:
+        structure: which entries of G there are: `scalar`, `diagonal` or `full`, which is lower triangular.
+        diagonal, variances: the diagonals of G and of G Gᵀ as expressions; empty if G is constant.
+        is_symbolic: whether the compiled solvers can run it.
     """
 
-    kind: str
-    amplitude: Array
-    amplitude_errors: Array
-    measurement_sd: Array
-    measurement_errors: Array
-    law: Law | None = None
+    variables: Variables
+    structure = "diagonal"
+    diagonal: Sequence[Expr] = ()
+    variances: Sequence[Expr] = ()
+    is_symbolic = True
 
-    @classmethod
-    def of(cls, amplitude: Array, kind: str = "diagonal", count: float = np.inf) -> Self:
-        """Exactly measured, with G estimated from `count` residuals: errors by the Bartlett decomposition."""
-        squares, exact = amplitude**2, np.zeros(len(amplitude))
-        to_the_right = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] - squares
-        variances = np.tril(squares / 2 + to_the_right) / (count * (len(amplitude) if kind == "scalar" else 1))
-        return cls(kind, amplitude, np.sqrt(variances), exact, exact)
+    @property
+    def is_constant(self) -> bool:
+        """Whether `amplitude` is G everywhere."""
+        return self.is_symbolic and not self.diagonal
 
-    def with_law(self, law: Law, points: Array) -> Self:
-        """`points` stand for the data."""
-        return replace(
-            self, law=law, amplitude=np.diag(np.sqrt(np.mean(np.fmax(law(points), law.floor[:, None]) ** 2, axis=1)))
-        )
+    @cached_property
+    def tape(self) -> Tape:
+        """Computes the `diagonal` from the variables and the values."""
+        return Tape(self.diagonal, self.variables.symbols + self.symbols)
+
+    @abstractmethod
+    def amplitude(self, values: Array) -> Array:
+        """G, or its RMS over the data where it varies: (..., d, d) for `values` (..., free)."""
+
+    @abstractmethod
+    def entries(self) -> list[list[Expr]]:
+        """The rows of G as they are printed."""
+
+    def least_covariance(self, values: Array) -> Array:
+        """G Gᵀ (..., d, d), whose diagonal the filter raises to the `variances`."""
+        amplitude = self.amplitude(values)
+        return amplitude @ amplitude.mT
+
+    def at(self, points: Array, values: Array) -> Array:
+        """G (n, d, d) at points (variables, n)."""
+        return np.tile(self.amplitude(values), (points.shape[1], 1, 1))
+
+    def profile(self, points: Array, values: Array) -> Array:
+        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
+        return np.ones((len(self.variables.states), 1))
+
+    def scaled_to(self, points: Array, values: Array, floor: Array | None = None) -> Self:
+        """This noise with its `amplitude` taken over the `points` that stand for the data, and with a new `floor`."""
+        return self
+
+    def shortened(self, step: float, points: Array, values: Array) -> float:
+        """`step`, divided until G changes by under a fifth in it, at most of the data's `points`."""
+        return step
 
     def uses(self, *names: str) -> bool:
         """Whether G depends on any of these variables."""
-        return bool(self.law and any(s.name in names for row in self.law.form.rows for s in row.free_symbols))
+        return any(symbol.name in names for row in self.diagonal for symbol in row.free_symbols)
 
-    def at(self, points: Array) -> Array:
-        """G, (n, d, d), from points (variables, n)."""
-        if self.law:
-            return self.law(points).T[:, :, None] * np.eye(len(self.amplitude))
-        return np.tile(self.amplitude, (points.shape[1], 1, 1))
-
-    def profile(self, points: Array) -> Array:
-        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
-        if not self.law:
-            return np.ones((len(self.amplitude), 1))
-        typical, sizes = self.amplitude.diagonal()[:, None], np.fmax(self.law(points), self.law.floor[:, None])
-        return np.divide(sizes, typical, out=np.ones_like(sizes), where=typical > 0)
+    def extra_parameters(self) -> int:
+        """How many free parameters it has beyond a constant for each state, for a criterion to charge."""
+        return 0
 
 
-def amplitude_of(covariance: Array, kind: str) -> Array:
-    """The lower triangular G of this kind for which G Gᵀ best matches `covariance`."""
+class ConstantNoise(ProcessNoise, saved_as="constant_noise"):
+    """A constant G, named as in `G`, `G[x]` or `G[y,x]`. With no entry at all, the model is an ODE.
+
+    Args:
+        present: marks the entries (d, d) that are not zero; by default all that `structure` gives the noisy states.
+    """
+
+    def __init__(self, variables: Variables, structure: str = "diagonal", present: Array | None = None) -> None:
+        states, noisy = variables.states, variables.noisy
+        shape = np.tri if structure == "full" else np.eye
+        self.variables, self.structure = variables, structure
+        self.present = shape(len(states), dtype=bool) & (np.outer(noisy, noisy) if present is None else present)
+        self._rows, self._columns = np.nonzero(self.present)
+        each = [self._entry(states[i], states[j]) for i, j in zip(self._rows, self._columns, strict=True)]
+        self.parameters = list(dict.fromkeys(each))
+        self._owners = self.space.index(each)
+
+    @classmethod
+    def none(cls, variables: Variables) -> Self:
+        """No noise."""
+        return cls(variables, present=np.zeros((len(variables.states),) * 2, dtype=bool))
+
+    def _entry(self, row: str, column: str) -> Parameter:
+        name = {"scalar": "G", "diagonal": f"G[{row}]", "full": f"G[{row},{column}]"}[self.structure]
+        if row == column:
+            return Parameter(name, low=0, role="process_sd", generated=True)
+        return Parameter(name, role="loading", generated=True, partner=f"G[{row},{row}]")
+
+    def amplitude(self, values: Array) -> Array:
+        amplitude = np.zeros((*values.shape[:-1], *self.present.shape))
+        amplitude[..., self._rows, self._columns] = values[..., self._owners]
+        return amplitude
+
+    def values_for(self, amplitude: Array) -> Array:
+        """The inverse of `amplitude`, for one matrix."""
+        values = np.zeros(len(self.free))
+        values[self._owners] = amplitude[self._rows, self._columns]
+        return values
+
+    def pull_back(self, by_amplitude: Array) -> Array:
+        """The derivative by the values, from that by each entry of G."""
+        return np.bincount(self._owners, by_amplitude[self._rows, self._columns], len(self.free))
+
+    def sampling_variances(self, values: Array, count: float) -> Array:
+        """Those of `values` that were estimated from `count` residuals, by the Bartlett decomposition."""
+        squares = self.amplitude(values) ** 2
+        to_the_right = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] - squares
+        pooled = len(squares) if self.structure == "scalar" else 1
+        return self.values_for((squares / 2 + to_the_right) / (count * pooled))
+
+    def entries(self) -> list[list[Expr]]:
+        entries = [[sympy.S.Zero] * len(self.present) for _ in self.present]
+        for i, j, owner in zip(self._rows, self._columns, self._owners, strict=True):
+            entries[i][j] = self.symbols[owner]
+        return entries
+
+    def saved(self) -> Saved:
+        return {"structure": self.structure, "present": self.present}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        return cls(surroundings.variables, saved["structure"], saved["present"])
+
+
+def amplitude_of(covariance: Array, structure: str) -> Array:
+    """The lower triangular G of this structure for which G Gᵀ best matches `covariance`."""
     variances = covariance.diagonal()
-    if kind == "full":
+    if structure == "full":
         # States that share one source of noise make the covariance singular.
         return np.linalg.cholesky(covariance + 1e-12 * np.diag(variances))
-    return np.diag(np.sqrt(np.full_like(variances, variances.mean()) if kind == "scalar" else variances))
+    return np.diag(np.sqrt(np.full_like(variances, variances.mean()) if structure == "scalar" else variances))
 
 
-def gaussian_deviance(covariance: Array, kind: str, count: int) -> float:
+def gaussian_deviance(covariance: Array, structure: str, count: int) -> float:
     """−2 ln L of `count` residuals with this covariance, at the G that fits them best."""
-    log_determinant = 2 * np.log(amplitude_of(covariance, kind).diagonal()).sum()
+    log_determinant = 2 * np.log(amplitude_of(covariance, structure).diagonal()).sum()
     return float(count * (log_determinant + len(covariance) * np.log(2 * np.pi * np.e)))

@@ -1,6 +1,7 @@
 """Noise that depends on the state: G's diagonal as expressions."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
@@ -10,7 +11,10 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
-from hybridsde.model.formulas import Formulas, Parameter, with_fixed
+from hybridsde.model.formulas import Formulas, restored_rows, saved_rows, with_fixed
+from hybridsde.model.noise import ProcessNoise
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.physics import Physics, parsed_rows
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.functions import TINY, call, derivative
@@ -18,26 +22,33 @@ from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
 
 
-class LawForm(Formulas):
+class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
     """The variance of a state is the square of its row, and a root or a power of a negative number is zero.
 
+    The `expressions` stop just short of that zero, where their slopes would be infinite.
+
     Attributes:
-        rows, parameters: as given.
-        shown: the rows to print. `expressions` stop just short of zero, where the slopes would be infinite.
+        floor: for each state, the least G that a likelihood assumes: where the law vanishes, it still has to divide.
+        typical: for each state, the RMS of G over the data.
     """
 
-    def __init__(self, rows: list[Expr], parameters: list[Parameter], variables: Variables) -> None:
-        self.rows, self.parameters = rows, parameters
-        super().__init__([_guarded(row, TINY) for row in rows], parameters, variables)
-        self._bare = [with_fixed(row, self.fixed) for row in rows]
-        self.shown = [_guarded(row, sympy.S.Zero) for row in self._bare]
+    def __init__(self, rows: Sequence[Expr], parameters: Sequence[Parameter], variables: Variables) -> None:
+        super().__init__(rows, parameters, variables)
+        self._bare = self.expressions
+        self.diagonal = self.expressions = [with_fixed(_guarded(row, TINY), self.fixed) for row in rows]
+        # The squares of the rows, but not yet cut off at zero where a row is a root.
+        self.variances = [
+            _guarded(bare.args[0], TINY) if bare.func.__name__ == "sqrt" else row**2
+            for bare, row in zip(self._bare, self.expressions, strict=True)
+        ]
+        self.floor, self.typical = np.zeros(len(rows)), np.ones(len(rows))
 
     @classmethod
     def of_physics(cls, physics: Physics, variables: Variables) -> Self:
-        """A state that has noise but no equation gets a constant, named as in `G[x]`."""
+        """The law that a user wrote. A state that has noise but no equation gets a constant, named as in `G[x]`."""
         if physics.module is not None or physics.gamma is not None:
             raise ConfigError("A noise law takes equations, parameters and bounds, but no gamma or module.")
-        rows, parameters = parsed_rows(physics, variables, "the noise law"), list(physics._priors)
+        rows, parameters = parsed_rows(physics, variables, "the noise law"), list(physics.priors)
         for i, (state, noisy) in enumerate(zip(variables.states, variables.noisy, strict=True)):
             if state in physics.equations and not noisy:
                 raise ConfigError(f"With order=2 the noise belongs to {state}_dot. Give the law for that.")
@@ -45,7 +56,7 @@ class LawForm(Formulas):
                 raise ConfigError(f"The noise law of {state!r} is zero. Leave it out, and a constant is fitted.")
             if state not in physics.equations and noisy:
                 parameters.append(Parameter(f"G[{state}]", low=0))
-                rows[i] = sympy.Symbol(parameters[-1].name)
+                rows[i] = parameters[-1].symbol
         return cls(rows, parameters, variables)
 
     @classmethod
@@ -55,42 +66,62 @@ class LawForm(Formulas):
         for i, j in np.argwhere(support):
             name = f"variance[{variables.states[i]}: {to_text(terms[j]).replace('`', '')}]"
             parameters.append(Parameter(name, low=0 if terms[j] == 1 and support[i].sum() == 1 else -np.inf))
-            sums[i] += sympy.Symbol(parameters[-1].name) * terms[j]
+            sums[i] += parameters[-1].symbol * terms[j]
         return cls([call("sqrt", total) if total != 0 else total for total in sums], parameters, variables)
 
-    @property
-    def variances(self) -> list[Expr]:
-        """The squares of the rows, but not yet cut off at zero where a row is a root."""
-        pairs = zip(self._bare, self.expressions, strict=True)
-        return [_guarded(bare.args[0], TINY) if bare.func.__name__ == "sqrt" else row**2 for bare, row in pairs]
+    def scaled_to(self, points: Array, values: Array, floor: Array | None = None) -> Self:
+        floor = self.floor if floor is None else floor
+        typical = np.sqrt(np.mean(np.fmax(self.sizes(points, values), floor[:, None]) ** 2, axis=1))
+        law = copy.copy(self)  # which shares the tapes
+        law.floor, law.typical = floor, typical
+        return law
+
+    def sizes(self, points: Array, values: Array) -> Array:
+        """G's diagonal (d, n) at points (variables, n)."""
+        return np.abs(self.tape(points, values))
+
+    def relative_slopes(self, points: Array, values: Array) -> Array:
+        """For each value, by what share a change of 1 in it typically changes G."""
+        sizes = np.fmax(self.sizes(points, values), np.maximum(self.floor, 1e-300)[:, None])
+        return np.nan_to_num(np.abs(self.slopes_at(points, values) / sizes[:, None])).sum(axis=0).mean(axis=1)
 
     @cached_property
     def steepness_tape(self) -> Tape:
-        """∂Gᵢ/∂hᵢ."""
+        """Computes ∂Gᵢ/∂hᵢ."""
         pairs = zip(self.expressions, self.variables.symbols, strict=False)
         return Tape([derivative(row, state) for row, state in pairs], self.variables.symbols + self.symbols)
 
+    def shortened(self, step: float, points: Array, values: Array) -> float:
+        steepness = np.nan_to_num(self.steepness_tape(points[:, :: points.shape[1] // 2000 + 1], values))
+        return float(step / np.clip(np.ceil(30 * step * np.quantile(np.abs(steepness), 0.9, axis=1).max() ** 2), 1, 16))
 
-@dataclass(frozen=True)
-class Law:
-    """A form with the values of its free parameters, and their covariance.
+    def amplitude(self, values: Array) -> Array:
+        return np.tile(np.diag(self.typical), (*values.shape[:-1], 1, 1))
 
-    Attributes:
-        floor: for each state, the least G that a likelihood assumes: where the law vanishes, it still has to divide.
-    """
+    def least_covariance(self, values: Array) -> Array:
+        return np.tile(np.diag(self.floor**2), (*values.shape[:-1], 1, 1))
 
-    form: LawForm
-    values: Array
-    covariance: Array
-    floor: Array
+    def at(self, points: Array, values: Array) -> Array:
+        return self.sizes(points, values).T[:, :, None] * np.eye(len(self.rows))
 
-    def __call__(self, points: Array) -> Array:
-        """G's diagonal, (d, n), from points (variables, n)."""
-        return np.abs(self.form.tape(points, self.values))
+    def profile(self, points: Array, values: Array) -> Array:
+        typical, sizes = self.typical[:, None], np.fmax(self.sizes(points, values), self.floor[:, None])
+        return np.divide(sizes, typical, out=np.ones_like(sizes), where=typical > 0)
 
-    @property
-    def errors(self) -> Array:
-        return np.sqrt(self.covariance.diagonal())
+    def entries(self) -> list[list[Expr]]:
+        return sympy.diag(*(_guarded(row, sympy.S.Zero) for row in self._bare)).tolist()
+
+    def extra_parameters(self) -> int:
+        return len(self.free) - int(np.count_nonzero(self.floor))
+
+    def saved(self) -> Saved:
+        return saved_rows(self.rows, self.parameters) | {"floor": self.floor, "typical": self.typical}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        law = cls(*restored_rows(saved, surroundings.variables), surroundings.variables)
+        law.floor, law.typical = saved["floor"], saved["typical"]
+        return law
 
 
 def _guarded(expression: Expr, least: Expr) -> Expr:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 import sympy
@@ -10,12 +10,11 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, is_number, listing, unknown
-from hybridsde.model.formulas import Formulas, Parameter
+from hybridsde.model.drift_terms import DriftTerm
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.parser import parse
-
-if TYPE_CHECKING:
-    from hybridsde.model.external import ExternalDrift
 
 
 class Physics:
@@ -37,7 +36,7 @@ class Physics:
         gamma: Sequence[float] | Mapping[str, float] | None = None,
         bounds: Mapping[str, Any] | None = None,
     ) -> None:
-        self.module = None
+        self.module: Any = None
         if hasattr(source := getattr(equations, "sde", equations), "state_dict"):
             # A fit that can be written down needs no torch, and is saved with the model.
             equations = source.written() if hasattr(source, "written") else None
@@ -48,48 +47,78 @@ class Physics:
         self.gamma = _checked_gamma(gamma)
         for name in self.bounds.keys() - self.parameters.keys():
             raise ConfigError(f"In bounds: {unknown('parameter', name, self.parameters)}")
-        self._priors = [_parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters]
+        self.priors = [_parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters]
 
     def __repr__(self) -> str:
-        return f"Physics({', '.join(f'{key}={value!r}' for key, value in self._arguments().items() if value)})"
+        return f"Physics({', '.join(f'{key}={value!r}' for key, value in self.arguments().items() if value)})"
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """What `Physics(**arguments)` makes an equal object from: plain data, but for a module."""
         return {
             "equations": self.module
             if self.module is not None
             else {s: str(text) for s, text in self.equations.items()},
-            "parameters": {p.name: _written_prior(p) for p in self._priors},
+            "parameters": {p.name: _written_prior(p) for p in self.priors},
             "gamma": self.gamma,
             "bounds": {
                 p.name: [end if math.isfinite(end) else None for end in (p.low, p.high)]
-                for p in self._priors
+                for p in self.priors
                 if p.name in self.bounds
             },
         }
 
 
-class KnownDrift(Formulas):
-    """γ ∘ r(h, u, t; ξ).
+class KnownDrift(DriftTerm, saved_as="physics"):
+    """γ ∘ r(h, u, t; ξ) as equations. Under order 2 it also makes each velocity the drift of its position."""
 
-    Attributes:
-        external: the physics if it is a torch module; the expressions are then zero.
-    """
+    label = "physics"
 
     def __init__(self, physics: Physics | None, variables: Variables) -> None:
         self.physics = physics
         masked = _masked_equations(physics, variables) if physics else [sympy.S.Zero] * len(variables.states)
         _complete_unmeasured(masked, variables)
-        super().__init__(masked, physics._priors if physics else [], variables)
-        self.external: ExternalDrift | None = None
-        if physics and physics.module is not None:
-            from hybridsde.model import external  # torch is slow to import
+        super().__init__(masked, physics.priors if physics else [], variables)
 
-            self.external = external.ExternalDrift(physics.module, variables, mask(physics, variables))
+    def saved(self) -> Saved:
+        return {"physics": self.physics and self.physics.arguments()}
 
-    def __call__(self, points: Array, values: Array) -> Array:
-        """Array (d, n) from points (variables, n)."""
-        return self.external.at(points) if self.external else self.tape(points, values)
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        return cls(saved["physics"] and Physics(**saved["physics"]), surroundings.variables)
+
+
+class ModulePhysics(KnownDrift, saved_as="module_physics"):
+    """γ ∘ r for a user's torch module. Code is never saved, so loading needs the module again."""
+
+    physics: Physics
+    is_symbolic = False
+
+    def __init__(self, physics: Physics, variables: Variables) -> None:
+        from hybridsde.model.external import ExternalDrift  # torch is slow to import
+
+        super().__init__(physics, variables)
+        self.module = ExternalDrift(physics.module, variables, mask(physics, variables))
+
+    def unwritten(self, points: Array, values: Array) -> Array:
+        return self.module.at(points)
+
+    def saved(self) -> Saved:
+        return {"gamma": self.physics.gamma}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        given = surroundings.modules.get("physics")
+        physics = Physics(given.module if isinstance(given, Physics) else given, gamma=saved["gamma"])
+        if physics.module is None:
+            raise ConfigError("This model's physics is a torch module. Pass it again: hs.load(folder, physics=module).")
+        return cls(physics, surroundings.variables)
+
+
+def known_drift(physics: Physics | None, variables: Variables) -> KnownDrift:
+    """The part of the kind that `physics` calls for."""
+    return (
+        ModulePhysics(physics, variables) if physics and physics.module is not None else KnownDrift(physics, variables)
+    )
 
 
 def parsed_rows(physics: Physics, variables: Variables, option: str) -> list[Expr]:

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
+from hybridsde.model.network_term import network_of
+from hybridsde.model.noise import ProcessNoise
+from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.variables import time_grid
 from hybridsde.model.vector_field import Diffusion, Part, VectorField, couples_states, lazily, physics_part, sparse_part
 from hybridsde.symbolic.notation import to_text
-from hybridsde.symbolic.tape import Tape
 
 
 class HybridSDE(nn.Module):
@@ -41,28 +43,27 @@ class HybridSDE(nn.Module):
     law_sizes: Tensor
     form_hash: Tensor
 
-    def __init__(self, equations: Equations, network: Network | None = None) -> None:
+    def __init__(self, model: StateSpaceModel) -> None:
         super().__init__()
-        drift, known = equations.drift, equations.drift.known
-        self.form, self.variables, self.held_inputs = drift, drift.variables, equations.held_inputs
-        law = equations.noise.law
-        self.law = law.form if law else None
-        constant = "additive" if equations.noise.kind == "full" else "diagonal"
-        self.noise_type = "general" if self.law and couples_states(self.law) else constant
-        self.terms = Tape([term.expression for term in drift.terms], drift.variables.symbols)
-        self.external, self.network = copy.deepcopy(known.external), copy.deepcopy(network)
-        count = len(equations.values)  # torchsde's adjoint cannot take an empty parameter
+        drift, noise, amplitude = model.drift, model.noise, model.amplitude
+        self.form, self.variables, self.held_inputs = drift.with_residuals(), drift.variables, model.held_inputs
+        self.law = law = noise if isinstance(noise, StateDependentDiffusion) else None
+        constant = "additive" if noise.structure == "full" else "diagonal"
+        self.noise_type = "general" if law and couples_states(law) else constant
+        self.external = copy.deepcopy(drift.known.module)
+        self.network = copy.deepcopy(network_of(model))
+        count = len(drift.free)  # torchsde's adjoint cannot take an empty parameter
         self.shift = nn.Parameter(torch.zeros(count, dtype=torch.float64), requires_grad=count > 0)
-        self.register_buffer("noise", torch.tensor(equations.noise.amplitude))
+        self.register_buffer("noise", torch.tensor(amplitude))
         fixed = {
-            "centre": equations.values,
-            "root": equations.root,
-            "limits": drift.limits,
-            "law_values": law.values if law else np.empty(0),
+            "centre": model.drift_values,
+            "root": model.root[:count, :count],
+            "limits": drift.space.limits,
+            "law_values": model.values_of(law) if law else np.empty(0),
             "law_floor": law.floor if law else np.empty(0),
-            "law_sizes": np.where(equations.noise.amplitude.diagonal() > 0, equations.noise.amplitude.diagonal(), 1),
+            "law_sizes": np.where(amplitude.diagonal() > 0, amplitude.diagonal(), 1),
             "placement": np.eye(len(drift.expressions))[[term.state for term in drift.terms]],
-            "form_hash": _form_hash(equations),
+            "form_hash": _form_hash(model),
         }
         for name, array in fixed.items():
             self.register_buffer(name, torch.tensor(array), persistent=name not in ("limits", "placement"))
@@ -83,7 +84,7 @@ class HybridSDE(nn.Module):
         elif any(row != 0 for row in known.expressions) or not (self.form.terms or self.network):
             parts["physics"] = lazily(lambda: physics_part(known.tape, values[:, :free]))
         if self.form.terms:
-            parts["sparse"] = lazily(lambda: sparse_part(self.terms, values[:, free:], self.placement))
+            parts["sparse"] = lazily(lambda: sparse_part(self.form, values, self.placement))
         if self.network is not None:
             weights = self.network.weights().expand(len(values), -1) if weights is None else weights
             parts["network"] = lazily(partial(self.network.function, weights))
@@ -106,7 +107,7 @@ class HybridSDE(nn.Module):
     def log_prior(self) -> Tensor:
         """The log prior density of the physics parameters and of the networks in training, up to a constant."""
         known, values = self.form.known, self.values()
-        mean, sd = (values.new_tensor(known.field(name)) for name in ("mean", "sd"))
+        mean, sd = values.new_tensor(known.space.mean), values.new_tensor(known.space.sd)
         total = -((values[: len(mean)] - mean) / sd).square().sum() / 2
         return sum((network.log_prior() for network in self._trained_networks()), total)
 
@@ -130,8 +131,12 @@ class HybridSDE(nn.Module):
             return self.noise
         return Diffusion(self.law, self.law_values[None], self.noise.diagonal() / self.law_sizes)
 
+    def diffusion_for(self, noise: ProcessNoise, values: Array) -> Tensor | Diffusion:
+        """As `diffusion`, but for rows of the `values` of the model's `noise`."""
+        return torch.tensor(noise.amplitude(values)) if self.law is None else Diffusion(self.law, torch.tensor(values))
+
     def profile(self, points: Tensor) -> Tensor:
-        """`Noise.profile` for points (draws, ..., variables). It is a weight, so no gradient passes through it."""
+        """`ProcessNoise.profile` for points (draws, ..., variables). It is a weight, and passes no gradient."""
         if self.law is None:
             return points.new_ones(()).expand(*points.shape[:-1], len(self.noise))
         sizes = Diffusion(self.law, self.law_values[None])(points.detach().flatten(1, -2)).fmax(self.law_floor)
@@ -187,10 +192,10 @@ class HybridSDE(nn.Module):
         return torch.lerp(values[before], values[before + 1], share.clamp(0))
 
 
-def _form_hash(equations: Equations) -> Array:
+def _form_hash(model: StateSpaceModel) -> Array:
     """Eight bytes that tell models apart by their variables, their physics, their terms and their noise law."""
-    drift, law = equations.drift, equations.noise.law
-    rows = [*drift.known.expressions, *(term.expression for term in drift.terms), *(law.form.rows if law else [])]
+    drift = model.drift
+    rows = [*drift.known.expressions, *(term.expression for term in drift.terms), *model.noise.diagonal]
     described = [drift.variables.names, [int(term.state) for term in drift.terms], list(map(to_text, rows))]
     return np.frombuffer(hashlib.sha256(repr(described).encode()).digest()[:8], np.uint8)
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybridsde.model.equations import Drift
+from hybridsde.model.drift import Drift
 from hybridsde.model.network import Network
-from hybridsde.model.noise_law import LawForm
+from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.symbolic.tape import Tape
 
 Part = Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class VectorField:
 class Diffusion(NamedTuple):
     """A noise law in torch: `values` (draws, free) are its parameters, and `scales` (d,) multiply its rows."""
 
-    form: LawForm
+    form: StateDependentDiffusion
     values: Tensor
     scales: Tensor | float = 1.0
 
@@ -64,7 +64,7 @@ class Diffusion(NamedTuple):
         return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
 
 
-def couples_states(law: LawForm) -> bool:
+def couples_states(law: StateDependentDiffusion) -> bool:
     """Whether one state's noise depends on another state. torchsde's `diagonal` noise must not."""
     states = law.variables.symbols[: len(law.rows)]
     return any(row.has_free(state) for i, row in enumerate(law.rows) for j, state in enumerate(states) if i != j)
@@ -88,7 +88,9 @@ def physics_part(tape: Tape, parameters: Tensor) -> Part:
     return lambda points: run_tape(tape, points, columns).to(points.dtype)
 
 
-def sparse_part(tape: Tape, coefficients: Tensor, placement: Tensor) -> Part:
-    """C Θ(h, u, t), for coefficients (draws, terms). `placement` (terms, d) marks each term's state."""
-    matrix = coefficients[:, :, None] * placement
-    return lambda points: torch.bmm(run_tape(tape, points), matrix.to(points.dtype))
+def sparse_part(drift: Drift, values: Tensor, placement: Tensor) -> Part:
+    """C Θ(h, u, t), for the drift's values (draws, size). `placement` (terms, d) marks each term's state."""
+    matrix, columns = values[:, drift.coefficients, None] * placement, values[:, None].unbind(-1)
+    return lambda points: torch.bmm(
+        run_tape(drift.term_tape, points, columns).to(points.dtype), matrix.to(points.dtype)
+    )

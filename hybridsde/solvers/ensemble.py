@@ -1,47 +1,67 @@
-"""Sample paths of any model, by the solver that suits it."""
+"""Sample paths of any model, by the solver that suits it, and what its sensors would measure along them."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate, spans
 from hybridsde.solvers.schemes import Solver
 
 _NETWORK_COST = 5  # against a step of a compiled equation
+_SHUTTER_STEPS = 6
 
 
 class Ensemble(NamedTuple):
     """A model and a solver. If `uncertain`, the members differ in values and noise, and each draws its own weights."""
 
-    model: Model
+    model: StateSpaceModel
     solver: Solver = Solver()
     uncertain: bool = False
 
     def paths(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-        """Array (paths, times, d). A path that overflows is NaN from there on."""
-        if self.model.is_symbolic and self.solver.name == "builtin":
-            return simulate(self.model.equations, members, grid, rng)
+        """States (paths, times, d). A path that overflows is NaN from there on."""
+        model = self.model
+        if model.drift.is_symbolic and model.noise.is_symbolic and self.solver.name == "builtin":
+            return simulate(model, members, grid, rng) if members.paces is None else self._by_torch(members, grid, rng)
         return self._by_torch(members, grid, rng)
+
+    def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+        """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""
+        model, observation = self.model, self.model.observation
+        values = model.values_of(observation, members.values)
+        exposure = float(observation.exposure_time(model.values_of(observation)[None])[0])
+        fine = _with_shutter(grid, exposure, model.held_inputs) if exposure else grid
+        states = self.paths(members, fine, rng)
+        forcing = np.tile(np.column_stack([fine.inputs, fine.t]), (len(states), 1, 1))
+        means = observation.mean(np.concatenate([states, forcing], axis=-1), values[:, None])
+        if exposure:
+            opened = means[:, 1:].reshape(len(means), -1, _SHUTTER_STEPS + 1, means.shape[-1])
+            averages = (opened[:, :, 1:] + opened[:, :, :-1]).mean(axis=2) / 2
+            states, means = states[:, :: _SHUTTER_STEPS + 1], np.concatenate([means[:, :1], averages], axis=1)
+        others = [model.variables.states.index(name) for name in observation.reported[len(observation.columns) :]]
+        found = np.concatenate([observation.sample(means, values, rng), states[..., others]], axis=-1)
+        found[~np.logical_and.accumulate(np.isfinite(found).all(axis=-1), axis=1)] = np.nan
+        return found
 
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         import torch
 
-        from hybridsde.model.vector_field import Diffusion
-        from hybridsde.solvers.torch.rollout import Integrator, Noise
+        from hybridsde.model.pace import at_pace
+        from hybridsde.model.sde import HybridSDE
+        from hybridsde.solvers.torch.rollout import Integrator
 
-        sde, (count, d) = self.model.sde, members.starts.shape
+        model, sde, (count, d) = self.model, HybridSDE(self.model).requires_grad_(False), members.starts.shape
         generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
         draws = count if self.uncertain else 1  # paths that share a draw share its matrix products
-        field = sde.field(
-            torch.tensor(members.draws.values[:draws]), sde.draw_weights(draws, generator) if self.uncertain else None
-        )
-        noise: Noise = torch.tensor(members.draws.amplitudes[:draws])
-        if sde.law:
-            noise = Diffusion(sde.law, torch.tensor(members.draws.law_values[:draws]))
+        values = torch.tensor(model.values_of(model.drift, members.values[:draws]))
+        field = sde.field(values, sde.draw_weights(draws, generator, values) if self.uncertain else None)
+        noise = sde.diffusion_for(model.noise, model.values_of(model.noise, members.values[:draws]))
         forcing = torch.tensor(np.column_stack([grid.inputs, grid.t])).expand(draws, count // draws, -1, -1)
+        if members.paces is not None:
+            forcing = at_pace(forcing, torch.tensor(members.paces).view(draws, -1))
         integrator = Integrator(np.inf, grid.scheme, sde.held_inputs, self.solver)
         paths = np.empty((count, len(grid.t), d))
         paths[:, 0] = members.starts
@@ -52,3 +72,17 @@ class Ensemble(NamedTuple):
             found = found.where(found.isfinite().all(-1, keepdim=True).cummin(2).values, np.nan)
             states, paths[:, first + 1 : last + 1] = found[:, :, -1], found[:, :, 1:].flatten(0, 1).numpy()
         return paths
+
+
+def _with_shutter(grid: TimeGrid, exposure: float, held_inputs: bool) -> TimeGrid:
+    """The grid with, in each interval, the time at which the shutter opens and even steps from there to its end."""
+    opens = 1 - np.minimum(exposure / np.diff(grid.t), 1 - 1e-9)
+    shares = np.column_stack([np.zeros(len(opens)), np.linspace(opens, 1, _SHUTTER_STEPS + 1, axis=1)])
+    places = np.append((np.arange(len(opens))[:, None] + shares[:, :-1]).ravel(), len(opens))
+
+    def at(places: Array, column: Array) -> Array:
+        return np.interp(places, np.arange(len(column)), column)
+
+    inputs = [at(np.floor(places) if held_inputs else places, column) for column in grid.inputs.T]
+    substeps = np.ceil(grid.substeps[:, None] * np.diff(shares)).astype(np.int64).ravel()
+    return TimeGrid(at(places, grid.t), np.reshape(inputs, (-1, len(places))).T, substeps, grid.scheme)

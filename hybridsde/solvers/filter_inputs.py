@@ -6,19 +6,25 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
-from hybridsde.data.run import Run, bridged
-from hybridsde.model.variables import Variables
+from hybridsde.data.run import Run
+from hybridsde.errors import DataError
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.schemes import substep_counts
 
 _HIDDEN_PAUSE = 1000
 
 
 class FilterInputs(NamedTuple):
-    """Attributes:
-    measured: (rows, measured states).
-    forcing, change: the inputs and time at each row, and their change up to the next.
-    substeps: those that lead to each row. At 0 the filter restarts: at a run's start, and after a pause.
-    guesses: (rows, states), rough values to restart from; NaN where there is none.
+    """The data as a filter reads it. A run gains an empty first row if its initial state holds at an earlier time.
+
+    Attributes:
+        measured: (rows, columns), on the scale of the observation's signals.
+        forcing, change: the inputs and time at each row, and their change up to the next.
+        substeps: those that lead to each row. At 0 the filter restarts: at a run's start, and after a pause.
+        guesses: (rows, states), rough values to restart from; NaN where there is none.
+        starts: for each row at which the stated initial values hold, its number among such rows; else −1.
+        scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
+        data_rows: where the rows of the data are.
     """
 
     measured: Array
@@ -26,43 +32,55 @@ class FilterInputs(NamedTuple):
     change: Array
     substeps: Array
     guesses: Array
+    starts: Array
+    scored: Array
+    data_rows: Array
 
 
-def filter_inputs(runs: list[Run], variables: Variables, step: float, held_inputs: bool) -> FilterInputs:
-    forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in runs])
+def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
+    """The inputs for `model`, with substeps no longer than its `step`."""
+    whole = [_from_initial_time(run, model.initial.time) for run in runs]
+    firsts = np.cumsum([0, *map(len, whole)])
+    measured = np.array(model.observation.scaled(np.concatenate([run.values for run in whole])), order="C")
+    forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in whole])
     change = np.diff(forcing, axis=0, append=forcing[-1:])
-    if held_inputs:
+    if model.held_inputs:
         change[:, :-1] = 0
-    substeps = np.concatenate([_substeps(run, step, bool(variables.hidden)) for run in runs])
-    guesses = np.concatenate([rough_states(run, variables) for run in runs])
-    return FilterInputs(
-        np.array(np.concatenate([run.values for run in runs]), order="C"), forcing, change, substeps, guesses
-    )
+    substeps = np.concatenate([_substeps(model, run) for run in whole])
+    guesses = np.concatenate([model.observation.rough_states(run) for run in whole])
+    starts, counts = np.full(len(measured), -1), np.tile((substeps > 0)[:, None], measured.shape[1])
+    if model.initial.stated:
+        starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
+    data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
+    return FilterInputs(measured, forcing, change, substeps, guesses, starts, counts & ~np.isnan(measured), data_rows)
 
 
-def _substeps(run: Run, step: float, hidden: bool) -> Array:
-    """Nothing is carried into the first measured row, or across a long stretch without measurements."""
-    substeps = np.append(0, substep_counts(np.diff(run.t), step))
+def _from_initial_time(run: Run, time: float | None) -> Run:
+    if time is None or np.isclose(time, run.t[0], rtol=0, atol=1e-9 * (run.t[-1] - run.t[0])):
+        return run
+    if time > run.t[0]:
+        raise DataError(
+            f"The initial values hold at t = {time:.12g}, but a run begins earlier, at {run.t[0]:.12g}. "
+            "Leave out the earlier rows, or correct initial.t."
+        )
+    values = np.pad(run.values, [(1, 0), (0, 0)], constant_values=np.nan)
+    return Run(np.append(time, run.t), values, np.pad(run.filled_inputs(), [(1, 0), (0, 0)], "edge"))
+
+
+def _substeps(model: StateSpaceModel, run: Run) -> Array:
+    """Unless the start is stated, nothing is carried into the first measured row or across a long pause."""
+    substeps = np.append(0, substep_counts(np.diff(run.t), model.step))
     seen = np.flatnonzero(~np.isnan(run.values).all(axis=1))
-    if len(seen):
+    if len(seen) and not model.initial.stated:
         substeps[: seen[0] + 1] = 0
         # A restart costs a measured state one step, but a hidden state everything that was known of it.
-        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if hidden else pauses(run.t[seen])]] = 0
+        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if model.variables.hidden else pauses(run.t[seen])]] = 0
     return substeps
 
 
-def rough_states(run: Run, variables: Variables, width: float = 0) -> Array:
-    """The measurements bridged and, if `width` in rows is given, smoothed; their slopes as velocities."""
-    positions = bridged(run.t, run.values)
-    if width:
-        from scipy.ndimage import gaussian_filter1d
-
-        # Mirrored through its ends, a trend stays a trend.
-        margin = min(int(4 * width) + 1, len(run) - 1)
-        padded = np.pad(positions, [(margin, margin), (0, 0)], "reflect", reflect_type="odd")
-        positions = gaussian_filter1d(padded, width, axis=0)[margin : margin + len(run)]
-    states = np.full((len(run), len(variables.states)), np.nan)
-    states[:, : positions.shape[1]] = positions
-    if variables.order == 2 and len(run) > 1:
-        states[:, variables.velocities] = np.gradient(positions, run.t, axis=0)
-    return states
+def _follow_from_stated(model: StateSpaceModel) -> list[bool]:
+    """Marks the columns that depend on no state with a vague prior."""
+    vague = [
+        symbol for symbol, stated in zip(model.variables.symbols, model.initial.is_stated, strict=False) if not stated
+    ]
+    return [not (vague and row.has_free(*vague)) for row in model.observation.averaged or model.observation.signals]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import VectorField
@@ -30,15 +30,19 @@ class Assessor(nn.Module):
 
     draws, stride, pools_draws = 4, 1, False
 
-    def __init__(self, windows: Windows, integrator: Integrator, equations: Equations, smoothed: bool) -> None:
+    def __init__(self, windows: Windows, integrator: Integrator, model: StateSpaceModel, smoothed: bool) -> None:
         super().__init__()
         self.windows, self.integrator, self.smoothed = windows, integrator, smoothed
-        self.noise, self.variables = equations.noise, equations.drift.variables
+        self.structure, self.measurement_sd, self.variables = (
+            model.noise.structure,
+            model.measurement_sd,
+            model.variables,
+        )
         self.log_observation_sd: nn.Parameter | None = None
 
     def sample_paths(self, sde: HybridSDE) -> None:
         """For `rollout=sampled`: draw the noise, and learn an observation variance, from that of one step."""
-        variances = sde.noise.norm(dim=1) ** 2 * self.windows.dt + sde.noise.new_tensor(self.noise.measurement_sd**2)
+        variances = sde.noise.norm(dim=1) ** 2 * self.windows.dt + sde.noise.new_tensor(self.measurement_sd**2)
         self.log_observation_sd = nn.Parameter(variances.log() / 2)
 
     def cut(self, first: Tensor, length: int) -> Batch:
@@ -64,7 +68,7 @@ class Assessor(nn.Module):
 
     def covariance(self, sde: HybridSDE, batch: Batch, paths: Tensor) -> Tensor:
         """The covariance of the targets about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
-        amplitude, variances, elapsed = sde.noise, sde.noise.new_tensor(self.noise.measurement_sd**2), batch.elapsed
+        amplitude, variances, elapsed = sde.noise, sde.noise.new_tensor(self.measurement_sd**2), batch.elapsed
         if sde.law:  # the time in which the typical G would spread a state as far
             squares = sde.profile(torch.cat([paths, batch.forcing], dim=-1)) ** 2
             elapsed = torch.cumulative_trapezoid(squares, batch.forcing[..., -1:], dim=2)
@@ -73,7 +77,7 @@ class Assessor(nn.Module):
             variances = variances + batch.elapsed**2 / 3 * nn.functional.pad(
                 driving, (0, len(amplitude) - driving.shape[-1])
             )
-        if self.noise.kind == "full":
+        if self.structure == "full":
             return elapsed[..., None] * (amplitude @ amplitude.T) + variances.diag_embed()
         return elapsed * amplitude.diagonal() ** 2 + variances
 
@@ -109,7 +113,7 @@ class Assessor(nn.Module):
             return sde.noise
         floor = (_NOISE_FLOOR * self.windows.spread) ** 2 / self.windows.dt
         covariance = residuals.T @ residuals / len(residuals) + floor.diag()
-        return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.noise.kind))
+        return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.structure))
 
     def refit_noise(self, averaged: HybridSDE, sde: HybridSDE) -> None:
         """Set the noise of both models to that which the data shows under the drift of `averaged`."""

@@ -2,17 +2,17 @@
 
 import copy
 import math
-from dataclasses import replace
 
 from hybridsde.analysis.scores import summary, trials_within
 from hybridsde.data.run import Run
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.network_term import network_of, with_network
 
 _FACTORS = (1, 2, 3, 4)
 _FORECASTS = 6
 
 
-def calibrated(model: Model, held_out: list[tuple[Run, slice]], seed: int) -> Model:
+def calibrated(model: StateSpaceModel, held_out: list[tuple[Run, slice]], seed: int) -> StateSpaceModel:
     """Independent weights understate the uncertainty of a drift, most of all where data is scarce."""
     options = [_widened(model, factor) for factor in _FACTORS]
     return min(
@@ -20,8 +20,8 @@ def calibrated(model: Model, held_out: list[tuple[Run, slice]], seed: int) -> Mo
     )
 
 
-def _widened(model: Model, factor: float) -> Model:
-    network = copy.deepcopy(model.network)
+def _widened(model: StateSpaceModel, factor: float) -> StateSpaceModel:
+    network = copy.deepcopy(network_of(model))
     if network is not None:
         network.log_sd.data += math.log(factor)
-    return replace(model, network=network)
+    return with_network(model, network)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
 from hybridsde.errors import ConfigError
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.sde import HybridSDE
 from hybridsde.symbolic.notation import to_text
 from hybridsde.training.callbacks import KEPT_STEP, FewThreads, Patience
@@ -189,7 +189,7 @@ class TrainingModule(LightningModule):
                 counts["completed"] = counts["processed"]
 
     @torch.no_grad()
-    def best_model(self) -> Model:
+    def best_model(self) -> StateSpaceModel:
         """The result of training so far."""
         if self.task.finish is None:
             return self.task.snapshot(self.best)

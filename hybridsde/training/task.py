@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.torch.rollout import Integrator
@@ -24,7 +24,7 @@ class Task:
         integrator: for training steps, with the user's solver.
         length: the steps in a window, once it has grown.
         margin: the nats on held-out time by which training must beat the initial model to replace it.
-        snapshot: from a state of `sde` to a `Model` on the CPU.
+        snapshot: from a state of `sde` to a `StateSpaceModel` on the CPU.
         finish: likewise for the result, given whether training changed it. It may take longer.
     """
 
@@ -33,8 +33,8 @@ class Task:
     integrator: Integrator
     length: int
     margin: float
-    snapshot: Callable[[HybridSDE], Model]
-    finish: Callable[[HybridSDE, bool], Model] | None = None
+    snapshot: Callable[[HybridSDE], StateSpaceModel]
+    finish: Callable[[HybridSDE, bool], StateSpaceModel] | None = None
 
     def objective(self, batch: Batch, kind: str, delta: float, generator: torch.Generator) -> dict[str, Tensor]:
         """The `objective` to maximise and its terms, each a scalar. `kind` is `pac_bayes` or `empirical_bayes`."""

@@ -12,12 +12,11 @@ from hybridsde.analysis.states import plausible_states
 from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
-from hybridsde.inference.law_fit import fitted_law
+from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.problem import Estimate
-from hybridsde.model.equations import Equations
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
-from hybridsde.model.noise import Noise
+from hybridsde.model.network_term import with_network
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.torch.rollout import Integrator
@@ -63,7 +62,7 @@ class Recipe:
 class Trained(NamedTuple):
     """The best model, facts about its training as plain data, and the rows that were held out."""
 
-    model: Model
+    model: StateSpaceModel
     facts: dict[str, Any]
     held_out: list[tuple[Run, slice]]
 
@@ -73,48 +72,48 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool
 
     Without `keeps_terms`, that fit only sets the step, the physics and the states to start from.
     """
-    equations = fitted.equations if keeps_terms else fitted.equations.without_terms()
+    model = fitted.model if keeps_terms else fitted.model.without_terms()
     states = None
     if fitted.likelihood == "filter":
-        states = plausible_states(Model(fitted.equations), runs, np.random.default_rng(recipe.seed))
-    if recipe.rollout == "sampled" and equations.euler_step is None and recipe.solver.name == "builtin":
-        equations = replace(equations, euler_step=equations.step / _EULER_SUBSTEPS)
-    return build_task(equations, runs, recipe, keeps_terms, states)
+        states = plausible_states(fitted.model, runs, np.random.default_rng(recipe.seed))
+    if recipe.rollout == "sampled" and model.euler_step is None and recipe.solver.name == "builtin":
+        model = replace(model, euler_step=model.step / _EULER_SUBSTEPS)
+    return build_task(model, runs, recipe, keeps_terms, states)
 
 
 def build_task(
-    equations: Equations, runs: list[Run], recipe: Recipe, fitted: bool, states: list[Array] | None = None
+    model: StateSpaceModel, runs: list[Run], recipe: Recipe, fitted: bool, states: list[Array] | None = None
 ) -> Task:
-    """The training of `equations` and a residual.
+    """The training of `model` and a residual.
 
-    `fitted` says that `equations` are the likelihood fit of the whole drift. `states` replace the measured ones.
+    `fitted` says that `model` is the likelihood fit of the whole drift. `states` replace the measured ones.
     """
     is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
     windows = Windows(runs, states or [run.values for run in runs], is_held_out)
-    scheme, step = equations.as_fitted
-    integrator = Integrator(step, scheme, equations.held_inputs)
-    assessor = Assessor(windows, integrator, equations, states is not None)
+    scheme, step = model.as_fitted
+    integrator = Integrator(step, scheme, model.held_inputs)
+    assessor = Assessor(windows, integrator, model, states is not None)
     assessor.draws = recipe.training.draws or assessor.draws
-    length = recipe.training.window or _window_length(equations, assessor)
+    length = recipe.training.window or _window_length(model, assessor)
     length = min(length, int(windows.remaining[windows.trainable].max()))
-    sde = HybridSDE(equations)
+    sde = HybridSDE(model)
     with torch.no_grad():
         sde.noise.copy_(assessor.amplitude(sde))
         if recipe.network.width:
             sde.network = _scaled_network(sde, windows, recipe, fitted)
     if recipe.rollout == "sampled":
         assessor.sample_paths(sde)
-    snapshot, finish = partial(_snapshot, equations, assessor), partial(_finish, equations, assessor, recipe.seed)
+    snapshot, finish = partial(_snapshot, model, assessor), partial(_finish, model, assessor, recipe.seed)
     return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, _MARGIN * fitted, snapshot, finish)
 
 
-def _window_length(equations: Equations, assessor: Assessor) -> int:
+def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
     """The steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
-    variance_per_step = (equations.noise.amplitude**2).sum(axis=1) * assessor.windows.dt
+    variance_per_step = (model.amplitude**2).sum(axis=1) * assessor.windows.dt
     by_noise = np.min(
         (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
     )
-    by_speed = _LONGEST_WINDOW * min(equations.step / assessor.windows.dt, 1)
+    by_speed = _LONGEST_WINDOW * min(model.step / assessor.windows.dt, 1)
     # A smoothed start has already absorbed what happens next, so only later rows show what the drift lacks.
     return int(max(min(np.inf if assessor.smoothed else by_noise, round(by_speed)), 2))
 
@@ -138,24 +137,21 @@ def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.
 
 
 @torch.no_grad()
-def _snapshot(equations: Equations, assessor: Assessor, sde: HybridSDE) -> Model:
-    """The `Model` that `sde` now stands for."""
-    noise = equations.noise
-    if noise.law and not assessor.smoothed:
+def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> StateSpaceModel:
+    """The `StateSpaceModel` that `sde` now stands for."""
+    model = model.with_values(model.drift, sde.values().cpu().numpy())
+    if sde.law and not assessor.smoothed:
         steps = assessor.noise_increments(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
         points, increments = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
-        noise = noise.with_law(
-            fitted_law(noise.law.form, [noise.law.values], points, increments, noise.law.floor), points
-        )
+        model = with_fitted_law(model, sde.law, [model.values_of(sde.law)], points, increments, sde.law.floor)
     elif not assessor.smoothed:
-        noise = Noise.of(sde.noise.cpu().numpy().copy(), noise.kind, len(assessor.windows.trainable))
-    network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
-    return Model(replace(equations, values=sde.values().cpu().numpy(), noise=noise), network)
+        model = model.with_constant_noise(sde.noise.cpu().numpy(), assessor.structure, len(assessor.windows.trainable))
+    return with_network(model, copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None)
 
 
-def _finish(equations: Equations, assessor: Assessor, seed: int, best: HybridSDE, trained: bool) -> Model:
+def _finish(model: StateSpaceModel, assessor: Assessor, seed: int, best: HybridSDE, trained: bool) -> StateSpaceModel:
     """The snapshot, with its noise from more of the data and its weights' spread calibrated."""
     best = copy.deepcopy(best)
     best.noise.copy_(assessor.amplitude(best, most=100_000))
-    model = _snapshot(equations, assessor, best)
-    return calibrated(model, assessor.windows.stretches, seed) if model.network and trained else model
+    model = _snapshot(model, assessor, best)
+    return calibrated(model, assessor.windows.stretches, seed) if model.drift.residuals and trained else model

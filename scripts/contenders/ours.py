@@ -46,10 +46,11 @@ def train(draws: int, windows: int, steps: int, fuses: bool = True) -> Work:
 
     from hybridsde.datasets.system import System
     from hybridsde.model.network import Network
+    from hybridsde.model.network_term import with_network
     from hybridsde.model.sde import HybridSDE
     from hybridsde.solvers.torch.rollout import Integrator
 
-    sde = HybridSDE(System(_LORENZ).equations, Network([3, WIDTH, WIDTH, 3], fades=False))
+    sde = HybridSDE(with_network(System(_LORENZ).model, Network([3, WIDTH, WIDTH, 3], fades=False)))
     integrator, generator = Integrator(DT, "euler", fuses=fuses), torch.Generator()
     forcing = (DT * torch.arange(steps + 1, dtype=torch.float64))[:, None].expand(draws, windows, -1, 1)
 

@@ -6,8 +6,8 @@ from scipy import stats
 import hybridsde as hs
 from hybridsde.analysis.risk import kl_inverse, windows_of
 from hybridsde.data.run import runs_of
-from hybridsde.model.model import Model
 from hybridsde.model.network import Network
+from hybridsde.model.network_term import network_of, with_network
 from hybridsde.training.update import updated
 from tests.cases import blurred, exact_ou
 
@@ -36,19 +36,19 @@ def test_the_inversion_is_chernoffs_bound(misses, trials):
 
 
 def test_an_update_costs_the_kl_divergence_of_its_gaussians():
-    prior = Model(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]}).result.equations, Network([1, 8, 1], fades=False))
+    prior = with_network(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]}).result.model, Network([1, 8, 1], fades=False))
     (run,) = runs_of(exact_ou(rate=2, n=4000, seed=1), "x", "")
     moved, kl = updated(prior, windows_of(prior, run, 5), np.random.default_rng(0))
     normals = torch.distributions
     of_values = [
-        normals.MultivariateNormal(*map(torch.tensor, (m.equations.values, m.equations.covariance)))
+        normals.MultivariateNormal(*map(torch.tensor, (m.drift_values, m.covariance_of(m.drift))))
         for m in (moved, prior)
     ]
-    of_weights = [normals.Normal(m.network.mean, m.network.log_sd.exp()) for m in (moved, prior)]
+    of_weights = [normals.Normal(network_of(m).mean, network_of(m).log_sd.exp()) for m in (moved, prior)]
     assert kl == pytest.approx(
         (normals.kl_divergence(*of_values) + normals.kl_divergence(*of_weights).sum()).item(), rel=1e-3
     )
-    assert abs(moved.equations.values[1] + 2) < abs(prior.equations.values[1] + 2) / 2
+    assert abs(moved.values[1] + 2) < abs(prior.values[1] + 2) / 2
 
 
 def test_one_rough_run_states_its_assumption_and_a_vacuous_bound():

@@ -13,7 +13,7 @@ def test_friction_is_named_beside_the_physics():
     hybrid = hs.fit(replace(FRICTION, seed=102).sample(), model="hybrid", physics=physics, trainer={"max_steps": 100})
     fit = hybrid.distill()
     assert_recovers(fit, {("y", "tanh(5*y)"): -0.5})
-    assert fit.result.model.network is None
+    assert not fit.result.model.drift.residuals
     assert fit.diagnose() == []
     assert fit.result.info.criterion < hybrid.result.info.criterion
 

@@ -5,12 +5,10 @@ import pytest
 from scipy import stats
 
 import hybridsde as hs
-from hybridsde.data.increments import Increments
 from hybridsde.data.run import runs_of
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.posterior.potential import Potential
-from hybridsde.inference.posterior.step_density import StepDensity
 from hybridsde.inference.selection.search import Candidates, inclusion
-from hybridsde.model.unknowns import Unknowns
 from tests.cases import blurred, coefficients, exact_ou, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior may be wrong")  # the chains here are short
@@ -74,17 +72,17 @@ def test_the_filters_posterior_matches_its_standard_errors():
     ids=["full", "linear physics", "curved physics", "law"],
 )
 def test_the_gradient_matches_finite_differences(series, options):
-    unknowns = Unknowns(hs.fit(series, likelihood="trapezoid", **options).result.equations)
-    potential = Potential(unknowns, StepDensity(unknowns, Increments.along(runs_of(series, "xy", "")), "trapezoid", 0))
-    z = np.random.default_rng(0).normal(size=len(unknowns.estimate))
+    model = hs.fit(series, likelihood="trapezoid", **options).result.model
+    potential = Potential(model, TransitionLikelihood(model, runs_of(series, "xy", ""), "trapezoid").density(model))
+    z = np.random.default_rng(0).normal(size=len(model.values))
     slopes = [(potential(z + e)[0] - potential(z - e)[0]) / 2e-4 for e in 1e-4 * np.eye(len(z))]
     assert potential(z)[1] == pytest.approx(slopes, abs=1e-4)
-    assert np.linalg.norm(potential.root, axis=1)[-1] == pytest.approx(np.linalg.norm(unknowns.root[-1]), rel=0.1)
+    assert np.linalg.norm(potential.root, axis=1)[-1] == pytest.approx(np.linalg.norm(model.root[-1]), rel=0.1)
 
 
 def test_the_steps_are_folded_away_when_the_noise_is_constant(series):
-    unknowns = Unknowns(hs.fit(series).result.equations)
-    assert StepDensity(unknowns, Increments.along(runs_of(series, "xy", "")), "euler", 0).kicks.shape == (2, 5)
+    model = hs.fit(series).result.model
+    assert TransitionLikelihood(model, runs_of(series, "xy", ""), "euler").density(model).residuals.shape == (2, 5)
 
 
 def test_inclusion_matches_a_sum_over_all_subsets():

@@ -55,7 +55,7 @@ def test_the_adjoint_differentiates_a_neural_model_without_physics():
 
 
 def test_the_adjoint_differentiates_the_noise():
-    sde, found = HybridSDE(System({"x": "-x"}).equations), []
+    sde, found = HybridSDE(System({"x": "-x"}).model), []
     for adjoint in (False, True):
         gain = torch.ones((), dtype=torch.float64, requires_grad=True)
         end = paths(sde, "reversible_heun", STATES, [0, 0.1, 0.2], gain * sde.noise, adjoint)[:, :, -1]
@@ -67,14 +67,14 @@ def test_the_adjoint_differentiates_the_noise():
 @pytest.mark.parametrize("method", ["euler", "milstein", "euler_heun"])
 def test_first_order_methods_keep_a_lightly_damped_oscillation(method):
     """The energy of x'' = −9x − 0.3x' decays at the rate 0.3. At the Runge–Kutta step, Euler's would grow."""
-    sde, t = HybridSDE(System({"x": "y", "y": "-9*x - 0.3*y"}).equations), np.arange(22) * np.pi / 63
+    sde, t = HybridSDE(System({"x": "y", "y": "-9*x - 0.3*y"}).model), np.arange(22) * np.pi / 63
     x, y = paths(sde, method, STATES.new_tensor([[1, 0]]), t, 0 * sde.noise)[0, 0, -1]
     assert -torch.log(x**2 + y**2 / 9).item() / t[-1] == pytest.approx(0.3, rel=0.06)
 
 
 def test_a_slow_decay_needs_no_more_steps():
     sde, interval = (
-        HybridSDE(System({"x": "-x"}).equations),
+        HybridSDE(System({"x": "-x"}).model),
         Interval(torch.zeros(1, 2, 1), torch.full((1, 2, 1), 0.05)),
     )
     assert first_order_substeps(sde.field(), STATES[None], interval) == 1
@@ -84,8 +84,8 @@ def test_a_slow_decay_needs_no_more_steps():
 @pytest.mark.parametrize("method", ["milstein", "srk"])
 def test_noise_that_depends_on_another_state(method):
     """x is a Wiener process, and Var y = ∫ E (30 x)² dt. Milstein's diagonal form would add the noise of y to x."""
-    equations = System({"x": "0", "y": "0"}, noise=[1, "30*x"]).equations
-    sde, count = HybridSDE(equations), 4000
+    model = System({"x": "0", "y": "0"}, noise=[1, "30*x"]).model
+    sde, count = HybridSDE(model), 4000
     assert sde.noise_type == "general" and sde.g(0, torch.ones(3, 2)).shape == (3, 2, 2)
     assert isinstance(sde.diffusion(), Diffusion)
     end = paths(sde, method, STATES.new_tensor([5, 0]).expand(count, 2), np.linspace(0, 1, 5))[0, :, -1]

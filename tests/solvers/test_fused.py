@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import hybridsde as hs
-from hybridsde.model.equations import Drift, Equations, Term
+from hybridsde.model.drift import Drift
+from hybridsde.model.drift_terms import Term
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
-from hybridsde.model.noise import Noise
+from hybridsde.model.network_term import with_network
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.variables import Variables
@@ -19,13 +21,13 @@ def model(sizes, fades):
     variables = Variables(("x", "y"), ("u",))
     known = KnownDrift(hs.Physics({"x": "y*cos(w*t)", "y": "-k*sin(x) + u"}, {"w": None, "k": None}), variables)
     drift = Drift(known, [Term(1, parse("x**2*y", "xy")), Term(0, parse("1", ""))])
-    equations = Equations(drift, np.array([2, 3, -0.5, 0.2]), 0.01 * np.eye(4), Noise.of(np.eye(2)), np.ones((2, 2)))
+    written = StateSpaceModel.of(drift).with_values(drift, np.array([2, 3, -0.5, 0.2]), 0.01 * np.eye(4))
     network = sizes and Network(sizes, fades)
     if network:
         network.mean.data = torch.randn(len(network.mean), generator=torch.Generator().manual_seed(0))
         for buffer in (network.centre, network.spread, network.output_scale):
             buffer.copy_(torch.linspace(0.4, 1.3, len(buffer)))
-    return HybridSDE(equations, network)
+    return HybridSDE(with_network(written.with_constant_noise(np.eye(2)), network or None))
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from tests.cases import exact_ou, sampled
 SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
 
 
-def module_for(series, equations, objective="pac_bayes", rollout="marginal", solver=None, width=8):
+def module_for(series, model, objective="pac_bayes", rollout="marginal", solver=None, width=8):
     recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), TrainingOptions(), 0)
     module, runs = TrainingModule(), runs_of(series, series.names, [])
-    module.assign(build_task(equations, runs, recipe, fitted=False), objective, recipe.training, 0)
+    module.assign(build_task(model, runs, recipe, fitted=False), objective, recipe.training, 0)
     return module
 
 
@@ -35,14 +35,14 @@ def gradients(module, spoil=None):
 
 
 @pytest.fixture(scope="module")
-def equations():
-    return hs.fit(SERIES, physics=hs.Physics({"y": "-g*sin(x)"}, {"g": (4, 1)})).result.equations
+def model():
+    return hs.fit(SERIES, physics=hs.Physics({"y": "-g*sin(x)"}, {"g": (4, 1)})).result.model
 
 
 @pytest.mark.parametrize("objective", ["pac_bayes", "empirical_bayes"])
 @pytest.mark.parametrize("rollout", ["marginal", "sampled"])
-def test_each_part_receives_gradient(equations, objective, rollout):
-    _, found = gradients(module_for(SERIES, equations, objective, rollout))
+def test_each_part_receives_gradient(model, objective, rollout):
+    _, found = gradients(module_for(SERIES, model, objective, rollout))
     assert len(found["sde.shift"]) == 3  # g, and a term for each state
     assert ("assessor.log_observation_sd" in found) == (rollout == "sampled")
     assert all(gradient.isfinite().all() and (gradient != 0).all() for gradient in found.values())
@@ -51,21 +51,21 @@ def test_each_part_receives_gradient(equations, objective, rollout):
 @pytest.mark.parametrize(
     "solver", ["torchsde", {"method": "reversible_heun", "adjoint": True}, {"method": "srk", "adjoint": True}]
 )
-def test_torchsde_gives_the_same_gradient(equations, solver):
-    fine = replace(equations, step=0.02 / 16)
+def test_torchsde_gives_the_same_gradient(model, solver):
+    fine = replace(model, step=0.02 / 16)
     expected, found = (gradients(module_for(SERIES, fine, solver=choice))[1] for choice in (None, solver))
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() < 0.02 * gradient.norm()
 
 
 @pytest.mark.parametrize("spoiled", [1, 40])
-def test_a_diverged_window_does_not_poison_the_step(equations, spoiled):
+def test_a_diverged_window_does_not_poison_the_step(model, spoiled):
     def spoil(batch):
         starts = batch.starts.clone()
         starts[:, :spoiled] = 1e300
         return batch._replace(starts=starts)
 
-    terms, found = gradients(module_for(SERIES, equations), spoil)
+    terms, found = gradients(module_for(SERIES, model), spoil)
     assert terms["diverged"] == pytest.approx(spoiled / 40)
     assert terms["objective"].isfinite()
     assert all(gradient is None or gradient.isfinite().all() for gradient in found.values())
@@ -74,7 +74,7 @@ def test_a_diverged_window_does_not_poison_the_step(equations, spoiled):
 @pytest.mark.parametrize("objective", ["pac_bayes", "empirical_bayes"])
 def test_without_a_network_training_returns_to_the_sparse_fit(objective):
     series = exact_ou(n=20_000)
-    fitted = hs.fit(series).result.equations
+    fitted = hs.fit(series).result.model
     module = module_for(series, replace(fitted, values=fitted.values + 6 * fitted.errors), objective, width=0)
     data = hs.SDEDataModule(series)
     data.serve(module.source)
@@ -85,7 +85,7 @@ def test_without_a_network_training_returns_to_the_sparse_fit(objective):
 
 def test_windows_stay_within_their_run_and_their_side_of_the_split():
     series = hs.Series([SERIES.values[0][:700], SERIES.values[0][1000:1400]], dt=0.02)
-    windows = module_for(series, hs.fit(series, degree=1).result.equations).assessor.windows
+    windows = module_for(series, hs.fit(series, degree=1).result.model).assessor.windows
     reached = []
     for rows in (windows.trainable, windows.held_out):
         batch = windows.cut(rows[None], 10)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from torch.distributions import Normal, kl_divergence
 
 from hybridsde.datasets.system import System
 from hybridsde.model.network import Network
-from hybridsde.model.noise import Noise
+from hybridsde.model.network_term import with_network
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training import objectives
@@ -31,11 +29,11 @@ def test_weight_kl_matches_torch_distributions():
 
 @torch.no_grad()
 def test_path_kl_matches_logqp():
-    equations = replace(System({"x": "y", "y": "-x - y"}).equations, noise=Noise.of(G, "full"))
+    model = System({"x": "y", "y": "-x - y"}).model.with_constant_noise(G, "full")
     network = Network([2, 16, 2], fades=True)
     network.mean.normal_(generator=torch.Generator().manual_seed(0))
-    sde, count = HybridSDE(equations, network), 3000
-    sde.h = HybridSDE(equations).f
+    sde, count = HybridSDE(with_network(model, network)), 3000
+    sde.h = HybridSDE(model).f
     start = torch.tensor([1.0, 0], dtype=torch.float64).expand(count, 2)
     brownian = torchsde.BrownianInterval(0.0, 1.0, (count, 2), torch.float64, entropy=0, dt=1 / 128)
     expected = torchsde.sdeint(sde, start, [0.0, 1.0], brownian, "euler", dt=1 / 128, logqp=True)[1][0]
@@ -48,7 +46,7 @@ def test_path_kl_matches_logqp():
 @torch.no_grad()
 def test_empirical_bayes_estimates_the_exact_likelihood_of_a_linear_sde():
     t, y, variance, draws = np.array([0, 0.2, 0.5, 0.6]), np.array([0.9, 0.3, 0.6]), 0.3**2, 50_000
-    later, sde = t[1:], HybridSDE(System({"x": "-x"}).equations)
+    later, sde = t[1:], HybridSDE(System({"x": "-x"}).model)
     covariance = (np.exp(-np.abs(later[:, None] - later)) - np.exp(-later[:, None] - later)) / 2
     exact = stats.multivariate_normal(np.exp(-later), covariance + variance * np.eye(3)).logpdf(y)
     field, starts = sde.field(sde.values().expand(draws, -1)), torch.ones(draws, 1, 1, dtype=torch.float64)

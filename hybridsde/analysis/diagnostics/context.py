@@ -10,16 +10,16 @@ from sympy import Expr
 
 from hybridsde.analysis.diagnostics import checks, simulated, terms
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
-from hybridsde.analysis.diagnostics.steps import Method, Steps, steps_of
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.risk import forecast_windows, spread_windows
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
-from hybridsde.inference.selection.library import Library
-from hybridsde.model.model import Model
+from hybridsde.inference.library import Library
+from hybridsde.inference.likelihoods.likelihood import Method
+from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.symbolic.notation import to_text
-from hybridsde.symbolic.tape import Tape
 
 _HORIZON = 50
 _PATHS = 19  # the data is then outside their range with probability 0.1
@@ -31,7 +31,7 @@ _PLOT_EFFORT = 10
 class DiagnosticContext:
     """`options` are those that the fit was given, as plain data."""
 
-    model: Model
+    model: StateSpaceModel
     runs: list[Run]
     method: Method
     seed: int
@@ -41,7 +41,7 @@ class DiagnosticContext:
     def steps(self) -> Steps:
         """The residuals of a sample of the steps."""
         with np.errstate(all="ignore"):
-            return steps_of(self.model, self.runs, self.method)
+            return self.method.on(self.model, self.runs).steps(self.model)
 
     @cached_property
     def replicas(self) -> Replicas:
@@ -96,16 +96,16 @@ class DiagnosticContext:
         return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]
 
     def _sensitivities(self, state: int, points: Array) -> dict[str, Array]:
-        equations, drift = self.model.equations, self.model.equations.drift
-        own = [term.expression for term in drift.terms if term.state == state]
-        slopes = drift.known.slopes_at(points, equations.physics_values)[state]
-        rows = np.nan_to_num(np.vstack([Tape(own, drift.variables.symbols)(points), slopes]), posinf=0, neginf=0)
-        return dict(zip([*map(to_text, own), *(parameter.name for parameter in drift.known.free)], rows, strict=True))
+        model, drift = self.model, self.model.drift
+        own = [j for j, term in enumerate(drift.terms) if term.state == state]
+        slopes = drift.known.slopes_at(points, model.physics_values)[state]
+        rows = np.nan_to_num(np.vstack([drift.term_tape(points, model.drift_values)[own], slopes]), posinf=0, neginf=0)
+        names = [*(to_text(drift.terms[j].expression) for j in own), *drift.known.space.names]
+        return dict(zip(names, rows, strict=True))
 
     def _selected_terms(self) -> list[tuple[int, Expr, float]]:
-        equations = self.model.equations
-        sizes = equations.coefficients / equations.errors[len(equations.physics_values) :]
-        return [(*term, size) for term, size in zip(equations.drift.terms, sizes, strict=True)]
+        sizes = self.model.coefficients / self.model.errors[self.model.drift.coefficients]
+        return [(*term, size) for term, size in zip(self.model.drift.terms, sizes, strict=True)]
 
 
 def _beside_counts(finding: Finding) -> Finding:

@@ -11,7 +11,7 @@ from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, 
 from hybridsde.analysis.diagnostics.statistics import CHANCE
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.search import outside, span
+from hybridsde.inference.least_squares import outside, span
 
 _MOST_SIGNALS = 3
 _SEARCH_COST = 8  # in −2 ln L, for the best of all times of a step, or of all delays

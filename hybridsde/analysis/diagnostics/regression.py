@@ -10,7 +10,7 @@ from hybridsde.analysis.diagnostics.statistics import earlier_sums, variance_rat
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.search import outside, span
+from hybridsde.inference.least_squares import outside, span
 
 HARMFUL = 0.05  # a change of the drift, as a share of its RMS
 _FEW_VARIABLES = 8

@@ -8,11 +8,10 @@ import numpy as np
 from scipy import fft
 
 from hybridsde.analysis.paths import grid_for
-from hybridsde.analysis.states import is_exact
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.smoother import filtered, smoothed
@@ -55,18 +54,16 @@ def autocorrelations(stretches: list[Array], lags: int | None = None) -> Array:
     return sums / np.maximum(sums[:, :1], 1e-300)
 
 
-def replicas_of(model: Model, runs: list[Run], seed: int, effort: int = 1) -> Replicas:
+def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int = 1) -> Replicas:
     """Simulate stretches from all over the data, for as many solver steps as take `effort` moments."""
-    rng, equations, found = np.random.default_rng(seed), model.equations, Replicas([], [])
+    rng, found = np.random.default_rng(seed), Replicas([], [])
     budget = effort * _budget(model)
-    for run in _stretches(runs, is_exact(model), budget, effort * _MOST_RUNS):
-        substeps = grid_for(equations, run.t, run.inputs, as_fitted=True).substeps
+    for run in _stretches(runs, model.is_exact, budget, effort * _MOST_RUNS):
+        substeps = grid_for(model, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
-        grid = grid_for(equations, run.t, run.filled_inputs(), as_fitted=True)
-        start = run.values[0] if is_exact(model) else smoothed(filtered(model, [run[:_START_ROWS]]))[0][0]
-        paths = Ensemble(model).paths(Members.at_means(equations, np.tile(start, (_REPLICAS, 1))), grid, rng)
-        if equations.noise.measurement_sd.any():
-            paths += equations.noise.measurement_sd * rng.standard_normal(paths.shape)
+        grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)
+        start = run.values[0] if model.is_exact else smoothed(filtered(model, [run[:_START_ROWS]]))[0][0]
+        paths = Ensemble(model).measurements(Members.at_means(model, np.tile(start, (_REPLICAS, 1))), grid, rng)
         found.runs.append(run)
         found.paths.append(paths[..., : run.values.shape[1]])
         if (budget := budget - int(grid.substeps.sum())) <= 1:
@@ -74,11 +71,11 @@ def replicas_of(model: Model, runs: list[Run], seed: int, effort: int = 1) -> Re
     return found
 
 
-def _budget(model: Model) -> int:
+def _budget(model: StateSpaceModel) -> int:
     """Of solver steps: what takes a moment, for this kind of model."""
-    if model.equations.drift.known.external or (model.network and model.equations.noise.law):
+    if not model.drift.known.is_symbolic or (model.drift.residuals and not model.noise.is_constant):
         return _MOST_IN_TORCH
-    return _MOST_WITH_NETWORK if model.network else _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
+    return _MOST_WITH_NETWORK if model.drift.residuals else _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
 
 
 def _stretches(runs: list[Run], complete: bool, longest: int, most: int) -> list[Run]:

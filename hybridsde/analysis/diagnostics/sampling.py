@@ -7,7 +7,7 @@ import numpy as np
 from hybridsde.analysis.diagnostics.regression import DriftRegression
 from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.analysis.finding import Finding
-from hybridsde.inference.selection.search import outside, span
+from hybridsde.inference.least_squares import outside, span
 
 _HORIZON = 50  # steps
 _HARMFUL = 1.0  # relaxations within that horizon, over which a random walk's band is half as wide again

@@ -11,7 +11,7 @@ from hybridsde.analysis.diagnostics.statistics import CHANCE, earlier_sums, norm
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.search import outside, span
+from hybridsde.inference.least_squares import outside, span
 
 _PREDICTABLE = 0.1  # the multiple correlation of a residual with earlier ones, at which the noise level is 10% off
 _LINGERING = 2.0  # the factor by which sums of residuals vary too much

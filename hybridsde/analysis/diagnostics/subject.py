@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.analysis.diagnostics.steps import Steps
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.variables import Variables
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from hybridsde.analysis.diagnostics.statistics import is_smooth, moving_mean, normalised
-from hybridsde.analysis.diagnostics.steps import Steps
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.inference.likelihoods.steps import Steps
 
 _NEIGHBOURS, _JUMP, _JUMP_SHARE = 51, 5.5, 1e-3
 _OUTLYING = 8  # standard deviations

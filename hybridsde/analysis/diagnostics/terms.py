@@ -15,8 +15,8 @@ from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.errors import listing
-from hybridsde.inference.selection.library import Library
-from hybridsde.inference.selection.search import outside, span, unit_columns
+from hybridsde.inference.least_squares import outside, span, unit_columns
+from hybridsde.inference.library import Library
 from hybridsde.inference.selection.wide_library import wide_terms
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text

@@ -5,14 +5,14 @@ from markupsafe import Markup
 
 from hybridsde.analysis import writing
 from hybridsde.analysis.report.mathml import estimate, factor, tag, typeset
-from hybridsde.model.model import Model
+from hybridsde.model.model import StateSpaceModel
 
 _D = Markup('<mspace width="0.17em"/><mi mathvariant="normal">d</mi>')
 
 
-def equations_of(model: Model) -> list[list[Markup]]:
+def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
     symbols = model.variables.symbols[: len(model.variables.states)]
-    rows = zip(symbols, writing.unwritten(model), writing.diffusion(model.equations.noise, True), strict=True)
+    rows = zip(symbols, writing.unwritten(model), writing.diffusion(model, True), strict=True)
     return [
         [
             _D + typeset(symbol) + _operator("=") + _operator("["),
@@ -28,13 +28,13 @@ def equations_of(model: Model) -> list[list[Markup]]:
     ]
 
 
-def _drift(model: Model, state: int, unwritten: list[sympy.Expr]) -> list[Markup]:
+def _drift(model: StateSpaceModel, state: int, unwritten: list[sympy.Expr]) -> list[Markup]:
     """The physics keeps its parameters' names, which a table explains."""
-    equations, physics = model.equations, model.equations.drift.known.expressions[state]
-    errors = equations.errors[len(equations.physics_values) :]
+    physics = model.drift.known.expressions[state]
+    errors = model.errors[model.drift.coefficients]
     signed = [(part.could_extract_minus_sign(), part) for part in physics.as_ordered_terms() if part != 0]
     pieces = [(is_negative, typeset(-part if is_negative else part)) for is_negative, part in signed]
-    for term, value, error in zip(equations.drift.terms, equations.coefficients, errors, strict=True):
+    for term, value, error in zip(model.drift.terms, model.coefficients, errors, strict=True):
         if term.state == state:
             pieces.append(
                 (value < 0, estimate(value, error) + (Markup() if term.expression == 1 else factor(term.expression)))

@@ -64,10 +64,10 @@ def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
 def noise(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """Likewise the RMS of the noise."""
     steps = context.steps
-    model = context.model.equations.noise
-    fitted = (model.profile(steps.points)[state] * np.linalg.norm(model.amplitude[state])) ** 2 + 0 * steps.t
+    model = context.model
+    fitted = (model.noise_profile(steps.points)[state] * np.linalg.norm(model.amplitude[state])) ** 2 + 0 * steps.t
     seen = fitted * (steps.excess[state] / steps.excess_sd[state]) ** 2
-    along = _most_telling(steps.points, fitted if model.law else np.minimum(seen, 16 * fitted), state)
+    along = _most_telling(steps.points, np.minimum(seen, 16 * fitted) if model.noise.is_constant else fitted, state)
     _label(axes, _name(context, along), f"G of {_name(context, state)}")
     x, (expected,), _ = _binned(steps.points[along], fitted)
     axes.plot(x, np.sqrt(expected), **_MODEL)
@@ -103,10 +103,10 @@ def residual_correlation(axes: Axes, context: DiagnosticContext, state: int) -> 
 
 def shares(axes: Axes, context: DiagnosticContext, states: list[int]) -> None:
     """Each part's RMS over the data, as a share of the parts' sum."""
-    equations, points = context.model.equations, context.steps.points
+    model, points = context.model, context.steps.points
     physics, written = (
-        equations.drift.known(points, equations.physics_values),
-        equations.drift(points, equations.values),
+        model.drift.known(points, model.physics_values),
+        model.drift.with_residuals()(points, model.drift_values),
     )
     parts = {"physics": physics, "sparse terms": written - physics, "network": context.steps.drift - written}
     sizes = np.array([np.linalg.norm(np.nan_to_num(part[states]), axis=1) for part in parts.values()])

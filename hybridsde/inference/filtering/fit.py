@@ -7,21 +7,19 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import FitError
-from hybridsde.inference.filtering.guess import Guess, NoiseForm
 from hybridsde.inference.filtering.law import with_law
-from hybridsde.inference.filtering.likelihood import Likelihood
-from hybridsde.inference.filtering.scoring import Optimum, Scorer
-from hybridsde.inference.filtering.starts import blank_guess, first_guesses
-from hybridsde.inference.filtering.uncertainty import error_root, noise_of, require_determined
-from hybridsde.inference.law_fit import law_cost
+from hybridsde.inference.filtering.starts import blank_model, first_guesses
+from hybridsde.inference.filtering.uncertainty import require_determined, with_covariance
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.inference.scoring import FisherScoring, Optimum
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.zero_order_hold import zero_order_hold_cost
-from hybridsde.model.equations import Equations, integration_step
-from hybridsde.model.model import Model
+from hybridsde.model.drift import integration_step
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-from hybridsde.solvers.filter_inputs import filter_inputs
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _PILOT_ROWS = 3000
@@ -29,8 +27,6 @@ _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
 _MOST_SUBSTEPS = 32
 _CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
-_PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
-_MEASUREMENT_FLOOR = 1e-12
 _DIVERGED = (
     "The filter diverged. Remove outliers, give the physics priors or bounds, guard its roots as in "
     "sqrt(max(x, 0)), or lower degree."
@@ -38,37 +34,21 @@ _DIVERGED = (
 _UNSETTLED = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
 
 
-def fit_by_filter(problem: Problem, runs: list[Run], measurement_sd: Array) -> Estimate:
-    """`measurement_sd` has an entry for each measured state: NaN where it is to be estimated."""
-    variables = problem.known.variables
-    blank = blank_guess(problem, runs, NoiseForm(problem.noise_kind, variables.noisy, measurement_sd**2))
-    pilot = _first_rows(runs, _PILOT_ROWS)
-    trials = [_Setting(problem, pilot, blank, held).start() for held in ([True, False] if variables.inputs else [True])]
-    inputs = np.concatenate([run.inputs for run in runs])
-    setting, start = min(
-        trials, key=lambda trial: trial[1].criterion + zero_order_hold_cost(inputs, trial[0].held_inputs)
-    )
-    setting = _Setting(problem, runs, blank, setting.held_inputs, setting.step)
-    best = setting.scorer.maximise(start.guess)
+def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
+    """Start on the first rows, then fit all of them, select the terms, and add any noise law."""
+    blank, scales = blank_model(problem, runs)
+    pilot, inputs = FilterFit(problem, _first_rows(runs, _PILOT_ROWS), scales), np.concatenate([r.inputs for r in runs])
+    trials = [pilot.start(replace(blank, held_inputs=held)) for held in ([True, False] if inputs.size else [True])]
+    start = min(trials, key=lambda trial: trial.criterion + zero_order_hold_cost(inputs, trial.model.held_inputs))
+    whole = FilterFit(problem, runs, scales)
+    best = whole.maximise(start.model)
     if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
-        setting, best = setting.start()
-    setting, best, selection = _selected(setting, best)
-    if problem.law and (lawful := with_law(setting.scorer, best.guess, setting.smoothed(best)[0])):
-        setting = _Setting(problem, runs, lawful.guess, setting.held_inputs, setting.step)
-        setting, best, selection = _selected(setting, lawful)
+        best = whole.maximise(whole.start(replace(blank, held_inputs=start.model.held_inputs)).model)
+    best, selection = whole.select(best)
+    if problem.law and (lawful := whole.with_law(best)):
+        best, selection = whole.select(lawful)
     require_determined(best)
-    return setting.estimate(best, selection)
-
-
-def _selected(setting: "_Setting", best: Optimum) -> tuple["_Setting", Optimum, Selection]:
-    """The terms, under a substep that is short enough for them."""
-    best, selection = select_terms(setting.scorer, best)
-    while (finer := setting.refined(best.guess)) is not setting:
-        setting = finer
-        best, selection = select_terms(setting.scorer, setting.scorer.maximise(best.guess))
-    if not np.isfinite(best.criterion):
-        raise FitError(_DIVERGED)
-    return setting, best, selection
+    return whole.estimate(best, selection)
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:
@@ -77,99 +57,108 @@ def _first_rows(runs: list[Run], most: int) -> list[Run]:
     return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
 
 
-class _Setting:
-    """The data as a track, with a substep and a treatment of the inputs."""
+class FilterFit:
+    """The stages of a fit to some runs. Each model brings its own substep and its treatment of the inputs."""
 
-    def __init__(
-        self, problem: Problem, runs: list[Run], blank: Guess, held_inputs: bool, step: float | None = None
-    ) -> None:
-        self.problem, self.runs, self.blank, self.held_inputs = problem, runs, blank, held_inputs
-        self.dt = median_step(runs)
-        self.step = step or self.dt
-        self.likelihood = Likelihood(filter_inputs(runs, problem.known.variables, self.step, held_inputs))
-        floors = blank.roughness[: blank.form.measurement.stop] * _MEASUREMENT_FLOOR
-        floors[blank.form.process] = blank.roughness[blank.form.process] * _PROCESS_FLOOR
-        self.scorer = Scorer(problem, self.likelihood, floors)
+    def __init__(self, problem: Problem, runs: list[Run], scales: NoiseScales) -> None:
+        self.problem, self.runs, self.scales, self.dt = problem, runs, scales, median_step(runs)
+        self._likelihoods: dict[tuple[float, bool], FilterLikelihood] = {}
 
-    def _with_step(self, step: float) -> "_Setting":
-        return _Setting(self.problem, self.runs, self.blank, self.held_inputs, step)
+    def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
+        """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
+        if (key := (model.step, model.held_inputs)) not in self._likelihoods:
+            self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: FilterLikelihood(model, self.runs)}
+        return self._likelihoods[key]
 
-    def start(self) -> tuple["_Setting", Optimum]:
-        """The best of a few first guesses after a few steps each, and a setting that can integrate it."""
-        hidden = bool(self.problem.known.variables.hidden)
-        setting = self._with_step(self.dt / self._first_substeps())
-        guesses = first_guesses(setting.scorer, self.runs, self.blank)[: None if hidden else _STARTS_TRIED]
-        best: Optimum | None = None
+    def scoring(self, model: StateSpaceModel) -> FisherScoring:
+        """Fisher scoring under the model's substep."""
+        return FisherScoring(self.problem, self.likelihood(model), self.scales)
+
+    def maximise(self, model: StateSpaceModel) -> Optimum:
+        """The best values near those of `model`."""
+        return self.scoring(model).maximise(model)
+
+    def start(self, blank: StateSpaceModel) -> Optimum:
+        """The best of a few first guesses after a few steps each, with a substep that can integrate it."""
+        hidden = bool(blank.variables.hidden)
+        blank = replace(blank, step=self.dt / self._first_substeps(blank))
+        scoring, best = self.scoring(blank), None
+        guesses = first_guesses(scoring, self.likelihood(blank), blank)[: None if hidden else _STARTS_TRIED]
         for guess in progress(guesses, "Trying first guesses"):
             bar = best.criterion if best and not hidden else np.inf
-            found = setting.scorer.maximise(guess, _TRIAL_ITERATIONS * (4 if hidden else 1), bar)
+            found = scoring.maximise(guess, _TRIAL_ITERATIONS * (4 if hidden else 1), bar)
             best = found if best is None or found.criterion < best.criterion else best
         if best is None or not np.isfinite(best.criterion):
             raise FitError(_DIVERGED)
         if hidden:
-            best = setting._with_hidden_extent(best)
-        return self._with_step(setting._stable_step(best.guess)), best
+            best = self._with_hidden_extent(best)
+        step = max(self._integration_step(best.model, 1.5), self.dt / _MOST_SUBSTEPS)
+        return best._replace(model=replace(best.model, step=step))
 
-    def _first_substeps(self) -> int:
+    def _first_substeps(self, blank: StateSpaceModel) -> int:
         """From how far the states move in a step, before there is any drift to ask."""
-        track, measured = self.likelihood.track, slice(len(self.blank.form.given))
-        moves = np.diff(track.guesses[:, measured], axis=0)[track.substeps[1:] > 0] / self.blank.extent[1, measured]
-        return int(np.clip(np.ceil(3 * np.sqrt(np.nanmean(moves**2, axis=0)).max()), 1, 4))
+        inputs, measured = self.likelihood(blank).inputs, slice(len(blank.variables.measured))
+        moves = np.diff(inputs.guesses[:, measured], axis=0)[inputs.substeps[1:] > 0] / blank.extent[1, measured]
+        return int(np.clip(np.ceil(3 * np.sqrt(np.nanmean(moves**2, axis=0)).max(initial=0)), 1, 4))
 
-    def _stable_step(self, guess: Guess) -> float:
-        return max(
-            integration_step(guess.drift, guess.values, self.likelihood.typical_points(guess), self.dt, 1.5),
-            self.dt / _MOST_SUBSTEPS,
-        )
+    def _integration_step(self, model: StateSpaceModel, per_time_scale: float) -> float:
+        points = self.likelihood(model).typical_points(model)
+        return integration_step(model.drift, model.drift_values, points, self.dt, per_time_scale)
 
     def _with_hidden_extent(self, best: Optimum) -> Optimum:
         """Centre a hidden state's prior where the runs are estimated to start."""
-        variables = self.problem.known.variables
+        model, inputs = best.model, self.likelihood(best.model).inputs
         means, covariances = self.smoothed(best)
-        starts = self.likelihood.track.substeps == 0
+        starts = inputs.substeps[inputs.data_rows] == 0
         spread = np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0))
-        hidden = np.isin(variables.states, variables.hidden)
-        extent = np.where(hidden, [means[starts].mean(axis=0), spread], best.guess.extent)
-        found = self.scorer.maximise(replace(best.guess, extent=extent))
+        hidden = np.isin(model.variables.states, model.variables.hidden)
+        extent = np.where(hidden, [means[starts].mean(axis=0), spread], model.extent)
+        found = self.maximise(replace(model, extent=extent))
         return found if np.isfinite(found.criterion) else best
 
-    def refined(self, guess: Guess) -> "_Setting":
-        """A setting whose substep is short enough not to matter for `guess`."""
-        setting, (errors, _) = self, self.likelihood.innovations(guess)
-        while setting.step > 1.5 * self.dt / _MOST_SUBSTEPS:
-            finer = setting._with_step(setting.step / 2)
-            finer_errors, variances = finer.likelihood.innovations(guess)
+    def select(self, best: Optimum) -> tuple[Optimum, Selection]:
+        """Choose the terms, under a substep that is short enough for them."""
+        best, selection = select_terms(self.scoring(best.model), best)
+        while (finer := self._refined(best.model)) is not best.model:
+            best, selection = select_terms(self.scoring(finer), self.maximise(finer))
+        if not np.isfinite(best.criterion):
+            raise FitError(_DIVERGED)
+        return best, selection
+
+    def _refined(self, model: StateSpaceModel) -> StateSpaceModel:
+        """`model` with a substep that is short enough not to matter."""
+        errors, _ = self.likelihood(model).innovations(model)
+        while model.step > 1.5 * self.dt / _MOST_SUBSTEPS:
+            finer = replace(model, step=model.step / 2)
+            finer_errors, variances = self.likelihood(finer).innovations(finer)
             if not np.sum((finer_errors - errors) ** 2 / variances) > _CONVERGED:
                 break
-            setting, errors = finer, finer_errors
-        return setting
+            model, errors = finer, finer_errors
+        return model
+
+    def with_law(self, best: Optimum) -> Optimum | None:
+        """The fit with the problem's noise law. None if no variance is found to depend on anything."""
+        return with_law(self.scoring(best.model), self.likelihood(best.model), best.model, self.smoothed(best)[0])
 
     def smoothed(self, best: Optimum) -> tuple[Array, Array]:
-        return smoothed(filtered(Model(self.equations(best)), self.runs))
+        """The means and the covariances of the states."""
+        return smoothed(filtered(self.finished(best), self.runs))
 
-    def equations(self, best: Optimum) -> Equations:
-        guess, points = best.guess, self.likelihood.typical_points(best.guess)
-        of_values, of_noise = np.split(error_root(best, self.likelihood.scored.sum()), [len(guess.values)])
-        step = min(self.step, integration_step(guess.drift, guess.values, points, self.dt))
-        noise = noise_of(guess, of_noise, dispersion(self.likelihood.scores(guess)))
-        found = Equations(
-            guess.drift, guess.values, of_values @ of_values.T, noise, guess.extent, step, self.held_inputs
-        )
-        return found.with_law(noise.law, points) if noise.law else found
+    def finished(self, best: Optimum) -> StateSpaceModel:
+        """The model with its covariance, and with the step at which to simulate it."""
+        likelihood, noise = self.likelihood(best.model), best.model.noise
+        spread = 1.0 if noise.is_constant else dispersion(likelihood.standardized_residuals(best.model))
+        model, points = with_covariance(best, likelihood.measurements, spread), likelihood.typical_points(best.model)
+        values, step = model.values_of(noise), min(model.step, self._integration_step(best.model, 3))
+        return replace(model, noise=noise.scaled_to(points, values), step=noise.shortened(step, points, values))
 
     def estimate(self, best: Optimum, selection: Selection) -> Estimate:
-        equations, count = self.equations(best), self.scorer.count
-        deviance = float(self.likelihood.deviances([best.guess])[0])
-        cost = self.problem.known.prior_deviance(equations.physics_values) + law_cost(equations.noise.law, count)
+        """The result of the fit."""
+        likelihood, model = self.likelihood(best.model), self.finished(best)
+        deviance = float(likelihood.deviances(best.model, best.model.repeated(1))[0])
         return Estimate(
-            *(
-                equations,
-                selection,
-                "filter",
-                count,
-                deviance,
-                deviance + cost + self.scorer.penalty(selection.support),
-            ),
+            *(model, selection, "filter", likelihood.count, deviance),
+            criterion=deviance + self.problem.penalty(model, selection.support, likelihood.count),
             doubts=() if best.settled else (_UNSETTLED,),
-            substep=self.step,
+            likelihood_settings={"substep": likelihood.step},
         )

@@ -1,99 +1,84 @@
 """A noise law under the filter, starting from the fit with a constant G."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.filtering.guess import Guess
-from hybridsde.inference.filtering.scoring import Optimum, Scorer
-from hybridsde.inference.law_fit import fitted_law, floor_of, law_starts
-from hybridsde.inference.selection.library import Library
+from hybridsde.inference.law_fit import floor_of, law_starts, with_fitted_law
+from hybridsde.inference.library import Library
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.scoring import FisherScoring, Optimum
 from hybridsde.inference.selection.variance_terms import Trial, dispersion, select_variance
-from hybridsde.model.noise_law import Law, LawForm
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
 
 _SAMPLE = 5000
 
 
-def with_law(scorer: Scorer, constant: Guess, states: Array) -> Optimum | None:
-    """`states` are the smoothed ones. None if no variance is found to depend on anything."""
-    points, kicks = _rough_kicks(scorer, constant, states)
-    scorer = replace(scorer, floors=scorer.floors[constant.form.measurement])
-    laws, wanted = _Laws(points[:, :: points.shape[1] // _SAMPLE + 1], floor_of(kicks)), scorer.problem.law
-    if isinstance(wanted, LawForm):
-        start = fitted_law(wanted, law_starts(wanted, points, kicks, scorer.problem.seed), points, kicks, laws.floor)
-        return scorer.maximise(laws.put(constant, wanted, start.values))
+def with_law(
+    scoring: FisherScoring, likelihood: FilterLikelihood, constant: StateSpaceModel, states: Array
+) -> Optimum | None:
+    """The fit with the problem's law, given the smoothed `states`. None if no variance depends on anything."""
+    points, increments = _rough_increments(likelihood, constant, states)
+    floor, wanted = floor_of(increments), scoring.problem.law
+    if isinstance(wanted, StateDependentDiffusion):
+        starts = law_starts(wanted, points, increments, scoring.problem.seed)
+        return scoring.maximise(with_fitted_law(constant, wanted, starts, points, increments, floor))
     assert isinstance(wanted, Library)
-    coefficients = np.zeros(wanted.allowed.shape)
-    coefficients[:, 0] = np.mean(kicks**2, axis=1)
-    columns, best = np.nan_to_num(wanted.tape(laws.points)).T, constant
-    for state in np.flatnonzero(laws.floor).tolist():
-        polynomial = _Polynomial(scorer, laws, wanted, coefficients, state)
-        first = polynomial.refit(
-            Trial(coefficients[state], 0, 1, best), coefficients[state] != 0, coefficients[[state], :1]
-        )
-        coefficients[state], _, _, best = select_variance(polynomial, first, wanted, columns, scorer.count)
-        coefficients[coefficients != 0] = best.form.law_values(best.noise)
-    return scorer.maximise(best) if coefficients[:, 1:].any() else None
+    coefficients, points = np.zeros(wanted.allowed.shape), points[:, :: points.shape[1] // _SAMPLE + 1]
+    coefficients[:, 0] = np.mean(increments**2, axis=1)
+    columns, best = np.nan_to_num(wanted.tape(points)).T, constant
+    for state in np.flatnonzero(floor).tolist():
+        polynomial = _Polynomial(scoring, likelihood, wanted, points, floor, coefficients, state)
+        start = Trial(coefficients[state], 0, 1, best)
+        first = polynomial.refit(start, coefficients[state] != 0, coefficients[[state], :1])
+        coefficients[state], _, _, best = select_variance(polynomial, first, wanted, columns, likelihood.count)
+        coefficients[coefficients != 0] = best.values_of(best.noise)
+    return scoring.maximise(best) if coefficients[:, 1:].any() else None
 
 
-def _rough_kicks(scorer: Scorer, guess: Guess, states: Array) -> tuple[Array, Array]:
-    """Points, and kicks from the steps of the smoothed states. Smoothing shrinks those, so they are scaled up to G."""
-    track = scorer.likelihood.track
-    rows = np.flatnonzero(track.substeps[1:] > 0)
-    start, end = (np.column_stack([states, track.forcing])[rows + offset].T for offset in (0, 1))
+def _rough_increments(likelihood: FilterLikelihood, model: StateSpaceModel, states: Array) -> tuple[Array, Array]:
+    """Points, and noise increments from the smoothed states. Smoothing shrinks those, so they are scaled up to G."""
+    inputs = likelihood.inputs
+    rows = np.flatnonzero((inputs.substeps[inputs.data_rows[1:]] > 0) & (np.diff(inputs.data_rows) == 1))
+    start, end = (np.column_stack([states, inputs.forcing[inputs.data_rows]])[rows + offset].T for offset in (0, 1))
     dt, points = end[-1] - start[-1], (start + end) / 2
-    kicks = np.nan_to_num((end - start)[: states.shape[1]] - guess.drift(points, guess.values) * dt) / np.sqrt(dt)
-    sizes = guess.form.amplitudes(guess.noise[None])[0].diagonal()
-    return points, kicks * (sizes / np.sqrt(np.maximum(np.mean(kicks**2, axis=1), 1e-300)))[:, None]
-
-
-@dataclass(frozen=True)
-class _Laws:
-    points: Array
-    floor: Array
-
-    def put(self, guess: Guess, form: LawForm, values: Array) -> Guess:
-        """`guess` with this law for its process noise."""
-        sizes = np.fmax(np.abs(form.tape(self.points, values)), np.maximum(self.floor, 1e-300)[:, None])
-        slopes = np.nan_to_num(np.abs(form.slopes_at(self.points, values) / sizes[:, None])).sum(axis=0).mean(axis=1)
-        law = Law(form, values, np.diag(0.25 / np.where(slopes > 0, slopes, 1) ** 2), self.floor)
-        kept = guess.form.measurement
-        noise = np.append(guess.noise[kept], values)
-        return replace(guess, form=replace(guess.form, law=law), noise=noise, roughness=guess.roughness[kept])
+    left = np.nan_to_num((end - start)[: states.shape[1]] - model.drift_at(points) * dt) / np.sqrt(dt)
+    return points, left * (model.amplitude.diagonal() / np.sqrt(np.maximum(np.mean(left**2, axis=1), 1e-300)))[:, None]
 
 
 @dataclass(frozen=True)
 class _Polynomial:
-    """The `Variance` of one state, beside the terms that `coefficients` give the others. Its trials keep a `Guess`."""
+    """The `Variance` of one state, beside the terms that `coefficients` give the others. Its trials keep a model."""
 
-    scorer: Scorer
-    laws: _Laws
+    scoring: FisherScoring
+    likelihood: FilterLikelihood
     library: Library
+    points: Array
+    floor: Array
     coefficients: Array
     state: int
 
     def linearised(self, trial: Trial) -> tuple[Array, Array, Array]:
-        (guess,), own = self._guesses(trial, np.ones(len(trial.coefficients), dtype=bool), trial.coefficients[None])
-        quadratic = self.scorer.quadratic(guess)
+        model, rows, own = self._model(trial, np.ones(len(trial.coefficients), dtype=bool), trial.coefficients[None])
+        quadratic = self.scoring.objective(model).quadratic(rows[0])
         design = np.nan_to_num(quadratic.design)
-        columns = design[:, own] / guess.noise_units[own[len(guess.values) :]]
-        return columns, design[:, ~own], np.nan_to_num(quadratic.target) + columns @ trial.coefficients
+        return design[:, own], design[:, ~own], np.nan_to_num(quadratic.target) + design[:, own] @ trial.coefficients
 
     def refit(self, trial: Trial, support: Array, starts: Array) -> Trial:
-        guesses, own = self._guesses(trial, support, starts)
-        best, coefficients = (
-            self.scorer.maximise(guesses[np.argmin(self.scorer.deviances(guesses))]),
-            np.zeros(len(support)),
-        )
-        coefficients[support] = best.guess.noise[own[len(best.guess.values) :]]
-        spread = dispersion(self.scorer.likelihood.scores(best.guess)) if np.isfinite(best.criterion) else 1.0
-        return Trial(coefficients, best.quadratic.deviance, spread, best.guess)
+        model, rows, own = self._model(trial, support, starts)
+        best, coefficients = self.scoring.maximise(self.scoring.best_of(model, rows)[0]), np.zeros(len(support))
+        coefficients[support] = best.model.values[own]
+        spread = dispersion(self.likelihood.standardized_residuals(best.model)) if np.isfinite(best.criterion) else 1.0
+        return Trial(coefficients, best.quadratic.deviance, spread, best.model)
 
-    def _guesses(self, trial: Trial, support: Array, rows: Array) -> tuple[list[Guess], Array]:
-        """One for each row of coefficients of `support`; and marks for the entries of a step that these are."""
+    def _model(self, trial: Trial, support: Array, rows: Array) -> tuple[StateSpaceModel, Array, Array]:
+        """The model with this `support`, its values for each of the `rows` of coefficients, and marks for those."""
         whole, tables = self.coefficients != 0, np.tile(self.coefficients, (len(rows), 1, 1))
         whole[self.state], tables[:, self.state, support] = support, rows
-        form = LawForm.of_variances(self.library.terms, whole, self.library.variables)
-        guesses = [self.laws.put(trial.fitted, form, table[whole]) for table in tables]
-        return guesses, np.pad(np.nonzero(whole)[0] == self.state, (guesses[0].size - whole.sum(), 0))
+        law = StateDependentDiffusion.of_variances(self.library.terms, whole, self.library.variables)
+        model = trial.fitted.with_parts(noise=law.scaled_to(self.points, tables[0, whole], self.floor))
+        values, own, places = model.repeated(len(rows)), np.zeros(len(model.values), dtype=bool), model.index(law)
+        values[:, places], own[places] = tables[:, whole], np.nonzero(whole)[0] == self.state
+        return model, values, own

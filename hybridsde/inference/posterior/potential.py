@@ -1,14 +1,11 @@
 """−ln of the posterior density, in coordinates that are unbounded and in which it is nearly a standard normal."""
 
-from collections.abc import Callable
-
 import numpy as np
 from scipy.special import expit
 
 from hybridsde.arrays import Array
-from hybridsde.model.unknowns import Unknowns
-
-Density = Callable[[Array, Array], tuple[float, Array]]
+from hybridsde.inference.likelihoods.likelihood import Density
+from hybridsde.model.model import StateSpaceModel
 
 _PROBE = 0.3
 _WIDEST = 2.0  # the most that one refinement stretches a direction
@@ -18,9 +15,9 @@ _REFINEMENTS = 2
 class Potential:
     """The unknowns are `centre + root @ z`, bent to stay within their limits by a softplus a standard error wide."""
 
-    def __init__(self, unknowns: Unknowns, density: Density) -> None:
-        self.density, self.limits, self.prior = density, unknowns.limits, unknowns.prior
-        self.centre, self.root = unknowns.estimate, unknowns.root
+    def __init__(self, model: StateSpaceModel, density: Density) -> None:
+        self.density, self.limits, self.prior = density, model.space.limits, (model.space.mean, model.space.sd)
+        self.centre, self.root = model.values, model.root
         self.widths = np.linalg.norm(self.root, axis=1)
         for _ in range(_REFINEMENTS):
             self._refine()

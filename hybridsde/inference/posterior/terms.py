@@ -4,29 +4,30 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
+from hybridsde.inference.least_squares import unit_columns
+from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Problem, Selection
-from hybridsde.inference.selection.library import Library
-from hybridsde.inference.selection.search import Candidates, inclusion, unit_columns
+from hybridsde.inference.selection.search import Candidates, inclusion
 from hybridsde.inference.selection.threshold import select_by_threshold
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 
 
-def inclusion_probabilities(equations: Equations, coefficients: Array, library: Library, count: int) -> Array:
+def inclusion_probabilities(model: StateSpaceModel, coefficients: Array, library: Library, count: int) -> Array:
     """For each term. A set of terms is as probable as exp(−criterion/2) says, with the criterion of `search`."""
-    states, columns = np.nonzero(_support(equations, library))
+    states, columns = np.nonzero(library.support_of(model.drift.terms))
     optional, probabilities = ~library.kept[states, columns], np.ones(len(states))
     for state in np.unique(states[optional]):
         own = np.flatnonzero(optional & (states == state))
-        design, penalties = _design(equations, own), library.penalties(count)[columns[own]]
+        design, penalties = _design(model, own), library.penalties(count)[columns[own]]
         candidates = Candidates(design, penalties, library.degrees[columns[own]], design[:, :0])
         probabilities[own] = inclusion(candidates, design @ coefficients[own])
     return probabilities
 
 
-def thresholded(equations: Equations, coefficients: Array, problem: Problem, count: int) -> Selection:
+def thresholded(model: StateSpaceModel, coefficients: Array, problem: Problem, count: int) -> Selection:
     """`select=threshold`, starting from `coefficients`."""
-    full = _support(equations, problem.library)
-    design = _design(equations, np.arange(full.sum()))
+    full = problem.library.support_of(model.drift.terms)
+    design = _design(model, np.arange(full.sum()))
     (unit, lengths), target = unit_columns(design), design @ coefficients
 
     def refit(support: Array) -> tuple[Array, float]:
@@ -38,14 +39,7 @@ def thresholded(equations: Equations, coefficients: Array, problem: Problem, cou
     return select_by_threshold(problem, full, refit, count)
 
 
-def _support(equations: Equations, library: Library) -> Array:
-    support = np.zeros(library.allowed.shape, dtype=bool)
-    for state, expression in equations.drift.terms:
-        support[state, library.terms.index(expression)] = True
-    return support
-
-
-def _design(equations: Equations, terms: Array) -> Array:
+def _design(model: StateSpaceModel, terms: Array) -> Array:
     """χ² of these terms' coefficients is ‖design @ change‖², whatever the other values are."""
-    triangle = np.linalg.qr(equations.root[len(equations.physics_values) + terms].T, mode="r")
+    triangle = np.linalg.qr(model.root[model.drift.coefficients][terms].T, mode="r")
     return solve_triangular(triangle, np.eye(len(terms)), trans="T")

@@ -4,10 +4,11 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
+from hybridsde.inference.least_squares import independent
 from hybridsde.inference.problem import Problem, Selection
 from hybridsde.inference.regression import Regression
 from hybridsde.inference.selection.penalised import Block, select_by_penalty
-from hybridsde.inference.selection.search import Candidates, independent, search
+from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
 from hybridsde.inference.solution import solve
 from hybridsde.progress import progress

@@ -7,8 +7,9 @@ import numpy as np
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.library import Library
-from hybridsde.inference.selection.search import Candidates, outside, search, span, unit_columns
+from hybridsde.inference.least_squares import outside, span, unit_columns
+from hybridsde.inference.library import Library
+from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.symbolic.tape import Tape
 
 _PICKS, _RIVALS = 3, 3

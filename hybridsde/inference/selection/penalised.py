@@ -15,8 +15,8 @@ from scipy.linalg import solve_triangular
 from scipy.optimize import lsq_linear
 
 from hybridsde.arrays import Array
+from hybridsde.inference.least_squares import outside, span, unit_columns
 from hybridsde.inference.problem import Problem, Selection
-from hybridsde.inference.selection.search import outside, span, unit_columns
 from hybridsde.inference.selection.threshold import Refit, remembered
 from hybridsde.inference.selection.tuning import tune
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
+from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
+from hybridsde.inference.least_squares import DEPENDENT, independent, outside, span, unit_columns
 
-DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
 _LARGEST_BACKWARD_START = 24
 _EXPLORED = 200
 _NEGLIGIBLE = 20  # above the best score
@@ -23,41 +23,6 @@ class Candidates(NamedTuple):
     penalties: Array
     degrees: Array
     given: Array
-
-
-def unit_columns(matrix: Array) -> tuple[Array, Array]:
-    """The matrix with columns of length 1 (or 0), and what each was divided by."""
-    peaks = np.abs(matrix).max(axis=0, initial=0)
-    peaks[peaks == 0] = 1
-    lengths = np.maximum(np.linalg.norm(matrix / peaks, axis=0), 1) * peaks
-    return matrix / lengths, lengths
-
-
-def span(matrix: Array) -> Array:
-    """An orthonormal basis of the columns, whatever their units."""
-    if matrix.size == 0:
-        return np.empty((len(matrix), 0))
-    basis, triangle, _ = qr(unit_columns(matrix)[0], mode="economic", pivoting=True)
-    return basis[:, np.abs(triangle.diagonal()) > DEPENDENT / 100]
-
-
-def outside(basis: Array, columns: Array) -> Array:
-    """What is left of `columns`, or of one vector, beside an orthonormal `basis`."""
-    return columns - basis @ (basis.T @ columns)
-
-
-def independent(columns: Array, given: Array) -> Array:
-    """Marks each column that is outside the span of `given` and of the columns before it."""
-    known = span(given)
-    size = known.shape[1]
-    basis = np.vstack([known.T, np.empty_like(columns.T)])
-    marks = np.zeros(columns.shape[1], dtype=bool)
-    for j, column in enumerate(unit_columns(columns)[0].T):
-        for _ in range(2):  # Gram–Schmidt needs a second pass to stay orthogonal
-            column = column - (basis[:size] @ column) @ basis[:size]
-        if (length := np.linalg.norm(column)) > DEPENDENT:
-            basis[size], marks[j], size = column / length, True, size + 1
-    return marks
 
 
 def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> dict[Subset, float]:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.library import Library
-from hybridsde.inference.selection.search import Candidates, outside, search, span, unit_columns
+from hybridsde.inference.least_squares import outside, span, unit_columns
+from hybridsde.inference.library import Library
+from hybridsde.inference.selection.search import Candidates, search
 
 _ROUNDS = 10
 _PROPOSALS = 4

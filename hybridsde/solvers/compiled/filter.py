@@ -1,47 +1,20 @@
-"""The compiled continuous-discrete extended Kalman filter, for many parameter vectors (lanes) at once.
+"""The compiled continuous-discrete extended Kalman filter, for many vectors of values (lanes) at once."""
 
-In a substep h the mean takes a Runge–Kutta step, plus h/2 ∇²f : P for the polynomial part of the drift f.
-With Φ = exp(J h/2) at the midpoint, the covariance follows Simpson's rule for the noise Q = G Gᵀ:
-
-    P ← Φ (Φ (P + hQ/6) Φᵀ + 4hQ/6) Φᵀ + hQ/6
-
-A noise law raises Q's diagonal to its expected variances at the midpoint.
-Each measured value then makes one scalar update. Arrays end in the lane axis.
-"""
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
-from hybridsde.model.unknowns import Draws
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.filter_program import FilterProgram
-from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
+from hybridsde.solvers.compiled.kernel import compiled, make_registers
+from hybridsde.solvers.compiled.prediction import Dynamics, predict, rescale
+from hybridsde.solvers.compiled.update import Sensing, update
 from hybridsde.solvers.filter_inputs import FilterInputs
-from hybridsde.solvers.schemes import SCHEMES
 
 WIDE_PRIOR = 10  # spreads, for a state that is measured in a first row
-
-
-class Lanes(NamedTuple):
-    """A row for each lane: the drift's and law's values, Q, measurement variances, the states' place and spread."""
-
-    values: Array
-    process: Array
-    measurement: Array
-    centre: Array
-    spread: Array
-
-    @classmethod
-    def of(cls, equations: Equations, draws: Draws) -> "Lanes":
-        law = equations.noise.law
-        process = (
-            np.tile(np.diag(law.floor**2), (len(draws.values), 1, 1)) if law else draws.amplitudes @ draws.amplitudes.mT
-        )
-        measurement = draws.measurement_sd[:, : len(equations.drift.variables.measured)] ** 2
-        extent = np.repeat(equations.extent[:, None], len(process), axis=1)
-        return cls(np.hstack([draws.values, draws.law_values]), process, measurement, *extent)
+_INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
 
 
 class Moments(NamedTuple):
@@ -54,202 +27,146 @@ class Moments(NamedTuple):
     transition: Array
 
     @classmethod
-    def empty(cls, rows: int, d: int) -> "Moments":
+    def empty(cls, rows: int, d: int) -> Self:
+        """Zeros, which a filter fills. A restart keeps its zero transition."""
         return cls(*(np.zeros((rows, *[d] * axes)) for axes in (1, 2, 1, 2, 2)))
 
 
+class _Prior(NamedTuple):
+    """The extent (2, d, lanes), the `InitialState.moments`, and for each column the state that it shows, or −1."""
+
+    extent: Array
+    stated: Array
+    shown: Array
+
+
 class Filter:
-    """Runs along a track, a range of rows at a time."""
+    """Runs along the `inputs`, a range of rows at a time, with a lane for each row of `values`.
+
+    Args:
+        extents: (lanes, 2, d), if the lanes differ in them.
+        recording: whether to keep the first lane's `moments`.
+
+    Attributes:
+        mean, covariance: of the state after the last row that was read, (d, lanes) and (d, d, lanes).
+    """
 
     def __init__(
-        self, program: FilterProgram, lanes: Lanes, track: FilterInputs, moments: Moments | None = None
+        self,
+        model: StateSpaceModel,
+        values: Array,
+        inputs: FilterInputs,
+        extents: Array | None = None,
+        recording: bool = False,
     ) -> None:
-        count, d = len(lanes.values), program.d
-        self.track, self.moments = track, moments or Moments.empty(0, d)
-        self.machine = (
-            program.tape.code,
-            program.tape.outputs,
-            make_registers(program.tape, program.first_value, lanes.values),
-            program.places,
+        program, observation, lanes = FilterProgram.of(model), model.observation, len(values)
+        self.inputs, self.observation, self.of_observation = inputs, observation, model.values_of(observation, values)
+        self.mean, self.covariance = np.zeros((program.size, lanes)), np.zeros((program.size, program.size, lanes))
+        self.moments = Moments.empty(len(inputs.measured) * recording, program.size)
+        self._exposure = np.array(observation.exposure_time(self.of_observation), dtype=float)
+        self._prior = _Prior(
+            _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else extents),
+            model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values)),
+            np.array([observation.shown.get(column, -1) for column in range(len(observation.columns))]),
         )
-        self.model = tuple(np.array(np.moveaxis(array, 0, -1), order="C") for array in [*lanes[1:], lanes.process])
-        self.state = (np.zeros((d, count)), np.zeros((d, d, count)))
+        least = np.zeros_like(self.covariance)
+        own = slice(len(model.variables.states))
+        least[own, own] = _by_lane(model.noise.least_covariance(model.values_of(model.noise, values)))
+        is_certain = model.initial.is_stated.all() and not (least.any() or any(model.noise.variances))
+        tape = program.dynamics
+        self._dynamics = Dynamics(
+            *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), *program.places),
+            *(least, least.copy(), bool(is_certain and not self._prior.stated[1].any())),
+            *(np.zeros((3, *self.mean.shape)), np.zeros((3, *self.covariance.shape))),
+        )
+        tape = program.sensing
+        self._sensing = Sensing(
+            *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), program.direct),
+            np.array(observation.variance_function(self.of_observation), dtype=float, order="C"),
+            np.array(observation.scale_mixture(self.of_observation), dtype=float, order="C"),
+            *(np.zeros_like(self.mean), np.zeros((4, lanes))),
+        )
 
-    def advance(self, first: int, last: int) -> Array:
-        """The innovations and their variances, (2, values, lanes): 0 and 1 where nothing is scored."""
-        result = np.empty((2, last - first, self.track.measured.shape[1], self.state[0].shape[1]))
-        _run(
-            self.machine, self.model, tuple(self.track), self.state, SCHEMES["rk4"], first, result, tuple(self.moments)
-        )
-        return result.reshape(2, -1, result.shape[-1])
+    def innovations(self, first: int, last: int) -> Innovations:
+        """Read the rows from `first` up to `last`, which must follow those read before."""
+        found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
+        parts = (self._dynamics, self._sensing, self._prior, self._exposure)
+        _run(*parts, tuple(self.inputs[:6]), first, self.mean, self.covariance, found, tuple(self.moments))
+        return Innovations(*np.moveaxis(found, 1, 0))
+
+    def advance(self, first: int, last: int) -> tuple[Array, Array]:
+        """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
+        found, scored = self.innovations(first, last), self.inputs.scored[first:last]
+        with np.errstate(all="ignore"):
+            scaled, normal = self.inputs.measured[first:last], self.observation.is_normal
+            errors, variances = found[:2] if normal else self.observation.as_normal(scaled, found, self.of_observation)
+        return errors[scored], variances[scored]
+
+
+def _by_lane(rows: Array) -> Array:
+    return np.array(np.moveaxis(rows, 0, -1), dtype=float, order="C")
 
 
 @compiled
 def _run(
-    machine: tuple, model: tuple, track: tuple, state: tuple, stages: Array, first: int, result: Array, moments: tuple
+    dynamics: Dynamics,
+    sensing: Sensing,
+    prior: _Prior,
+    exposure: Array,
+    inputs: tuple,
+    first: int,
+    mean: Array,
+    covariance: Array,
+    found: Array,
+    moments: tuple,
 ) -> None:
-    least, measurement, centre, spread, process = model
-    _, outputs, registers, _ = machine
-    measured, forcing, change, substeps, guesses = track
-    mean, covariance = state
-    d, lanes = mean.shape
-    begun, slope = np.zeros((d, lanes)), np.zeros((d, lanes))
-    half, flow, work = np.zeros((d, d, lanes)), np.zeros((d, d, lanes)), np.zeros((d, d, lanes))
-    recording = len(moments[0]) > 0
-    for k in range(first, first + result.shape[1]):
-        for i in range(d if recording and substeps[k] else 0):
-            moments[4][k, i, i] = 1
+    measured, forcing, change, substeps, guesses, starts = inputs
+    (size, lanes), d, recording = mean.shape, guesses.shape[1], len(moments[0]) > 0
+    rates, transition = np.zeros(forcing.shape[1]), np.zeros((0, 0))
+    zeros, closed, opened = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes)
+    for k in range(first, first + len(found)):
+        row, count = (k - 1, substeps[k]) if substeps[k] else (k, 1)
+        if recording:
+            transition = moments[4][k]
+            for i in range(size if substeps[k] else 0):
+                transition[i, i] = 1
         if substeps[k] == 0:
-            _restart(measured[k], guesses[k], centre, spread, mean, covariance)
-        for substep in range(substeps[k]):
-            h = change[k - 1, -1] / substeps[k]
-            place = (k - 1, substep, substeps[k])
-            _step_mean(machine, stages, forcing, change, place, process, mean, covariance, begun, slope, half)
-            for i in range(len(outputs) - d * (d + 2)):
-                for lane in range(lanes):
-                    process[i, i, lane] = max(least[i, i, lane], registers[outputs[d * (d + 2) + i], lane])
-            _exponential(half, flow)
-            _spread(flow, process, h / 6, 4 * h / 6, covariance, work)
-            _spread(flow, process, 0.0, h / 6, covariance, work)
-            if recording:
-                _carry(flow, moments[4][k])
+            _restart(prior, starts[k], measured[k], guesses[k], mean, covariance)
+            rates[:], opened[:] = 0, _INSTANT * exposure
+        else:
+            dt = change[row, -1]
+            for j in range(len(rates)):
+                rates[j] = change[row, j] / dt
+            for lane in range(lanes):
+                opened[lane] = min(exposure[lane], dt)
+                closed[lane] = dt - opened[lane]
+            predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition)
+        if size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
+            rescale(d, zeros, mean, covariance, transition)
+            predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition)
+            rescale(d, 1 / opened, mean, covariance, transition)
         if recording:
             _store(mean, covariance, moments[0][k], moments[1][k])
-        for i in range(measured.shape[1]):
-            if not np.isnan(measured[k, i]):
-                _update(i, measured[k, i], measurement, mean, covariance, slope, result, k - first)
-            if np.isnan(measured[k, i]) or substeps[k] == 0:
-                for lane in range(lanes):
-                    result[0, k - first, i, lane], result[1, k - first, i, lane] = 0, 1
+        update(sensing, measured[k], forcing[k], mean, covariance, found[k - first])
         if recording:
             _store(mean, covariance, moments[2][k], moments[3][k])
 
 
 @compiled
-def _restart(measured: Array, guess: Array, centre: Array, spread: Array, mean: Array, covariance: Array) -> None:
-    d, lanes = mean.shape
-    for i in range(d):
-        width = WIDE_PRIOR if i < len(measured) and not np.isnan(measured[i]) else 1
-        for lane in range(lanes):
-            mean[i, lane] = centre[i, lane] if np.isnan(guess[i]) else guess[i]
-            for j in range(d):
-                covariance[i, j, lane] = (width * spread[i, lane]) ** 2 if i == j else 0
-
-
-@compiled
-def _step_mean(
-    machine: tuple,
-    stages: Array,
-    forcing: Array,
-    change: Array,
-    place: tuple[int, int, int],
-    process: Array,
-    mean: Array,
-    covariance: Array,
-    begun: Array,
-    slope: Array,
-    half: Array,
-) -> None:
-    """Also leaves J h/2 in `half`."""
-    code, outputs, registers, (drift_length, first_covariance) = machine
-    (row, substep, substeps), (d, lanes) = place, mean.shape
-    h = change[row, -1] / substeps
-    for i in range(d):
-        for lane in range(lanes):
-            begun[i, lane], slope[i, lane] = mean[i, lane], 0
-        for j in range(i + 1):
-            for lane in range(lanes):
-                registers[first_covariance + i * d + j, lane] = covariance[i, j, lane] + h / 2 * process[i, j, lane]
-    for stage in range(4):
-        along, weight = stages[stage, 0], stages[stage, 1] * h
-        for j in range(forcing.shape[1]):
-            value = forcing[row, j] + change[row, j] * (substep + along) / substeps
-            for lane in range(lanes):
-                registers[d + j, lane] = value
-        for i in range(d):
-            for lane in range(lanes):
-                registers[i, lane] = begun[i, lane] + along * h * slope[i, lane]
-        execute(code if stage == 2 else code[:drift_length], registers)
-        for i in range(d):
-            for lane in range(lanes):
-                slope[i, lane] = registers[outputs[i], lane]
-                mean[i, lane] += weight * slope[i, lane]
-        for i in range(d if stage == 2 else 0):
-            for lane in range(lanes):
-                mean[i, lane] += h * registers[outputs[d + d * d + i], lane]
-            for j in range(d):
-                for lane in range(lanes):
-                    half[i, j, lane] = h / 2 * registers[outputs[d + i * d + j], lane]
-
-
-@compiled
-def _exponential(matrix: Array, result: Array) -> None:
-    """To second order."""
-    d, _, lanes = matrix.shape
-    for i in range(d):
-        for j in range(d):
-            for lane in range(lanes):
-                result[i, j, lane] = (i == j) + matrix[i, j, lane]
-            for k in range(d):
-                for lane in range(lanes):
-                    result[i, j, lane] += matrix[i, k, lane] * matrix[k, j, lane] / 2
-
-
-@compiled
-def _spread(flow: Array, process: Array, before: float, after: float, covariance: Array, work: Array) -> None:
-    """P ← Φ (P + before Q) Φᵀ + after Q. One triangle is computed and mirrored, so P stays symmetric."""
-    d, _, lanes = flow.shape
-    for i in range(d):
-        for j in range(d):
-            for lane in range(lanes):
-                work[i, j, lane] = flow[i, 0, lane] * (covariance[0, j, lane] + before * process[0, j, lane])
-            for k in range(1, d):
-                for lane in range(lanes):
-                    work[i, j, lane] += flow[i, k, lane] * (covariance[k, j, lane] + before * process[k, j, lane])
-    for i in range(d):
-        for j in range(i + 1):
-            for lane in range(lanes):
-                covariance[i, j, lane] = after * process[i, j, lane] + work[i, 0, lane] * flow[j, 0, lane]
-            for k in range(1, d):
-                for lane in range(lanes):
-                    covariance[i, j, lane] += work[i, k, lane] * flow[j, k, lane]
-            for lane in range(lanes if j < i else 0):
-                covariance[j, i, lane] = covariance[i, j, lane]
-
-
-@compiled
-def _update(
-    i: int, value: float, measurement: Array, mean: Array, covariance: Array, gain: Array, result: Array, row: int
-) -> None:
-    d, lanes = mean.shape
-    for lane in range(lanes):
-        result[0, row, i, lane] = value - mean[i, lane]
-        result[1, row, i, lane] = covariance[i, i, lane] + measurement[i, lane]
-    for j in range(d):
-        for lane in range(lanes):
-            gain[j, lane] = covariance[i, j, lane] / result[1, row, i, lane]
-            mean[j, lane] += gain[j, lane] * result[0, row, i, lane]
-    for j in range(d):
-        for k in range(d):
-            for lane in range(lanes if j != i and k != i else 0):
-                covariance[j, k, lane] -= gain[j, lane] * gain[k, lane] * result[1, row, i, lane]
-    # As a product, this row does not cancel to rounding error when the measurement is nearly exact.
-    for j in range(d):
-        for lane in range(lanes):
-            covariance[i, j, lane] = covariance[j, i, lane] = gain[j, lane] * measurement[i, lane]
-
-
-@compiled
-def _carry(flow: Array, transition: Array) -> None:
-    """transition ← Φ Φ transition, for the first lane."""
-    d = len(transition)
-    for _ in range(2):
-        before = transition.copy()
-        for i in range(d):
-            for j in range(d):
-                transition[i, j] = 0
-                for k in range(d):
-                    transition[i, j] += flow[i, k, 0] * before[k, j]
+def _restart(prior: _Prior, start: int, measured: Array, guess: Array, mean: Array, covariance: Array) -> None:
+    extent, stated, shown = prior
+    mean[:], covariance[:] = 0, 0
+    for i in range(len(guess)):
+        width = 1
+        for column in range(len(shown)):
+            if shown[column] == i and not np.isnan(measured[column]):
+                width = WIDE_PRIOR
+        for lane in range(mean.shape[1]):
+            if start >= 0 and not np.isnan(stated[0, start, i, lane]):
+                mean[i, lane], covariance[i, i, lane] = stated[0, start, i, lane], stated[1, start, i, lane]
+            else:
+                mean[i, lane] = extent[0, i, lane] if np.isnan(guess[i]) else guess[i]
+                covariance[i, i, lane] = (width * extent[1, i, lane]) ** 2
 
 
 @compiled

@@ -1,45 +1,60 @@
-"""The compiled filter's tape: the drift, its Jacobian and curvature, and any law, under a Gaussian state."""
+"""The compiled filter's tapes: the dynamics under a Gaussian state, and the observation's signals."""
 
 from functools import lru_cache
 
+import numpy as np
 import sympy
 from sympy import Expr
 from sympy.core.function import AppliedUndef
 
-from hybridsde.model.equations import Drift
-from hybridsde.model.noise_law import LawForm
+from hybridsde.model.drift import Drift
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Observation
 from hybridsde.symbolic.functions import TINY, call, derivative
 from hybridsde.symbolic.tape import Tape
 
 
 class FilterProgram:
-    """The tape's arguments end with the state's covariance P, of which it reads the lower triangle.
+    """The filter's states are the model's, and then the integral of each signal that is averaged over an exposure.
+
+    Both tapes take those states, the inputs, time, and all of the model's values.
 
     Attributes:
-        places: how many instructions make the drift, which comes first; and the first register of P.
+        dynamics: the rates, their Jacobian, their curvature, and any noise variances. Its arguments end with the
+            states' covariance P, of which it reads the lower triangle.
+        places: how many of its instructions make the rates, which come first; and the first register of P.
+        sensing: the signals, and their Jacobian.
+        direct: for each signal the state that it is, or −1.
     """
 
-    def __init__(self, drift: Drift, law: LawForm | None) -> None:
-        self.d = d = len(drift.expressions)
-        self.first_value = len(drift.variables.names)
-        self._states = drift.variables.symbols[:d]
-        self._covariance = [sympy.Dummy("p") for _ in range(d * d)]
-        arguments = drift.variables.symbols + drift.symbols + (law.symbols if law else []) + self._covariance
-        rates = [self._softened(row) for row in drift.expressions]
-        jacobian = [self._softened(entry) for row in drift.gradients for entry in row[:d]]
-        variances = [variance + self._curvature(variance) for variance in (law.variances if law else [])]
-        self.tape = Tape([*rates, *jacobian, *map(self._curvature, drift.expressions), *variances], arguments)
-        self.places = (len(Tape(rates, arguments).code), len(arguments) - d * d)
+    def __init__(
+        self, drift: Drift, variances: tuple[Expr, ...], observation: Observation, values: tuple[sympy.Symbol, ...]
+    ) -> None:
+        own = len(drift.expressions)
+        self._states = drift.variables.symbols[:own] + observation.averages
+        self.size = size = len(self._states)
+        self.first_value = len(drift.variables.names) + size - own
+        self._covariance = [sympy.Dummy("p") for _ in range(size * size)]
+        arguments = [*self._states, *drift.variables.symbols[own:], *values]
+        rows = [*drift.expressions, *observation.averaged]
+        rates = [self._softened(row) for row in rows]
+        jacobian = [self._softened(derivative(row, state)) for row in rows for state in self._states]
+        expected = [variance + self._curvature(variance) for variance in variances]
+        self.dynamics = Tape([*rates, *jacobian, *map(self._curvature, rows), *expected], arguments + self._covariance)
+        self.places = (len(Tape(rates, arguments + self._covariance).code), len(arguments))
+        signals = observation.signals
+        self.sensing = Tape([*signals, *(derivative(s, state) for s in signals for state in self._states)], arguments)
+        self.direct = np.array([self._states.index(s) if s in self._states else -1 for s in signals], dtype=np.int64)
 
     @staticmethod
-    @lru_cache(maxsize=8)
-    def of(drift: Drift, law: LawForm | None) -> "FilterProgram":
-        return FilterProgram(drift, law)
+    def of(model: StateSpaceModel) -> "FilterProgram":
+        """The program of `model`, which is made once for all models of the same form."""
+        return _cached(model.drift, tuple(model.noise.variances), model.observation, tuple(model.space.symbols))
 
     def _contracted(self, matrix: list[list[Expr]]) -> Expr:
         """Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""
-        pairs = [(i, j) for i in range(self.d) for j in range(i + 1)]
-        return sympy.Add(*[(2 - (i == j)) * matrix[i][j] * self._covariance[i * self.d + j] for i, j in pairs])
+        pairs = [(i, j) for i in range(self.size) for j in range(i + 1) if matrix[i][j] != 0]
+        return sympy.Add(*[(2 - (i == j)) * matrix[i][j] * self._covariance[i * self.size + j] for i, j in pairs])
 
     def _curvature(self, function: Expr) -> Expr:
         """½ ∇²f : P, of the polynomial terms only: that of a root is unbounded, and would throw the mean."""
@@ -61,3 +76,6 @@ class FilterProgram:
         return expression.xreplace(
             {f: expected(f) for f in expression.atoms(AppliedUndef) if f.func.__name__ == "sign"}
         )
+
+
+_cached = lru_cache(maxsize=8)(FilterProgram)

@@ -1,4 +1,4 @@
-"""Compiled sample paths of `Equations`.
+"""Compiled sample paths of a model whose parts all have formulas.
 
 Within a substep the noise is a constant force G ΔW / Δt, and the resulting ODE takes one Runge–Kutta
 step. With constant G this has weak order 2 and strong order 1, and order 4 as the noise vanishes.
@@ -14,12 +14,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Equations
-from hybridsde.model.unknowns import Draws, Unknowns
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
-from hybridsde.symbolic.tape import Tape
 
 _PATHS_PER_BLOCK = 64
 _STEPS_PER_SPAN = 2e6
@@ -35,23 +33,24 @@ class TimeGrid(NamedTuple):
 
 
 class Members(NamedTuple):
-    """A row for each path: its first state, and its values of the model's unknowns."""
+    """A row for each path: its first state, its values, and any factor by which its clock is faster."""
 
     starts: Array
-    draws: Draws
+    values: Array
+    paces: Array | None = None
 
     @classmethod
-    def at_means(cls, equations: Equations, starts: Array) -> Self:
-        return cls(starts, Unknowns(equations).at_estimate(len(starts)))
+    def at_means(cls, model: StateSpaceModel, starts: Array) -> Self:
+        """Paths from `starts` (paths, d) that all have the estimated values."""
+        return cls(starts, model.repeated(len(starts)))
 
 
-def simulate(equations: Equations, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-    """Array (paths, times, d). A path that overflows is NaN from there on."""
-    tape, starts, substeps = equations.drift.tape, members.starts, grid.substeps
-    law = equations.noise.law.form.tape if equations.noise.law else Tape([], equations.drift.variables.symbols)
+def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+    """States (paths, times, d). A path that overflows is NaN from there on."""
+    tape, law, starts, substeps = model.drift.tape, model.noise.tape, members.starts, grid.substeps
     forcing = np.column_stack([grid.inputs, grid.t])
     change = np.diff(forcing, axis=0)
-    if equations.held_inputs:
+    if model.held_inputs:
         change[:, :-1] = 0
     paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
     paths[:, 0] = starts
@@ -60,10 +59,10 @@ def simulate(equations: Equations, members: Members, grid: TimeGrid, rng: np.ran
     schedule = (forcing, change, substeps, SCHEMES[grid.scheme])
 
     def advance(span: tuple[int, int], block: slice, generator: np.random.Generator) -> None:
-        draws, first = Draws(*(part[block] for part in members.draws)), len(equations.drift.variables.names)
-        drift = (tape.code, tape.outputs, make_registers(tape, first, draws.values))
-        sizes = (law.code, law.outputs, make_registers(law, first, draws.law_values))
-        amplitudes = np.array(np.moveaxis(draws.amplitudes, 0, -1), order="C")
+        of_drift, of_noise = (model.values_of(part, members.values[block]) for part in (model.drift, model.noise))
+        drift = (tape.code, tape.outputs, make_registers(tape, len(model.variables.names), of_drift))
+        sizes = (law.code, law.outputs, make_registers(law, len(model.variables.names), of_noise))
+        amplitudes = np.array(np.moveaxis(model.noise.amplitude(of_noise), 0, -1), order="C")
         _advance(drift, sizes, amplitudes, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -92,7 +91,7 @@ def _advance(
     (_, outputs, registers), (forcing, change, substeps, stages) = drift, schedule
     lanes, _, d = paths.shape
     state = paths[:, span[0]].T.copy()
-    kick, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
+    noise, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
     for k in range(span[0], span[1]):
         dt = change[k, -1] / substeps[k]
         for substep in range(substeps[k]):
@@ -112,10 +111,10 @@ def _advance(
                         for i in range(d):
                             for lane in range(lanes):
                                 amplitudes[i, i, lane] = abs(law[2][law[1][i], lane])
-                    _draw_kick(amplitudes, np.sqrt(dt), rng, kick, move)
+                    _draw_increment(amplitudes, np.sqrt(dt), rng, noise, move)
                 for i in range(d):
                     for lane in range(lanes):
-                        move[i, lane] = registers[outputs[i], lane] * dt + kick[i, lane]
+                        move[i, lane] = registers[outputs[i], lane] * dt + noise[i, lane]
                         state[i, lane] += weight * move[i, lane]
         _record(state, paths, k + 1)
 
@@ -142,16 +141,16 @@ def _evaluate(
 
 
 @compiled
-def _draw_kick(amplitudes: Array, root_dt: float, rng: np.random.Generator, kick: Array, normal: Array) -> None:
-    d, lanes = kick.shape
+def _draw_increment(amplitudes: Array, root_dt: float, rng: np.random.Generator, noise: Array, normal: Array) -> None:
+    d, lanes = noise.shape
     for i in range(d):
         for lane in range(lanes):
             normal[i, lane] = root_dt * rng.standard_normal()
-            kick[i, lane] = amplitudes[i, i, lane] * normal[i, lane]
+            noise[i, lane] = amplitudes[i, i, lane] * normal[i, lane]
         for j in range(i):
             if amplitudes[i, j, 0] != 0:
                 for lane in range(lanes):
-                    kick[i, lane] += amplitudes[i, j, lane] * normal[j, lane]
+                    noise[i, lane] += amplitudes[i, j, lane] * normal[j, lane]
 
 
 @compiled

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.model.codec import LatentSDE
-from hybridsde.model.equations import Equations
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.pace import at_pace
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.torch.rollout import Integrator
@@ -28,8 +28,8 @@ class LatentAssessor(Assessor):
     draws = 12
     paces: Tensor
 
-    def __init__(self, start: Start, integrator: Integrator, equations: Equations, rollout: str, stride: int) -> None:
-        super().__init__(start.windows, integrator, equations, smoothed=True)
+    def __init__(self, start: Start, integrator: Integrator, model: StateSpaceModel, rollout: str, stride: int) -> None:
+        super().__init__(start.windows, integrator, model, smoothed=True)
         self.stride, self.pools_draws = stride, rollout == "marginal"
         self.register_buffer("paces", start.paces, persistent=False)
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridsde.analysis.latent import summaries
 from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
+from hybridsde.model.decoder import summaries
 from hybridsde.training.latent.coordinates import fit_projection, fit_readout, survey
 from hybridsde.training.latent.pacing import fit_reader, run_paces
 from hybridsde.training.options import HELD_OUT, LatentOptions

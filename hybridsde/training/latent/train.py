@@ -13,8 +13,11 @@ from torch import Tensor
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError
 from hybridsde.model.codec import LatentSDE
-from hybridsde.model.equations import Equations, integration_step
-from hybridsde.model.model import Model
+from hybridsde.model.decoder import Decoder
+from hybridsde.model.drift import integration_step
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.network_term import with_network
+from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.latent.assessment import LatentAssessor
@@ -27,25 +30,26 @@ _SLACK = 1.5  # so that a faster run does not double the substeps of all
 _RATE_STEPS = 4
 
 
-def latent_task(fitted: Equations, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None) -> Task:
+def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None) -> Task:
     """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the first G."""
     runs, dt = start.encoded_runs(), start.windows.dt
     points = torch.tensor(np.vstack([np.column_stack([run.values, run.inputs, run.t]) for run in runs]))
-    step = integration_step(fitted.drift, fitted.values, points.numpy().T, max(start.memory / 2, 1) * dt, 1)
+    step = integration_step(fitted.drift, fitted.drift_values, points.numpy().T, max(start.memory / 2, 1) * dt, 1)
     stride = max(int(step / dt + 0.01), 1)  # a window is scored once a solver step
-    equations = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
+    model = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
     longest = int(start.windows.remaining[start.windows.trainable].max())
     length = max(min(horizon or (recipe.training.window or _STEPS) * stride, longest) // stride, 1)
-    sde = LatentSDE(equations, None, start.codec)
+    model = model.with_parts(observation=Decoder(start.codec, model.variables))
+    sde = LatentSDE(model)
     sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
     if recipe.network.width:
         sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
-    integrator = Integrator(equations.step, "rk4", equations.held_inputs)
-    assessor = LatentAssessor(start, integrator, equations, recipe.rollout, stride)
+    integrator = Integrator(model.step, "rk4", model.held_inputs)
+    assessor = LatentAssessor(start, integrator, model, recipe.rollout, stride)
     assessor.draws = recipe.training.draws or assessor.draws
     if assessor.draws < 2:
         raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
-    snapshot = cast(Callable[[HybridSDE], Model], partial(_snapshot, equations))
+    snapshot = cast(Callable[[HybridSDE], StateSpaceModel], partial(_snapshot, model))
     return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, 0.0, snapshot)
 
 
@@ -57,10 +61,12 @@ def _unexplained(sde: LatentSDE, runs: list[Run], points: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _snapshot(equations: Equations, sde: LatentSDE) -> Model:
+def _snapshot(model: StateSpaceModel, sde: LatentSDE) -> StateSpaceModel:
     """G keeps the relative error of the likelihood fit."""
-    gain, noise = sde.log_gain.exp().cpu().numpy(), equations.noise
-    noise = replace(noise, amplitude=gain * noise.amplitude, amplitude_errors=gain * noise.amplitude_errors)
-    network = copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None
-    equations = replace(equations, values=sde.values().cpu().numpy(), noise=noise)
-    return Model(equations, network, copy.deepcopy(sde.codec).cpu())
+    noise, gain = model.noise, sde.log_gain.exp().cpu().numpy()
+    assert isinstance(noise, ConstantNoise)
+    factors = noise.values_for(gain * np.ones_like(model.amplitude))
+    model = model.with_values(noise, factors * model.values_of(noise), factors**2 * model.covariance_of(noise))
+    model = model.with_values(model.drift, sde.values().cpu().numpy())
+    model = model.with_parts(observation=Decoder(copy.deepcopy(sde.codec).cpu(), model.variables))
+    return with_network(model, copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None)

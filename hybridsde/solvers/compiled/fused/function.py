@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hybridsde.arrays import Array
-from hybridsde.model.equations import Drift
+from hybridsde.model.drift import Drift
 from hybridsde.model.network import FADING, Network
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.compiled.fused.loops import backwards, forwards

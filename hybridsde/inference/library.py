@@ -12,7 +12,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing, warn
-from hybridsde.model.equations import Term
+from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.parser import MAX_EXPONENT, parse
@@ -48,7 +48,19 @@ class Library:
         as_simple = np.searchsorted(self.degrees, self.degrees, side="right")
         return np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0)
 
+    @cached_property
+    def _places(self) -> dict[Expr, int]:
+        return {term: place for place, term in enumerate(self.terms)}
+
+    def support_of(self, terms: Sequence[Term]) -> Array:
+        """The inverse of `chosen`."""
+        support = np.zeros(self.allowed.shape, dtype=bool)
+        for state, expression in terms:
+            support[state, self._places[expression]] = True
+        return support
+
     def chosen(self, support: Array) -> list[Term]:
+        """The terms that `support` marks, state by state."""
         return [Term(int(state), self.terms[j]) for state, j in np.argwhere(support)]
 
 

@@ -1,0 +1,106 @@
+"""Rewrite a model that was saved in format 1 or 2 in the present format.
+
+Those formats kept the drift's values, the noise law's, G and the measurement errors in arrays of their own. Format 1
+has no noise law, codec or posterior, and a shorter record.
+"""
+
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from scipy.linalg import block_diag
+
+from hybridsde.api.packing import pack, pack_covariance
+from hybridsde.arrays import Array
+from hybridsde.model.noise import ConstantNoise
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.variables import Variables
+from hybridsde.symbolic.notation import to_text
+
+FORMAT = 3
+
+Described = dict[str, Any]
+
+
+def migrate(structure: Described, weights: bytes) -> tuple[Described, bytes]:
+    """The structure and the weights of a saved model, in `FORMAT`."""
+    if structure["format"] >= FORMAT:
+        return structure, weights
+    arrays, record = safetensors.numpy.load(weights), dict(structure["record"])
+    lag, substep = record.pop("lag", 0.0), record.pop("substep", None)
+    record["likelihood_settings"] = {name: value for name, value in {"lag": lag, "substep": substep}.items() if value}
+    described = {
+        "format": FORMAT,
+        "variables": {key: structure[key] for key in ("measured", "inputs", "order", "hidden")},
+        "model": _model(structure, arrays),
+        "record": record,
+        "probe": arrays.get("module_probe"),
+    }
+    if posterior := structure.get("posterior"):
+        own = _under("posterior", arrays)
+        described["posterior"] = {
+            "model": _model(structure | posterior["model"], own),
+            **{key: posterior[key] for key in ("terms", "seed")},
+            **{key: own[key] for key in ("samples", "diverging", "inclusion")},
+        }
+    return pack(described)
+
+
+def _model(old: Described, arrays: dict[str, Array]) -> Described:
+    variables = Variables.of(*(old[key] for key in ("measured", "inputs", "order", "hidden")))
+    noise, of_noise, noise_covariance = _noise(old, arrays, variables)
+    sds, errors = arrays["noise.measurement_sd"], arrays["noise.measurement_errors"]
+    covariance = block_diag(arrays["covariance"], noise_covariance, np.diag(errors[errors > 0] ** 2))
+    return {
+        "drift": {"kind": "drift", "parts": _drift_parts(old, arrays)},
+        "noise": noise,
+        "observation": _observation(old, arrays, variables),
+        "initial": {"kind": "initial_state", "states": [], "time": None, "rows": [], "parameters": []},
+        "values": np.concatenate([arrays["values"], of_noise, sds[errors > 0]]),
+        "covariance": pack_covariance(covariance),
+        "extent": arrays["extent"],
+        **{key: old[key] for key in ("step", "held_inputs", "euler_step")},
+    }
+
+
+def _drift_parts(old: Described, arrays: dict[str, Array]) -> list[Described]:
+    physics, (states, rows) = old["physics"], ([term[i] for term in old["terms"]] for i in (0, 1))
+    parts = [
+        {"kind": "module_physics", "gamma": physics["gamma"]}
+        if physics and physics["equations"] is None
+        else {"kind": "physics", "physics": physics},
+        {"kind": "sparse", "states": states, "rows": rows, "parameters": []},
+    ]
+    if old["network"]:
+        parts.append({"kind": "network", "shape": old["network"], "weights": _under("network", arrays)})
+    return parts
+
+
+def _noise(old: Described, arrays: dict[str, Array], variables: Variables) -> tuple[Described, Array, Array]:
+    """The part, its values and their covariance."""
+    amplitude = arrays["noise.amplitude"]
+    if law := old.get("law"):
+        parameters = sorted((Parameter(**each) for each in law["parameters"]), key=lambda each: each.sd == 0)
+        part = {"kind": "noise_law", "rows": law["rows"], "parameters": [each.saved() for each in parameters]}
+        sizes = {"floor": arrays["law.floor"], "typical": amplitude.diagonal()}
+        return part | sizes, arrays["law.values"], arrays["law.covariance"]
+    noise = ConstantNoise(variables, old["noise"], amplitude != 0)
+    errors = noise.values_for(arrays["noise.amplitude_errors"])
+    return {"kind": "constant_noise", **noise.saved()}, noise.values_for(amplitude), np.diag(errors**2)
+
+
+def _observation(old: Described, arrays: dict[str, Array], variables: Variables) -> Described:
+    if old.get("codec"):
+        return {"kind": "decoder", "shape": old["codec"], "weights": _under("codec", arrays)}
+    columns = zip(variables.measured, arrays["noise.measurement_sd"], arrays["noise.measurement_errors"], strict=False)
+    return {
+        "kind": "sensors",
+        "rows": [to_text(symbol) for symbol in variables.symbols[: len(variables.measured)]],
+        "parameters": [],
+        "sensors": [{"column": name, "error": "normal", "sd": None if error else sd} for name, sd, error in columns],
+        "exposure": None,
+    }
+
+
+def _under(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(f"{prefix}."): array for name, array in arrays.items() if name.startswith(f"{prefix}.")}

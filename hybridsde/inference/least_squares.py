@@ -1,0 +1,90 @@
+"""Linear least squares that does not depend on the units of its columns."""
+
+import numpy as np
+from scipy.linalg import blas, lapack, qr, solve_triangular
+from scipy.optimize import lsq_linear
+
+from hybridsde.arrays import Array
+from hybridsde.errors import FitError, listing
+from hybridsde.symbolic.notation import to_text
+
+DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
+_SPANNED = 1e3
+
+
+def unit_columns(matrix: Array) -> tuple[Array, Array]:
+    """The matrix with columns of length 1 (or 0), and what each was divided by."""
+    peaks = np.abs(matrix).max(axis=0, initial=0)
+    peaks[peaks == 0] = 1
+    lengths = np.maximum(np.linalg.norm(matrix / peaks, axis=0), 1) * peaks
+    return matrix / lengths, lengths
+
+
+def span(matrix: Array) -> Array:
+    """An orthonormal basis of the columns, whatever their units."""
+    if matrix.size == 0:
+        return np.empty((len(matrix), 0))
+    basis, triangle, _ = qr(unit_columns(matrix)[0], mode="economic", pivoting=True)
+    return basis[:, np.abs(triangle.diagonal()) > DEPENDENT / 100]
+
+
+def outside(basis: Array, columns: Array) -> Array:
+    """What is left of `columns`, or of one vector, beside an orthonormal `basis`."""
+    return columns - basis @ (basis.T @ columns)
+
+
+def independent(columns: Array, given: Array) -> Array:
+    """Marks each column that is outside the span of `given` and of the columns before it."""
+    known = span(given)
+    size = known.shape[1]
+    basis = np.vstack([known.T, np.empty_like(columns.T)])
+    marks = np.zeros(columns.shape[1], dtype=bool)
+    for j, column in enumerate(unit_columns(columns)[0].T):
+        for _ in range(2):  # Gram–Schmidt needs a second pass to stay orthogonal
+            column = column - (basis[:size] @ column) @ basis[:size]
+        if (length := np.linalg.norm(column)) > DEPENDENT:
+            basis[size], marks[j], size = column / length, True, size + 1
+    return marks
+
+
+def qr_update(triangle: Array, rows: Array) -> Array:
+    """The triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
+
+    Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
+    is well conditioned, and its matrix products are far quicker than reflections.
+    """
+    if triangle.diagonal().all() and len(rows) > len(triangle):
+        gram = blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
+        if gram.trace() < _SPANNED:
+            return blas.dtrmm(1.0, lapack.dpotrf(gram + np.eye(len(gram)), overwrite_a=True)[0], triangle)
+    block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
+    return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
+
+
+def bounded_least_squares(
+    design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
+) -> tuple[Array, Array]:
+    """The solution within `limits`, and its covariance for residuals of unit variance."""
+    unit, lengths = unit_columns(design)
+    size = len(lengths)
+    rows = np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)])
+    (factor,) = qr(rows, mode="r")
+    triangle, target = factor[:size, :size], factor[:size, size]
+    if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
+        raise undetermined(triangle, names)
+    inverse = solve_triangular(triangle, np.eye(size))
+    solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
+    if np.any(solution < low) or np.any(solution > high):
+        solution = lsq_linear(triangle, target, (low, high), method="bvls").x
+    root = inverse / lengths[:, None]
+    return solution / lengths, root @ root.T
+
+
+def undetermined(triangle: Array, names: list[object]) -> FitError:
+    """The error that names the unknowns in the flattest direction of a design."""
+    flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
+    involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
+    return FitError(
+        f"The data cannot determine {listing(involved)}: some change in them leaves the model the same. "
+        "Fix one of them, give it a prior (mean, sd), or remove it."
+    )

@@ -1,0 +1,1 @@
+"""How likely the data is under a model: by its steps, or through a filter."""

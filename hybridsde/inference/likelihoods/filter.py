@@ -1,0 +1,188 @@
+"""−2 ln L from the filter's innovations, and its quadratic approximation.
+
+With innovations e of variances S, the gradient and the Fisher information are those of least squares on the
+rows [∂e/√S | e/√S] and [∂ln S/√2 | (1 − e²/S)/√2]. The derivatives are finite differences, one lane each.
+"""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.least_squares import qr_update
+from hybridsde.inference.likelihoods.filter_steps import filter_steps
+from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.inference.optimiser import Quadratic
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.progress import progress
+from hybridsde.solvers.compiled.filter import Filter
+from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
+
+_CHUNK = 200_000  # innovations times lanes, which keeps a chunk in the cache
+_LANES_PER_THREAD = 16
+_DRIFT_NUDGE = 1e-7  # of the states' spread, in one step
+_NOISE_NUDGE = 1e-4  # of a variance
+_RELATIVE_NUDGE = 1e-6
+_LEAST_EFFECT = 1e-9  # on a standardised innovation, below which a difference is mostly rounding
+_SAMPLER_NUDGE = 1e-3  # standard errors. The sampler is exact whatever the gradient's error.
+
+
+class FilterLikelihood:
+    """The likelihood of `runs` for models that have the observation, the start and the step of `model`."""
+
+    def __init__(self, model: StateSpaceModel, runs: list[Run]) -> None:
+        self.runs, self.step, self._model = runs, model.step, model
+
+    @cached_property
+    def inputs(self) -> FilterInputs:
+        """The runs as the filter reads them."""
+        return filter_inputs(self._model, self.runs)
+
+    @cached_property
+    def count(self) -> int:
+        """How many rows have a measurement that counts."""
+        return max(int(self.inputs.scored.any(axis=1).sum()), 2)
+
+    @cached_property
+    def measurements(self) -> int:
+        """How many measurements count."""
+        return int(self.inputs.scored.sum())
+
+    @cached_property
+    def dt(self) -> float:
+        """The median step."""
+        return float(np.median(self.inputs.change[:-1, -1][self.inputs.substeps[1:] > 0]))
+
+    def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
+        """−2 ln L for each row of `values`; infinite where the filter diverges. `extents` are as in `Filter`."""
+        return self._total(sum(_deviance(*chunk) for chunk in self._chunks(model, values, extents)))
+
+    def innovations(self, model: StateSpaceModel) -> Array:
+        """The innovations and their variances as a normal has them, (2, measurements)."""
+        return np.concatenate(list(self._chunks(model, model.repeated(1))), axis=1)[..., 0]
+
+    def standardized_residuals(self, model: StateSpaceModel) -> Array:
+        """Array (rows, columns), NaN where nothing is scored."""
+        running = Filter(model, model.repeated(1), self.inputs)
+        found = running.innovations(0, len(self.inputs.measured))
+        with np.errstate(all="ignore"):
+            residuals = model.observation.standardized(self.inputs.measured, found, running.of_observation)
+        return np.where(self.inputs.scored, residuals[..., 0], np.nan)
+
+    def steps(self, model: StateSpaceModel) -> Steps:
+        """See `Likelihood.steps`."""
+        return filter_steps(model, self.runs)
+
+    def density(self, model: StateSpaceModel) -> partial[tuple[float, Array]]:
+        """See `Likelihood.density`."""
+        return partial(self._slopes, model)
+
+    def _slopes(self, model: StateSpaceModel, values: Array, directions: Array) -> tuple[float, Array]:
+        deviances = self.deviances(model, np.vstack([values, values + _SAMPLER_NUDGE * directions.T]))
+        return float(deviances[0]), (deviances[1:] - deviances[0]) / _SAMPLER_NUDGE
+
+    def quadratic(self, model: StateSpaceModel, units: Array) -> Quadratic:
+        """The approximation at the model's values. `units` are those of `NoiseScales`."""
+        nudges, guessed = self._nudges(model, units)
+        for _ in range(4):
+            found = self._differences(model, nudges)
+            too_small = guessed & (np.linalg.norm(found.design, axis=0) < _LEAST_EFFECT * np.sqrt(self.measurements))
+            if not (too_small.any() and np.isfinite(found.deviance)):
+                break
+            used, nudges = nudges, np.where(too_small, 1e4 * nudges, nudges)
+        else:
+            nudges = used
+        return found._replace(design=found.design / nudges)
+
+    def _differences(self, model: StateSpaceModel, nudges: Array) -> Quadratic:
+        """The quadratic in units of the `nudges`."""
+        space, size = model.space, len(nudges)
+        values = space.unsquared(space.squared(model.values) + np.vstack([np.diag(nudges), np.zeros(size)]))
+        triangle, total = np.zeros((size + 1, size + 1), order="F"), np.zeros(1)
+        for errors, variances in self._chunks(model, values):
+            error, variance = errors[:, -1:].copy(), variances[:, -1:].copy()
+            total += _deviance(error, variance)
+            with np.errstate(all="ignore"):
+                of_errors = np.subtract(errors, error, order="F")
+                of_errors[:, -1:] = -error
+                of_errors /= np.sqrt(variance)
+                of_variances = np.subtract(variances, variance, order="F")
+                of_variances[:, -1:] = error**2 - variance
+                of_variances /= np.sqrt(2) * variance
+            triangle = qr_update(qr_update(triangle, of_errors), of_variances) if len(error) else triangle
+        deviance = self._total(total)[0] if np.isfinite(triangle).all() else np.inf
+        return Quadratic(float(deviance), triangle[:-1, :-1], triangle[:-1, -1])
+
+    def _total(self, sums: Array | int) -> Array:
+        return np.where(np.isfinite(sums), sums + self.measurements * np.log(2 * np.pi), np.inf)
+
+    def typical_points(self, model: StateSpaceModel) -> Array:
+        """Points (variables, n) near the data; a hidden state is scattered about its centre."""
+        rows = slice(None, None, len(self.inputs.guesses) // 1000 + 1)
+        states = self.inputs.guesses[rows]
+        scattered = model.extent[0] + model.extent[1] * np.random.default_rng(0).uniform(-1, 1, states.shape)
+        return np.column_stack([np.where(np.isnan(states), scattered, states), self.inputs.forcing[rows]]).T
+
+    def sensitivities(self, model: StateSpaceModel) -> Array:
+        """For each of the drift's values, how far a change of 1 moves the states in a step, in their spreads."""
+        drift, points, spread = model.drift, self.typical_points(model), model.extent[1]
+        slopes = np.zeros((len(drift.free), points.shape[1]))
+        for part in [drift.known, *[drift.sparse] * bool(drift.constants)]:
+            own = part.slopes_at(points, model.values_of(part))
+            slopes[model.index(part)] += np.abs(own / spread[:, None, None]).sum(axis=0)
+        terms = drift.term_tape(points, model.drift_values)
+        slopes[drift.coefficients] = np.abs(terms) / spread[[term.state for term in drift.terms], None]
+        return self.dt * np.nan_to_num(slopes, posinf=0).mean(axis=1)
+
+    def _nudges(self, model: StateSpaceModel, units: Array) -> tuple[Array, Array]:
+        """A small step in each value, and marks for those that nothing but the value's own size suggests."""
+        drift, noise, sizes = model.drift, model.noise, np.abs(model.values)
+        with np.errstate(divide="ignore"):
+            nudges = _NOISE_NUDGE * units
+            nudges[: len(drift.free)] = _DRIFT_NUDGE / self.sensitivities(model)
+            if isinstance(noise, StateDependentDiffusion):
+                changes = noise.relative_slopes(self.typical_points(model), model.values_of(noise))
+                nudges[model.index(noise)] = np.minimum(nudges[model.index(noise)], _NOISE_NUDGE / 2 / changes)
+        guessed = np.isinf(nudges)
+        nudges[guessed] = _RELATIVE_NUDGE * np.where(sizes > 0, sizes, 1)[guessed]
+        # A parameter inside a function must move little against itself, and not past its bound.
+        curved = np.ones(drift.coefficients.start, dtype=bool)
+        curved[: len(drift.known.free)] = ~drift.known.linear | bool(model.initial.stated)
+        curved = np.flatnonzero(curved)
+        nudges[curved] = np.minimum(nudges[curved], 1e-5 * sizes[curved] + 1e-6 * nudges[curved])
+        is_free = model.space.limits[0] <= 0  # on a logarithmic scale, no effect means that the likelihood is flat
+        guessed[len(drift.free) :] &= is_free[len(drift.free) :]
+        guessed[: len(drift.free)] = False
+        return np.where(model.values + nudges > model.space.limits[1], -nudges, nudges), guessed
+
+    def _chunks(
+        self, model: StateSpaceModel, values: Array, extents: Array | None = None
+    ) -> Iterator[tuple[Array, ...]]:
+        """The lanes are shared among the cores, which work on the next chunk while this one is used."""
+        (rows, columns), count = self.inputs.measured.shape, len(values)
+        groups = np.array_split(np.arange(count), np.clip(count // _LANES_PER_THREAD, 1, os.cpu_count() or 1))
+        filters = [Filter(model, values[own], self.inputs, None if extents is None else extents[own]) for own in groups]
+        length = max(_CHUNK // (columns * count), 64)
+        if len(filters) == 1 and rows <= length:
+            yield filters[0].advance(0, rows)
+            return
+        with ThreadPoolExecutor(len(filters)) as pool:
+
+            def begin(first: int) -> list:
+                return [pool.submit(f.advance, first, min(first + length, rows)) for f in filters if first < rows]
+
+            pending = begin(0)
+            for first in progress(range(0, rows, length), "Filtering"):
+                parts = [future.result() for future in pending]
+                pending = begin(first + length)
+                yield parts[0] if len(parts) == 1 else tuple(map(np.hstack, zip(*parts, strict=True)))
+
+
+def _deviance(errors: Array, variances: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.sum(errors**2 / variances + np.log(variances), axis=0)

@@ -1,0 +1,45 @@
+"""What every likelihood offers, and the way from a fit's record back to its likelihood."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
+from hybridsde.model.model import StateSpaceModel
+
+Density = Callable[[Array, Array], tuple[float, Array]]
+
+
+class Likelihood(Protocol):
+    """The likelihood of some runs, for models of one form."""
+
+    @property
+    def count(self) -> int:
+        """How many rows it scores: the n of a criterion."""
+
+    def deviances(self, model: StateSpaceModel, values: Array) -> Array:
+        """−2 ln L for each row of `values`; infinite where it is undefined."""
+
+    def steps(self, model: StateSpaceModel) -> Steps:
+        """The residuals in as many of the steps as diagnostics need."""
+
+    def density(self, model: StateSpaceModel) -> Density:
+        """What a sampler asks: from values and directions (size, k) to −2 ln L and its slope along each."""
+
+
+class Method(NamedTuple):
+    """A likelihood as a fit records it: its name, and its settings."""
+
+    likelihood: str
+    settings: Mapping[str, float]
+
+    def on(self, model: StateSpaceModel, runs: list[Run]) -> Likelihood:
+        """That likelihood of `runs`, for models like `model`."""
+        if self.likelihood != "filter":
+            return TransitionLikelihood(model, runs, self.likelihood, **self.settings)
+        from hybridsde.inference.likelihoods.filter import FilterLikelihood  # Numba is slow to import
+
+        return FilterLikelihood(replace(model, step=self.settings.get("substep", model.step)), runs)

@@ -1,0 +1,181 @@
+"""The one optimiser: bounded Levenberg–Marquardt steps on a quadratic approximation of −2 ln L and the priors.
+
+A *step* changes the square of each standard deviation, and every other value itself. A value on a logarithmic scale
+follows the exponential that starts along its step.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import sympy
+from scipy.linalg import qr
+
+from hybridsde.arrays import Array
+from hybridsde.inference.least_squares import bounded_least_squares, unit_columns
+from hybridsde.model.parameters import ParameterSpace
+
+_LARGEST_FACTOR = 20  # by which a variance, or a value on a logarithmic scale, changes in one step
+_NOISE_RIDGE = 1e-3  # holds a part of the noise that the data says nothing about
+_REVIVAL = 1e-5
+_PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
+_MEASUREMENT_FLOOR = 1e-12
+# The damping and the length of the steps to try if a full one disappoints, and then if none of those helps.
+_FALLBACKS = (
+    [(0, 0.5), (0, 0.2), (0, 0.05), (1e-3, 1), (1e-2, 1), (0.1, 1), (1, 1), (10, 1)],
+    [(0, 1e-2), (0, 1e-3), (0, 1e-4), (0, 1e-5), (100, 1)],
+)
+
+
+class Quadratic(NamedTuple):
+    """−2 ln L after a step is about `deviance` − ‖target‖² + ‖design @ step − target‖²."""
+
+    deviance: float
+    design: Array
+    target: Array
+
+    @classmethod
+    def of_rows(cls, deviance: float, design: Array, target: Array) -> Self:
+        """With the rows compressed to a triangle."""
+        (triangle,) = qr(np.column_stack([design, target]), mode="r", check_finite=False)
+        return cls(deviance, triangle[: design.shape[1], :-1], triangle[: design.shape[1], -1])
+
+    def promise(self, step: Array) -> float:
+        """By how much `step` should lower −2 ln L."""
+        return float(self.target @ self.target - np.sum((self.design @ step - self.target) ** 2))
+
+
+class Minimum(NamedTuple):
+    """Where the optimiser stopped, the quadratic there with the priors' rows, and whether it had `settled`."""
+
+    values: Array
+    quadratic: Quadratic
+    settled: bool
+
+
+@dataclass(frozen=True)
+class NoiseScales:
+    """For each standard deviation, the variance that would alone account for the roughness of the data."""
+
+    variances: Mapping[sympy.Symbol, float] = field(default_factory=dict)
+
+    def _of(self, space: ParameterSpace, squared: Array) -> Array:
+        return np.array([self.variances.get(symbol, own) for symbol, own in zip(space.symbols, squared, strict=True)])
+
+    def floors(self, space: ParameterSpace) -> Array:
+        """The least variance for each standard deviation, and zero for the rest."""
+        shares = _PROCESS_FLOOR * space.has_role("process_sd") + _MEASUREMENT_FLOOR * space.has_role("measurement_sd")
+        return shares * self._of(space, np.zeros(len(space)))
+
+    def units(self, space: ParameterSpace, values: Array) -> Array:
+        """A moderate step in each variance and loading; infinite for the rest.
+
+        A variance moves in proportion to itself, but one that is tiny beside the others must be able to return.
+        """
+        squared, units, sds = space.squared(values), np.full(len(space), np.inf), space.is_sd
+        sizes = self._of(space, squared)[sds]
+        largest = np.max(squared[sds] / sizes) if space.has_role("process_sd").any() else 1
+        units[sds] = np.maximum(squared[sds], _REVIVAL * sizes * largest)
+        for j in np.flatnonzero(space.has_role("loading")):
+            units[j] = np.sqrt(squared[j] ** 2 + units[space.names.index(str(space.parameters[j].partner))])
+        return units
+
+
+@dataclass(frozen=True)
+class Objective:
+    """−2 ln of a likelihood times the priors of `space`, within its bounds.
+
+    Attributes:
+        deviance_of: from rows of values to their −2 ln L; infinite where the model is undefined.
+        quadratic_of: from values to the `Quadratic` of −2 ln L.
+        ridge: 1/sd of a further normal prior that shrinks each value towards zero.
+        logarithmic: marks further values to move on that scale, beside those whose lower bound is positive.
+    """
+
+    space: ParameterSpace
+    deviance_of: Callable[[Array], Array]
+    quadratic_of: Callable[[Array], Quadratic]
+    scales: NoiseScales = field(default_factory=NoiseScales)
+    ridge: Array | float = 0.0
+    logarithmic: Array | bool = False
+
+    def deviances(self, rows: Array) -> Array:
+        """The objective for each row of values."""
+        return self.deviance_of(rows) + self.prior_deviance(rows)
+
+    def prior_deviance(self, values: Array) -> Array:
+        """The priors' part of the objective, for `values` (..., size)."""
+        return self.space.prior_deviance(values) + np.sum((self.ridge * values) ** 2, axis=-1)
+
+    def quadratic(self, values: Array) -> Quadratic:
+        """That of the likelihood, and a row for each prior."""
+        space, found = self.space, self.quadratic_of(values)
+        by_step = 1 / np.where(space.is_sd, 2 * np.maximum(values, 1e-300), 1)
+        weights = [by_step / space.sd, by_step * self.ridge, _NOISE_RIDGE / self.scales.units(space, values)]
+        pulls = [(space.mean - values) / space.sd, -self.ridge * values, np.zeros(len(values))]
+        design = np.vstack([found.design, *(np.diag(each)[each > 0] for each in weights)])
+        target = np.concatenate([found.target, *(pull[each > 0] for pull, each in zip(pulls, weights, strict=True))])
+        return Quadratic(found.deviance + float(self.prior_deviance(values)), design, target)
+
+    def step(self, values: Array, quadratic: Quadratic, damping: float = 0.0) -> Array:
+        """The step to the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
+        lengths = unit_columns(quadratic.design)[1]
+        design = np.vstack([quadratic.design, np.diag(max(damping, 1e-8) * lengths)])
+        return bounded_least_squares(design, np.pad(quadratic.target, (0, len(values))), self._limits(values), [])[0]
+
+    def _on_log_scale(self, values: Array) -> Array:
+        return ((self.space.limits[0] > 0) | self.logarithmic) & ~self.space.is_sd & (values != 0)
+
+    def _limits(self, values: Array) -> Array:
+        """The lowest and the highest step, (2, size)."""
+        space, units, logs = self.space, self.scales.units(self.space, values), self._on_log_scale(values)
+        squared, sds = space.squared(values), space.is_sd
+        limits = np.clip(space.squared(space.limits) - squared, -units / 2, units / 2)
+        least = np.clip(self.scales.floors(space)[sds], squared[sds] / _LARGEST_FACTOR, squared[sds])
+        lowest, highest = space.limits[:, sds] ** 2 - squared[sds]
+        limits[:, sds] = (
+            np.maximum(least - squared[sds], lowest),
+            np.minimum((_LARGEST_FACTOR - 1) * units[sds], highest),
+        )
+        ratios = np.clip(space.limits[:, logs] / values[logs], 1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+        limits[:, logs] = values[logs] * np.log(ratios)
+        return limits
+
+    def moved(self, values: Array, step: Array) -> Array:
+        """`values` after `step`."""
+        moved, logs = self.space.squared(values) + step, self._on_log_scale(values)
+        moved[logs] = values[logs] * np.exp(step[logs] / values[logs])
+        return np.clip(self.space.unsquared(moved), *self.space.limits)
+
+    def minimise(
+        self, values: Array, iterations: int = 60, give_up_above: float = np.inf, tolerance: float = 0.02
+    ) -> Minimum:
+        """Descend until under `tolerance` is left to gain, or there is no prospect of getting below `give_up_above`."""
+        quadratic, settled = self.quadratic(values), not len(values)
+        for _ in range(iterations if np.isfinite(quadratic.deviance) and not settled else 0):
+            step = self.step(values, quadratic)
+            promise = quadratic.promise(step)
+            if (settled := promise < tolerance) or quadratic.deviance - 10 * promise > give_up_above:
+                break
+            after = self.quadratic(trial := self.moved(values, step))
+            if after.deviance > quadratic.deviance - promise / 4:
+                trial, after = self._fall_back(values, quadratic, trial, after)
+            gain = quadratic.deviance - after.deviance
+            if gain > 0:
+                values, quadratic = trial, after
+            if settled := gain < tolerance / 4:
+                break
+        return Minimum(values, quadratic, bool(settled))
+
+    def _fall_back(self, values: Array, here: Quadratic, trial: Array, after: Quadratic) -> tuple[Array, Quadratic]:
+        """The best of `trial` and of shorter or damped steps, with its quadratic."""
+        for options in _FALLBACKS:
+            steps = {damping: self.step(values, here, damping) for damping in {damping for damping, _ in options}}
+            rows = np.array([self.moved(values, length * steps[damping]) for damping, length in options])
+            deviances = self.deviances(rows)
+            if deviances.min() < min(after.deviance, here.deviance):
+                return rows[deviances.argmin()], self.quadratic(rows[deviances.argmin()])
+            if after.deviance < here.deviance:
+                break
+        return trial, after

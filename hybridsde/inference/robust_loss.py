@@ -1,0 +1,24 @@
+"""The one robust loss: a residual counts in full up to four standard deviations, and then by its logarithm.
+
+Else a few jumps where the noise is low would bend a whole fit. On normal residuals it changes a variance by a
+ten-thousandth.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from hybridsde.arrays import Array
+
+LARGEST_SQUARE = 16.0
+
+
+def robust_squares(squares: Any, library: ModuleType = np) -> Any:
+    """What stands for the squares of standardised residuals in −2 ln L, in the arrays of NumPy or torch."""
+    return squares.clip(max=LARGEST_SQUARE) + LARGEST_SQUARE * library.log((squares / LARGEST_SQUARE).clip(min=1))
+
+
+def robust_weights(squares: Array) -> Array:
+    """The derivative of `robust_squares`."""
+    return LARGEST_SQUARE / np.maximum(squares, LARGEST_SQUARE)

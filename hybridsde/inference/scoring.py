@@ -1,0 +1,85 @@
+"""Fisher scoring: maximise a likelihood for one set of terms, and move between such sets."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
+from hybridsde.inference.problem import Problem
+from hybridsde.model.drift import Drift
+from hybridsde.model.model import StateSpaceModel
+
+
+class ScoredLikelihood(Protocol):
+    """What scoring, and term selection on top of it, ask of a likelihood."""
+
+    @property
+    def count(self) -> int:
+        """The n of the criterion."""
+
+    def deviances(self, model: StateSpaceModel, values: Array) -> Array:
+        """−2 ln L for each row of `values`; infinite where it is undefined."""
+
+    def quadratic(self, model: StateSpaceModel, units: Array) -> Quadratic:
+        """The approximation at the model's values. `units` are those of `NoiseScales`, for finite differences."""
+
+    def typical_points(self, model: StateSpaceModel) -> Array:
+        """Points (variables, n) near the data."""
+
+
+class Optimum(NamedTuple):
+    """`quadratic` includes the priors, and `criterion` also the terms' penalties."""
+
+    model: StateSpaceModel
+    quadratic: Quadratic
+    criterion: float
+    settled: bool
+
+
+@dataclass(frozen=True)
+class FisherScoring:
+    """Fits models whose terms come from the problem's library. `ridge` is as in a `Selection`."""
+
+    problem: Problem
+    likelihood: ScoredLikelihood
+    scales: NoiseScales
+    ridge: Array | None = None
+
+    def support(self, model: StateSpaceModel) -> Array:
+        """Marks the library's terms that `model` has."""
+        return self.problem.library.support_of(model.drift.terms)
+
+    def penalty(self, model: StateSpaceModel) -> float:
+        """What the model's terms cost in the criterion."""
+        return float((self.support(model) * self.problem.library.penalties(self.likelihood.count)).sum())
+
+    def with_support(self, model: StateSpaceModel, support: Array, drift: Drift | None = None) -> StateSpaceModel:
+        """New terms start at zero. `drift` may give the support's drift if it is already made."""
+        if np.array_equal(support, self.support(model)):
+            return model
+        return model.with_parts(drift=drift or model.drift.with_terms(self.problem.library.chosen(support)))
+
+    def objective(self, model: StateSpaceModel) -> Objective:
+        """The likelihood times the priors, over the values of `model`."""
+        ridge = np.zeros(len(model.space))
+        if self.ridge is not None:
+            ridge[model.drift.coefficients] = self.ridge[self.support(model)]
+
+        def quadratic(values: Array) -> Quadratic:
+            return self.likelihood.quadratic(model.at(values), self.scales.units(model.space, values))
+
+        return Objective(model.space, partial(self.likelihood.deviances, model), quadratic, self.scales, ridge)
+
+    def best_of(self, model: StateSpaceModel, rows: Array) -> tuple[StateSpaceModel, float]:
+        """`model` at the best of some `rows` of values, and its criterion."""
+        deviances = self.objective(model).deviances(rows)
+        return model.at(rows[deviances.argmin()]), float(deviances.min()) + self.penalty(model)
+
+    def maximise(self, model: StateSpaceModel, iterations: int = 60, give_up_above: float = np.inf) -> Optimum:
+        """It stops early once the criterion has no prospect of getting below `give_up_above`."""
+        penalty = self.penalty(model)
+        values, quadratic, settled = self.objective(model).minimise(model.values, iterations, give_up_above - penalty)
+        return Optimum(model.at(values), quadratic, quadratic.deviance + penalty, settled)

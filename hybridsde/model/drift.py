@@ -1,0 +1,145 @@
+"""The drift: the sum of known physics, sparse terms and any residual, with the derivatives that solvers need."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.model.drift_terms import DriftTerm, SparseTerms, Term
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Part, Saved, Surroundings, restore_part, save_part
+from hybridsde.model.physics import KnownDrift
+from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.tape import Tape
+
+
+class Drift(Part, saved_as="drift"):
+    """γ ∘ r + C Θ + f_θ. Its values are those of its `parts`, in their order.
+
+    Attributes:
+        terms, constants: the sparse terms, and the parameters inside them.
+        residuals: the parts after the physics and the sparse terms.
+        expressions: for each state, the sum of the parts' expressions. All tapes are of these alone.
+    """
+
+    def __init__(
+        self,
+        known: KnownDrift,
+        terms: Sequence[Term] = (),
+        constants: Sequence[Parameter] = (),
+        residuals: Sequence[DriftTerm] = (),
+    ) -> None:
+        self.known, self.variables = known, known.variables
+        self.terms, self.constants, self.residuals = list(terms), list(constants), list(residuals)
+        self.sparse = SparseTerms(self.variables, terms, constants)
+        self.parts = [known, self.sparse, *residuals]
+        self.parameters = [parameter for part in self.parts for parameter in part.parameters]
+        self.expressions = [sympy.Add(*rows) for rows in zip(*(part.expressions for part in self.parts), strict=True)]
+
+    def with_terms(self, terms: Sequence[Term], constants: Sequence[Parameter] = ()) -> "Drift":
+        """This drift with other sparse terms."""
+        return Drift(self.known, terms, constants, self.residuals)
+
+    def with_residuals(self, *residuals: DriftTerm) -> "Drift":
+        """This drift with other residuals, or none."""
+        return Drift(self.known, self.terms, self.constants, residuals)
+
+    def __call__(self, points: Array, values: Array) -> Array:
+        """The drift (d, n) at points (variables, n)."""
+        return sum((part.unwritten(points, own) for part, own in self._unwritten(values)), self.tape(points, values))
+
+    def _unwritten(self, values: Array) -> list[tuple[DriftTerm, Array]]:
+        return [(part, values[self.space.index(part.free)]) for part in self.parts if not part.is_symbolic]
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the expressions are the whole drift."""
+        return all(part.is_symbolic for part in self.parts)
+
+    @property
+    def uses_time(self) -> bool:
+        """Whether the drift is known to depend on t."""
+        return any(part.uses_time for part in self.parts)
+
+    @cached_property
+    def coefficients(self) -> slice:
+        """Where the sparse terms' coefficients lie among the values."""
+        stop = len({*self.known.symbols, *self.sparse.symbols})
+        return slice(stop - len(self.terms), stop)
+
+    @cached_property
+    def tape(self) -> Tape:
+        """Computes the expressions from the variables and the values."""
+        return Tape(self.expressions, self.variables.symbols + self.symbols)
+
+    @cached_property
+    def term_tape(self) -> Tape:
+        """Computes each sparse term without its coefficient, from the variables and the values."""
+        fixed = {parameter.symbol: sympy.Float(parameter.mean) for parameter in self.fixed}
+        return Tape([term.expression.xreplace(fixed) for term in self.terms], self.variables.symbols + self.symbols)
+
+    @cached_property
+    def gradients(self) -> list[list[Expr]]:
+        """The derivative of each state's expression by each variable."""
+        return [[derivative(row, by) for by in self.variables.symbols] for row in self.expressions]
+
+    @cached_property
+    def _jacobian_tape(self) -> Tape:
+        entries = [entry for row in self.gradients for entry in row[: len(self.expressions)]]
+        return Tape(entries, self.variables.symbols + self.symbols)
+
+    def jacobian(self, points: Array, values: Array) -> Array:
+        """The derivative by the states, (n, d, d), at points (variables, n)."""
+        d = len(self.expressions)
+        written = self._jacobian_tape(points, values).T.reshape(-1, d, d)
+        return sum((part.unwritten_slopes(points, own)[:d].T for part, own in self._unwritten(values)), written)
+
+    @cached_property
+    def _acceleration_tape(self) -> Tape:
+        flow = [sympy.Dummy("rate") for _ in self.variables.names]
+        rows = [sympy.Add(*[a * b for a, b in zip(row, flow, strict=True)]) for row in self.gradients]
+        return Tape(rows, self.variables.symbols + flow + self.symbols)
+
+    def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
+        """The drift's rate of change along the flow, (d, n)."""
+        flow = np.vstack([self(points, values), *input_rates, np.ones(points.shape[1])])
+        slopes = [part.unwritten_slopes(points, own) for part, own in self._unwritten(values)]
+        written = self._acceleration_tape(np.vstack([points, flow]), values)
+        return sum(((each * flow[:, None]).sum(axis=0) for each in slopes), written)
+
+    @cached_property
+    def pullback_tape(self) -> Tape:
+        """The derivatives of λ · drift by the states and then by the values. λ follows the values as arguments."""
+        weights = [sympy.Dummy("λ") for _ in self.expressions]
+        rows = [
+            sympy.Add(*[weight * derivative(row, by) for weight, row in zip(weights, self.expressions, strict=True)])
+            for by in self.variables.symbols[: len(weights)] + self.symbols
+        ]
+        return Tape(rows, self.variables.symbols + self.symbols + weights)
+
+    def written(self, values: Array) -> list[Expr]:
+        """The expressions with numbers in place of symbols."""
+        numbers = dict(zip(self.symbols, map(sympy.Float, values.tolist()), strict=True))
+        return [row.xreplace(numbers) for row in self.expressions]
+
+    def saved(self) -> Saved:
+        return {"parts": list(map(save_part, self.parts))}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        known, sparse, *residuals = (restore_part(part, surroundings) for part in saved["parts"])
+        return cls(known, sparse.terms, sparse.constants, residuals)
+
+
+def integration_step(
+    drift: Drift, values: Array, points: Array, sampling_step: float, per_time_scale: float = 3
+) -> float:
+    """The sampling step, shortened to a fraction of the fastest time scale that the data visits."""
+    jacobians = drift.jacobian(points[:, :: points.shape[1] // 500 + 1], values)
+    rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
+    substeps = np.clip(np.ceil(per_time_scale * sampling_step * np.quantile(rates, 0.99)), 1, 64)
+    return float(sampling_step / substeps)

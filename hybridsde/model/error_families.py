@@ -1,0 +1,228 @@
+"""The distributions that a sensor's error may have. Each method concerns one column of the data.
+
+`own` holds the family's parameters, (parameters, lanes). Innovations are (rows, lanes), and `scaled` is (rows, 1).
+"""
+
+import math
+
+import numpy as np
+from scipy.special import betainc, betaln, logsumexp, ndtr, ndtri, xlogy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.errors import DataError
+from hybridsde.model.observation import Innovations
+from hybridsde.model.parameters import Parameter
+from hybridsde.symbolic.functions import TINY, call
+
+_COMPONENTS = 20  # of the mixture of normals that stands for Student's t
+_LEAST_COUNT = 1e-9  # expected, so that a count where none is expected is unlikely but possible
+_TAIL = 1e-15  # the least probability that is turned into a normal quantile
+
+
+class Normal:
+    """y = s + sd · ε. The other families derive from it."""
+
+    is_normal = True
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        """Those of the error of `column`. Its `sd` is fixed if it is given."""
+        mean, spread = (0.0, math.inf) if sd is None else (sd, 0.0)
+        return [Parameter(f"measurement_sd[{column}]", mean, spread, 0, role="measurement_sd", generated=True)]
+
+    def require_valid(self, column: str, measured: Array) -> None:
+        """Refuse measurements that this family cannot give."""
+
+    def signal(self, mean: Expr) -> Expr:
+        """The expression that the filter compares with the `scaled` measurement."""
+        return mean
+
+    def scaled(self, measured: Array) -> Array:
+        """The measurements on the scale of the signal."""
+        return measured
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        """Where a fit starts, from the RMS of the scaled data's second differences over √6, and of that data."""
+        return [roughness]
+
+    def variance_function(self, own: Array) -> list[Array | float]:
+        """(a, b, c) of the variance a + b s + c s²."""
+        return [own[0] ** 2, 0, 0]
+
+    def scale_mixture(self, own: Array) -> Array:
+        """The weights and the factors on the variance, (2, components, lanes)."""
+        return np.ones((2, 1, own.shape[1]))
+
+    def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
+        """See `Observation.as_normal`."""
+        return found.errors, found.variances
+
+    def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        """See `Observation.standardized`."""
+        return found.errors / np.sqrt(found.variances)
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        """Measurements shaped like `means` (times, lanes)."""
+        return means + own[0] * rng.standard_normal(means.shape)
+
+
+class Proportional(Normal):
+    """y = s (1 + sd · ε)."""
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return [roughness / size]
+
+    def variance_function(self, own: Array) -> list[Array | float]:
+        return [0, 0, own[0] ** 2]
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        return means * (1 + own[0] * rng.standard_normal(means.shape))
+
+
+class LogNormal(Normal):
+    """ln y = ln s + sd · ε."""
+
+    is_normal = False
+
+    def require_valid(self, column: str, measured: Array) -> None:
+        if np.any(measured <= 0):
+            raise DataError(
+                f"error=lognormal needs positive values, but {column!r} reaches {np.nanmin(measured):.4g}. "
+                "Replace such values by NaN, or choose another error."
+            )
+
+    def signal(self, mean: Expr) -> Expr:
+        return call("log", call("max", mean, TINY))
+
+    def scaled(self, measured: Array) -> Array:
+        return np.log(measured)
+
+    def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
+        return found.errors * np.exp(scaled), found.variances * np.exp(2 * scaled)
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        return np.maximum(means, 0) * np.exp(own[0] * rng.standard_normal(means.shape))
+
+
+class Student(Normal):
+    """y = s + sd · t, for Student's t with `dof` degrees of freedom: a normal whose precision is gamma distributed."""
+
+    is_normal = False
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        return [*super().parameters(column, sd), Parameter(f"dof[{column}]", low=0.5, high=100, generated=True)]
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return [roughness, 3]
+
+    def scale_mixture(self, own: Array) -> Array:
+        """The trapezoid rule over the logarithm of the precision, in steps of about its sd."""
+        logarithms = np.outer(3 - np.arange(_COMPONENTS), 1.3 * np.sqrt(2 / (own[1] + 2)))
+        weights = np.exp(own[1] / 2 * (logarithms - np.expm1(logarithms)))
+        return np.stack([weights / weights.sum(axis=0), np.exp(-logarithms)])
+
+    def _components(self, found: Innovations, own: Array) -> tuple[Array, Array]:
+        weights, factors = self.scale_mixture(own)[:, :, None]
+        return weights, found.signal_variances + own[0] ** 2 * factors
+
+    def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
+        weights, variances = self._components(found, own)
+        heights = weights / np.sqrt(2 * np.pi * variances)
+        density = logsumexp(-(found.errors**2) / (2 * variances), axis=0, b=heights)
+        return _equivalent_normal(found.errors, density, np.log(heights.sum(axis=0)))
+
+    def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        weights, variances = self._components(found, own)
+        tail = np.sum(weights * ndtr(-np.abs(found.errors) / np.sqrt(variances)), axis=0)
+        return -np.sign(found.errors) * ndtri(np.maximum(tail, _TAIL))
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        return means + own[0] * rng.standard_t(own[1], means.shape)
+
+
+class Poisson(Normal):
+    """A count with the mean s.
+
+    An uncertain s is taken to be gamma distributed, which makes the count negative binomial (West, Harrison and
+    Migon, 1985). That is exact where the state is known.
+    """
+
+    is_normal = False
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        return []
+
+    def require_valid(self, column: str, measured: Array) -> None:
+        if len(odd := measured[(measured < 0) | (measured % 1 > 0)]):
+            raise DataError(
+                f"Counts are whole and not negative, but {column!r} holds {odd[0]:.6g}. Give the raw counts, and put "
+                "any scaling into observe; or choose error=proportional."
+            )
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return []
+
+    def dispersion(self, own: Array) -> Array:
+        """For each lane, the α of the variance s + α s²."""
+        return np.zeros(own.shape[1])
+
+    def variance_function(self, own: Array) -> list[Array | float]:
+        return [_LEAST_COUNT, 1, self.dispersion(own)]
+
+    def _predicted(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
+        """The mean and the shape of the negative binomial. A signal below zero counts as zero."""
+        signal, sd = scaled - found.errors, np.sqrt(np.maximum(found.signal_variances, 1e-300))
+        ratio = np.clip(signal / sd, -30, 30)
+        mean = signal * ndtr(ratio) + sd * np.exp(-(ratio**2) / 2) / np.sqrt(2 * np.pi) + _LEAST_COUNT
+        uncertain, dispersion = sd**2 * ndtr(ratio) / mean**2, self.dispersion(own)
+        return mean, 1 / (uncertain + dispersion * (1 + uncertain) + 1e-12)
+
+    def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
+        mean, shape = self._predicted(scaled, found, own)
+        constant = -betaln(scaled + 1, shape) - np.log(scaled + shape)
+
+        def log_density(mean: Array) -> Array:
+            return constant + xlogy(scaled, mean / (mean + shape)) - shape * np.log1p(mean / shape)
+
+        return _equivalent_normal(scaled - mean, log_density(mean), log_density(scaled))
+
+    def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        """Randomised quantile residuals (Dunn and Smyth, 1996)."""
+        mean, shape = self._predicted(scaled, found, own)
+        above, from_here = (betainc(np.maximum(k, 1e-300), shape, mean / (mean + shape)) for k in (scaled + 1, scaled))
+        tail = above + np.random.default_rng(0).random(mean.shape) * (from_here - above)
+        return -ndtri(np.clip(tail, _TAIL, 1 - _TAIL))
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        dispersion = np.maximum(self.dispersion(own), 1e-12)
+        rates = np.clip(means, 0, 1e15) * rng.gamma(1 / dispersion, dispersion, means.shape)
+        return np.where(np.isnan(rates), np.nan, rng.poisson(np.minimum(np.nan_to_num(rates), 1e18)))
+
+
+class NegativeBinomial(Poisson):
+    """A count with the mean s and the variance s + dispersion · s²."""
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        return [Parameter(f"dispersion[{column}]", low=0, generated=True)]
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return [0.2]
+
+    def dispersion(self, own: Array) -> Array:
+        return own[0]
+
+
+FAMILIES: dict[str, Normal] = {
+    "normal": Normal(),
+    "proportional": Proportional(),
+    "lognormal": LogNormal(),
+    "student": Student(),
+    "poisson": Poisson(),
+    "negative_binomial": NegativeBinomial(),
+}
+
+
+def _equivalent_normal(signs: Array, log_density: Array, at_best: Array) -> tuple[Array, Array]:
+    """The normal with this density whose peak is as high as `at_best`. Its z-score is the deviance residual."""
+    sd = np.exp(-at_best) / np.sqrt(2 * np.pi)
+    return np.sign(signs) * np.sqrt(2 * np.maximum(at_best - log_density, 0)) * sd, sd**2

@@ -1,0 +1,60 @@
+"""What is known of the state before any measurement."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.model.formulas import Formulas, restored_rows, saved_rows
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.variables import Variables
+
+
+class InitialState(Formulas, saved_as="initial_state"):
+    """p(h₀): independent normals for the `stated` states, and for the others a vague prior as wide as the data.
+
+    Args:
+        stated: for some states, the mean and the sd, as expressions in the inputs and the parameters.
+        time: at which those hold; by default at each run's first row.
+    """
+
+    def __init__(
+        self,
+        variables: Variables,
+        stated: Mapping[str, tuple[Expr, Expr]] | None = None,
+        parameters: Sequence[Parameter] = (),
+        time: float | None = None,
+    ) -> None:
+        self.stated, self.time = dict(stated or {}), time
+        super().__init__([row for pair in self.stated.values() for row in pair], parameters, variables)
+
+    @property
+    def is_stated(self) -> Array:
+        """Marks the states that are stated."""
+        return np.isin(self.variables.states, list(self.stated))
+
+    def moments(self, forcing: Array, values: Array) -> Array:
+        """The means and the variances (2, runs, d, rows), NaN where none is stated.
+
+        `forcing` (runs, inputs + 1) holds the inputs and the time at each start, and `values` is (rows, free).
+        """
+        d = len(self.variables.states)
+        found = np.full((2, len(forcing), d, len(values)), np.nan)
+        with np.errstate(all="ignore"):
+            rows = self.tape.run([*np.full(d, np.nan), *forcing.T[:, :, None], *values.T], np, np.float64)
+            for state, mean, sd in zip(self.stated, rows[::2], rows[1::2], strict=True):
+                place = self.variables.states.index(state)
+                found[0, :, place], found[1, :, place] = np.nan_to_num(mean, nan=np.inf), sd**2
+        return found
+
+    def saved(self) -> Saved:
+        return {"states": list(self.stated), "time": self.time, **saved_rows(self.rows, self.parameters)}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        rows, parameters = restored_rows(saved, surroundings.variables)
+        stated = dict(zip(saved["states"], zip(rows[::2], rows[1::2], strict=True), strict=True))
+        return cls(surroundings.variables, stated, parameters, saved["time"])

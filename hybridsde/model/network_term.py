@@ -1,0 +1,65 @@
+"""A Bayesian perceptron as a summand of the drift. torch is slow to import, so only the methods here do."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import sympy
+
+from hybridsde.arrays import Array
+from hybridsde.model.drift_terms import DriftTerm
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.variables import Variables
+
+if TYPE_CHECKING:
+    from hybridsde.model.network import Network
+
+
+class NetworkTerm(DriftTerm, saved_as="network"):
+    """f_θ. Its weights have a posterior of their own, and are not among the model's values."""
+
+    label, is_symbolic = "network", False
+
+    def __init__(self, network: "Network", variables: Variables) -> None:
+        super().__init__([sympy.S.Zero] * len(variables.states), [], variables)
+        self.module = network
+
+    @property
+    def uses_time(self) -> bool:
+        return self.module.sizes[0] == len(self.variables.names)
+
+    def unwritten(self, points: Array, values: Array) -> Array:
+        import torch
+
+        with torch.no_grad():
+            return self.module.function(self.module.weights())(torch.tensor(points.T)[None])[0].numpy().T
+
+    def saved(self) -> Saved:
+        return {"shape": {"sizes": self.module.sizes, "fades": self.module.fades}, "weights": weights_of(self.module)}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        from hybridsde.model.network import Network
+
+        return cls(with_weights(Network(**saved["shape"]), saved["weights"]), surroundings.variables)
+
+
+def with_network(model: StateSpaceModel, network: "Network | None") -> StateSpaceModel:
+    """`model` with `network` as its residual, or with none."""
+    residuals = [] if network is None else [NetworkTerm(network, model.variables)]
+    return model.with_parts(drift=model.drift.with_residuals(*residuals))
+
+
+def network_of(model: StateSpaceModel) -> Any:
+    """The torch module of the model's residual, or None."""
+    return next((residual.module for residual in model.drift.residuals), None)
+
+
+def weights_of(module: Any) -> dict[str, Array]:
+    """A torch module's state as NumPy arrays."""
+    return {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
+
+
+def with_weights(module: Any, weights: dict[str, Array]) -> Any:
+    """`module`, filled with the result of `weights_of`."""
+    module.load_state_dict({name: own.new_tensor(weights[name]) for name, own in module.state_dict().items()})
+    return module

@@ -1,0 +1,161 @@
+"""p(y | h): what every kind of observation offers to the filter, to forecasts and to diagnostics."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run, bridged
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Part
+from hybridsde.model.variables import Variables
+
+
+class Innovations(NamedTuple):
+    """What the filter finds for each measurement, on the scale of the signals. Arrays are (rows, columns, lanes).
+
+    Attributes:
+        errors: the measurement less the predicted signal.
+        variances: of the errors.
+        signal_variances: the part of those that is due to the uncertain state.
+    """
+
+    errors: Array
+    variances: Array
+    signal_variances: Array
+
+
+class Starts(NamedTuple):
+    """Draws of the state (count, d), and for each the factor by which its clock runs faster than the model's."""
+
+    states: Array
+    paces: Array | None = None
+
+
+class Observation(Part):
+    """A column of the data is a *signal*, which is a function of the state, plus an error.
+
+    A kind sets `variables`, `columns`, `signals` and `parameters`, and defines `variance_function`, `mean` and
+    `sample`. The other methods suit a normal error. `values` hold its free parameters, with a row for each lane.
+
+    Attributes:
+        signals: for each column, an expression in the variables and the free parameters; empty if there is no formula.
+        averaged: what a sensor averages over its exposure. The signals then use the `averages` in place of states.
+        is_normal: whether the filter's errors and variances are the whole likelihood.
+        encoder: a module that reads the states off the data, in place of the filter.
+    """
+
+    variables: Variables
+    columns: tuple[str, ...]
+    signals: Sequence[Expr] = ()
+    averaged: Sequence[Expr] = ()
+    is_normal = True
+    encoder: Any = None
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the filter can run it."""
+        return bool(self.signals)
+
+    @property
+    def rows_read(self) -> int:
+        """The fewest rows from which a forecast can start."""
+        return 1
+
+    @property
+    def averages(self) -> list[sympy.Symbol]:
+        """The further states that the filter keeps for an exposure."""
+        return [sympy.Symbol(f"`average {i}") for i in range(len(self.averaged))]
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        """The names in a forecast: the columns, and then the states that no column is named after."""
+        return (*self.columns, *(state for state in self.variables.states if state not in self.columns))
+
+    @property
+    def shown(self) -> dict[int, int]:
+        """For each column that shows a state itself, the state's index."""
+        places = {symbol: i for i, symbol in enumerate(self.variables.symbols[: len(self.variables.states)])}
+        return {column: places[signal] for column, signal in enumerate(self.signals) if signal in places}
+
+    @abstractmethod
+    def variance_function(self, values: Array) -> Array:
+        """(a, b, c) as (3, columns, lanes): the error of a signal s has the variance a + b s + c s²."""
+
+    @abstractmethod
+    def mean(self, points: Array, values: Array) -> Array:
+        """The columns (..., columns) without their errors, at points (..., variables) and values (..., free)."""
+
+    @abstractmethod
+    def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
+        """Measurements shaped like `means` (paths, times, columns), with a row of `values` for each path."""
+
+    def scaled(self, measured: Array) -> Array:
+        """Measurements (rows, columns) on the scale of the signals."""
+        return measured
+
+    def scale_mixture(self, values: Array) -> Array:
+        """The weights, and the factors on the variance, of a heavy-tailed error: (2, components, columns, lanes)."""
+        return np.ones((2, 1, len(self.columns), len(values)))
+
+    def exposure_time(self, values: Array) -> Array:
+        """For each lane, how long before a row's time its averages begin."""
+        return np.zeros(len(values))
+
+    def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
+        """Errors e and variances S for which N(e; 0, S) is the density of each measurement, given those before it."""
+        return found.errors, found.variances
+
+    def standardized(self, scaled: Array, found: Innovations, values: Array) -> Array:
+        """Residuals (rows, columns, lanes) that are standard normal if the model is right."""
+        return found.errors / np.sqrt(found.variances)
+
+    def first_values(self, runs: list[Run]) -> Array:
+        """Where a fit starts. Each sd is the one that would alone account for the data's roughness."""
+        return self.space.neutral
+
+    def measurement_sd(self, values: Array) -> Array:
+        """For each `reported` name, the size of its error, from one vector of values."""
+        sds = np.sqrt(self.variance_function(values[None])[0, :, 0])
+        return np.pad(sds, (0, len(self.reported) - len(sds)))
+
+    def is_exact(self, values: Array) -> bool:
+        """Whether a complete row is the state."""
+        states = self.variables.symbols[: len(self.variables.states)]
+        return list(self.signals) == states and not self.variance_function(values[None]).any()
+
+    def without(self, absent: Sequence[Parameter]) -> Self:
+        """This observation less those of its errors whose sds a fit found to be `absent`, as far as it can."""
+        return self
+
+    def read(self, run: Run) -> tuple[Array, Array]:
+        """The mean and the sd of the state at each row, by the `encoder`."""
+        raise NotImplementedError
+
+    def read_last(self, history: Run, count: int, rng: np.random.Generator) -> Starts:
+        """Draws of the state at the last row, by the `encoder`."""
+        raise NotImplementedError
+
+    def rough_states(self, run: Run, width: float = 0) -> Array:
+        """First guesses (rows, d), NaN for a state that no column shows.
+
+        They are the measurements, bridged and smoothed over `width` rows, and their slopes as velocities.
+        """
+        variables, (columns, shown) = self.variables, np.array(list(self.shown.items()), dtype=int).reshape(-1, 2).T
+        positions = bridged(run.t, run.values[:, columns])
+        if width:
+            from scipy.ndimage import gaussian_filter1d
+
+            # Mirrored through its ends, a trend stays a trend.
+            margin = min(int(4 * width) + 1, len(run) - 1)
+            padded = np.pad(positions, [(margin, margin), (0, 0)], "reflect", reflect_type="odd")
+            positions = gaussian_filter1d(padded, width, axis=0)[margin : margin + len(run)]
+        states = np.full((len(run), len(variables.states)), np.nan)
+        states[:, shown] = positions
+        if variables.order == 2 and len(run) > 1:
+            states[:, variables.velocities] = np.gradient(states[:, : len(variables.measured)], run.t, axis=0)
+        return states

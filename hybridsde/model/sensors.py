@@ -1,0 +1,164 @@
+"""The usual observation: each column is an expression in the states, with an error from some family."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run, bridged
+from hybridsde.model.error_families import FAMILIES
+from hybridsde.model.formulas import Formulas, restored_rows, saved_rows
+from hybridsde.model.observation import Innovations, Observation
+from hybridsde.model.parameters import Parameter
+from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.variables import Variables
+
+_SHORTEST_EXPOSURE = 1e-3
+
+
+class Sensor(NamedTuple):
+    """One column: what it measures, the family of its error, and that error's sd unless it is to be estimated."""
+
+    column: str
+    expression: Expr
+    error: str = "normal"
+    sd: float | None = None
+
+
+class Exposure(NamedTuple):
+    """Sensors average over a `share` of the sampling `step` that ends at each row. None estimates the share."""
+
+    share: float | None
+    step: float
+
+    @property
+    def parameter(self) -> Parameter:
+        """The share, free or fixed."""
+        if self.share is None:
+            return Parameter("exposure", 0.5, low=_SHORTEST_EXPOSURE, high=1, generated=True)
+        return Parameter("exposure", self.share, 0, generated=True)
+
+
+class Sensors(Formulas, Observation, saved_as="sensors"):
+    """The parameters list those of the expressions, any exposure, and then those of each column's error."""
+
+    def __init__(
+        self,
+        variables: Variables,
+        sensors: Sequence[Sensor],
+        parameters: Sequence[Parameter] = (),
+        exposure: Exposure | None = None,
+    ) -> None:
+        self.sensors, self.exposure, self.columns = list(sensors), exposure, tuple(each.column for each in sensors)
+        self.families = [FAMILIES[sensor.error] for sensor in sensors]
+        self._of_errors = [f.parameters(each.column, each.sd) for f, each in zip(self.families, sensors, strict=True)]
+        self.is_normal = all(family.is_normal for family in self.families)
+        rows = [sensor.expression for sensor in sensors]
+        self._declared = [p for p in parameters if any(row.has_free(p.symbol) for row in rows)]
+        super().__init__(rows, self._declared, variables)
+        of_errors = [p for own in self._of_errors for p in own if p.sd or p.mean]  # an error of zero is none
+        self.parameters = [*self.parameters, *([exposure.parameter] if exposure else []), *of_errors]
+        self.averaged = self.expressions if exposure else []
+        means = self.averages or self.expressions
+        self.signals = [family.signal(mean) for family, mean in zip(self.families, means, strict=True)]
+
+    @classmethod
+    def direct(cls, variables: Variables, sds: Sequence[float | None] | None = None) -> Self:
+        """The measured states themselves, with normal errors of these `sds`; by default with none."""
+        sds = [0.0] * len(variables.measured) if sds is None else sds
+        columns = zip(variables.measured, variables.symbols, sds, strict=False)
+        return cls(variables, [Sensor(name, symbol, sd=sd) for name, symbol, sd in columns])
+
+    @cached_property
+    def shown(self) -> dict[int, int]:
+        places = {symbol: i for i, symbol in enumerate(self.variables.symbols[: len(self.variables.states)])}
+        return {column: places[row] for column, row in enumerate(self.expressions) if row in places}
+
+    def _each(self, values: Array) -> list[tuple[Any, Array]]:
+        """For each column its family, and that family's values (parameters, lanes)."""
+        return [(family, self.pick(values, own).T) for family, own in zip(self.families, self._of_errors, strict=True)]
+
+    def _by_column(self, method: str, scaled: Array, found: Innovations, values: Array) -> Array:
+        results = [
+            getattr(family, method)(scaled[:, i, None], Innovations(*(part[:, i] for part in found)), own)
+            for i, (family, own) in enumerate(self._each(values))
+        ]
+        return np.stack(results, axis=-2)
+
+    def variance_function(self, values: Array) -> Array:
+        found = np.empty((3, len(self.columns), len(values)))
+        for i, (family, own) in enumerate(self._each(values)):
+            found[0, i], found[1, i], found[2, i] = family.variance_function(own)
+        return found
+
+    def scale_mixture(self, values: Array) -> Array:
+        mixtures = [family.scale_mixture(own) for family, own in self._each(values)]
+        found = np.zeros((2, max(mixture.shape[1] for mixture in mixtures), len(mixtures), len(values)))
+        for i, mixture in enumerate(mixtures):
+            found[:, : mixture.shape[1], i] = mixture
+        return found
+
+    def exposure_time(self, values: Array) -> Array:
+        if self.exposure is None:
+            return super().exposure_time(values)
+        return self.exposure.step * self.pick(values, [self.exposure.parameter])[:, 0]
+
+    def scaled(self, measured: Array) -> Array:
+        for name, family, column in zip(self.columns, self.families, measured.T, strict=True):
+            family.require_valid(name, column)
+        return np.column_stack([family.scaled(each) for family, each in zip(self.families, measured.T, strict=True)])
+
+    def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
+        errors, variances = self._by_column("as_normal", scaled, found, values)
+        return errors, variances
+
+    def standardized(self, scaled: Array, found: Innovations, values: Array) -> Array:
+        return self._by_column("standardized", scaled, found, values)
+
+    def mean(self, points: Array, values: Array) -> Array:
+        with np.errstate(all="ignore"):
+            rows = self.tape.run([*np.moveaxis(points, -1, 0), *np.moveaxis(values, -1, 0)], np, np.float64)
+        return np.stack([np.broadcast_to(row, points.shape[:-1]) for row in rows], axis=-1)
+
+    def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
+        if not self.variance_function(values).any():
+            return means
+        pairs = zip(self._each(values), means.T, strict=True)
+        return np.array([family.sample(mean, own, rng) for (family, own), mean in pairs]).T
+
+    def first_values(self, runs: list[Run]) -> Array:
+        scaled = [bridged(run.t, self.scaled(run.values)) for run in runs]
+        whole, bends = np.concatenate(scaled), np.concatenate([np.diff(rows, 2, axis=0) for rows in scaled])
+        variance = np.nanvar(whole, axis=0)
+        roughness = np.sqrt((np.nanmean(bends**2, axis=0) / 6 if len(bends) else variance / 100) + 1e-12 * variance)
+        sizes, values = np.sqrt(np.nanmean(whole**2, axis=0)), self.space.neutral
+        for family, own, rough, size in zip(self.families, self._of_errors, roughness, sizes, strict=True):
+            for parameter, value in zip(own, family.first_values(rough, size), strict=True):
+                values[self.space.index([parameter] * (parameter in self.space))] = value
+        return values
+
+    def measurement_sd(self, values: Array) -> Array:
+        sds = [self.pick(values, [p for p in own if p.role == "measurement_sd"]).sum() for own in self._of_errors]
+        return np.pad(sds, (0, len(self.reported) - len(sds)))
+
+    def without(self, absent: Sequence[Parameter]) -> Self:
+        sensors = [
+            sensor._replace(sd=0.0) if sensor.error == "normal" and own[0] in absent else sensor
+            for sensor, own in zip(self.sensors, self._of_errors, strict=True)
+        ]
+        return self if sensors == self.sensors else type(self)(self.variables, sensors, self._declared, self.exposure)
+
+    def saved(self) -> Saved:
+        return saved_rows(self.rows, self._declared) | {
+            "sensors": [{"column": each.column, "error": each.error, "sd": each.sd} for each in self.sensors],
+            "exposure": self.exposure,
+        }
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        rows, parameters = restored_rows(saved, surroundings.variables)
+        sensors = [Sensor(expression=row, **rest) for row, rest in zip(rows, saved["sensors"], strict=True)]
+        return cls(surroundings.variables, sensors, parameters, saved["exposure"] and Exposure(*saved["exposure"]))

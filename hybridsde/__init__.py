@@ -14,7 +14,7 @@ from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
 if TYPE_CHECKING:
     from hybridsde.api.entry import fit, load
     from hybridsde.api.fit import Fit
-    from hybridsde.api.lightning import SDEModule
+    from hybridsde.api.sde_module import SDEModule
     from hybridsde.data.series import Series
     from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
@@ -40,7 +40,7 @@ _HOMES = {
     "Fit": "api.fit",
     "Physics": "model.physics",
     "SDEDataModule": "training.data",
-    "SDEModule": "api.lightning",
+    "SDEModule": "api.sde_module",
     "Series": "data.series",
     "fit": "api.entry",
     "load": "api.entry",

@@ -17,8 +17,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
-from hybridsde.api.pipeline import run
 from hybridsde.api.result import FitResult
+from hybridsde.api.running import run
 from hybridsde.data.run import Run, as_series
 from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
 from hybridsde.training.update import updated

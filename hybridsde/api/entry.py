@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hybridsde.api import pipeline, storage
+from hybridsde.api import storage
 from hybridsde.api.fit import Fit
+from hybridsde.api.options import Options
 from hybridsde.api.resolution import resolve_options
+from hybridsde.api.running import run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError
 
@@ -44,7 +46,16 @@ def fit(series: Series, **options: Any) -> Fit:
         raise DataError(
             f"fit needs a Series, not {type(series).__name__}. Use hs.Series(values, dt=...) or hs.read(path)."
         )
-    return Fit(pipeline.run(series, resolve_options(options)))
+    return fit_with(series, resolve_options(options))
+
+
+def fit_with(series: Series, options: Options, source: dict[str, Any] | None = None) -> Fit:
+    """`fit` with checked options. `source` holds the `data.*` keys that made the series."""
+    if not options.is_trained:
+        return Fit(run(series, options, source))
+    from hybridsde.api.sde_module import SDEModule  # Lightning is slow to import
+
+    return Fit(run(series, options, source, SDEModule))
 
 
 def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:

@@ -1,4 +1,4 @@
-"""`SDEModule`: the LightningModule that `hs.fit` trains, and that a user's own Trainer can."""
+"""The LightningModule that `hs.fit` trains: from options and data to a result, and its checkpoints."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from typing import Any, Self
 import torch
 
 from hybridsde.api import pipeline, storage
-from hybridsde.api.fit import Fit
 from hybridsde.api.fit_info import signature
 from hybridsde.api.options import Options
 from hybridsde.api.resolution import resolve_options
@@ -34,21 +33,8 @@ _PARTS = ("physics", "network", "noise")
 _OBJECT = re.compile(r'"<[^"]*>"')  # how `Options.settings` names an object, in JSON
 
 
-class SDEModule(TrainingModule):
-    """A model of `hs.fit` as a LightningModule.
-
-        data = hs.SDEDataModule(series, batch_size=64)
-        module = hs.SDEModule.from_data(data, model="hybrid", physics=physics)
-        pl.Trainer(max_steps=500).fit(module, data)
-        fit = module.to_fit()
-
-    It takes the options of `hs.fit`, less `trainer`, `out` and `overwrite`; `model` is `hybrid` unless given. Made
-    without data, it is prepared when a trainer brings an `SDEDataModule`.
-
-    Attributes:
-        sde: the model in training, a torch module that `torchsde.sdeint` can integrate.
-        averaged, best: its running average, and the average that validation has kept.
-    """
+class ResultModule(TrainingModule):
+    """All of `SDEModule` but `to_fit`: it ends in a `FitResult`, so that a method of `Fit` can train one too."""
 
     def __init__(self, checked: Options | None = None, /, **options: Any) -> None:
         super().__init__()
@@ -100,14 +86,6 @@ class SDEModule(TrainingModule):
             self.prepare(data)
         elif self._series is None:
             raise DataError("The module has no data yet. Call trainer.fit(module, hs.SDEDataModule(series)).")
-
-    def to_fit(self) -> Fit:
-        """The `Fit` of the best model so far. It is a copy, which further training leaves as it is."""
-        if self._series is None:
-            return Fit(self._saved_result())
-        result = self.result()
-        pipeline.issue_warnings(result)
-        return Fit(result)
 
     def result(self) -> FitResult:
         """The best model so far, diagnosed on its data."""
@@ -188,11 +166,11 @@ class SDEModule(TrainingModule):
             return storage.load(Path(folder), self.options.physics)
 
 
-def train(series: Series, options: Options, folder: RunFolder | None) -> FitResult:
+def train(kind: type[ResultModule], series: Series, options: Options, folder: RunFolder | None) -> FitResult:
     """What `hs.fit` does for a trained model: the public objects, in a Trainer made from `options.trainer`."""
     check_trainer(options.trainer)
     data = SDEDataModule(series)
-    module = SDEModule(options).prepare(data)
+    module = kind(options).prepare(data)
     run_trainer(module, data, options.trainer, folder.begin() if folder else None)
     return module.cpu().result()
 

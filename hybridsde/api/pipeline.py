@@ -1,20 +1,18 @@
 """The stages of a fit, from a series and its options to a `FitResult`.
 
-`run` estimates by likelihood, trains if the model has a network, assembles the result, diagnoses it, and writes the
-run folder. A stage that works on a finished model is a function from `FitResult` to `FitResult`, called in `finish`.
+`prefit` estimates by likelihood; after any training, `assemble` makes the result and `finish` diagnoses it. A stage
+that works on a finished model is a function from `FitResult` to `FitResult`, called in `finish`.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hybridsde.api.estimation import fit_problem, physics_doubts, problem_of
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.options import Options
-from hybridsde.api.refitting import options_with_terms
 from hybridsde.api.result import FitResult
-from hybridsde.api.run_folder import open_run_folder
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
@@ -23,10 +21,8 @@ from hybridsde.errors import warn
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
-from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
 from hybridsde.progress import stage
-from hybridsde.training.ranks import is_follower
 
 if TYPE_CHECKING:
     from hybridsde.training.task import Task
@@ -34,26 +30,6 @@ if TYPE_CHECKING:
 
 _LONGEST_PATH = 500
 _START_ROWS = 1000
-
-
-def run(series: Series, options: Options, source: dict[str, Any] | None = None) -> FitResult:
-    """Fit `series`, write the run folder if `options` name one, and issue the fit's warnings.
-
-    `source` holds the `data.*` keys that made the series, for the run folder's config.
-    """
-    with open_run_folder(series, options, source) as folder:
-        if options.is_trained:
-            from hybridsde.api.lightning import train  # Lightning is slow to import
-
-            result = train(series, options, folder)
-        else:
-            runs, estimate, library, _ = prefit(series, options)
-            result = finish(assemble(series, runs, options, estimate), library)
-        if folder:
-            folder.finish(result)
-    if not is_follower(options.trainer):
-        issue_warnings(result)
-    return result
 
 
 class Prefit(NamedTuple):
@@ -155,12 +131,6 @@ def issue_warnings(result: FitResult) -> None:
     """Raise each reason to doubt the result as a `FitWarning`."""
     for message in result.info.doubts:
         warn(message)
-
-
-def refit_with_terms(result: FitResult, series: Series, terms: list[Term], **facts: Any) -> FitResult:
-    """A sparse fit like `result`, with exactly these terms. `facts` go into its `FitInfo`."""
-    found = run(series, options_with_terms(result, terms))
-    return replace(found, info=replace(found.info, reason=result.info.reason, **facts))
 
 
 def _best_visits(path: Visits) -> Visits:

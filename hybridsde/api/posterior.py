@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 
 from hybridsde.api.draws_summary import DrawsSummary
 from hybridsde.api.estimation import problem_of
-from hybridsde.api.pipeline import refit_with_terms
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
+from hybridsde.api.running import refit_with_terms
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice
 

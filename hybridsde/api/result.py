@@ -21,6 +21,8 @@ from hybridsde.model.variables import Variables
 if TYPE_CHECKING:
     from hybridsde.analysis.diagnostics.context import DiagnosticContext
 
+_MAY_BE_OBJECTS = ("noise", "network", "training", "trainer")
+
 
 @dataclass(frozen=True, eq=False)
 class FitResult:
@@ -68,7 +70,8 @@ class FitResult:
             "order": self.variables.order,
             "hidden": self.variables.hidden,
         }
-        return Options.of(_without_objects(saved) | of_model)
+        own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
+        return Options.of({name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS} | own | of_model)
 
     def runs_of(self, series: Series) -> list[Run]:
         """The runs of `series`, with its columns in the model's order."""

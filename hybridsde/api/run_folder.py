@@ -33,8 +33,11 @@ _RESULTS = [STRUCTURE, WEIGHTS, CONFIG, TERMS, METRICS, CHECKPOINT]
 
 def fingerprint(series: Series, options: Options) -> str:
     """Hash the data and the settings, so that a run knows its own folder."""
-    layout = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
-    layout += [options.config()] if options.recipes else []
+    return _digest(series, options.settings(), *[options.config()] * bool(options.recipes))
+
+
+def _digest(series: Series, *settings: dict[str, Any]) -> str:
+    layout = [series.names, list(series.inputs), [len(t) for t in series.t], *settings]
     digest = hashlib.sha256(json.dumps(layout).encode())
     for runs in (series.t, series.values, *series.inputs.values()):
         for block in blocks(*runs):
@@ -50,8 +53,22 @@ def open_run_folder(series: Series, options: Options, source: dict[str, Any] | N
         return
     folder = RunFolder(Path(options.out), series, options, source)
     with folder_guard.locked(folder.path) if folder.writes else nullcontext():
-        folder.require_free(options.overwrite)
+        folder.require_free(options.overwrite or _repeats_older_run(folder.path, series, options))
         yield folder
+
+
+def _repeats_older_run(folder: Path, series: Series, options: Options) -> bool:
+    """Whether an earlier version wrote `folder` from the same data and options.
+
+    Its fingerprint differs, because it lacks the options that came later. Those count as left at their defaults.
+    """
+    try:
+        saved = read_files(folder, math.inf)[0]["record"]["settings"]
+        if saved.keys() >= options.settings().keys() or (folder / FINGERPRINT).read_text() != _digest(series, saved):
+            return False
+        return Options.of(saved).settings() == options.settings()
+    except (OSError, ValueError, KeyError, AttributeError):
+        return False
 
 
 class RunFolder:

@@ -12,8 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from hybridsde.analysis.scores import forecast_windows, split_in_time, summary
+from hybridsde.api.entry import fit_with
 from hybridsde.api.options import Options
-from hybridsde.api.pipeline import run
 from hybridsde.data.run import as_series, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, FitError, FitWarning
@@ -113,7 +113,7 @@ def held_out_score(series: Series, options: Options, horizon: int) -> float:
     names, inputs = series.names, list(series.inputs)
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
-        result = run(as_series(earlier, names, inputs), replace(options, out=None))
+        result = fit_with(as_series(earlier, names, inputs), replace(options, out=None)).result
     scores = summary(*forecast_windows(result.model, later, 0, _FORECASTS, horizon)) if later else {}
     if "nll" not in scores or scores["diverged"] > _MOST_DIVERGED:
         raise FitError("Its forecasts diverged, or there was nothing to forecast.")

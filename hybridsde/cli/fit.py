@@ -8,8 +8,8 @@ from pathlib import Path
 
 from hybridsde.analysis import tables
 from hybridsde.analysis.writing import as_text, with_error
+from hybridsde.api.entry import fit_with
 from hybridsde.api.fit import Fit
-from hybridsde.api.pipeline import run
 from hybridsde.api.run_folder import fingerprint
 from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.arguments import rewrite
@@ -53,7 +53,7 @@ def _fit(job: Job) -> Path:
         if source.truth:
             _section("True equations", "\n".join(as_text(source.truth)))
         out = Path(options.out or source.folder(fingerprint(source.series, options)))
-        fit = Fit(run(source.series, replace(options, out=out), source.keys))
+        fit = fit_with(source.series, replace(options, out=out), source.keys)
         _section("Found equations", str(fit))
         _section("Estimates and standard errors", _estimates(fit))
         print(f"\nRun folder: {out}\nReport: {out / REPORT}")

@@ -11,6 +11,7 @@ import pytest
 
 import hybridsde as hs
 from hybridsde.api import pipeline
+from hybridsde.api.options import Options
 from hybridsde.cli.main import main
 from hybridsde.cli.saved_run import SavedRun
 from tests.cases import exact_ou
@@ -102,3 +103,15 @@ def test_a_command_does_not_write_beside_a_model_that_replaced_its_own(series, t
     with pytest.raises(hs.ConfigError, match="replaced the model"):
         saved.write(saved.fit.terms, "a table")
     assert "simulation.csv" not in names(tmp_path)
+
+
+def test_the_command_of_an_older_version_may_be_repeated_in_its_folder(tmp_path, monkeypatch):
+    series, settings = exact_ou(n=600), Options.settings
+    with monkeypatch.context() as older:  # which had one option less
+        older.setattr(Options, "settings", lambda self: {k: v for k, v in settings(self).items() if k != "noise"})
+        hs.fit(series, out=tmp_path)
+    for other, options in [(series, {"noise": "state"}), (series, {"seed": 1}), (exact_ou(n=601), {})]:
+        with pytest.raises(hs.ConfigError, match="other data or options"):
+            hs.fit(other, out=tmp_path, **options)
+    hs.fit(series, out=tmp_path)
+    assert hs.load(tmp_path).result.info.settings["noise"] == "diagonal"

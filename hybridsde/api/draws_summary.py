@@ -46,17 +46,20 @@ class DrawsSummary:
         return int(self._sampled.diverging.sum())
 
     def summary(self) -> pd.DataFrame:
-        """By name: `mean, sd, 2.5%, 50%, 97.5%, r_hat, ess`; over the whole library also each term's `inclusion`."""
+        """A row for each unknown, with the columns `mean, sd, 2.5%, 50%, 97.5%, r_hat, ess`.
+
+        Draws over the whole library also give each term's probability of `inclusion`.
+        """
         return self._summary.copy()
 
     def plot_corner(self, names: Sequence[str] | None = None) -> "Figure":
-        """Kernel densities of each unknown and each pair; by default of up to eight, the likeliest terms first."""
+        """Plot the density of each unknown and each pair; by default of up to eight, the likeliest terms first."""
         from hybridsde.analysis.posterior_plots import corner_figure
 
         return corner_figure(*self._chosen(names))
 
     def plot_trace(self, names: Sequence[str] | None = None) -> "Figure":
-        """Each chain's draws in their order. `names` are as in `plot_corner`."""
+        """Plot each chain's draws in their order. `names` are as in `plot_corner`."""
         from hybridsde.analysis.posterior_plots import trace_figure
 
         return trace_figure(*self._chosen(names))

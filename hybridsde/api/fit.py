@@ -127,7 +127,7 @@ class Fit:
         solver: Any = None,
         posterior: "Posterior[Fit] | bool" = False,
     ) -> "Forecast":
-        """What may be measured at the absolute times `t`, from the end of the last run of `history`.
+        """Forecast the measurements at the absolute times `t`, from the end of the last run of `history`.
 
         Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
         The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
@@ -181,17 +181,17 @@ class Fit:
         return found
 
     def smooth(self, series: Series) -> "Smoothed":
-        """Every state at the times of `series`, measured or not, with its standard deviation."""
+        """Estimate every state at the times of `series`, measured or not, with its standard deviation."""
         from hybridsde.analysis.states import smooth
 
         return smooth(self.result.model, self.result.runs_of(series))
 
     def decode(self, h: Any) -> Array:
-        """For `model=latent`, the channels' means at latent states (..., d) such as those of `simulate` or `smooth`."""
+        """For `model=latent`, decode states (..., d), as from `simulate` or `smooth`, into the channels' means."""
         return prediction.decode(self.result, h)
 
     def diagnose(self, series: Series | None = None) -> list[Finding]:
-        """What speaks against this fit, each with a `code` and a `message`: on its own data, or on `series`."""
+        """Check the fit against its own data, or `series`. Each finding has a `code` and a `message`."""
         if series is None and self.result.info.findings is not None:
             return [Finding(*each) for each in self.result.info.findings]
         from hybridsde.api.diagnosis import findings_of
@@ -201,7 +201,7 @@ class Fit:
     def plot(
         self, kind: str, ax: "Axes | None" = None, *, state: str | None = None, series: Series | None = None
     ) -> "Axes":
-        """One of the report's plots, on the Matplotlib axes `ax` or on a new pyplot figure's.
+        """Draw one of the report's plots, on the Matplotlib axes `ax` or on a new pyplot figure's.
 
         Args:
             kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
@@ -229,7 +229,7 @@ class Fit:
         return file
 
     def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
-        """A sparse fit that may also use the terms of a wider library, or else `terms`, where they pay their way."""
+        """Fit sparse terms again, adding those of a wider library, or of `terms`, that improve the criterion."""
         from hybridsde.api.distillation import distill
 
         self.result.require_measured_states("distilling")
@@ -238,7 +238,7 @@ class Fit:
     def certificate(
         self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None
     ) -> "Certificate[Fit]":
-        """This kind of model fitted to half the data, with a bound from the other half on how often it misses.
+        """Fit this kind of model to half the data, and bound from the other half how often its forecasts miss.
 
         Args:
             tolerance: the Euclidean error, over the measured states, past which a forecast step is a miss.

@@ -80,7 +80,7 @@ def _source(channels: tuple[str, ...], options: Options) -> Codec | None:
 
 
 def _usable(runs: list[Run], channels: tuple[str, ...], frames: int) -> list[Run]:
-    """Those that go on past what the encoder reads."""
+    """Return the runs that are longer than the `frames` that the encoder reads; raise if they hold too little."""
     runs = [run for run in runs if len(run) > frames]
     if (rows := sum(len(run) - frames for run in runs)) < _FEWEST_ROWS:
         raise DataError(

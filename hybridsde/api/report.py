@@ -28,7 +28,7 @@ _MOST_STATES = 4
 def report_of(
     result: FitResult, series: Series | None, source: dict[str, Any] | None = None, held_out: HeldOut | None = None
 ) -> str:
-    """The page about `series`, or the fit's own data.
+    """Render the HTML page about `series`, or the fit's own data.
 
     `source` holds the `data.*` keys that made the data, and `held_out` its forecasts, if they are at hand.
     """

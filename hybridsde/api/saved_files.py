@@ -16,7 +16,7 @@ STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
 
 
 def write_files(folder: Path, structure: dict[str, Any], weights: bytes, overwrite: bool = False) -> None:
-    """Without `overwrite`, what the folder holds is replaced only if nothing of it is lost."""
+    """Write both files. Without `overwrite`, what the folder holds is replaced only if nothing of it is lost."""
     if (folder / STRUCTURE).exists() or (folder / WEIGHTS).exists():
         old, new = _stored_parts(folder), _parts(structure, weights)
         if old and old != new and _includes(old, new):
@@ -29,6 +29,7 @@ def write_files(folder: Path, structure: dict[str, Any], weights: bytes, overwri
 
 
 def read_files(folder: Path, newest_format: float) -> tuple[dict[str, Any], bytes]:
+    """Return the structure and the weights, after checking their format and their checksum."""
     damaged = DataError(f"The model in {folder} is damaged or was edited. Restore it, or fit again.")
     try:
         structure = json.loads((folder / STRUCTURE).read_bytes())
@@ -49,7 +50,7 @@ def read_files(folder: Path, newest_format: float) -> tuple[dict[str, Any], byte
 
 
 def _checksum(structure: dict[str, Any], weights: bytes) -> str:
-    """Of the content, not the layout, so that changed line ends do no harm."""
+    """Hash the content and not the layout, so that changed line ends do no harm."""
     return hashlib.sha256(json.dumps(structure).encode() + weights).hexdigest()
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 
 from hybridsde.analysis.paths import require_room
 from hybridsde.cli.saved_run import MAX_WRITTEN, SavedRun
-from hybridsde.data.run import runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
 from hybridsde.solvers.smoother import filtered, smoothed
@@ -20,14 +19,14 @@ def main(arguments: list[str]) -> None:
     """Write sample paths of a saved model."""
     run = SavedRun("simulate", arguments, _KEYS, "simulation.csv")
     states = run.fit.result.variables.states
-    defaults = _from_file(run, run.series) if run.series else _from_record(run)
+    defaults = _from_file(run, run.series) if run.series else _from_saved(run)
     keys = defaults | {key: value for key, value in run.keys.items() if key not in ("horizon", "dt", "t0")}
     if (size := require_integer("paths", keys.get("paths", 1), 1) * len(keys["t"]) * (len(states) + 2)) > MAX_WRITTEN:
         raise ConfigError(
             f"That is {size:,} values, and a CSV file's limit is {MAX_WRITTEN:,}. Lower paths or horizon."
         )
     paths = run.fit.simulate(**keys)
-    if run.fit.result.model.observation.encoder:
+    if run.fit.result.is_latent:
         paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit.result.model.measured
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
     table.insert(0, "t", np.tile(keys["t"], len(paths)))
@@ -35,28 +34,29 @@ def main(arguments: list[str]) -> None:
     run.write(table, f"{len(paths)} path(s) of {len(keys['t'])} samples")
 
 
-def _from_record(run: SavedRun) -> dict[str, Any]:
-    record = run.fit.result.info
+def _from_saved(run: SavedRun) -> dict[str, Any]:
+    """The start and the times, by default as in the data that the model was fitted to."""
+    info = run.fit.result.info
     horizon = require_integer("horizon", run.keys.get("horizon", _HORIZON), 1)
-    require_room(1, horizon, len(record.start))
-    step = require_positive("dt", run.keys.get("dt", record.sampling_step))
-    if not is_number(first := run.keys.get("t0", record.start_time)):
+    require_room(1, horizon, len(info.start))
+    step = require_positive("dt", run.keys.get("dt", info.sampling_step))
+    if not is_number(first := run.keys.get("t0", info.start_time)):
         raise ConfigError(f"t0 must be a number, not {first!r}.")
-    return {"x0": record.start, "t": first + step * np.arange(horizon + 1)}
+    return {"x0": info.start, "t": first + step * np.arange(horizon + 1)}
 
 
 def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
+    """The start, the times and the inputs of a file."""
     if {"dt", "t0"} & run.keys.keys():
         raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
     if len(series.t) > 1:
         raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
     model, variables = run.fit.result.model, run.fit.result.variables
-    (drive,) = runs_of(series, model.measured, variables.inputs)
+    (drive,) = run.fit.result.runs_of(series)
+    states = run.fit.smooth(series).mean[0] if run.fit.result.is_latent else smoothed(filtered(model, [drive]))[0]
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
-        "x0": (run.fit.smooth(series).mean[0] if model.observation.encoder else smoothed(filtered(model, [drive]))[0])[
-            0
-        ],
+        "x0": states[0],
         "t": drive.t[rows],
         "inputs": dict(zip(variables.inputs, drive.filled_inputs()[rows].T, strict=True)),
     }

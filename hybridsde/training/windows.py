@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.held_out import held_out_mask
-from hybridsde.data.run import Run, with_unmeasured
+from hybridsde.data.run import Run, median_step, with_unmeasured
 from hybridsde.errors import DataError
 from hybridsde.training.options import HELD_OUT
 
@@ -57,7 +57,7 @@ class Windows(nn.Module):
     def __init__(self, runs: list[Run], states: list[Array], is_held_out: Array | None = None, width: int = 0) -> None:
         super().__init__()
         t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
-        self.dt = float(np.median(np.concatenate([np.diff(run.t) for run in runs])))
+        self.dt = median_step(runs)
         is_held_out = held_out_mask(len(t), HELD_OUT) if is_held_out is None else is_held_out
         is_last = np.append((np.diff(is_held_out) != 0) | pauses(t), True)
         is_last[edges[1:] - 1] = True

@@ -1,0 +1,98 @@
+"""A likelihood as least squares in any small change of the drift.
+
+Let each state's drift change by gᵢ at the `points`, and let aᵢ = `respond`(i, gᵢ). Then −2 ln L changes by
+
+    Σᵢⱼ couplingᵢⱼ aᵢ · aⱼ − 2 Σᵢ aᵢ · residualsᵢ
+
+The points owe nothing to the noise of their own steps. So the changes are valid instruments, and a fit that is
+repeated until it settles is consistent even where the response is only approximate.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.features import Features
+
+
+@dataclass(frozen=True)
+class Linearisation:
+    """The likelihood near a model.
+
+    Attributes:
+        points: (variables, n), the expected midpoint of each step.
+        respond: from a state and changes (n, k) of its drift to the changes (rows, k) of the standardised predictions.
+        residuals: (d, rows), the standardised residuals as each state's drift sees them.
+        coupling: (d, d) with a unit diagonal. It is diagonal where the states can be fitted one by one.
+        count: the number of residuals that each row of `residuals` stands for.
+        negligible: for each state, the share of the unit variance that was added so that the error of a quadrature
+            is not taken for a force.
+        start_covariance, step_covariance: (d, d), the typical uncertainty of the state at a step's start, and what
+            the step adds to it.
+    """
+
+    points: Array
+    respond: Callable[[int, Array], Array]
+    residuals: Array
+    coupling: Array
+    count: int
+    negligible: Array
+    start_covariance: Array
+    step_covariance: Array
+
+    @classmethod
+    def of_transitions(
+        cls, points: Array, dt: Array, increments: Array, covariance: Array, profile: Array, floor: Array
+    ) -> "Linearisation":
+        """Linearise a transition likelihood.
+
+        Args:
+            increments: (d, n), what the drift leaves of each step over √Δt.
+            covariance, profile: their typical covariance G Gᵀ, and (d, n) the factor on each one's sd.
+            floor: for each state, a variance to add.
+        """
+        precision = np.linalg.inv(covariance + np.diag(floor))
+        roots = np.sqrt(precision.diagonal())
+        weights = roots[:, None] * np.sqrt(dt) / profile
+        return cls(
+            points,
+            respond=lambda state, changes: weights[state][:, None] * changes,
+            residuals=precision @ (increments / profile) / roots[:, None],
+            coupling=precision / np.outer(roots, roots),
+            count=len(dt),
+            negligible=np.minimum(floor * roots**2, 1),
+            start_covariance=0 * covariance,
+            step_covariance=covariance * np.median(dt),
+        )
+
+    def expected(self, features: Features, precision: type = np.float64) -> Array:
+        """Average `features` over each step's uncertain path, as (n, features)."""
+        start, step = features.variances(self.start_covariance) / 2, features.variances(self.step_covariance) / 2
+        step = np.maximum(step, 1e-12)
+        return features.scaled(np.exp(-start) * -np.expm1(-step) / step)(self.points, precision)
+
+
+class Coefficients(NamedTuple):
+    """The unknowns of the drift beside the residual: physics parameters, and the coefficient of each candidate term.
+
+    Attributes:
+        values: at the model that was linearised; zero for a term that it lacks.
+        active, optional: mark those that the model should have, and those that selection may add or drop.
+        penalties, degrees: what each optional one costs in −2 ln L, and its degree.
+        prior_mean, prior_sd, limits: a normal prior, flat if its sd is infinite; and bounds, (2, unknowns).
+        slopes: for each state, the unknowns that its drift depends on, and its derivatives (n, k) by them.
+    """
+
+    names: list[object]
+    values: Array
+    active: Array
+    optional: Array
+    penalties: Array
+    degrees: Array
+    prior_mean: Array
+    prior_sd: Array
+    limits: Array
+    slopes: list[tuple[Array, Array]]

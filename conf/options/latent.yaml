@@ -5,4 +5,4 @@ latent:
   frames: null         # the rows that the encoder reads; 3 unless given
   drift: hybrid        # hybrid, or neural for no sparse terms
   horizon: null        # the rows in a training window; from the data unless given
-  pace: false          # whether each run has a speed of its own
+  pace: null           # whether each run has a speed of its own; unless given, if the runs differ in it

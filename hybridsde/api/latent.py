@@ -96,7 +96,7 @@ def _usable(runs: list[Run], channels: tuple[str, ...], frames: int) -> list[Run
 
 
 def _description(codec: Codec) -> str:
-    pace = f", with a pace known to {float(codec.pace.calibration[2]):.1%}" if codec.pace else ""
+    pace = f", with a pace known to {codec.pace.uncertainty:.1%}" if codec.pace else ""
     return (
         f"A latent state of size {codec.size} for {len(codec.channels)} channels, read from {codec.frames} rows{pace}."
     )

@@ -1,5 +1,7 @@
 """The pace of a run: the factor by which its clock is faster than the latent SDE's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -10,50 +12,77 @@ _PRIOR_PRECISION = 200  # of the pace: where the cues say little, it stays withi
 
 
 class PaceReader(nn.Module):
-    """At pace p, the channels' slopes are p times their usual ones at that state. Generalised least squares finds p.
+    """Reads a run's pace p from a few rows, by generalised least squares.
 
-    Its *cues* are the channels' levels, then their slopes. The levels do not change with p, but explain part of the
-    slopes' scatter. The usual cues, and the filters that weigh them, are blended from those of nearby anchors.
+    Its *cues* are the channels' levels, then their slopes. At pace p the slopes are p times the usual ones at that
+    state, and all cues may shift as the runs have shown. The usual cues, and the filters that weigh them, are
+    blended from those of nearby anchors.
 
     Attributes:
+        shifts: what the cues' derivative by p has beyond the scaling of the slopes.
         filters: C⁻¹ s, for the cues' covariance C and their `sensitivity` s.
-        calibration: the offset and the gain that turn a reading into the mean of ln p, and the sd of ln p.
+        calibration: a row for each of two groups of runs that are equally likely. It holds the offset and the gain
+            that turn a reading into the mean of ln p, the sd of ln p, and the mean and the sd of the group's readings.
     """
 
     anchors: Tensor
     bandwidth: Tensor
     usual: Tensor
+    shifts: Tensor
     filters: Tensor
     calibration: Tensor
 
     def __init__(self, size: int, channels: int) -> None:
         super().__init__()
-        shapes = {"anchors": [ANCHORS, min(size, LEADING)], "bandwidth": [1], "calibration": [3]}
-        for name, shape in (shapes | {name: [ANCHORS, 2 * channels] for name in ("usual", "filters")}).items():
+        shapes = {"anchors": [ANCHORS, min(size, LEADING)], "bandwidth": [1], "calibration": [2, 5]}
+        shapes |= {name: [ANCHORS, 2 * channels] for name in ("usual", "shifts", "filters")}
+        for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+        self.register_load_state_dict_pre_hook(_read_format_2)
 
     def shares(self, states: Tensor, widening: float = 1) -> Tensor:
-        """Each anchor's weight, (n, anchors)."""
+        """Weigh the anchors for each state, as (n, anchors)."""
         distances = torch.cdist(states[:, :LEADING], self.anchors) / (widening * self.bandwidth)
         return (-(distances**2) / 2).softmax(-1)
 
     def surprises(self, states: Tensor, cues: Tensor) -> Tensor:
+        """Subtract the usual cues, and clip what is left."""
         return (cues - self.shares(states) @ self.usual).clamp(-_LARGEST_SURPRISE, _LARGEST_SURPRISE)
 
     def sensitivity(self, states: Tensor) -> Tensor:
-        """The cues' derivative by p."""
-        levels, slopes = (self.shares(states) @ self.usual).chunk(2, dim=-1)
-        return torch.cat([0 * levels, slopes], dim=-1)
+        """Differentiate the cues by p."""
+        shares = self.shares(states)
+        levels, slopes = (shares @ self.usual).chunk(2, dim=-1)
+        return torch.cat([0 * levels, slopes], dim=-1) + shares @ self.shifts
 
     def reading(self, states: Tensor, cues: Tensor) -> Tensor:
-        """About p − 1, for each row."""
+        """Estimate about p − 1 for each row, before calibration."""
         filters = self.shares(states) @ self.filters
         precision = (filters * self.sensitivity(states)).sum(-1).clamp(0) + _PRIOR_PRECISION
         return (filters * self.surprises(states, cues)).sum(-1) / precision
 
     def draw(self, states: Tensor, cues: Tensor, normal: Tensor) -> Tensor:
-        offset, gain, sd = self.calibration
-        return (offset + gain * self.reading(states, cues) + sd * normal).exp()
+        """Turn standard normals (draws, n) into paces from the posterior of each of n rows. Strata stay strata."""
+        reading, (offset, gain, sd, centre, spread) = self.reading(states, cues), self.calibration.T[..., None]
+        first = (-(((reading - centre) / spread) ** 2) / 2 - spread.log()).softmax(0)[0]
+        first = torch.ones_like(first) if torch.equal(*self.calibration) else first
+        level = torch.special.ndtr(normal)
+        in_first = level < first
+        within = torch.where(in_first, level / first, (level - first) / (1 - first)).clamp(1e-12, 1 - 1e-12)
+        log_paces = (offset + gain * reading)[:, None] + sd[:, None] * torch.special.ndtri(within)
+        return torch.where(in_first, *log_paces).exp()
+
+    @property
+    def uncertainty(self) -> float:
+        """The RMS over the groups of the sd of ln p."""
+        return float(self.calibration[:, 2].square().mean().sqrt())
+
+
+def _read_format_2(reader: PaceReader, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Complete a state dict from before there were shifts and groups."""
+    if (line := state.get(prefix + "calibration")) is not None and line.ndim == 1:
+        state[prefix + "calibration"] = torch.cat([line, line.new_tensor([0, 1])]).repeat(2, 1)
+        state[prefix + "shifts"] = torch.zeros_like(reader.shifts)
 
 
 def at_pace(forcing: Tensor, pace: Tensor) -> Tensor:

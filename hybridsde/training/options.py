@@ -88,4 +88,4 @@ class LatentOptions(Section):
     frames: int | None = option(optional(integer(2)))
     drift: str = option(choice("hybrid", "neural"))
     horizon: int | None = option(optional(integer(1)))
-    pace: bool = option(require_flag)
+    pace: bool | None = option(optional(require_flag))

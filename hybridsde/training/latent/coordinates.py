@@ -1,5 +1,7 @@
 """The first latent coordinates: the linear functions of a few rows that best predict the channels' future."""
 
+import copy
+
 import numpy as np
 import torch
 from scipy.signal import correlate
@@ -16,6 +18,7 @@ _PERSISTENT = 0.3  # correlation between neighbouring rows, below which a compon
 _LOOK_AHEAD, _LAGS = 5, 12  # in memories: about one period of a rhythm
 _RIDGE = 0.1
 _SAMPLE = 20_000
+_AS_WELL = 0.02  # of a channel's spread: the mean error of decoding that a borrowed encoder may add
 
 
 def survey(runs: list[Run]) -> tuple[int, int]:
@@ -71,6 +74,27 @@ def fit_readout(codec: Codec, windows: Windows) -> None:
     left = reconstruction_error(codec, windows)
     codec.decoder.scale_to(states, left)
     codec.log_sd.copy_(left.log())
+
+
+def in_coordinates_of(source: Codec, own: Codec, windows: Windows) -> Codec:
+    """Return a codec for this data whose states are those of `source`, so that its drift applies.
+
+    The source's encoder is kept, frozen, if it serves this data about as well as `own` does. Else it has learned
+    other subjects or sensors, and `own` is only rotated to agree with it as far as can be.
+    """
+    borrowed, rotated = copy.deepcopy(own), copy.deepcopy(own)
+    borrowed.encoder = copy.deepcopy(source.encoder).requires_grad_(False)
+    for name in ("centre", "spread", "projection"):
+        borrowed.get_buffer(name).copy_(source.get_buffer(name))
+    fit_readout(borrowed, windows)
+    errors = [(each.log_sd.exp() * each.spread[: len(own.channels)]) for each in (borrowed, own)]
+    if ((errors[0] - errors[1]) / own.spread[: len(own.channels)]).mean() < _AS_WELL:
+        return borrowed
+    summaries = windows.states[evenly(windows.trainable, _SAMPLE)]
+    left, _, right = torch.linalg.svd(own.encode(summaries)[0].T @ source.encode(summaries)[0])
+    rotated.projection.copy_(own.projection @ left @ right)
+    fit_readout(rotated, windows)
+    return rotated
 
 
 def reconstruction_error(codec: Codec, windows: Windows) -> Tensor:

@@ -1,6 +1,5 @@
 """All that comes before the drift: the rows to hold out, the coordinates, and the runs as seen in them."""
 
-import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +11,8 @@ from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
 from hybridsde.model.decoder import summaries
-from hybridsde.training.latent.coordinates import fit_projection, fit_readout, survey
-from hybridsde.training.latent.pacing import fit_reader, run_paces
+from hybridsde.training.latent.coordinates import fit_projection, fit_readout, in_coordinates_of, survey
+from hybridsde.training.latent.pacing import fit_reader, paces_differ, run_paces
 from hybridsde.training.options import HELD_OUT, LatentOptions
 from hybridsde.training.windows import Windows
 
@@ -61,23 +60,20 @@ def start_from(
     seed: int,
     held_out: float = HELD_OUT,
 ) -> Start:
-    """With the codec of a `source`, its encoder is kept as it is: the states then mean the same in both models."""
+    """Find the coordinates and the paces. With the codec of a `source`, the states mean the same in both models."""
     assert shape.frames is not None
     size, memory = survey(runs)
     windows = _windows(runs, shape.frames, memory, held_out)
     codec = Codec(channels, source.size if source else shape.size or size, shape.frames, False, seed)
-    if source:
-        codec.encoder = copy.deepcopy(source.encoder).requires_grad_(False)
-        for name in ("centre", "spread", "projection"):
-            codec.get_buffer(name).copy_(source.get_buffer(name))
-    else:
-        fit_projection(codec, windows, memory)
+    fit_projection(codec, windows, memory)
     fit_readout(codec, windows)
+    if source:
+        codec = in_coordinates_of(source, codec, windows)
     paces = torch.ones(len(windows.states), dtype=torch.float64)
-    if shape.pace:
-        owners = torch.repeat_interleave(torch.tensor([len(run) for run in runs]))
+    owners = torch.repeat_interleave(torch.tensor([len(run) for run in runs]))
+    if paces_differ(codec, windows, owners, memory) if shape.pace is None else shape.pace:
         paces = run_paces(codec, windows, owners, memory)
-        codec.pace = fit_reader(codec, windows, paces, seed)
+        codec.pace = fit_reader(codec, windows, paces, owners, seed)
     return Start(codec, windows, paces, memory)
 
 

@@ -18,7 +18,7 @@ _WIDENING, _POOLED, _FLOOR = 2, 0.4, 1e-4
 _STEADY = 0.8  # the lead of the turns in one direction over those in the other
 _RIDGE = 0.1  # rows
 _SHIFT_SD = 6.0  # the prior's: at a pace higher by 1%, a cue may shift by 0.06 of its scatter between runs
-_SIGNIFICANCE = 0.001  # of the test that runs differ in pace
+_SIGNIFICANCE = 0.01  # of the test that runs differ in pace
 _FOLDS = 4
 _SAMPLE = 20_000
 

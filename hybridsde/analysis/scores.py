@@ -92,7 +92,7 @@ def forecast_windows(
     rng, trials, lost = np.random.default_rng(seed), [], 0
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history, future = (
-            recent(model, run[:k], _HISTORY if model.is_symbolic else _NUMPY_HISTORY),
+            recent(model, run[:k], _HISTORY if model.is_compiled else _NUMPY_HISTORY),
             run[k : k + horizon],
         )
         try:

@@ -94,7 +94,7 @@ def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.ran
         return Members(states, values, paces)
     if model.is_exact and not np.isnan(history.values[-1]).any():
         return Members(np.tile(history.values[-1], (len(values), 1)), values)
-    history = recent(model, history, 1 + (_MEMORY if model.is_symbolic else _NUMPY_MEMORY))
+    history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _NUMPY_MEMORY))
     return Members(draw_states(*final_states(model, history, values), rng), values)
 
 

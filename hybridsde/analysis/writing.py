@@ -51,9 +51,9 @@ def as_latex(model: StateSpaceModel) -> str:
 
 def unwritten(model: StateSpaceModel) -> list[list[Expr]]:
     """For each state, symbols such as `network_x` for the parts of its drift that have no formula."""
-    labels = [part.label for part in model.drift.parts if not part.is_symbolic]
-    learned = zip(model.variables.states, model.variables.learned, strict=True)
-    return [[sympy.Symbol(f"{name}_{state}") for name in labels if has] for state, has in learned]
+    parts = [part for part in model.drift.parts if not part.is_symbolic]
+    states = enumerate(model.variables.states)
+    return [[sympy.Symbol(f"{part.label}_{state}") for part in parts if part.states[i]] for i, state in states]
 
 
 def with_error(value: float, error: float) -> str:

@@ -13,6 +13,7 @@ from hybridsde.model.drift_terms import DriftTerm, SparseTerms, Term
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Part, Saved, Surroundings, restore_part, save_part
 from hybridsde.model.physics import KnownDrift
+from hybridsde.model.residual import FeatureResidual
 from hybridsde.symbolic.functions import derivative
 from hybridsde.symbolic.tape import Tape
 
@@ -23,6 +24,8 @@ class Drift(Part, saved_as="drift"):
     Attributes:
         terms, constants: the sparse terms, and the parameters inside them.
         residuals: the parts after the physics and the sparse terms.
+        undetected: a residual of mean zero, for a force that the data could neither show nor rule out. It is no part
+            of the drift, and only widens its error bars and forecasts.
         expressions: for each state, the sum of the parts' expressions. All tapes are of these alone.
     """
 
@@ -32,8 +35,9 @@ class Drift(Part, saved_as="drift"):
         terms: Sequence[Term] = (),
         constants: Sequence[Parameter] = (),
         residuals: Sequence[DriftTerm] = (),
+        undetected: FeatureResidual | None = None,
     ) -> None:
-        self.known, self.variables = known, known.variables
+        self.known, self.variables, self.undetected = known, known.variables, undetected
         self.terms, self.constants, self.residuals = list(terms), list(constants), list(residuals)
         self.sparse = SparseTerms(self.variables, terms, constants)
         self.parts = [known, self.sparse, *residuals]
@@ -44,9 +48,23 @@ class Drift(Part, saved_as="drift"):
         """This drift with other sparse terms."""
         return Drift(self.known, terms, constants, self.residuals)
 
-    def with_residuals(self, *residuals: DriftTerm) -> "Drift":
+    def with_residuals(self, *residuals: DriftTerm, undetected: FeatureResidual | None = None) -> "Drift":
         """This drift with other residuals, or none."""
-        return Drift(self.known, self.terms, self.constants, residuals)
+        return Drift(self.known, self.terms, self.constants, residuals, undetected)
+
+    @property
+    def feature_residual(self) -> FeatureResidual | None:
+        """The built-in residual, if the drift has one."""
+        return next((part for part in self.residuals if isinstance(part, FeatureResidual)), None)
+
+    @cached_property
+    def with_undetected(self) -> "Drift":
+        """The drift that uncertain paths draw from: with the `undetected` layers among the residual's."""
+        if self.undetected is None:
+            return self
+        if (own := self.feature_residual) is None:
+            return self.with_residuals(self.undetected)
+        return self.with_residuals(FeatureResidual(own.layers + self.undetected.layers, self.variables, own.warp))
 
     def __call__(self, points: Array, values: Array) -> Array:
         """The drift (d, n) at points (variables, n)."""
@@ -59,6 +77,11 @@ class Drift(Part, saved_as="drift"):
     def is_symbolic(self) -> bool:
         """Whether the expressions are the whole drift."""
         return all(part.is_symbolic for part in self.parts)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the compiled solvers can run every part."""
+        return all(part.is_compiled for part in self.parts)
 
     @property
     def uses_time(self) -> bool:
@@ -127,12 +150,13 @@ class Drift(Part, saved_as="drift"):
         return [row.xreplace(numbers) for row in self.expressions]
 
     def saved(self) -> Saved:
-        return {"parts": list(map(save_part, self.parts))}
+        return {"parts": list(map(save_part, self.parts)), "undetected": self.undetected and save_part(self.undetected)}
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
         known, sparse, *residuals = (restore_part(part, surroundings) for part in saved["parts"])
-        return cls(known, sparse.terms, sparse.constants, residuals)
+        undetected = restore_part(saved["undetected"], surroundings) if saved.get("undetected") else None
+        return cls(known, sparse.terms, sparse.constants, residuals, undetected)
 
 
 def integration_step(

@@ -23,7 +23,7 @@ class DriftTerm(Formulas):
 
     Attributes:
         label: its name in the printed equations and in the parts' shares.
-        is_symbolic: whether the expressions are all of it, so that the compiled solvers can run it.
+        is_symbolic: whether the expressions are all of it.
         module: the torch module behind the rest, if there is one.
     """
 
@@ -34,6 +34,16 @@ class DriftTerm(Formulas):
     def __call__(self, points: Array, values: Array) -> Array:
         """The term (d, n) at points (variables, n)."""
         return self.tape(points, values) + self.unwritten(points, values)
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the compiled solvers can run it."""
+        return self.is_symbolic
+
+    @property
+    def states(self) -> Array:
+        """Marks the states to which `unwritten` may add something."""
+        return self.variables.learned
 
     @property
     def uses_time(self) -> bool:

@@ -171,8 +171,13 @@ class StateSpaceModel:
 
     @property
     def is_symbolic(self) -> bool:
-        """Whether every part has a formula, so that the compiled solvers can run the model."""
+        """Whether every part has a formula."""
         return self.drift.is_symbolic and self.noise.is_symbolic and self.observation.is_symbolic
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the compiled solvers can run the model."""
+        return self.drift.is_compiled and self.noise.is_symbolic and self.observation.is_symbolic
 
     @property
     def as_fitted(self) -> tuple[str, float]:

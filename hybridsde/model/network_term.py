@@ -51,6 +51,10 @@ def with_network(model: StateSpaceModel, network: "Network | None") -> StateSpac
 
 def network_of(model: StateSpaceModel) -> Any:
     """The torch module of the model's residual, or None."""
+    if (residual := model.drift.feature_residual) is not None:
+        from hybridsde.model.feature_network import FeatureNetwork
+
+        return FeatureNetwork(residual)
     return next((residual.module for residual in model.drift.residuals), None)
 
 
@@ -61,5 +65,7 @@ def weights_of(module: Any) -> dict[str, Array]:
 
 def with_weights(module: Any, weights: dict[str, Array]) -> Any:
     """`module`, filled with the result of `weights_of`."""
-    module.load_state_dict({name: own.new_tensor(weights[name]) for name, own in module.state_dict().items()})
+    import torch
+
+    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return module

@@ -70,7 +70,7 @@ class PaceReader(nn.Module):
         in_first = level < first
         within = torch.where(in_first, level / first, (level - first) / (1 - first)).clamp(1e-12, 1 - 1e-12)
         log_paces = (offset + gain * reading)[:, None] + sd[:, None] * torch.special.ndtri(within)
-        return torch.where(in_first, *log_paces).exp()
+        return torch.where(in_first, log_paces[0], log_paces[1]).exp()
 
     @property
     def uncertainty(self) -> float:

@@ -89,7 +89,8 @@ class HybridSDE(nn.Module):
             weights = self.network.weights().expand(len(values), -1) if weights is None else weights
             parts["network"] = lazily(partial(self.network.function, weights))
         drawn = (values,) if weights is None else (values, weights)
-        return VectorField(parts, drawn, self.form if self.external is None else None, self.network)
+        can_fuse = self.external is None and isinstance(self.network, Network | None)
+        return VectorField(parts, drawn, self.form if can_fuse else None, self.network)
 
     def draw_values(self, count: int, generator: torch.Generator) -> Tensor:
         """Rows (count, values) for training: the physics parameters are drawn, and the coefficients are not."""

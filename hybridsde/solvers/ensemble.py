@@ -1,5 +1,6 @@
 """Sample paths of any model, by the solver that suits it, and what its sensors would measure along them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,15 @@ class Ensemble(NamedTuple):
     def paths(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """States (paths, times, d). A path that overflows is NaN from there on."""
         model = self.model
-        if model.drift.is_symbolic and model.noise.is_symbolic and self.solver.name == "builtin":
-            return simulate(model, members, grid, rng) if members.paces is None else self._by_torch(members, grid, rng)
-        return self._by_torch(members, grid, rng)
+        if self.uncertain and model.drift.undetected:
+            return self._replace(model=replace(model, drift=model.drift.with_undetected)).paths(members, grid, rng)
+        is_compiled = model.drift.is_compiled and model.noise.is_symbolic and members.paces is None
+        if not is_compiled or self.solver.name != "builtin":
+            return self._by_torch(members, grid, rng)
+        if self.uncertain and (residual := model.drift.feature_residual):
+            offsets = model.values_of(model.drift, members.values) - model.drift_values
+            members = members._replace(weights=residual.draw(offsets, rng))
+        return simulate(model, members, grid, rng)
 
     def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""

@@ -28,7 +28,7 @@ class FilterPass(NamedTuple):
 def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array, Array]:
     """The filtered means (rows, d) and covariances at the end of `run`, for each row of `values`; NaN if it diverged.
 
-    A model that the compiled filter cannot run is filtered once, at its own values.
+    A model with a part that has no formula is filtered once, at its own values.
     """
     own = slice(len(model.variables.states))
     if not model.is_symbolic:
@@ -45,7 +45,7 @@ def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array
 def filtered(model: StateSpaceModel, runs: list[Run]) -> FilterPass:
     """Run the filter along `runs`, at the model's own values."""
     inputs = filter_inputs(model, runs)
-    if model.is_symbolic:
+    if model.is_compiled:
         running = Filter(model, model.repeated(1), inputs, recording=True)
         found = FilterPass(inputs, running.moments, running.innovations(0, len(inputs.measured)))
     else:

@@ -90,7 +90,7 @@ class DiagnosticContext:
         if horizon < 2:
             return []
         windows = spread_windows(
-            self.model, self.runs, horizon, _WINDOWS if self.model.is_symbolic else _WINDOWS_IN_TORCH
+            self.model, self.runs, horizon, _WINDOWS if self.model.is_compiled else _WINDOWS_IN_TORCH
         )
         forecasts = forecast_windows(self.model, windows, _PATHS, np.random.default_rng(self.seed))
         return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]

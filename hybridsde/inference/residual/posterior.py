@@ -7,14 +7,14 @@ from scipy.linalg import cho_solve, cholesky
 from scipy.sparse.csgraph import connected_components
 
 from hybridsde.arrays import Array
+from hybridsde.inference.least_squares import bounded_least_squares
 from hybridsde.inference.residual.linearisation import Coefficients, Linearisation
-from hybridsde.inference.solution import bounded_least_squares
 from hybridsde.model.features import Features
 
 _JITTER = 1e-14
 
 
-class Layer(NamedTuple):
+class Weights(NamedTuple):
     """The weights of one state's features: mean + coupling @ (values − their mean) + root @ standard normals."""
 
     mean: Array
@@ -34,7 +34,7 @@ class Posterior(NamedTuple):
 
     values: Array
     covariance: Array
-    layers: list[Layer]
+    layers: list[Weights]
     complexity: float
     changes: list[Array]
 
@@ -125,14 +125,14 @@ class _Group:
         self.precision = gram[values, values] + gram[values, weights] @ self._coupling
         self.gradient = gradient[values] - gram[values, weights] @ self._mean
 
-    def results(self, step: Array) -> dict[int, tuple[Layer, Array]]:
+    def results(self, step: Array) -> dict[int, tuple[Weights, Array]]:
         """Give each state's layer after this `step` of the coefficients, and the response to both."""
         solution, found = np.append(step, self._mean + self._coupling @ step), {}
         for state, columns in zip(self._states.tolist(), self._columns, strict=True):
             own = columns[columns >= self._free] - self._free
             root = _root(self._covariance[np.ix_(own, own)])
             change = self._changes(state) @ np.append(solution[columns], -1)
-            layer = Layer(solution[self._free + own], root, self._coupling[own])
+            layer = Weights(solution[self._free + own], root, self._coupling[own])
             found[state] = layer, self._linearisation.respond(state, change[:, None])[:, 0]
         return found
 

@@ -7,6 +7,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
+from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.kernel import compiled, make_registers
 from hybridsde.solvers.compiled.prediction import Dynamics, predict, rescale
@@ -78,6 +79,7 @@ class Filter:
             *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), *program.places),
             *(least, least.copy(), bool(is_certain and not self._prior.stated[1].any())),
             *(np.zeros((3, *self.mean.shape)), np.zeros((3, *self.covariance.shape))),
+            feature_layers(model.drift, lanes),
         )
         tape = program.sensing
         self._sensing = Sensing(

@@ -5,12 +5,14 @@ With Φ = exp(J h/2) at the midpoint, the covariance follows Simpson's rule for 
 
     P ← Φ (Φ (P + hQ/6) Φᵀ + 4hQ/6) Φᵀ + hQ/6
 
+The residual's sinusoids take their expectations at the midpoint.
 A noise law raises Q's diagonal to its expected variances at the midpoint.
 """
 
 from typing import NamedTuple
 
 from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, blur
 from hybridsde.solvers.compiled.kernel import compiled, execute
 from hybridsde.solvers.schemes import SCHEMES
 
@@ -35,6 +37,7 @@ class Dynamics(NamedTuple):
     is_certain: bool
     vectors: Array
     matrices: Array
+    residual: FeatureLayers
 
 
 @compiled
@@ -53,7 +56,10 @@ def predict(
 
     `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty.
     """
-    code, outputs, registers, rate_length, first_covariance, least, process, is_certain, vectors, matrices = dynamics
+    code, outputs, registers, rate_length, first_covariance, least, process, is_certain, vectors, matrices = dynamics[
+        :10
+    ]
+    residual, has_residual = dynamics.residual, len(dynamics.residual.layers) > 0
     d, lanes = mean.shape
     begun, slope, h = vectors[0], vectors[1], vectors[2, 0]
     half, flow, work = matrices[0], matrices[1], matrices[2]
@@ -68,6 +74,8 @@ def predict(
                 register = first_covariance + i * d + j
                 for lane in range(lanes):
                     registers[register, lane] = covariance[i, j, lane] + h[lane] / 2 * process[i, j, lane]
+        if has_residual and not is_certain:
+            blur(residual, covariance, process, h)
         for stage in range(4):
             along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
             for j in range(len(forcing)):
@@ -81,13 +89,17 @@ def predict(
             for i in range(d):
                 for lane in range(lanes):
                     slope[i, lane] = registers[outputs[i], lane]
-                    mean[i, lane] += weight * h[lane] * slope[i, lane]
             for i in range(d if is_midpoint else 0):
                 for lane in range(lanes):
                     mean[i, lane] += h[lane] * registers[outputs[d + d * d + i], lane]
                 for j in range(d):
                     for lane in range(lanes):
                         half[i, j, lane] = h[lane] / 2 * registers[outputs[d + i * d + j], lane]
+            if has_residual:
+                add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], h)
+            for i in range(d):
+                for lane in range(lanes):
+                    mean[i, lane] += weight * h[lane] * slope[i, lane]
         if is_certain:
             continue
         for i in range(len(outputs) - d * (d + 2)):

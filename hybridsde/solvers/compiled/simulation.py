@@ -1,4 +1,4 @@
-"""Compiled sample paths of a model whose parts all have formulas.
+"""Compiled sample paths of a model whose parts all have a compiled form.
 
 Within a substep the noise is a constant force G ΔW / Δt, and the resulting ODE takes one Runge–Kutta
 step. With constant G this has weak order 2 and strong order 1, and order 4 as the noise vanishes.
@@ -16,6 +16,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
+from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, feature_layers
 from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
 
@@ -33,11 +34,12 @@ class TimeGrid(NamedTuple):
 
 
 class Members(NamedTuple):
-    """A row for each path: its first state, its values, and any factor by which its clock is faster."""
+    """A row for each path: its first state, its values, any factor on its clock, and any weights of the residual."""
 
     starts: Array
     values: Array
     paces: Array | None = None
+    weights: Array | None = None
 
     @classmethod
     def at_means(cls, model: StateSpaceModel, starts: Array) -> Self:
@@ -63,7 +65,9 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
         drift = (tape.code, tape.outputs, make_registers(tape, len(model.variables.names), of_drift))
         sizes = (law.code, law.outputs, make_registers(law, len(model.variables.names), of_noise))
         amplitudes = np.array(np.moveaxis(model.noise.amplitude(of_noise), 0, -1), order="C")
-        _advance(drift, sizes, amplitudes, schedule, span, generator, paths[block])
+        weights = None if members.weights is None else members.weights[block]
+        residual = feature_layers(model.drift, len(of_drift), weights)
+        _advance(drift, residual, sizes, amplitudes, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for span in progress(spans(substeps, len(starts)), "Simulating"):
@@ -80,6 +84,7 @@ def spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
 @compiled
 def _advance(
     drift: tuple[Array, Array, Array],
+    residual: FeatureLayers,
     law: tuple[Array, Array, Array],
     amplitudes: Array,
     schedule: tuple[Array, Array, Array, Array],
@@ -92,6 +97,7 @@ def _advance(
     lanes, _, d = paths.shape
     state = paths[:, span[0]].T.copy()
     noise, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
+    added, no_slopes = np.zeros((d, lanes)), np.zeros((0, 0, 0))
     for k in range(span[0], span[1]):
         dt = change[k, -1] / substeps[k]
         for substep in range(substeps[k]):
@@ -101,12 +107,15 @@ def _advance(
             for stage in range(len(stages)):
                 along, weight = stages[stage, 0], stages[stage, 1]
                 _evaluate(drift, begun, move, along, forcing[k], change[k], (substep + along) / substeps[k])
+                if len(residual.layers):
+                    added[:] = 0
+                    add_residual(residual, registers, d, added, no_slopes, added[0])
                 if stage == 0:
                     if len(law[1]):
                         lead = 0.5 if len(stages) > 1 else 0.0
                         for i in range(d):
                             for lane in range(lanes):
-                                move[i, lane] = registers[outputs[i], lane] * dt
+                                move[i, lane] = (registers[outputs[i], lane] + added[i, lane]) * dt
                         _evaluate(law, begun, move, lead, forcing[k], change[k], (substep + lead) / substeps[k])
                         for i in range(d):
                             for lane in range(lanes):
@@ -114,7 +123,7 @@ def _advance(
                     _draw_increment(amplitudes, np.sqrt(dt), rng, noise, move)
                 for i in range(d):
                     for lane in range(lanes):
-                        move[i, lane] = registers[outputs[i], lane] * dt + noise[i, lane]
+                        move[i, lane] = (registers[outputs[i], lane] + added[i, lane]) * dt + noise[i, lane]
                         state[i, lane] += weight * move[i, lane]
         _record(state, paths, k + 1)
 

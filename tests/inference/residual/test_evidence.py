@@ -18,7 +18,9 @@ def problem(covariance):
     rng = np.random.default_rng(0)
     points = np.vstack([rng.normal(size=(2, ROWS)), np.arange(ROWS)])
     increments = rng.normal(size=(2, ROWS)) + np.sin(2 * points[:2])
-    found = Linearisation.of_transitions(points, np.full(ROWS, DT), increments, covariance, np.ones((2, 1)), np.zeros(2))
+    found = Linearisation.of_transitions(
+        points, np.full(ROWS, DT), increments, covariance, np.ones((2, 1)), np.zeros(2)
+    )
     terms, active = np.column_stack([np.ones(ROWS), *points[:2]]), np.tile([False, True, False], 2)
     coefficients = Coefficients(
         *(list("abcdef"), 0.7 * active, active, np.ones(6, dtype=bool), np.full(6, 5.0), np.tile([0, 1, 1], 2)),

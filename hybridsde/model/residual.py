@@ -1,0 +1,150 @@
+"""The built-in residual: a layer of sinusoids for each state, under a Gaussian posterior with full covariance."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import NamedTuple, Self
+
+import numpy as np
+import sympy
+
+from hybridsde.arrays import Array
+from hybridsde.model.drift_terms import DriftTerm
+from hybridsde.model.features import Features
+from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.variables import Variables
+
+_BLOCK = 4096  # points at a time, which keeps their features in the cache
+
+
+class Layer(NamedTuple):
+    """One state's residual, Σ wⱼ φⱼ. The weights' prior is standard normal, and their posterior is that of
+
+        w = mean + coupling @ (the drift's values − their estimate) + root @ standard normals
+
+    Attributes:
+        coupling: (features, values). A residual and the terms beside it can stand in for each other, so the error of
+            their sum is far smaller than that of either.
+        length_scales: of the most probable kernels, for each variable in its own units; infinite if it is unused.
+        log_bayes_factor: ln of the evidence with this layer over that without.
+    """
+
+    state: int
+    features: Features
+    mean: Array
+    root: Array
+    coupling: Array
+    length_scales: Array
+    log_bayes_factor: float
+
+    @property
+    def gain(self) -> float:
+        """The prior sd of the layer at the centre of the data."""
+        return float(np.linalg.norm(self.features(self.features.centre[:, None])))
+
+
+class Warp(NamedTuple):
+    """The layers before the features, for `network.depth` > 1: x + spread · MLP((x − centre) / spread).
+
+    Each of the `matrices` ends in a row of biases, and all but the last are followed by tanh. A variable whose spread
+    is zero is neither read nor moved.
+    """
+
+    centre: Array
+    spread: Array
+    matrices: list[Array]
+
+    def __call__(self, points: Array) -> Array:
+        """Move points (variables, n)."""
+        values = (points.T - self.centre) / np.where(self.spread > 0, self.spread, np.inf)
+        for depth, matrix in enumerate(self.matrices):
+            values = (np.tanh(values) if depth else values) @ matrix[:-1] + matrix[-1]
+        return points + (values * self.spread).T
+
+
+class FeatureResidual(DriftTerm, saved_as="features"):
+    """f_θ. Its weights have a posterior of their own, and are not among the model's values."""
+
+    label, is_symbolic = "network", False
+
+    def __init__(self, layers: Sequence[Layer], variables: Variables, warp: Warp | None = None) -> None:
+        super().__init__([sympy.S.Zero] * len(variables.states), [], variables)
+        self.layers, self.warp = list(layers), warp
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.warp is None
+
+    @property
+    def states(self) -> Array:
+        return np.isin(range(len(self.expressions)), [layer.state for layer in self.layers])
+
+    @property
+    def uses_time(self) -> bool:
+        in_layers = any(layer.features.frequencies[:, -1].any() for layer in self.layers)
+        return in_layers or bool(self.warp and self.warp.spread[-1] > 0)
+
+    @property
+    def mean(self) -> Array:
+        """The posterior mean of all layers' weights."""
+        return np.concatenate([layer.mean for layer in self.layers])
+
+    def draw(self, offsets: Array, rng: np.random.Generator) -> Array:
+        """Draw weights (n, weights), given n rows of the drift's values less their estimate."""
+        return self.mean + np.hstack(
+            [
+                offsets @ layer.coupling.T + rng.standard_normal((len(offsets), len(layer.mean))) @ layer.root.T
+                for layer in self.layers
+            ]
+        )
+
+    def unwritten(self, points: Array, values: Array) -> Array:
+        found, points = np.zeros((len(self.expressions), points.shape[1])), self._warped(points)
+        for block in _blocks(points):
+            for layer in self.layers:
+                found[layer.state, block] += layer.features(points[:, block]) @ layer.mean
+        return found
+
+    def unwritten_slopes(self, points: Array, values: Array) -> Array:
+        if self.warp:
+            return super().unwritten_slopes(points, values)
+        found = np.zeros((len(points), len(self.expressions), points.shape[1]))
+        for block in _blocks(points):
+            for layer in self.layers:
+                found[:, layer.state, block] += layer.features.gradient(points[:, block], layer.mean)
+        return found
+
+    def uncertainty(self, points: Array) -> tuple[Array, Array]:
+        """Return the residual's slopes (d, values, n) by the drift's values, and its variance (d, n) given those."""
+        shape, points = (len(self.expressions), points.shape[1]), self._warped(points)
+        slopes, variances = np.zeros((shape[0], self.layers[0].coupling.shape[1], shape[1])), np.zeros(shape)
+        for layer in self.layers:
+            features = layer.features(points)
+            slopes[layer.state] += (features @ layer.coupling).T
+            variances[layer.state] += np.square(features @ layer.root).sum(axis=1)
+        return slopes, variances
+
+    def figures(self) -> dict[str, float]:
+        """Return each layer's evidence and the scales of its prior, by TensorBoard tag."""
+        found, names = {}, self.variables.names
+        for layer in self.layers:
+            found[f"log_bayes_factor/{names[layer.state]}"] = layer.log_bayes_factor
+            found[f"prior_sd/{names[layer.state]}"] = layer.gain
+            for variable in np.flatnonzero(np.isfinite(layer.length_scales)):
+                found[f"length_scale/{names[layer.state]}: {names[variable]}"] = float(layer.length_scales[variable])
+        return found
+
+    def _warped(self, points: Array) -> Array:
+        return self.warp(points) if self.warp else points
+
+    def saved(self) -> Saved:
+        layers = [layer._asdict() | {"features": asdict(layer.features)} for layer in self.layers]
+        return {"layers": layers, "warp": self.warp and self.warp._asdict()}
+
+    @classmethod
+    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
+        layers = [Layer(**each | {"features": Features(**each["features"])}) for each in saved["layers"]]
+        return cls(layers, surroundings.variables, saved["warp"] and Warp(**saved["warp"]))
+
+
+def _blocks(points: Array) -> list[slice]:
+    return [slice(first, first + _BLOCK) for first in range(0, points.shape[1], _BLOCK)]

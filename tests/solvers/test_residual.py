@@ -78,9 +78,8 @@ def test_training_changes_torch_and_numpy_alike():
     fitted, normal = network.fitted(), torch.tensor(rng.normal(size=(4000, network.size)))
     points = torch.tensor(POINTS.T)
     with torch.no_grad():
-        assert pytest.approx(
-            fitted.unwritten(POINTS, []), abs=1e-5
-        ) == network.function(network.weights())(points[None])[0].T
+        drift = network.function(network.weights())(points[None])[0].T
+        np.testing.assert_allclose(drift, fitted.unwritten(POINTS, []), atol=1e-5)
         variances = network.function(network.weights(normal))(points.expand(4000, -1, -1)).var(0).T
     assert variances == pytest.approx(fitted.uncertainty(POINTS)[1], rel=4 * np.sqrt(2 / 4000))
     gaussian, kl = torch.distributions.MultivariateNormal, 0

@@ -86,7 +86,7 @@ class Coefficients(NamedTuple):
         slopes: for each state, the unknowns that its drift depends on, and its derivatives (n, k) by them.
     """
 
-    names: list[object]
+    names: list[str]
     values: Array
     active: Array
     optional: Array

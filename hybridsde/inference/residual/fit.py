@@ -1,0 +1,227 @@
+"""From a sparse fit to one with a residual beside its terms.
+
+The likelihood is linearised at the sparse fit, and the evidence chooses each state's prior and terms. Gauss–Newton
+steps then alternate with fits of the noise. If that has changed the fit much, the choice is made again from there.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cholesky
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import FitError
+from hybridsde.inference.likelihoods.likelihood import Method
+from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.residual.candidates import TermCandidates
+from hybridsde.inference.residual.choice import Choice, choose_prior
+from hybridsde.inference.residual.evidence import StateEvidence
+from hybridsde.inference.residual.kernels import Domain, Kernel
+from hybridsde.inference.residual.likelihoods import LinearisedLikelihood, linearised_likelihood
+from hybridsde.inference.residual.linearisation import Coefficients, Linearisation
+from hybridsde.inference.residual.posterior import Posterior, solve_posterior
+from hybridsde.model.drift import integration_step
+from hybridsde.model.features import Features
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.residual import FeatureResidual, Layer
+from hybridsde.progress import progress
+
+_SEARCHED_STEPS, _SOLVED_STEPS = 20_000, 100_000  # for two states; fewer for more
+_FEWEST_STEPS = 3000
+_EVEN_ODDS = 1000  # steps. The residual pays ln n for its gain, as a term does for its coefficient.
+_CHOICES, _ITERATIONS = 3, 8
+_MUCH = 0.1  # in −2 ln L for each step: a gain after which the prior is chosen again
+_SETTLED = 0.5  # in −2 ln L
+_WORSE = 20  # a rise of −2 ln L that shows the linearisation to have failed
+_JOINT = 4  # up to so many variables, the kernel over all of them is among the starts
+
+
+class Shape(NamedTuple):
+    """What the user has asked for: the frequencies of a kernel, whether it may read t, and whether terms remain."""
+
+    width: int
+    with_time: bool
+    keeps_terms: bool
+
+
+class _Iterate(NamedTuple):
+    """`criterion` is −2 ln of the evidence, with the terms' penalties."""
+
+    model: StateSpaceModel
+    deviance: float
+    criterion: float
+
+
+def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: Shape) -> Estimate:
+    """Return `estimate` with the residual that the evidence calls for; without one, its values are as they were."""
+    fitter = _Fitter(problem, estimate, runs, shape)
+    best = _Iterate(estimate.model, estimate.deviance, estimate.criterion if shape.keeps_terms else np.inf)
+    for attempt in range(_CHOICES):
+        choices, active = fitter.choose(best.model)
+        is_absent = not any(len(choice.features) for choice in choices)
+        found = None if is_absent and shape.keeps_terms else fitter.settle(best.model, choices, active)
+        if not attempt:
+            last = choices
+        if found is None or found.criterion > best.criterion + _WORSE * (not attempt):
+            break
+        gain, best, last = abs(best.deviance - found.deviance), found, choices
+        if gain < _MUCH * estimate.count:
+            break
+    if not np.isfinite(best.criterion):
+        raise FitError("The fit of the network diverged. Sample faster, give known physics, or use model=hybrid.")
+    support = problem.library.support_of([t for t in best.model.drift.terms if t.expression in problem.library.terms])
+    return replace(
+        estimate,
+        model=fitter.finish(best.model, last),
+        selection=replace(estimate.selection, support=support),
+        deviance=best.deviance,
+        criterion=best.criterion,
+    )
+
+
+class _Fitter:
+    def __init__(self, problem: Problem, estimate: Estimate, runs: list[Run], shape: Shape) -> None:
+        self.estimate, self.runs, self.shape = estimate, runs, shape
+        self.variables = estimate.model.variables
+        self.candidates = TermCandidates(problem, estimate, shape.keeps_terms)
+        share = 2 / max(len(self.variables.states), 2)
+        few, many = (max(int(most * share), _FEWEST_STEPS) for most in (_SEARCHED_STEPS, _SOLVED_STEPS))
+        self.searched = self.solved = linearised_likelihood(problem, estimate, runs, few)
+        if estimate.count > few:
+            self.solved = linearised_likelihood(problem, estimate, runs, many)
+        self.domain = Domain.of(self.searched.linearise(estimate.model).points, shape.with_time)
+        self.empty = Features.empty(self.domain.centre)
+
+    def linearise(
+        self, likelihood: LinearisedLikelihood, model: StateSpaceModel
+    ) -> tuple[Linearisation, Coefficients, Array]:
+        """Return the linearisation, the other unknowns, and the model's residual (d, n) as the steps average it."""
+        linearisation = likelihood.linearise(model)
+        residual = np.zeros((len(self.variables.states), linearisation.points.shape[1]))
+        for layer in model.drift.feature_residual.layers if model.drift.feature_residual else []:
+            residual[layer.state] += linearisation.expected(layer.features) @ layer.mean
+        return linearisation, self.candidates.at(model, linearisation.points), residual
+
+    def choose(self, model: StateSpaceModel) -> tuple[list[Choice], Array]:
+        """Choose each state's prior. Returns the choices, and marks for the active unknowns."""
+        linearisation, coefficients, residual = self.linearise(self.searched, model)
+        with np.errstate(all="ignore"):
+            sizes = np.sqrt(np.nan_to_num(np.mean(model.drift_at(linearisation.points) ** 2, axis=1), posinf=0))
+        learned, active = np.flatnonzero(self.variables.learned).tolist(), coefficients.active.copy()
+        log_odds = np.log(_EVEN_ODDS / self.searched.count) / 2 - np.log(max(len(learned), 2) / 2)
+        choices = [Choice(self.empty, frozenset(), [], 0.0, self.empty, 0.0)] * len(sizes)
+        for state in progress(learned, "Choosing the residual's prior"):
+            evidence = StateEvidence(linearisation, coefficients, state, residual[state], sizes[state])
+            hints, affine = self._hints(state), not self.shape.keeps_terms
+            choice = choices[state] = choose_prior(evidence, self.domain, self.shape.width, hints, log_odds, affine)
+            active[evidence.unknowns] &= ~coefficients.optional[evidence.unknowns]
+            active[evidence.unknowns[list(choice.support)]] = True
+            if len(choice.features) and np.count_nonzero(linearisation.coupling[state]) > 1:
+                linearisation = self._explained(linearisation, coefficients, residual, state, choice, active)
+        return choices, active
+
+    def _explained(
+        self,
+        linearisation: Linearisation,
+        coefficients: Coefficients,
+        residual: Array,
+        state: int,
+        choice: Choice,
+        active: Array,
+    ) -> Linearisation:
+        """Take out of the residuals what one state's choice explains, so that the next state does not claim it too."""
+        own = np.isin(range(len(active)), coefficients.slopes[state][0])
+        alone = coefficients._replace(active=active & own, values=coefficients.values * own)
+        nothing = np.empty(0, dtype=int), np.empty((residual.shape[1], 0))
+        alone = alone._replace(slopes=[each if i == state else nothing for i, each in enumerate(alone.slopes)])
+        is_own = np.arange(len(residual)) == state
+        features = [choice.features if each else self.empty for each in is_own]
+        change = solve_posterior(linearisation, alone, residual * is_own[:, None], features).changes[state]
+        return replace(
+            linearisation, residuals=linearisation.residuals - np.outer(linearisation.coupling[state], change)
+        )
+
+    def _hints(self, state: int) -> list[Kernel]:
+        """Start from the variables of the sparse fit's terms, which stood in for the force, and from all variables."""
+        terms = [term.expression for term in self.estimate.model.drift.terms if term.state == state]
+        symbols, visible = self.variables.symbols, self.domain.visible
+        groups = [
+            tuple(j for j in visible if any(term.has_free(symbols[j]) for term in own))
+            for own in (terms, [term for term in terms if not term.is_Symbol])
+        ]
+        return [Kernel.over(group, 1) for group in [*groups, visible if len(visible) <= _JOINT else ()] if group]
+
+    def settle(self, model: StateSpaceModel, choices: list[Choice], active: Array) -> _Iterate | None:
+        """Take Gauss–Newton steps under these priors. Returns None if even the first one fails."""
+        drift, kept = self.candidates.drift(active), None
+        for _ in range(_ITERATIONS):
+            try:
+                linearisation, coefficients, residual = self.linearise(self.solved, model)
+                posterior = solve_posterior(
+                    linearisation, coefficients._replace(active=active), residual, [each.features for each in choices]
+                )
+                layers = self._layers(choices, posterior)
+                whole = drift.with_residuals(*[FeatureResidual(layers, self.variables)] * bool(layers))
+                model = model.with_parts(drift=whole).with_values(whole, posterior.values, posterior.covariance)
+                model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
+            except (FitError, np.linalg.LinAlgError):
+                break
+            found = self._scored(model, posterior.complexity + self.candidates.penalty(active))
+            if not found.criterion < (kept.criterion + _WORSE if kept else np.inf):
+                break
+            is_settled = kept is not None and abs(found.criterion - kept.criterion) < _SETTLED
+            kept = found
+            if is_settled or sum(change @ change for change in posterior.changes) < _SETTLED:
+                break
+        return kept
+
+    def _layers(self, choices: list[Choice], posterior: Posterior) -> list[Layer]:
+        layers = []
+        for state, (choice, weights) in enumerate(zip(choices, posterior.layers, strict=True)):
+            scales = np.full(len(self.domain.spread), np.inf)
+            for variable, octave in (pair for kernel in choice.kernels for pair in kernel.octaves):
+                scales[variable] = min(scales[variable], 2.0**octave * self.domain.spread[variable])
+            if len(choice.features):
+                layers.append(Layer(state, choice.features, *weights, scales, choice.log_bayes_factor))
+        return layers
+
+    def _scored(self, model: StateSpaceModel, cost: float) -> _Iterate:
+        likelihood = Method(self.estimate.likelihood, self.estimate.likelihood_settings).on(model, self.runs)
+        with np.errstate(all="ignore"):
+            deviance = float(likelihood.deviances(model, model.repeated(1))[0])
+        cost += model.space.prior_deviance(model.values) + model.noise.extra_parameters() * np.log(self.estimate.count)
+        return _Iterate(model, deviance, deviance + float(cost))
+
+    def finish(self, model: StateSpaceModel, choices: list[Choice]) -> StateSpaceModel:
+        """Add the residual that the data could not rule out, and shorten the step as far as the drift needs."""
+        linearisation, coefficients, residual = self.linearise(self.searched, model)
+        held = coefficients._replace(active=coefficients.active & False, values=0 * coefficients.values)
+        posterior = solve_posterior(linearisation, held, 0 * residual, [choice.undetected for choice in choices])
+        layers = []
+        for state, (choice, (mean, root, _)) in enumerate(zip(choices, posterior.layers, strict=True)):
+            if len(choice.undetected):
+                # The second moment about zero of weights that are there with this probability, and else are zero.
+                root = np.sqrt(choice.probability) * cholesky(root @ root.T + np.outer(mean, mean), lower=True)
+                coupling, scales = (
+                    np.zeros((len(mean), len(model.drift.free))),
+                    np.full_like(self.domain.spread, np.inf),
+                )
+                layers.append(
+                    Layer(state, choice.undetected, 0 * mean, root, coupling, scales, choice.log_bayes_factor)
+                )
+        undetected = FeatureResidual(layers, self.variables) if layers else None
+        drift = model.drift.with_residuals(*model.drift.residuals, undetected=undetected)
+        step = (
+            integration_step(drift, model.drift_values, linearisation.points, model.step)
+            if drift.residuals
+            else model.step
+        )
+        return replace(model, drift=drift, step=step)
+
+
+def _degrees_of_freedom(model: StateSpaceModel, posterior: Posterior) -> Array:
+    """Count for each state the weights that the data has determined, and its share of the other values."""
+    determined = [len(layer.mean) - np.square(layer.root).sum() for layer in posterior.layers]
+    return np.array(determined) + len(model.drift.free) / len(determined)

@@ -39,7 +39,7 @@ SAMPLINGS = [Sampling(50, 0.02, 0.01), Sampling(20, 0.1, 0.05)]
 
 
 def measured(flow: dict[str, Any], sampling: Sampling, seed: int) -> tuple[System, hs.Series | None]:
-    """The flow and its series; None if the noise drives it to infinity."""
+    """The flow and its series; None if it runs to infinity."""
     names = list("xyzw"[: len(flow["start"])])
     system = System(
         dict(zip(names, flow["equations"], strict=True)),
@@ -54,6 +54,8 @@ def measured(flow: dict[str, Any], sampling: Sampling, seed: int) -> tuple[Syste
         spread = system.sample().values[0].std(axis=0)
         values = replace(system, noise=sampling.noise * spread.min() / np.sqrt(flow["period"])).sample().values[0]
     except hs.ConfigError:
+        return system, None
+    if not spread.all():  # the start lies on an invariant line, along which the flow runs away
         return system, None
     errors = sampling.error * spread * np.random.default_rng([seed, 1]).normal(size=values.shape)
     return system, hs.Series(values + errors, dt=system.dt, names=names)

@@ -37,6 +37,10 @@ def independent(columns: Array, given: Array) -> Array:
     """Marks each column that is outside the span of `given` and of the columns before it."""
     known = span(given)
     size = known.shape[1]
+    if 0 < columns.shape[1] <= len(columns) - size:  # mostly all of them are, which one factorisation shows
+        marks = np.abs(lapack.dgeqrf(np.hstack([known, unit_columns(columns)[0]]))[0].diagonal()[size:]) > DEPENDENT
+        if marks.all():
+            return marks
     basis = np.vstack([known.T, np.empty_like(columns.T)])
     marks = np.zeros(columns.shape[1], dtype=bool)
     for j, column in enumerate(unit_columns(columns)[0].T):

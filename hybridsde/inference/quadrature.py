@@ -15,6 +15,9 @@ from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
 from hybridsde.model.model import StateSpaceModel
 
+_DETERMINANT_WORK = 2e7  # steps times d³, in each chunk
+_FEWEST_DETERMINANTS = 50
+
 
 def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
     """The mean of `drift` over each step, (d, n), by the likelihood's rule."""
@@ -88,10 +91,28 @@ def log_volume(model: StateSpaceModel, increments: Increments, likelihood: str) 
     for chunk in increments.chunks():
         total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(model, chunk, likelihood)).sum()
         if likelihood == "trapezoid":
-            half_step = model.drift.jacobian(chunk.end, model.drift_values) * (chunk.dt / 2)[:, None, None]
-            volumes = np.linalg.slogdet(np.eye(increments.states) - np.nan_to_num(half_step))[1]
-            total += volumes[np.isfinite(volumes)].sum()
+            total += _log_determinants(model, chunk)
     return total / len(increments)
+
+
+def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> float:
+    """Σ ln |det(I − A)| over the steps, where A = J Δt/2.
+
+    A determinant costs d³. So with many states the series −tr A − tr A²/2 is summed over all steps, from the
+    Jacobian's entries that are not zero, and only what the series leaves is estimated from some of the steps.
+    """
+    drift, values, d, n = model.drift, model.drift_values, *chunk.rate.shape
+    stride = int(np.ceil(n / max(_DETERMINANT_WORK / d**3, _FEWEST_DETERMINANTS)))
+    half_steps = drift.jacobian(chunk.end[:, ::stride], values) * (chunk.dt[::stride] / 2)[:, None, None]
+    exact = np.linalg.slogdet(np.eye(d) - np.nan_to_num(half_steps))[1]
+    if stride == 1:
+        return float(exact[np.isfinite(exact)].sum())
+    rows, columns = drift.jacobian_pattern
+    _, own, mirrored = np.intersect1d(rows * d + columns, columns * d + rows, return_indices=True)
+    entries = np.nan_to_num(drift.jacobian_tape(chunk.end, values), posinf=0, neginf=0) * (chunk.dt / 2)
+    series = -entries[rows == columns].sum(axis=0) - np.einsum("en,en->n", entries[own], entries[mirrored]) / 2
+    left = exact - series[::stride]
+    return float(series.sum() + n * left[np.isfinite(left)].sum() / len(left))
 
 
 def _rms(rows: Array) -> Array:

@@ -17,6 +17,8 @@ from hybridsde.model.residual import FeatureResidual
 from hybridsde.symbolic.functions import derivative
 from hybridsde.symbolic.tape import Tape
 
+_EIGENVALUE_WORK = 2e7  # points times d³: with many states, the time scales are read at fewer points
+
 
 class Drift(Part, saved_as="drift"):
     """γ ∘ r + C Θ + f_θ. Its values are those of its `parts`, in their order.
@@ -108,23 +110,37 @@ class Drift(Part, saved_as="drift"):
     @cached_property
     def gradients(self) -> list[list[Expr]]:
         """The derivative of each state's expression by each variable."""
-        return [[derivative(row, by) for by in self.variables.symbols] for row in self.expressions]
+        used = [row.free_symbols for row in self.expressions]
+        return [
+            [derivative(row, by) if by in own else sympy.S.Zero for by in self.variables.symbols]
+            for row, own in zip(self.expressions, used, strict=True)
+        ]
 
     @cached_property
-    def _jacobian_tape(self) -> Tape:
-        entries = [entry for row in self.gradients for entry in row[: len(self.expressions)]]
-        return Tape(entries, self.variables.symbols + self.symbols)
+    def jacobian_pattern(self) -> Array:
+        """The rows and the columns, (2, entries), at which the expressions' Jacobian is not always zero."""
+        d = len(self.expressions)
+        return np.array(np.nonzero([[entry is not sympy.S.Zero for entry in row[:d]] for row in self.gradients]))
+
+    @cached_property
+    def jacobian_tape(self) -> Tape:
+        """Computes the entries at `jacobian_pattern` from the variables and the values."""
+        return Tape([self.gradients[i][j] for i, j in self.jacobian_pattern.T], self.variables.symbols + self.symbols)
 
     def jacobian(self, points: Array, values: Array) -> Array:
         """The derivative by the states, (n, d, d), at points (variables, n)."""
         d = len(self.expressions)
-        written = self._jacobian_tape(points, values).T.reshape(-1, d, d)
+        written = np.zeros((points.shape[1], d, d))
+        written[:, *self.jacobian_pattern] = self.jacobian_tape(points, values).T
         return sum((part.unwritten_slopes(points, own)[:d].T for part, own in self._unwritten(values)), written)
 
     @cached_property
     def _acceleration_tape(self) -> Tape:
         flow = [sympy.Dummy("rate") for _ in self.variables.names]
-        rows = [sympy.Add(*[a * b for a, b in zip(row, flow, strict=True)]) for row in self.gradients]
+        rows = [
+            sympy.Add(*[slope * rate for slope, rate in zip(row, flow, strict=True) if slope is not sympy.S.Zero])
+            for row in self.gradients
+        ]
         return Tape(rows, self.variables.symbols + flow + self.symbols)
 
     def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
@@ -163,7 +179,8 @@ def integration_step(
     drift: Drift, values: Array, points: Array, sampling_step: float, per_time_scale: float = 3
 ) -> float:
     """The sampling step, shortened to a fraction of the fastest time scale that the data visits."""
-    jacobians = drift.jacobian(points[:, :: points.shape[1] // 500 + 1], values)
+    count = int(np.clip(_EIGENVALUE_WORK / len(drift.expressions) ** 3, 10, 500))
+    jacobians = drift.jacobian(points[:, :: points.shape[1] // count + 1], values)
     rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
     substeps = np.clip(np.ceil(per_time_scale * sampling_step * np.quantile(rates, 0.99)), 1, 64)
     return float(sampling_step / substeps)

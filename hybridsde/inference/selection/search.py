@@ -1,13 +1,14 @@
 """Best-subset search on a least-squares problem, by add, drop and swap moves."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import blas, lapack
 
 from hybridsde.arrays import Array
-from hybridsde.inference.least_squares import DEPENDENT, independent, outside, span, unit_columns
+from hybridsde.inference.least_squares import DEPENDENT, independent, span, unit_columns
 
 _LARGEST_BACKWARD_START = 24
 _EXPLORED = 200
@@ -66,6 +67,7 @@ def _moved(subset: Subset, drop: int, add: int, columns: int) -> Subset:
 
 class _Landscape:
     def __init__(self, candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> None:
+        self._scored_moves: dict[Subset, Array] = {}  # descents from several starts meet the same subsets
         given = span(candidates.given)
         unit = unit_columns(candidates.columns)[0]
         self.columns = unit - given @ (given.T @ unit)
@@ -79,8 +81,8 @@ class _Landscape:
         """All permitted columns, less the weakest until few enough are left to descend from."""
         members = np.flatnonzero(permitted & self.usable)
         while len(members) > _LARGEST_BACKWARD_START:
-            _, own = self._factorise(members)
-            strongest = np.argsort(-np.abs(own.T @ self.target))
+            factor = lapack.dgeqrf(np.column_stack([self.columns[:, members], self.target]))[0][: len(members)]
+            strongest = np.argsort(-np.abs(_own_directions(factor[:, :-1]) @ factor[:, -1]))
             members = members[strongest[: max(_LARGEST_BACKWARD_START, len(members) * 2 // 3)]]
         return frozenset(members.tolist())
 
@@ -95,12 +97,6 @@ class _Landscape:
                 return subset
             best, subset = subset, proposal
 
-    def _factorise(self, members: Array) -> tuple[Array, Array]:
-        """A basis of the members, and for each the unit direction that it alone contributes."""
-        basis, triangle = np.linalg.qr(self.columns[:, members])
-        own = solve_triangular(triangle, basis.T, check_finite=False).T
-        return basis, own / np.linalg.norm(own, axis=0)
-
     def _best_move(self, subset: Subset, permitted: Array) -> tuple[float, Subset]:
         scores = self.moves(subset, permitted)
         drop, add = divmod(int(np.argmin(scores)), scores.shape[1])
@@ -108,17 +104,42 @@ class _Landscape:
 
     def moves(self, subset: Subset, permitted: Array) -> Array:
         """Score every pair of a column dropped and a column added. The last of each is "none"."""
-        members = np.array(sorted(subset), dtype=int)
-        basis, own = self._factorise(members)
-        rest = outside(basis, self.columns)
-        residual = outside(basis, self.target)
-        own = np.column_stack([own, np.zeros(len(residual))])
-        lost, regained = own.T @ self.target, own.T @ self.columns
-        lengths = np.sum(rest**2, axis=0) + regained**2
-        addable = permitted & (lengths > DEPENDENT**2)
-        addable[:, members] = False
-        gains = (rest.T @ residual + regained * lost[:, None]) ** 2 / np.where(addable, lengths, np.inf)
-        squares = residual @ residual + lost[:, None] ** 2 - np.column_stack([gains, np.zeros(len(lost))])
-        added = np.column_stack([np.where(addable, self.penalties, np.inf), np.zeros(len(lost))])
-        remaining = self.penalties[members].sum() - np.append(self.penalties[members], 0)
-        return self.deviance(np.maximum(squares, 0)) + remaining[:, None] + added
+        if subset not in self._scored_moves:
+            self._scored_moves[subset] = self._all_moves(subset)
+        scores = self._scored_moves[subset].copy()
+        scores[:, :-1][:, ~permitted] = np.inf
+        return scores
+
+    def _all_moves(self, subset: Subset) -> Array:
+        members, table = sorted(subset), self._table
+        regained = np.zeros((len(members) + 1, table.shape[1]))  # of each column, by dropping each member
+        if members:
+            factor, reflectors, *_ = lapack.dgeqrf(table[:, members])
+            basis = lapack.dorgqr(factor, reflectors)[0]
+            along = basis.T @ table
+            regained[:-1] = _own_directions(factor[: len(members)]) @ along
+            table = blas.dgemm(-1.0, basis, along, 1.0, table)
+        lengths = np.einsum("rc,rc->c", table, table) + regained**2
+        addable = lengths > DEPENDENT**2
+        addable[:, [*members, -1]] = False
+        gains = (table[:, -1] @ table + regained * regained[:, -1:]) ** 2 / np.where(addable, lengths, np.inf)
+        added = np.where(addable, self._costs, np.inf)
+        added[:, -1] = 0
+        dropped = self._costs[[*members, -1]]
+        return self.deviance(np.maximum(lengths[:, -1:] - gains, 0)) + (dropped.sum() - dropped)[:, None] + added
+
+    @cached_property
+    def _table(self) -> Array:
+        """The columns, and then the target."""
+        return np.asfortranarray(np.column_stack([self.columns, self.target]))
+
+    @cached_property
+    def _costs(self) -> Array:
+        """The penalties, and then zero for "none"."""
+        return np.append(self.penalties, 0)
+
+
+def _own_directions(triangle: Array) -> Array:
+    """For each column of Q R, a row: the unit direction that it alone contributes, in the coordinates of Q."""
+    inverse = blas.dtrsm(1.0, triangle, np.eye(len(triangle)))
+    return inverse / np.sqrt(np.einsum("rc,rc->r", inverse, inverse))[:, None]

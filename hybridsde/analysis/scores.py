@@ -16,7 +16,7 @@ _HORIZON = 50
 _FORECASTS = 20
 _PATHS = 100
 _RUNAWAY = 100  # spreads from the median path
-_HISTORY, _NUMPY_HISTORY = 100, 25  # rows; the filter that can run a network is slow
+_HISTORY, _TORCH_HISTORY = 100, 25  # rows; the filter that can run a network is slow
 
 Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured at its times
 
@@ -92,7 +92,7 @@ def forecast_windows(
     rng, trials, lost = np.random.default_rng(seed), [], 0
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history, future = (
-            recent(model, run[:k], _HISTORY if model.is_compiled else _NUMPY_HISTORY),
+            recent(model, run[:k], _HISTORY if model.is_compiled else _TORCH_HISTORY),
             run[k : k + horizon],
         )
         try:

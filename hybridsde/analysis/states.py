@@ -13,8 +13,8 @@ from hybridsde.model.parameters import root_of
 from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
-# Rows of history that a forecast reads. A filter soon forgets, and the one in NumPy is slow.
-_MEMORY, _NUMPY_MEMORY = 20_000, 300
+# Rows of history that a forecast reads. A filter soon forgets, and the one in torch is slow.
+_MEMORY, _TORCH_MEMORY = 20_000, 300
 _NUDGE = 0.1  # standard errors
 _DIRECTIONS = 12
 
@@ -94,7 +94,7 @@ def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.ran
         return Members(states, values, paces)
     if model.is_exact and not np.isnan(history.values[-1]).any():
         return Members(np.tile(history.values[-1], (len(values), 1)), values)
-    history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _NUMPY_MEMORY))
+    history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _TORCH_MEMORY))
     return Members(draw_states(*final_states(model, history, values), rng), values)
 
 

@@ -19,8 +19,8 @@ from hybridsde.inference.library import MAX_TERMS, Library, build_library
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.model.initial import InitialState
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.module_physics import known_drift
 from hybridsde.model.noise_law import StateDependentDiffusion
-from hybridsde.model.physics import known_drift
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 
@@ -28,6 +28,7 @@ _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, t
 _FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
 _MEASURABLE = 4  # standard errors of an sd, which are 2 of its variance
 _QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic G, in up to four variables
+_TORCH_COST = 100  # of a row of the filter, against the compiled one
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
@@ -111,11 +112,10 @@ def _better(closed: Estimate, filtered: Estimate) -> Estimate:
 
 def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
     """Why `auto` cannot use the filter."""
-    if not problem.known.is_symbolic:
-        return "it cannot run a torch module or a network. Write the physics as equations."
     d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
     lanes = values + 2 * d
-    if sum(map(len, runs)) * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
+    rows = sum(map(len, runs)) * (1 if problem.known.is_symbolic else _TORCH_COST)
+    if rows * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
         return (
             "the problem is too large for it. Lower degree, use fewer rows or states, or insist with likelihood=filter."
         )
@@ -127,10 +127,6 @@ def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
 def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str, steps: int) -> Estimate:
     from hybridsde.inference.filtering.fit import fit_by_filter  # Numba is slow to import
 
-    if not problem.known.is_symbolic:
-        raise ConfigError(
-            "The filter cannot run physics that is a torch module or has a network. Write it as equations."
-        )
     problem.require_steps(steps, "are measured")
     return replace(fit_by_filter(problem, runs), reason=reason)
 

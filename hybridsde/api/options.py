@@ -30,7 +30,7 @@ from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOp
 
 TRAINING = tuple(group_defaults("training"))
 _NOISES = ("diagonal", "scalar", "full", "state")
-_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds")
+_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable")
 
 
 class IdleOptionError(ConfigError):

@@ -48,11 +48,11 @@ def gauss_newton(
 
 def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
     """`step`, halved until the physics follows its linearisation along it."""
-    here = known.tape(sample.start, anchor)
+    here = known(sample.start, anchor)
     linear = step @ known.slopes_at(sample.start, anchor)
     scale = np.abs(sample.rate).mean(axis=1, keepdims=True)
     for share in 0.5 ** np.arange(20):
-        error = known.tape(sample.start, anchor + share * step) - here - share * linear
+        error = known(sample.start, anchor + share * step) - here - share * linear
         if np.abs(error / scale).sum() <= share * np.abs(linear / scale).sum():
             break
     return share * step

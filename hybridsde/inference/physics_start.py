@@ -30,7 +30,7 @@ _LARGEST_PROJECTED_LIBRARY = 200
 def starting_values(problem: Problem, increments: Increments) -> list[Array]:
     """One start from the physics alone, and one with the library free to take what the physics lacks."""
     known = problem.known
-    if known.linear.all():
+    if known.linear.all() or not known.is_symbolic:  # a module brings its own start
         return [known.space.neutral]
     sample = increments.thinned(_SAMPLE).whole()
     others = [np.empty((len(sample.dt), 0))]

@@ -72,6 +72,14 @@ class Compressor:
         self.labels = [f"The term {to_text(term)!r}" for term in terms] + ["The physics"] * len(slopes)
         places = {slope: len(terms) + j for j, slope in enumerate(slopes)}
         self.slope_columns = np.array([[places.get(s, -1) for s in row] for row in known.slopes], dtype=int)
+        if not known.is_symbolic:  # a module's slopes have no expressions, and each gets a column
+            self.slope_columns = len(terms) + np.arange(self.slope_columns.size).reshape(self.slope_columns.shape)
+            self.labels += ["The physics"] * self.slope_columns.size
+
+    def _columns(self, points: Array, anchor: Array) -> Array:
+        """The terms, and then the slopes of the physics, (columns, n)."""
+        written = self.tape(points, anchor)
+        return written if self.known.is_symbolic else np.vstack([written, *self.known.slopes_at(points, anchor)])
 
     def __call__(
         self,
@@ -115,11 +123,11 @@ class Compressor:
         rows, root_dt = np.empty((copies * width + len(chunk.rate), len(chunk.dt))), np.sqrt(chunk.dt)
         with np.errstate(all="ignore"):
             if likelihood == "trapezoid":
-                start, end = chunk.at_ends(lambda points: self.tape(points, anchor))
+                start, end = chunk.at_ends(lambda points: self._columns(points, anchor))
                 np.add(start, end, out=rows[width : 2 * width])
                 rows[width : 2 * width] *= root_dt / 2
             else:
-                start = self.tape(chunk.start, anchor)
+                start = self._columns(chunk.start, anchor)
             np.multiply(start, root_dt, out=rows[:width])
             targets = chunk.rate - averaged(self.known, chunk, anchor, likelihood)
             rows[copies * width :] = (targets - correction(chunk) if correction else targets) * root_dt
@@ -127,7 +135,9 @@ class Compressor:
 
     def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:
         points = np.hstack([chunk.start, chunk.end])
-        sizes = np.nan_to_num(np.abs(np.vstack([self.tape(points, anchor), self.known(points, anchor)])), nan=np.inf)
+        sizes = np.nan_to_num(
+            np.abs(np.vstack([self._columns(points, anchor), self.known(points, anchor)])), nan=np.inf
+        )
         column, row = np.unravel_index(np.argmax(sizes), sizes.shape)
         label = self.labels[column] if column < len(self.labels) else "The physics"
         place = zip(self.known.variables.names, points[:, row], strict=True)

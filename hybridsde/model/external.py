@@ -1,68 +1,293 @@
-"""Physics given as a torch module."""
+"""A user's torch module, called on a model's points with rows of values in place of its parameters."""
 
 import copy
 import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call, vmap
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing
+from hybridsde.model.parameters import Parameter
 from hybridsde.model.variables import Variables
+
+MOST_IN_FORMULA = 64  # parameters
+_FAILURES = (RuntimeError, TypeError, IndexError, ValueError, NotImplementedError)
+
+
+def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters of `module` that are not frozen, by their torch names."""
+    return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad and tensor.numel()}
+
+
+def is_formula(module: nn.Module) -> bool:
+    """Whether `module` is a formula in the user's units, and not a network: it has few parameters and no layer."""
+    count = sum(tensor.numel() for tensor in trained_tensors(module).values())
+    has_layers = any(isinstance(each, nn.Linear) for each in module.modules())
+    return count == 0 or (count <= MOST_IN_FORMULA and not has_layers)
+
+
+def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """A name for each number of a parameter: its torch name, with an index if it holds several, as in `w[0,1]`."""
+    indices = list(np.ndindex(*shape))
+    return [name] if len(indices) == 1 else [f"{name}[{','.join(map(str, index))}]" for index in indices]
+
+
+def trainable_values(module: nn.Module) -> dict[str, float]:
+    """The numbers of a physics module that are to be fitted, by name."""
+    tensors = trained_tensors(module)
+    count = sum(tensor.numel() for tensor in tensors.values())
+    if not count:
+        raise ConfigError("The physics module has nothing to train. Give it an nn.Parameter, or leave trainable out.")
+    if count > MOST_IN_FORMULA:
+        raise ConfigError(
+            f"The physics module has {count:,} parameters, and at most {MOST_IN_FORMULA} can each be estimated. "
+            "Freeze some with requires_grad_(False), or give the module as network=."
+        )
+    pairs = (zip(entry_names(name, each.shape), each.flatten().tolist(), strict=True) for name, each in tensors.items())
+    return dict(itertools.chain(*pairs))
+
+
+def filled_copy(module: nn.Module, weights: Mapping[str, Array], trained: Sequence[str], role: str) -> nn.Module:
+    """A copy of `module` with a saved model's `weights`, in which the `trained` parameters alone are not frozen."""
+    module = _frozen_copy(module, role)
+    state = module.state_dict()
+    for name in sorted(state.keys() | weights.keys()):
+        # A saved number has one axis.
+        if name not in state or name not in weights or (state[name].shape or (1,)) != (weights[name].shape or (1,)):
+            raise ConfigError(
+                f"This {role} module is not built like the one that the model was fitted with: it differs in "
+                f"{name!r}. Pass a module of the same class and sizes."
+            )
+    module.load_state_dict({name: torch.tensor(weights[name]).view(own.shape) for name, own in state.items()})
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name in trained)
+    return module
+
+
+class UserModule(nn.Module):
+    """A copy of a user's module in evaluation mode, from points (..., variables) to (..., d).
+
+    The module is called as `f(t, h)` if it has that method, and else as `module(h)`, `module(t, h)` or
+    `module(t, h, u)`, by the arguments that it needs. `t` is (n, 1), `h` is (n, d) and `u` is (n, inputs). A module of
+    one argument that is too wide for `h` gets `h` and `u` side by side.
+
+    Args:
+        role: the option that it was given as, for messages.
+        double: whether to run it in double precision, if it can.
+
+    Attributes:
+        shapes: of the parameters that were not frozen. Rows of values list their numbers in this order.
+        like: an empty tensor in the precision that the module runs in.
+    """
+
+    like: Tensor
+
+    def __init__(self, module: nn.Module, variables: Variables, role: str, double: bool) -> None:
+        super().__init__()
+        self.variables, self.role, self.own_precision = variables, role, _precision(module)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in trained_tensors(module).items()}
+        arguments = inspect.signature(module.forward).parameters.values()
+        arity = sum(argument.default is argument.empty for argument in arguments)
+        has_f = callable(f := getattr(module, "f", None)) and not isinstance(f, nn.Module)
+        usual = "f" if has_f else {1: "h", 2: "th"}.get(arity, "thu")
+        calls = [usual, "hu"] if usual == "h" and variables.inputs else [usual]
+        self._settle(module, calls, [True, False] if double else [False])
+
+    def _settle(self, module: nn.Module, calls: list[str], doubles: list[bool]) -> None:
+        """Keep the first way of calling `module` that works. If none does, raise for its own precision's first."""
+        points = torch.linspace(0.5, 1, 3 * len(self.variables.names), dtype=torch.float64).view(3, -1)
+        errors = []
+        for double, self.call in itertools.product(doubles, calls):
+            self.module = _frozen_copy(module, self.role)
+            self.register_buffer("like", torch.empty(0, dtype=self.own_precision), persistent=False)
+            if double:
+                self.double()
+            try:
+                with torch.no_grad():
+                    self._checked(points)
+                return
+            except ConfigError as error:
+                errors.append(error)
+        raise errors[-len(calls)]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Also move the tensors that the user keeps as plain attributes, which torch would leave behind."""
+        for owner in self.module.modules():
+            plain = {name: value for name, value in vars(owner).items() if isinstance(value, Tensor)}
+            vars(owner).update({name: fn(value) for name, value in plain.items()})
+        return super()._apply(fn, recurse)
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode: a drift must be a function, so dropout is off and batch statistics are fixed."""
+        return super().train(False)
+
+    @property
+    def uses_time(self) -> bool:
+        """Whether the module is given t."""
+        return self.call in ("f", "th", "thu")
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each number in a row of values."""
+        return [entry for name, shape in self.shapes.items() for entry in entry_names(name, shape)]
+
+    def values(self) -> Tensor:
+        """The module's own row of values."""
+        own = [self.module.get_parameter(name).detach().flatten() for name in self.shapes]
+        return torch.cat(own) if own else torch.empty(0)
+
+    def assign(self, values: Tensor) -> None:
+        """Write a row of values into the module."""
+        for name, tensor in self._split(values.detach()).items():
+            self.get_parameter(name).detach().copy_(tensor)
+
+    def forward(self, points: Tensor) -> Tensor:
+        """The module's output at its own parameters."""
+        found = self._checked(points.reshape(-1, points.shape[-1]))
+        return found.to(points.dtype).reshape(*points.shape[:-1], -1)
+
+    def function(self, values: Tensor) -> Callable[[Tensor], Tensor]:
+        """From points (draws, n, variables) to (draws, n, d), for `values` (draws or 1, values)."""
+        if not self.shapes:
+            return self
+        stacked = self._split(values)
+
+        def one(tensors: Mapping[str, Tensor], points: Tensor) -> Tensor:
+            return functional_call(self, dict(tensors), (points,))
+
+        if len(values) > 1 and self._can_batch(one, stacked):
+            return lambda points: vmap(one)(stacked, points)
+        rows = [{name: tensor[i] for name, tensor in stacked.items()} for i in range(len(values))]
+        if len(rows) == 1:
+            return lambda points: one(rows[0], points)
+        return lambda points: torch.stack([one(*each) for each in zip(rows, points, strict=True)])
+
+    def _can_batch(self, one: Callable[..., Tensor], stacked: dict[str, Tensor]) -> bool:
+        """Whether `vmap` can run the module. It cannot where the code branches on a value, or writes in place."""
+        if not hasattr(self, "_batches"):
+            two = {name: tensor[:2].detach() for name, tensor in stacked.items()}
+            try:
+                vmap(one)(two, next(iter(two.values())).new_ones(2, 3, len(self.variables.names)))
+                self._batches = True
+            except (ConfigError, *_FAILURES):
+                self._batches = False
+        return self._batches
+
+    def _split(self, values: Tensor) -> dict[str, Tensor]:
+        blocks = values.split([int(np.prod(shape)) for shape in self.shapes.values()], dim=-1)
+        return {
+            f"module.{name}": block.reshape((*values.shape[:-1], *shape)).to(self.module.get_parameter(name).dtype)
+            for (name, shape), block in zip(self.shapes.items(), blocks, strict=True)
+        }
+
+    def _checked(self, rows: Tensor) -> Tensor:
+        d, rows = len(self.variables.states), rows.to(self.like.dtype)
+        h, u, t = rows[:, :d], rows[:, d:-1], rows[:, -1:]
+        arguments = {"f": (t, h), "h": (h,), "hu": (rows[:, :-1],), "th": (t, h), "thu": (t, h, u)}[self.call]
+        try:
+            found = (self.module.f if self.call == "f" else self.module)(*arguments)  # type: ignore[operator]
+        except _FAILURES as error:
+            raise ConfigError(f"The {self.role} module failed on states of shape {tuple(h.shape)}: {error}") from error
+        if getattr(found, "shape", None) != h.shape:
+            wanted = "one entry of G's diagonal" if self.role == "noise" else "one drift"
+            raise ConfigError(
+                f"The {self.role} module returned {getattr(found, 'shape', type(found))} for states of shape "
+                f"{tuple(h.shape)}. Return {wanted} for each state."
+            )
+        if h.dtype == torch.float64 != found.dtype and self.like.dtype != self.own_precision:
+            raise ConfigError(f"The {self.role} module does not keep double precision.")
+        return found
+
+
+def _precision(module: nn.Module) -> torch.dtype:
+    tensors = [*module.parameters(), *module.buffers(), *vars(module).values()]
+    dtypes = [tensor.dtype for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_floating_point()]
+    return dtypes[0] if dtypes else torch.get_default_dtype()
+
+
+def _frozen_copy(module: nn.Module, role: str) -> nn.Module:
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ConfigError(f"The {role} module has lazy layers without a size. Call it once before passing it.")
+    try:
+        return copy.deepcopy(module).requires_grad_(False).eval().cpu()
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"The {role} module cannot be copied: {error} Compute what depends on its parameters inside forward."
+        ) from error
 
 
 class ExternalDrift(nn.Module):
-    """γ ∘ r for a frozen copy of a user's module, from points (..., variables) to (..., d).
+    """γ ∘ r for a user's module, or for the `HybridSDE` of an earlier fit.
 
-    The module is called as `f(t, h)` if it has that method, and else as `module(h)`, `module(t, h)` or
-    `module(t, h, u)`, by the arguments that it needs. `t` is (n, 1), `h` is (n, d), `u` is (n, inputs).
+    Args:
+        parameters: one for each number of the module's own, if it is trainable; else none.
     """
 
     gamma: Tensor
+    given: Tensor
 
-    def __init__(self, module: nn.Module, variables: Variables, gamma: list[float]) -> None:
+    def __init__(
+        self, module: nn.Module, variables: Variables, gamma: Array, parameters: Sequence[Parameter] = ()
+    ) -> None:
         super().__init__()
-        self.variables = variables
-        self.is_fitted = isinstance(getattr(module, "variables", None), Variables)
-        if self.is_fitted and module.variables != variables:
+        self.is_fitted = isinstance(own := getattr(module, "variables", None), Variables)
+        if isinstance(own, Variables) and own != variables:
             raise ConfigError(
-                f"The physics was fitted to {listing(module.variables.names[:-1])}, but the data has "  # type: ignore[union-attr,index]
+                f"The physics was fitted to {listing(own.names[:-1])}, but the data has "
                 f"{listing(variables.names[:-1])}. Give the states and inputs the same names and order."
             )
-        self.module = copy.deepcopy(module).requires_grad_(False).eval().cpu()
-        tensors = [*self.module.parameters(), *self.module.buffers(), *vars(self.module).values()]
-        dtypes = [tensor.dtype for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_floating_point()]
-        self.precision = dtypes[0] if dtypes else torch.get_default_dtype()
-        self.register_buffer("gamma", torch.tensor(gamma, dtype=torch.float64), persistent=False)
-        arguments = inspect.signature(self.module.forward).parameters.values()
-        self.arity = sum(argument.default is argument.empty for argument in arguments)
-
-    def train(self, mode: bool = True) -> "ExternalDrift":
-        return super().train(False)  # dropout must stay off
-
-    def forward(self, points: Tensor) -> Tensor:
-        rows = points.reshape(-1, points.shape[-1])
-        drift = self.module.drift(rows) if self.is_fitted else self._call(rows.to(self.precision))  # type: ignore[operator]
-        return (drift.to(points.dtype) * self.gamma.to(points.dtype)).reshape(*points.shape[:-1], -1)
-
-    def _call(self, rows: Tensor) -> Tensor:
-        d = len(self.variables.states)
-        h, u, t = rows[:, :d], rows[:, d:-1], rows[:, -1:]
-        try:
-            if callable(f := getattr(self.module, "f", None)) and not isinstance(f, nn.Module):
-                drift = f(t, h)
-            else:
-                drift = self.module(*{1: (h,), 2: (t, h)}.get(self.arity, (t, h, u)))
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise ConfigError(f"The physics module failed on states of shape {tuple(h.shape)}: {error}") from error
-        if getattr(drift, "shape", None) != h.shape:
+        source: Any = (
+            _frozen_copy(module, "physics") if self.is_fitted else UserModule(module, variables, "physics", True)
+        )
+        self.source = source
+        self.free = [place for place, parameter in enumerate(parameters) if parameter.sd > 0]
+        if self.free and source.like.dtype != torch.float64:
             raise ConfigError(
-                f"The physics module returned {getattr(drift, 'shape', type(drift))} for states of shape "
-                f"{tuple(h.shape)}. Return one drift for each state."
+                "Trainable physics must also work in double precision, but this module does not. Hold its constants "
+                "as attributes or buffers, or make them with h.new_tensor(...)."
             )
-        return drift
+        means = torch.tensor([parameter.mean for parameter in parameters], dtype=torch.float64)
+        if parameters:
+            source.assign(means)
+        self.register_buffer("given", means, persistent=False)
+        self.register_buffer("gamma", torch.tensor(gamma, dtype=torch.float64), persistent=False)
 
-    def at(self, points: Array) -> Array:
-        """Array (d, n) from points (variables, n)."""
-        with torch.no_grad():
-            return self(torch.tensor(points.T)).numpy().T
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode."""
+        return super().train(False)
+
+    def function(self, values: Tensor) -> Callable[[Tensor], Tensor]:
+        """From points (draws, n, variables) to drifts (draws, n, d), for the free `values` (draws or 1, free)."""
+        source: Any = self._of_fit if self.is_fitted else self.source
+        if self.free:
+            rows = self.given.repeat(len(values), 1)
+            rows[:, self.free] = values
+            source = self.source.function(rows)
+        return lambda points: source(points) * self.gamma.to(points.dtype)
+
+    def _of_fit(self, points: Tensor) -> Tensor:
+        return self.source.drift(points.flatten(0, -2)).reshape(*points.shape[:-1], -1)
+
+    @torch.no_grad()
+    def at(self, points: Array, values: Array) -> Array:
+        """The drift (d, n) at points (variables, n)."""
+        return self.function(torch.tensor(values)[None])(torch.tensor(points.T, dtype=torch.float64)[None])[0].numpy().T
+
+    def slopes_at(self, points: Array, values: Array) -> Array:
+        """The derivative of the drift by each free value, (d, free, n)."""
+        if not self.free:
+            return np.empty((len(self.gamma), 0, points.shape[1]))
+        with torch.inference_mode(False), torch.enable_grad():
+            row = torch.tensor(values, requires_grad=True)
+            drift = self.function(row[None])(torch.tensor(points.T, dtype=torch.float64)[None])[0]
+            # The gradient is linear in `weights`, and its own gradient by them is a column of the Jacobian.
+            weights = torch.zeros_like(drift, requires_grad=True)
+            (pulled,) = torch.autograd.grad(drift + 0 * row.sum(), row, weights, create_graph=True)
+            columns = [torch.autograd.grad(entry, weights, retain_graph=True)[0] for entry in pulled]
+        return torch.stack(columns).permute(2, 0, 1).numpy()

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 import sympy
 
 from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError
 from hybridsde.model.drift_terms import DriftTerm
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.physics import Physics
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ def network_of(model: StateSpaceModel) -> Any:
 
 def weights_of(module: Any) -> dict[str, Array]:
     """A torch module's state as NumPy arrays."""
-    return {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
+    return {name: tensor.detach().cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
 def with_weights(module: Any, weights: dict[str, Array]) -> Any:
@@ -69,3 +71,15 @@ def with_weights(module: Any, weights: dict[str, Array]) -> Any:
 
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return module
+
+
+def given_again(option: str, surroundings: Surroundings) -> Any:
+    """The user's module for a saved model, which holds no code."""
+    given = surroundings.modules.get(option)
+    given = given.module if isinstance(given, Physics) else getattr(given, "sde", given)
+    if not hasattr(given, "state_dict"):
+        raise ConfigError(
+            f"This model's {option} is a torch module. Pass it again: hs.load(folder, {option}=module), or in a "
+            f"command {option}._target_=package.Class."
+        )
+    return given

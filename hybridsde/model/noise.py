@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import sympy
@@ -23,6 +23,7 @@ class ProcessNoise(Part):
         structure: which entries of G there are: `scalar`, `diagonal` or `full`, which is lower triangular.
         diagonal, variances: the diagonals of G and of G Gᵀ as expressions; empty if G is constant.
         is_symbolic: whether the compiled solvers can run it.
+        module: the torch module that gives G's diagonal, if it has no formula.
     """
 
     variables: Variables
@@ -30,6 +31,7 @@ class ProcessNoise(Part):
     diagonal: Sequence[Expr] = ()
     variances: Sequence[Expr] = ()
     is_symbolic = True
+    module: Any = None
 
     @property
     def is_constant(self) -> bool:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import sympy
 from sympy import Expr
 
-from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, is_number, listing, unknown
+from hybridsde.errors import ConfigError, is_number, listing, require_flag, require_known, unknown
 from hybridsde.model.drift_terms import DriftTerm
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
@@ -22,11 +22,13 @@ class Physics:
 
     Args:
         equations: the drift of some or all states, as in `{"y": "x*(kappa - z) - y"}`. Or the whole drift,
-            held fixed, as a torch module or as anything with an `.sde`, such as a `Fit`.
+            as a torch module or as anything with an `.sde`, such as a `Fit`.
         parameters: for each parameter a number (fixed), `(mean, sd)` (a normal prior) or `None` (free).
         gamma: a weight in [0, 1] for each state's equation, as a list in the order of the states or by
             name. It defaults to 1 for the states that have an equation.
         bounds: `{name: (low, high)}` limits a parameter; either end may be `None`.
+        trainable: whether to fit the parameters of a torch module, from their present values. `parameters` and
+            `bounds` may then name them as torch does, as in `k` or `matrix[0,1]`.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Physics:
         parameters: Mapping[str, Any] | None = None,
         gamma: Sequence[float] | Mapping[str, float] | None = None,
         bounds: Mapping[str, Any] | None = None,
+        trainable: bool = False,
     ) -> None:
         self.module: Any = None
         if hasattr(source := getattr(equations, "sde", equations), "state_dict"):
@@ -44,10 +47,15 @@ class Physics:
         self.equations = _mapping(equations, "equations", "{'x': '-k*x'}")
         self.parameters = _mapping(parameters, "parameters", "{'k': None}")
         self.bounds = _mapping(bounds, "bounds", "{'k': (0, None)}")
-        self.gamma = _checked_gamma(gamma)
+        self.gamma, self.trainable = _checked_gamma(gamma), require_flag("trainable", trainable)
+        starts = _starting_values(self.module, self.parameters) if trainable else {}
+        self.parameters = dict.fromkeys(starts) | self.parameters
+        if self.module is not None and self.parameters and not trainable:
+            raise ConfigError("parameters has no effect on a module that is held fixed. Add trainable=True.")
         for name in self.bounds.keys() - self.parameters.keys():
             raise ConfigError(f"In bounds: {unknown('parameter', name, self.parameters)}")
         self.priors = [_parameter(name, self.parameters[name], self.bounds.get(name)) for name in self.parameters]
+        self.priors = [replace(p, mean=starts[p.name]) if trainable and p.sd == math.inf else p for p in self.priors]
 
     def __repr__(self) -> str:
         return f"Physics({', '.join(f'{key}={value!r}' for key, value in self.arguments().items() if value)})"
@@ -65,7 +73,7 @@ class Physics:
                 for p in self.priors
                 if p.name in self.bounds
             },
-        }
+        } | ({"trainable": True} if self.trainable else {})
 
 
 class KnownDrift(DriftTerm, saved_as="physics"):
@@ -87,38 +95,15 @@ class KnownDrift(DriftTerm, saved_as="physics"):
         return cls(saved["physics"] and Physics(**saved["physics"]), surroundings.variables)
 
 
-class ModulePhysics(KnownDrift, saved_as="module_physics"):
-    """γ ∘ r for a user's torch module. Code is never saved, so loading needs the module again."""
+def _starting_values(module: Any, named: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of a trainable module, by name."""
+    if module is None or hasattr(module, "written"):
+        raise ConfigError("trainable is for a torch module of your own. In equations, give a parameter as None.")
+    from hybridsde.model.external import trainable_values  # torch is slow to import
 
-    physics: Physics
-    is_symbolic = False
-
-    def __init__(self, physics: Physics, variables: Variables) -> None:
-        from hybridsde.model.external import ExternalDrift  # torch is slow to import
-
-        super().__init__(physics, variables)
-        self.module = ExternalDrift(physics.module, variables, mask(physics, variables))
-
-    def unwritten(self, points: Array, values: Array) -> Array:
-        return self.module.at(points)
-
-    def saved(self) -> Saved:
-        return {"gamma": self.physics.gamma}
-
-    @classmethod
-    def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
-        given = surroundings.modules.get("physics")
-        physics = Physics(given.module if isinstance(given, Physics) else given, gamma=saved["gamma"])
-        if physics.module is None:
-            raise ConfigError("This model's physics is a torch module. Pass it again: hs.load(folder, physics=module).")
-        return cls(physics, surroundings.variables)
-
-
-def known_drift(physics: Physics | None, variables: Variables) -> KnownDrift:
-    """The part of the kind that `physics` calls for."""
-    return (
-        ModulePhysics(physics, variables) if physics and physics.module is not None else KnownDrift(physics, variables)
-    )
+    starts = trainable_values(module)
+    require_known("parameter of the module", named, starts)
+    return starts
 
 
 def parsed_rows(physics: Physics, variables: Variables, option: str) -> list[Expr]:

@@ -80,7 +80,7 @@ class HybridSDE(nn.Module):
         values = self.values()[None] if values is None else values
         parts: dict[str, Part] = {}
         if self.external is not None:
-            parts["physics"] = self.external
+            parts["physics"] = lazily(lambda: self._module_physics(values[:, :free]))
         elif any(row != 0 for row in known.expressions) or not (self.form.terms or self.network):
             parts["physics"] = lazily(lambda: physics_part(known.tape, values[:, :free]))
         if self.form.terms:
@@ -91,6 +91,11 @@ class HybridSDE(nn.Module):
         drawn = (values,) if weights is None else (values, weights)
         can_fuse = self.external is None and isinstance(self.network, Network | None)
         return VectorField(parts, drawn, self.form if can_fuse else None, self.network)
+
+    def _module_physics(self, values: Tensor) -> Part:
+        """The module's drift, and under order 2 each velocity as the drift of its position."""
+        unwritten, written = self.external.function(values), physics_part(self.form.known.tape, values)
+        return unwritten if self.variables.order == 1 else lambda points: unwritten(points) + written(points)
 
     def draw_values(self, count: int, generator: torch.Generator) -> Tensor:
         """Rows (count, values) for training: the physics parameters are drawn, and the coefficients are not."""

@@ -12,7 +12,7 @@ from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.filter import Filter, Moments
 from hybridsde.solvers.compiled.kernel import compiled
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
-from hybridsde.solvers.numpy_filter import numpy_filter
+from hybridsde.solvers.filters import filter_for
 
 _ROWS_AT_A_TIME = 500
 
@@ -45,12 +45,8 @@ def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array
 def filtered(model: StateSpaceModel, runs: list[Run]) -> FilterPass:
     """Run the filter along `runs`, at the model's own values."""
     inputs = filter_inputs(model, runs)
-    if model.is_compiled:
-        running = Filter(model, model.repeated(1), inputs, recording=True)
-        found = FilterPass(inputs, running.moments, running.innovations(0, len(inputs.measured)))
-    else:
-        with np.errstate(all="ignore"):
-            found = FilterPass(inputs, *numpy_filter(model, inputs))
+    running = filter_for(model)(model, model.repeated(1), inputs, recording=True)
+    found = FilterPass(inputs, running.moments, running.innovations(0, len(inputs.measured)))
     if not np.isfinite(found.moments.mean).all():
         raise FitError("The model cannot follow this data: its filter diverged. Check the data's units and columns.")
     return found

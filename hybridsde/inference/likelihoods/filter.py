@@ -20,8 +20,8 @@ from hybridsde.inference.optimiser import Quadratic
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.progress import progress
-from hybridsde.solvers.compiled.filter import Filter
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
+from hybridsde.solvers.filters import filter_for
 
 _CHUNK = 200_000  # innovations times lanes, which keeps a chunk in the cache
 _LANES_PER_THREAD = 16
@@ -68,7 +68,7 @@ class FilterLikelihood:
 
     def standardized_residuals(self, model: StateSpaceModel) -> Array:
         """Array (rows, columns), NaN where nothing is scored."""
-        running = Filter(model, model.repeated(1), self.inputs)
+        running = filter_for(model)(model, model.repeated(1), self.inputs)
         found = running.innovations(0, len(self.inputs.measured))
         with np.errstate(all="ignore"):
             residuals = model.observation.standardized(self.inputs.measured, found, running.of_observation)
@@ -165,8 +165,9 @@ class FilterLikelihood:
     ) -> Iterator[tuple[Array, ...]]:
         """The lanes are shared among the cores, which work on the next chunk while this one is used."""
         (rows, columns), count = self.inputs.measured.shape, len(values)
-        groups = np.array_split(np.arange(count), np.clip(count // _LANES_PER_THREAD, 1, os.cpu_count() or 1))
-        filters = [Filter(model, values[own], self.inputs, None if extents is None else extents[own]) for own in groups]
+        kind, cores = filter_for(model), (os.cpu_count() or 1) if model.is_compiled else 1  # torch holds the GIL
+        groups = np.array_split(np.arange(count), np.clip(count // _LANES_PER_THREAD, 1, cores))
+        filters = [kind(model, values[own], self.inputs, None if extents is None else extents[own]) for own in groups]
         length = max(_CHUNK // (columns * count), 64)
         if len(filters) == 1 and rows <= length:
             yield filters[0].advance(0, rows)

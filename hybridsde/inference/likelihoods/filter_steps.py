@@ -7,7 +7,7 @@ from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.smoother import filtered
 
-_MOST_ROWS, _MOST_UNCOMPILED = 100_000, 1000
+_MOST_ROWS, _MOST_UNCOMPILED = 100_000, 20_000
 
 
 def filter_steps(model: StateSpaceModel, runs: list[Run]) -> Steps:

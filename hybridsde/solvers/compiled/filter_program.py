@@ -22,6 +22,7 @@ class FilterProgram:
     Attributes:
         dynamics: the rates, their Jacobian, their curvature, and any noise variances. Its arguments end with the
             states' covariance P, of which it reads the lower triangle.
+        rates: the rates alone, from the same arguments.
         places: how many of its instructions make the rates, which come first; and the first register of P.
         sensing: the signals, and their Jacobian.
         direct: for each signal the state that it is, or −1.
@@ -41,7 +42,8 @@ class FilterProgram:
         jacobian = [self._softened(derivative(row, state)) for row in rows for state in self._states]
         expected = [variance + self._curvature(variance) for variance in variances]
         self.dynamics = Tape([*rates, *jacobian, *map(self._curvature, rows), *expected], arguments + self._covariance)
-        self.places = (len(Tape(rates, arguments + self._covariance).code), len(arguments))
+        self.rates = Tape(rates, arguments + self._covariance)
+        self.places = (len(self.rates.code), len(arguments))
         signals = observation.signals
         self.sensing = Tape([*signals, *(derivative(s, state) for s in signals for state in self._states)], arguments)
         self.direct = np.array([self._states.index(s) if s in self._states else -1 for s in signals], dtype=np.int64)

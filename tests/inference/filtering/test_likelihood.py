@@ -13,8 +13,6 @@ from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.sensors import Sensors
 from hybridsde.solvers.compiled.filter import WIDE_PRIOR
-from hybridsde.solvers.filter_inputs import filter_inputs
-from hybridsde.solvers.numpy_filter import numpy_filter
 from hybridsde.solvers.smoother import filtered, smoothed
 from tests.cases import lorenz
 
@@ -67,13 +65,6 @@ def test_the_smoother_is_the_exact_conditional(run):
     np.testing.assert_allclose(found_mean.ravel(), np.tile(mean + gain @ (y - mean)[seen], 2), atol=1e-5)
     expected = (covariance - gain @ covariance[seen]).diagonal()
     np.testing.assert_allclose(np.einsum("kii->ki", found_covariance).ravel(), np.tile(expected, 2), rtol=1e-4)
-
-
-def test_the_numpy_filter_equals_the_compiled_one(run):
-    model = measured({"x": "y", "y": "-4*sin(x) - y + cos(t)"}, G, SD, 0.1)
-    (moments, innovations), compiled = numpy_filter(model, filter_inputs(model, [run])), filtered(model, [run])
-    for found, expected in zip([*moments, *innovations], [*compiled.moments, *compiled.innovations], strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("terms", ["true", "many"])

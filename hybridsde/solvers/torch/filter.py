@@ -1,0 +1,181 @@
+"""The continuous-discrete extended Kalman filter in torch: differentiable, and for parts without a formula.
+
+It takes the same steps as `solvers.compiled.filter`, whose `prediction` and `update` give the mathematics. Tensors
+lead with lanes, which differ in their parameters, and n stretches of rows, which run side by side.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybridsde.solvers.schemes import SCHEMES
+from hybridsde.solvers.torch.filter_model import FilterModel
+
+_INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
+
+
+class State(NamedTuple):
+    """The mean (lanes, n, d) and covariance (lanes, n, d, d), and the G Gᵀ (lanes, n, d, d) of the last substep."""
+
+    mean: Tensor
+    covariance: Tensor
+    process: Tensor
+
+
+class Rows(NamedTuple):
+    """Stretches of data. Each tensor leads with (lanes or 1, n, rows).
+
+    Attributes:
+        measured: the columns, NaN where missing.
+        before, change: the inputs and time at the row before, and their change from there.
+        forcing: the inputs and time at the row.
+        substeps: those that lead to the row. At 0 the state restarts from `prior`, or stands still without one.
+        prior: the means and then the variances, (..., 2, d).
+    """
+
+    measured: Tensor
+    before: Tensor
+    change: Tensor
+    forcing: Tensor
+    substeps: Tensor
+    prior: Tensor | None = None
+
+
+class Step(NamedTuple):
+    """What the filter finds at one row.
+
+    Attributes:
+        innovations: (lanes, n, 3, columns), as the fields of `Innovations`; 0, 1, 0 for a missing value.
+        transition: the linearised map from the row before, if it is recorded; zero at a restart.
+    """
+
+    predicted: State
+    filtered: State
+    innovations: Tensor
+    transition: Tensor | None
+
+
+def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool = False) -> Iterator[Step]:
+    """Read the rows one by one, from the `state` at the row before the first."""
+    d, counts = model.states, rows.substeps.amax((0, 1)).tolist()
+    restarts = (rows.substeps == 0).any(1).any(0).tolist()
+    for k, most in enumerate(counts):
+        before, change, substeps = rows.before[:, :, k], rows.change[:, :, k], rows.substeps[:, :, k, None]
+        moves, flow = substeps > 0, _identity(state) if recording else None
+        dt = change[..., -1:] * moves
+        rates = change / dt.where(moves, 1) * moves
+        opened = torch.minimum(model.exposure, dt)
+        state, flow = _predict(model, state, flow, before, rates, dt - opened, substeps, most)
+        if rows.prior is not None and restarts[k]:
+            state, flow = _restart(state, flow, rows.prior[:, :, k], moves)
+        if model.size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
+            opened = opened.where(moves, _INSTANT * model.exposure)
+            begin = (before + rates * (dt - opened)).where(moves, rows.forcing[:, :, k])
+            state, flow = _rescale(state, flow, d, 0 * opened)
+            state, flow = _predict(model, state, flow, begin, rates, opened, substeps.clamp(1), max(most, 1))
+            state, flow = _rescale(state, flow, d, 1 / opened)
+        filtered, innovations = _update(model, state, rows.measured[:, :, k], rows.forcing[:, :, k])
+        yield Step(state, filtered, innovations, flow)
+        state = filtered
+
+
+def _identity(state: State) -> Tensor:
+    return torch.ones_like(state.mean).diag_embed()
+
+
+def _points(mean: Tensor, forcing: Tensor) -> Tensor:
+    return torch.cat([mean, forcing.expand(*mean.shape[:2], -1)], dim=-1)
+
+
+def _predict(
+    model: FilterModel,
+    state: State,
+    transition: Tensor | None,
+    forcing: Tensor,
+    rates: Tensor,
+    length: Tensor,
+    substeps: Tensor,
+    most: int,
+) -> tuple[State, Tensor | None]:
+    """Move on by `length` in `substeps` steps, from `forcing`, which changes at these `rates`."""
+    mean, covariance, process = state
+    step, identity = length / substeps.clamp(1), _identity(state)
+    for substep in range(most):
+        h = step * (substep < substeps) if substep else step  # a stretch that needs fewer substeps waits
+        wide_h, begun, slope = h[..., None], mean, mean
+        midway = covariance + wide_h / 2 * process
+        for stage, (along, weight) in enumerate(SCHEMES["rk4"].tolist()):
+            trial = torch.addcmul(begun, h, slope, value=along) if along else begun
+            points = _points(trial, forcing + rates * (substep * step + along * h).where(substep < substeps, 0))
+            if stage == 2:
+                slope, jacobian, curvature, noise = model.linearised(points, midway)
+                mean = torch.addcmul(mean, h, curvature)
+            else:
+                slope = model.rates(points, midway)
+            mean = torch.addcmul(mean, h, slope, value=weight)
+        process = noise if model.has_constant_noise else noise.where(wide_h > 0, process)
+        half, sixth = wide_h / 2 * jacobian, wide_h / 6 * process
+        flow = identity + half + half @ half / 2
+        covariance = flow @ (flow @ (covariance + sixth) @ flow.mT + 4 * sixth) @ flow.mT + sixth
+        covariance = (covariance + covariance.mT) / 2
+        transition = None if transition is None else flow @ flow @ transition
+    return State(mean, covariance, process), transition
+
+
+def _restart(state: State, transition: Tensor | None, prior: Tensor, moves: Tensor) -> tuple[State, Tensor | None]:
+    mean, variances = torch.nn.functional.pad(prior, (0, state.mean.shape[-1] - prior.shape[-1])).unbind(-2)
+    covariance = state.covariance.where(moves[..., None], variances.diag_embed())
+    restarted = State(state.mean.where(moves, mean), covariance, state.process)
+    return restarted, None if transition is None else transition.where(moves[..., None], 0)
+
+
+def _rescale(state: State, transition: Tensor | None, first: int, factor: Tensor) -> tuple[State, Tensor | None]:
+    """Multiply the states from `first` on by `factor`."""
+    factors = factor.where(torch.arange(state.mean.shape[-1], device=factor.device) >= first, 1)
+    covariance = state.covariance * factors[..., None] * factors[..., None, :]
+    scaled = State(state.mean * factors, covariance, state.process)
+    return scaled, None if transition is None else transition * factors[..., None]
+
+
+def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor) -> tuple[State, Tensor]:
+    """Take in one row, a scalar measurement at a time. The signals are linearised at the predicted mean."""
+    (mean, covariance, process), found = state, []
+    signals, slopes = model.sensed(_points(mean, forcing)) if min(model.direct) < 0 else (mean, covariance)
+    seen, values = ~measured.isnan(), measured.nan_to_num()
+    for i, shown in enumerate(model.direct):
+        if shown >= 0:
+            signal, cross, v = mean[..., shown], covariance[..., shown], covariance[..., shown, shown]
+        else:
+            slope = slopes[..., i, :]
+            signal = signals[..., i] + (slope * (mean - state.mean)).sum(-1)
+            cross = (covariance * slope[..., None, :]).sum(-1)
+            v = (cross * slope).sum(-1).clamp(0)
+        here, noise = seen[..., i], model.error_variance(i, signal, v)
+        error, variance = (values[..., i] - signal).where(here, 0), (v + noise).where(here, 1)
+        pull, precision, kept = _weights(model.mixture(i), error, v.where(here, 1), noise.where(here, 1))
+        mean = torch.addcmul(mean, cross, pull[..., None])
+        changed = covariance - (cross * precision[..., None])[..., None] * cross[..., None, :]
+        if shown >= 0:  # as a product, this row does not cancel to rounding error when the measurement is nearly exact
+            row, is_own = cross * kept[..., None], torch.arange(mean.shape[-1], device=mean.device) == shown
+            changed = row[..., None].where(is_own, row[..., None, :].where(is_own[:, None], changed))
+        covariance = changed.where(here[..., None, None], covariance)
+        found.append(torch.stack([error, variance, v.where(here, 0)], dim=-1))
+    return State(mean, covariance, process), torch.stack(found, dim=-1)
+
+
+def _weights(mixture: Tensor | None, error: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The factors on the cross-covariance that move the mean, shrink the covariance, and give a shown state's row.
+
+    Under a `mixture` of errors (2, components, lanes, 1) they are averaged, by how well each component explains it.
+    """
+    if mixture is None:
+        precision = 1 / (v + noise)
+        return error * precision, precision, noise * precision
+    own = noise * mixture[1]
+    inverse = 1 / (v + own)
+    shares = (mixture[0].log() + (inverse.log() - error**2 * inverse) / 2).softmax(0)
+    first = (shares * inverse).sum(0)
+    scatter = (shares * (error * inverse) ** 2).sum(0) - (error * first) ** 2
+    return error * first, first - scatter, (shares * own * inverse).sum(0) + v * scatter

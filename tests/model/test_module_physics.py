@@ -8,7 +8,7 @@ from torch import nn
 import hybridsde as hs
 from hybridsde.model.external import UserModule
 from hybridsde.model.variables import Variables
-from tests.cases import FINDINGS, assert_parameters, assert_recovers, blurred, sampled
+from tests.cases import FINDINGS, assert_parameters, blurred, coefficients, sampled
 
 SPRING = {"x": "v", "v": "-4*x - 0.5*v"}
 WRITTEN = hs.Physics({"x": "v", "v": "-stiffness*x - damping*v"}, {"stiffness": None, "damping": None})
@@ -44,7 +44,7 @@ def test_a_module_gets_the_estimates_and_errors_of_its_equations(fit):
 
 @pytest.mark.filterwarnings(FINDINGS)
 def test_so_it_does_from_noisy_positions():
-    series = blurred(sampled(SPRING, noise=[0, 1], dt=0.1, n=600), 0.1, states=1)
+    series = blurred(sampled(SPRING, noise=[0, 1], dt=0.1, n=250), 0.1, states=1)
     written = hs.Physics({"x_dot": "-stiffness*x - damping*x_dot"}, WRITTEN.parameters)
     expected = hs.fit(series, model="physics", physics=written, order=2)
     found = hs.fit(series, model="physics", physics=hs.Physics(Spring(), trainable=True), order=2)
@@ -56,7 +56,8 @@ def test_gamma_priors_and_sparse_terms_go_with_it():
     spring = Spring()
     physics = hs.Physics(spring, {"damping": 0}, gamma=[0, 1], bounds={"stiffness": (0, None)}, trainable=True)
     found = hs.fit(SERIES, physics=physics)
-    assert_recovers(found, {("x", "v"): 1, ("v", "v"): -0.5})
+    expected = hs.fit(SERIES, physics=hs.Physics({"v": "-k*x"}, {"k": None}))
+    assert coefficients(found) == pytest.approx(coefficients(expected), rel=1e-4)
     assert_parameters(found, {"stiffness": 4})
     assert spring.stiffness.item() == 2 and spring.stiffness.requires_grad
 

@@ -7,7 +7,9 @@ likelihood: auto       # how steps are scored: auto, euler, trapezoid, filter
 noise: diagonal        # the form of G: diagonal, scalar, full, state, or a law written like physics
 measurement_sd: null   # one number, or one for each measured state; estimated unless given
 order: 1               # 2 if only positions are measured; the velocity of x is x_dot
-hidden: []             # the states of the physics that are not measured
+hidden: []             # the states of the physics that are not measured; or how many to learn, or auto
+horizon: null          # the rows ahead for which the fit should be good; 1 is the likelihood
+delay: {}              # after how long each input acts, such as delay.u=2.5; null estimates it
 
 seed: 0                # for every random draw
 out: null              # the run folder; a command defaults to runs/<name>-<hash>

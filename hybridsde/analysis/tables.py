@@ -44,4 +44,8 @@ def _named(model: StateSpaceModel) -> list[Parameter]:
 def _table(model: StateSpaceModel, named: list[Parameter]) -> pd.DataFrame:
     estimates = dict(zip(model.space.parameters, zip(model.values, model.errors, strict=True), strict=True))
     rows = np.reshape([estimates.get(parameter, (parameter.mean, 0.0)) for parameter in named], (-1, 2))
-    return pd.DataFrame(rows, pd.Index([p.name for p in named], name="name", dtype=str), ["value", "stderr"])
+    rows, names = (
+        np.vstack([rows, *model.delays.values()]),
+        [p.name for p in named] + [f"delay[{u}]" for u in model.delays],
+    )
+    return pd.DataFrame(rows, pd.Index(names, name="name", dtype=str), ["value", "stderr"])

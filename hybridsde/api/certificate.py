@@ -139,7 +139,7 @@ def certify(
 def _prior(result: FitResult, runs: list[Run]) -> FitResult:
     # The user's callbacks and loggers belong to their own run.
     trainer = {key: value for key, value in result.options.trainer.items() if key not in ("callbacks", "logger")}
-    options = replace(result.options, trainer=trainer, out=None)
+    options = replace(result.options, trainer=trainer, out=None, delay={})  # the runs' inputs are delayed already
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
         prior = run(as_series(runs, result.variables.measured, result.variables.inputs), options)
     for warning in caught or []:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from threadpoolctl import threadpool_limits
 
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
+from hybridsde.analysis.diagnostics.free_run import poor_free_run
 from hybridsde.analysis.finding import Finding
 from hybridsde.api.estimation import problem_of
 from hybridsde.api.refitting import sparse_options
@@ -14,6 +15,8 @@ from hybridsde.data.series import Series
 from hybridsde.errors import FitError, FitWarning
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
+
+_OF_FORECASTS = ("unstable", "wrapped_angle")
 
 
 def context_of(result: FitResult, series: Series) -> DiagnosticContext:
@@ -36,13 +39,16 @@ def findings_of(result: FitResult, series: Series, library: Library | None = Non
 
         return findings(result.model.observation, result.runs_of(series))
     context = context_of(result, series)
-    if not result.model.drift.terms or result.options.select in ("none", "ridge"):
+    if not result.model.drift.terms or result.options.learns_hidden or result.options.select in ("none", "ridge"):
         library = None  # no term was preferred to another
     elif library is None:
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these
             library = problem_of(result.variables, context.runs, sparse_options(result)).library
     try:
         with threadpool_limits(1, "blas"):
-            return context.findings(library)
+            found = context.findings(library)
+            if result.options.is_for_horizon:  # which gives up a good fit to single steps on purpose
+                return [each._replace(serious=each.serious and each.code in _OF_FORECASTS) for each in found]
+            return [*found, *poor_free_run(result.model, context.runs)]
     except FitError as failure:
         return [Finding("unstable", str(failure))]

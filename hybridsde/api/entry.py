@@ -29,7 +29,10 @@ def fit(series: Series, **options: Any) -> Fit:
         noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
             for each variance; or an `hs.Physics` whose equations give G's diagonal.
         measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
-        order, hidden: 2 if only positions are measured; the names of states that only the physics knows.
+        order, hidden: 2 if only positions are measured; the names of states that only the physics knows, or
+            how many states to learn without physics, or `auto`.
+        horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
+        delay: `{input: time}` for inputs that act late; a time of None is estimated.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.

@@ -38,7 +38,7 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
     library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid)
     law = _wanted_law(variables, options, steps)
     kind = "diagonal" if law else options.noise
-    observation = Sensors.direct(variables, _measurement_sds(options.measurement_sd, variables.measured))
+    observation = Sensors.direct(variables, measurement_sds(options.measurement_sd, variables.measured))
     return Problem(
         library, known, observation, InitialState(variables), kind, options.select, options.threshold, options.seed, law
     )
@@ -131,7 +131,7 @@ def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str,
     return replace(fit_by_filter(problem, runs), reason=reason)
 
 
-def _measurement_sds(
+def measurement_sds(
     given: float | list[float] | Mapping[str, float] | None, names: tuple[str, ...]
 ) -> list[float | None]:
     """For each measured state; None where it is to be estimated."""

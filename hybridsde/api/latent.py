@@ -52,7 +52,7 @@ def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple
 
 
 def _check_options(options: Options) -> None:
-    for name in ("likelihood", "measurement_sd", "order", "hidden"):
+    for name in ("likelihood", "measurement_sd", "order", "hidden", "delay"):
         if not options.is_default(name):
             raise ConfigError(f"{name} has no effect on model=latent, which finds its own states. Leave it out.")
     if options.noise not in ("diagonal", "scalar", "full"):

@@ -23,14 +23,24 @@ from hybridsde.config import (
     texts,
     texts_by_state,
 )
-from hybridsde.errors import ConfigError, require_flag, require_integer, require_known, require_positive, unknown
+from hybridsde.errors import (
+    ConfigError,
+    is_number,
+    require_flag,
+    require_integer,
+    require_known,
+    require_positive,
+    unknown,
+)
 from hybridsde.model.physics import Physics
 from hybridsde.solvers.schemes import Solver
 from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions, trainer_arguments
 
+MOST_HIDDEN = 12
 TRAINING = tuple(group_defaults("training"))
 _NOISES = ("diagonal", "scalar", "full", "state")
 _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable")
+_NOT_WITH_LEARNED_STATES = ("model", "physics", "order", "noise", "degree", "terms", "keep", "forbid", "select")
 
 
 class IdleOptionError(ConfigError):
@@ -79,6 +89,23 @@ def _order(name: str, given: Any) -> int:
     return order
 
 
+def _hidden(name: str, given: Any) -> list[str] | int:
+    if not is_number(given):
+        return texts(name, given)
+    if (count := require_integer(name, given, 0)) > MOST_HIDDEN:
+        raise ConfigError(f"At most {MOST_HIDDEN} hidden states can be learned, not {count}. Lower hidden.")
+    return count or []
+
+
+def _delay(name: str, given: Any) -> dict[str, float | None]:
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f"{name} must map inputs to times, as in {{'u': 2.5}}, or to None to estimate them.")
+    return {
+        str(key): time if time is None else require_positive(name, time, or_zero=True)
+        for key, time in (given or {}).items()
+    }
+
+
 def _folder(name: str, given: Any) -> str | os.PathLike[str]:
     if not isinstance(given, str | os.PathLike):
         raise ConfigError(f"{name} must be the path of a folder, not {given!r}.")
@@ -103,7 +130,9 @@ class Options(Section):
     noise: Any = option(_noise)
     measurement_sd: float | list[float] | dict[str, float] | None = option(optional(_measurement_sd))
     order: int = option(_order)
-    hidden: list[str] = option(texts)
+    hidden: list[str] | int = option(_hidden)
+    horizon: int | None = option(optional(integer(1)))
+    delay: dict[str, float | None] = option(_delay)
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
     rollout: str = option(choice("marginal", "sampled"))
@@ -123,6 +152,7 @@ class Options(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_conflicts()
+        self._refuse_for_free_runs()
         self._refuse_idle()
 
     def _refuse_conflicts(self) -> None:
@@ -137,6 +167,17 @@ class Options(Section):
             )
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
+
+    def _refuse_for_free_runs(self) -> None:
+        """Raise for what cannot go with learned hidden states, or with a horizon."""
+        if self.learns_hidden:
+            for name in (name for name in _NOT_WITH_LEARNED_STATES if not self.is_default(name)):
+                raise ConfigError(
+                    f"{name} cannot go with hidden states that are learned, whose equations have a form of their "
+                    "own. Remove it, or name the hidden states and give their physics."
+                )
+        if self.is_for_horizon and self.noise not in ("diagonal", "scalar", "full", "none"):
+            raise ConfigError("horizon scales a constant G until the bands hold. Remove the noise law, or horizon.")
 
     def _refuse_idle(self) -> None:
         """Raise for an option that is set, but would have no effect."""
@@ -164,6 +205,21 @@ class Options(Section):
         if self.hidden or self.order == 2:
             return "some states are hidden" if self.hidden else "the velocities are not measured"
         return "measurement_sd is given" if self.measurement_sd else None
+
+    @property
+    def learns_hidden(self) -> bool:
+        """Whether `hidden` is a number or `auto`, and does not name the physics' states."""
+        return isinstance(self.hidden, int) or (self.hidden == ["auto"] and self.physics is None)
+
+    @property
+    def named_hidden(self) -> list[str]:
+        """The hidden states that the physics knows."""
+        return self.hidden if isinstance(self.hidden, list) and not self.learns_hidden else []
+
+    @property
+    def is_for_horizon(self) -> bool:
+        """Whether the drift is fitted for forecasts of several rows."""
+        return self.horizon > 1 if self.horizon else self.learns_hidden
 
     @property
     def has_terms(self) -> bool:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hybridsde.api.estimation import fit_problem, physics_doubts, problem_of
+from hybridsde.api.estimation import physics_doubts
 from hybridsde.api.fit_info import FitInfo, signature
+from hybridsde.api.free_run import fit_runs, with_bands_for_horizon
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
 from hybridsde.arrays import Array
@@ -46,20 +47,20 @@ def prefit(series: Series, options: Options) -> Prefit:
     """Run the stages that come before training."""
     if options.model != "latent":  # whose channels may well be constant, or repeat each other
         require_learnable(series)
-    variables = Variables.of(series.names, list(series.inputs), options.order, options.hidden)
+    variables = Variables.of(series.names, list(series.inputs), options.order, options.named_hidden)
     runs = runs_of(series, variables.measured, variables.inputs)
     if options.model == "latent":
         from hybridsde.api.latent import start_latent  # torch is slow to import
 
         estimate, task = start_latent(variables, runs, options)
         return Prefit(runs, estimate, None, task)
-    problem = problem_of(variables, runs, options)
-    estimate = fit_problem(problem, runs, options)
+    estimate, library = fit_runs(variables, runs, options)
+    runs = estimate.model.input_curve.acting_in(runs)
     if not options.is_trained:
-        return Prefit(runs, estimate, problem.library, None)
+        return Prefit(runs, estimate, library, None)
     from hybridsde.training.train import Recipe, task_of
 
-    return Prefit(runs, estimate, problem.library, task_of(estimate, runs, Recipe.of(options), options.has_terms))
+    return Prefit(runs, estimate, library, task_of(estimate, runs, Recipe.of(options), options.has_terms))
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
@@ -108,7 +109,7 @@ def assemble(
 @stage("Checking the fit")
 def finish(result: FitResult, library: Library | None = None) -> FitResult:
     """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
-    return _diagnose(result, library)
+    return _diagnose(with_bands_for_horizon(result), library)
 
 
 def _diagnose(result: FitResult, library: Library | None) -> FitResult:

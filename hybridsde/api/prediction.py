@@ -56,7 +56,8 @@ def simulate(
 
     times, variables = time_grid(t), result.variables
     starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
-    grid = grid_for(result.model, times, variables.input_rows(inputs, len(times)), substeps)
+    signals = result.model.input_curve.acting(times, variables.input_rows(inputs, len(times)))
+    grid = grid_for(result.model, times, signals, substeps)
     members = Members.at_means(result.model, starts)
     found = Ensemble(result.model, Solver.of(solver)).paths(members, grid, generator(seed))
     report_divergence(found, times)
@@ -77,9 +78,9 @@ def forecast(
     from hybridsde.analysis.forecast import forecast as forecast_run  # Numba is slow to import
     from hybridsde.analysis.paths import report_divergence, require_room
 
-    run, times, count = result.runs_of(history)[-1], time_grid(t), require_integer("paths", paths, 1)
+    run, times, count = result.applied_runs_of(history)[-1], time_grid(t), require_integer("paths", paths, 1)
     require_room(count, len(times), max(len(result.variables.states), len(result.model.measured)))
-    signals = result.variables.input_rows(inputs, len(times))
+    run, signals = result.model.input_curve.acting_after(run, times, result.variables.input_rows(inputs, len(times)))
     model, rows = (draws.model, np.concatenate(draws.samples)) if draws else (result.model, None)
     found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
     report_divergence(found.paths, times)

@@ -68,13 +68,17 @@ class FitResult:
         of_model = {
             "physics": self.model.drift.known.physics,
             "order": self.variables.order,
-            "hidden": self.variables.hidden,
+            "hidden": saved.get("hidden", self.variables.hidden),
         }
         own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
         return Options.of({name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS} | own | of_model)
 
     def runs_of(self, series: Series) -> list[Run]:
-        """The runs of `series`, with its columns in the model's order."""
+        """The runs of `series`, with its columns in the model's order, and its inputs as they act."""
+        return self.model.input_curve.acting_in(self.applied_runs_of(series))
+
+    def applied_runs_of(self, series: Series) -> list[Run]:
+        """As `runs_of`, but with the inputs as they were applied, before any delay."""
         return runs_of(series, self.model.measured, self.variables.inputs)
 
     def data(self, series: Series | None, purpose: str) -> Series:

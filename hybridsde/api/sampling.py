@@ -27,6 +27,10 @@ def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, 
     """Draw by NUTS the unknowns of the `selected` terms, or of `all` the candidates."""
     if result.model.drift.residuals:
         raise ConfigError("The posterior is for models without a network. Fit with model=sparse or physics.")
+    if result.options.is_for_horizon or result.options.learns_hidden:
+        raise ConfigError(
+            "The posterior is that of the likelihood, with given states. Fit without horizon or hidden=N."
+        )
     model, info, options = result.model, result.info, sparse_options(result, select="none")
     settings = info.likelihood_settings
     library = problem_of(result.variables, runs, options).library if terms == "all" else None

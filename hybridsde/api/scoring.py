@@ -63,7 +63,7 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
 
 def _refit(result: FitResult, runs: list[Run]) -> StateSpaceModel | None:
     """The model of `result` fitted to `runs`; None if that fails, or would take as long as the fit itself."""
-    if result.variables.hidden or result.options.is_trained:
+    if result.variables.hidden or result.options.is_trained or result.options.is_for_horizon:
         return None
     try:
         with warnings.catch_warnings(action="ignore", category=FitWarning):

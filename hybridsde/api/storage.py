@@ -14,7 +14,7 @@ from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
-from hybridsde.model import decoder, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
+from hybridsde.model import chain, decoder, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
 from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables

@@ -12,7 +12,7 @@ GROUPS = ("data", "model", "physics", "noise", "solver", "network", "training", 
 _KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
 _HYDRAS_OWN = re.compile(r"(\+{0,2}hydra[./][\w./]+|\+\w+(/\w+)+)=")  # its settings, and a nested group
 _BY_NAME = re.compile(
-    r"(keep|forbid|inputs|measurement_sd|\w+\.(?:equations|parameters|bounds|gamma))\.(.*)", re.DOTALL
+    r"(keep|forbid|inputs|delay|measurement_sd|\w+\.(?:equations|parameters|bounds|gamma))\.(.*)", re.DOTALL
 )
 _LISTS = re.compile(
     r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names|missing|variable|axes)|physics\.gamma"

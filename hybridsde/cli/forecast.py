@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
         raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")
     variables, keys = saved.fit.result.variables, dict(saved.keys)
     measured = saved.fit.result.model.measured
-    run = saved.fit.result.runs_of(saved.series)[-1]
+    run = saved.fit.result.applied_runs_of(saved.series)[-1]
     holdout = require_flag("holdout", keys.pop("holdout", False))
     past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit.result.info.sampling_step)
     history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))

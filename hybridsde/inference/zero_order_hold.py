@@ -1,4 +1,4 @@
-"""Whether inputs are held between samples, or move linearly."""
+"""Whether inputs are held between samples, move linearly, or follow a smooth curve."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from hybridsde.arrays import Array
 
 _SMOOTH = 0.5  # the correlation between an input's consecutive changes
 _MARGIN = 20  # in the criterion
+SMOOTH_COST = 10  # of a spline against straight lines, which never overshoot
 
 
 def zero_order_hold_cost(inputs: Array, held: bool) -> float:

@@ -1,12 +1,13 @@
 """The one model that every mode makes: its parts, and the values of their parameters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.inputs import InputCurve
 from hybridsde.model.drift import Drift
 from hybridsde.model.initial import InitialState
 from hybridsde.model.noise import ConstantNoise, ProcessNoise
@@ -29,6 +30,8 @@ class StateSpaceModel:
         step: the longest step with which to integrate.
         held_inputs: whether an input keeps its value until the next sample, or moves linearly towards it.
         euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
+        smooth_inputs: whether inputs that are not held follow a cubic spline, in place of straight lines.
+        delays: for each input that acts late, the delay and its standard error. Solvers take inputs as they act.
     """
 
     drift: Drift
@@ -41,6 +44,8 @@ class StateSpaceModel:
     step: float = np.inf
     held_inputs: bool = True
     euler_step: float | None = None
+    smooth_inputs: bool = False
+    delays: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, drift: Drift, **given: Any) -> Self:
@@ -183,6 +188,12 @@ class StateSpaceModel:
     def as_fitted(self) -> tuple[str, float]:
         """The scheme and the step under which the model predicts its data."""
         return ("rk4", self.step) if self.euler_step is None else ("euler", self.euler_step)
+
+    @property
+    def input_curve(self) -> InputCurve:
+        """How it reads its inputs."""
+        delays = tuple(self.delays.get(name, [0.0])[0] for name in self.variables.inputs)
+        return InputCurve(self.held_inputs, self.smooth_inputs, delays)
 
     def drift_at(self, points: Array) -> Array:
         """The drift (d, n) at points (variables, n)."""

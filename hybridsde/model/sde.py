@@ -47,6 +47,7 @@ class HybridSDE(nn.Module):
         super().__init__()
         drift, noise, amplitude = model.drift, model.noise, model.amplitude
         self.form, self.variables, self.held_inputs = drift.with_residuals(), drift.variables, model.held_inputs
+        self.input_curve = model.input_curve
         self.law = law = noise if isinstance(noise, StateDependentDiffusion) else None
         constant = "additive" if noise.structure == "full" else "diagonal"
         self.noise_type = "general" if law and couples_states(law) else constant
@@ -68,7 +69,7 @@ class HybridSDE(nn.Module):
         for name, array in fixed.items():
             self.register_buffer(name, torch.tensor(array), persistent=name not in ("limits", "placement"))
         self.register_load_state_dict_pre_hook(_require_same_form)
-        self.signal: tuple[Tensor, Tensor] | None = None
+        self.signal: tuple[Tensor, ...] | None = None
 
     def values(self, normal: Tensor | float = 0.0) -> Tensor:
         """The physics parameters and coefficients; with rows of standard normals, draws of them."""
@@ -170,7 +171,8 @@ class HybridSDE(nn.Module):
         """This module, sharing its parameters, with its inputs following `inputs` at the times `t`."""
         times = time_grid(t)
         driven = copy.copy(self)
-        driven.signal = torch.tensor(times), torch.tensor(self.variables.input_rows(inputs, len(times)))
+        acting = self.input_curve.acting(times, self.variables.input_rows(inputs, len(times)))
+        driven.signal = tuple(map(torch.tensor, (times, acting, self.input_curve.bends(times, acting)[..., :-1])))
         return driven
 
     def written(self) -> dict[str, str] | None:
@@ -190,12 +192,13 @@ class HybridSDE(nn.Module):
             return t.new_empty(0)
         if self.signal is None:
             raise ConfigError("This model has inputs. Integrate sde.driven(t, inputs) in place of sde.")
-        times, values = self.signal
+        times, values, bends = self.signal
         before = (torch.searchsorted(times, t, right=True) - 1).clamp(0)
         if self.held_inputs or before == len(times) - 1:
             return values[before]
-        share = (t - times[before]) / (times[before + 1] - times[before])
-        return torch.lerp(values[before], values[before + 1], share.clamp(0))
+        share = ((t - times[before]) / (times[before + 1] - times[before])).clamp(0)
+        bend = share * (1 - share) * (bends[before, 0] + share * bends[before, 1]) if len(bends) else 0
+        return torch.lerp(values[before], values[before + 1], share) + bend
 
 
 def _form_hash(model: StateSpaceModel) -> Array:

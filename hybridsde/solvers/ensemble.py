@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.inputs import InputCurve
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate, spans
@@ -40,7 +41,7 @@ class Ensemble(NamedTuple):
         model, observation = self.model, self.model.observation
         values = model.values_of(observation, members.values)
         exposure = float(observation.exposure_time(model.values_of(observation)[None])[0])
-        fine = _with_shutter(grid, exposure, model.held_inputs) if exposure else grid
+        fine = _with_shutter(grid, exposure, model.input_curve) if exposure else grid
         states = self.paths(members, fine, rng)
         forcing = np.tile(np.column_stack([fine.inputs, fine.t]), (len(states), 1, 1))
         means = observation.mean(np.concatenate([states, forcing], axis=-1), values[:, None])
@@ -69,7 +70,7 @@ class Ensemble(NamedTuple):
         forcing = torch.tensor(np.column_stack([grid.inputs, grid.t])).expand(draws, count // draws, -1, -1)
         if members.paces is not None:
             forcing = at_pace(forcing, torch.tensor(members.paces).view(draws, -1))
-        integrator = Integrator(np.inf, grid.scheme, sde.held_inputs, self.solver)
+        integrator = Integrator(np.inf, grid.scheme, sde.held_inputs, self.solver, smooth_inputs=model.smooth_inputs)
         paths = np.empty((count, len(grid.t), d))
         paths[:, 0] = members.starts
         states = torch.tensor(members.starts).reshape(draws, -1, d)
@@ -81,15 +82,12 @@ class Ensemble(NamedTuple):
         return paths
 
 
-def _with_shutter(grid: TimeGrid, exposure: float, held_inputs: bool) -> TimeGrid:
+def _with_shutter(grid: TimeGrid, exposure: float, curve: InputCurve) -> TimeGrid:
     """The grid with, in each interval, the time at which the shutter opens and even steps from there to its end."""
     opens = 1 - np.minimum(exposure / np.diff(grid.t), 1 - 1e-9)
     shares = np.column_stack([np.zeros(len(opens)), np.linspace(opens, 1, _SHUTTER_STEPS + 1, axis=1)])
     places = np.append((np.arange(len(opens))[:, None] + shares[:, :-1]).ravel(), len(opens))
-
-    def at(places: Array, column: Array) -> Array:
-        return np.interp(places, np.arange(len(column)), column)
-
-    inputs = [at(np.floor(places) if held_inputs else places, column) for column in grid.inputs.T]
+    t = np.interp(places, np.arange(len(grid.t)), grid.t)
+    inputs = curve.at(t, grid.t, grid.inputs)
     substeps = np.ceil(grid.substeps[:, None] * np.diff(shares)).astype(np.int64).ravel()
-    return TimeGrid(at(places, grid.t), np.reshape(inputs, (-1, len(places))).T, substeps, grid.scheme)
+    return TimeGrid(t, inputs, substeps, grid.scheme)

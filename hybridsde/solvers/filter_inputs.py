@@ -25,6 +25,7 @@ class FilterInputs(NamedTuple):
         starts: for each row at which the stated initial values hold, its number among such rows; else −1.
         scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
         data_rows: where the rows of the data are.
+        bends: those of the model's `InputCurve`.
     """
 
     measured: Array
@@ -35,6 +36,7 @@ class FilterInputs(NamedTuple):
     starts: Array
     scored: Array
     data_rows: Array
+    bends: Array
 
 
 def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
@@ -52,7 +54,9 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
     if model.initial.stated:
         starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
     data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
-    return FilterInputs(measured, forcing, change, substeps, guesses, starts, counts & ~np.isnan(measured), data_rows)
+    bends = np.concatenate([model.input_curve.bends(run.t, run.filled_inputs()) for run in whole])
+    scored = counts & ~np.isnan(measured)
+    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, bends)
 
 
 def _from_initial_time(run: Run, time: float | None) -> Run:

@@ -91,7 +91,7 @@ def build_task(
     is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
     windows = Windows(runs, states or [run.values for run in runs], is_held_out)
     scheme, step = model.as_fitted
-    integrator = Integrator(step, scheme, model.held_inputs)
+    integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
     assessor = Assessor(windows, integrator, model, states is not None)
     assessor.draws = recipe.training.draws or assessor.draws
     length = recipe.training.window or _window_length(model, assessor)

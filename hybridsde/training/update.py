@@ -62,7 +62,7 @@ class _Misfit:
             torch.tensor(x)[None] for x in (starts, forcing, targets, sds)
         )
         scheme, step = model.as_fitted
-        self.integrator = Integrator(step, scheme, model.held_inputs)
+        self.integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
 
     def __call__(self, z: Tensor) -> Tensor:
         sde, (of_values, of_weights) = self.sde, z[None].split(self.sizes, dim=1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.inputs import InputCurve
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.law import with_law
@@ -16,7 +17,7 @@ from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.inference.selection.variance_terms import dispersion
-from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
@@ -45,6 +46,10 @@ def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
     if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
         best = whole.maximise(whole.start(replace(blank, held_inputs=start.model.held_inputs)).model)
     best, selection = whole.select(best)
+    if inputs.size and not best.model.held_inputs:
+        smooth = whole.maximise(replace(best.model, smooth_inputs=True))
+        if smooth.criterion + SMOOTH_COST < best.criterion:
+            best, selection = whole.select(smooth)
     if problem.law and (lawful := whole.with_law(best)):
         best, selection = whole.select(lawful)
     require_determined(best)
@@ -62,11 +67,11 @@ class FilterFit:
 
     def __init__(self, problem: Problem, runs: list[Run], scales: NoiseScales) -> None:
         self.problem, self.runs, self.scales, self.dt = problem, runs, scales, median_step(runs)
-        self._likelihoods: dict[tuple[float, bool], FilterLikelihood] = {}
+        self._likelihoods: dict[tuple[float, InputCurve], FilterLikelihood] = {}
 
     def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
         """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
-        if (key := (model.step, model.held_inputs)) not in self._likelihoods:
+        if (key := (model.step, model.input_curve)) not in self._likelihoods:
             self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: FilterLikelihood(model, self.runs)}
         return self._likelihoods[key]
 

@@ -86,11 +86,11 @@ class FilterLikelihood:
         deviances = self.deviances(model, np.vstack([values, values + _SAMPLER_NUDGE * directions.T]))
         return float(deviances[0]), (deviances[1:] - deviances[0]) / _SAMPLER_NUDGE
 
-    def quadratic(self, model: StateSpaceModel, units: Array) -> Quadratic:
-        """The approximation at the model's values. `units` are those of `NoiseScales`."""
-        nudges, guessed = self._nudges(model, units)
+    def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
+        """The approximation at the model's values, in those that are `moving`. `units` are those of `NoiseScales`."""
+        nudges, guessed = (each[moving] for each in self._nudges(model, units))
         for _ in range(4):
-            found = self._differences(model, nudges)
+            found = self._differences(model, nudges, moving)
             too_small = guessed & (np.linalg.norm(found.design, axis=0) < _LEAST_EFFECT * np.sqrt(self.measurements))
             if not (too_small.any() and np.isfinite(found.deviance)):
                 break
@@ -99,10 +99,12 @@ class FilterLikelihood:
             nudges = used
         return found._replace(design=found.design / nudges)
 
-    def _differences(self, model: StateSpaceModel, nudges: Array) -> Quadratic:
+    def _differences(self, model: StateSpaceModel, nudges: Array, moving: Array | slice) -> Quadratic:
         """The quadratic in units of the `nudges`."""
         space, size = model.space, len(nudges)
-        values = space.unsquared(space.squared(model.values) + np.vstack([np.diag(nudges), np.zeros(size)]))
+        steps = np.zeros((size + 1, len(space)))
+        steps[:-1, moving] = np.diag(nudges)
+        values = space.unsquared(space.squared(model.values) + steps)
         triangle, total = np.zeros((size + 1, size + 1), order="F"), np.zeros(1)
         for errors, variances in self._chunks(model, values):
             error, variance = errors[:, -1:].copy(), variances[:, -1:].copy()

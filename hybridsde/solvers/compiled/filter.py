@@ -93,7 +93,9 @@ class Filter:
         """Read the rows from `first` up to `last`, which must follow those read before."""
         found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
         parts = (self._dynamics, self._sensing, self._prior, self._exposure)
-        _run(*parts, tuple(self.inputs[:6]), first, self.mean, self.covariance, found, tuple(self.moments))
+        _run(
+            *parts, (*self.inputs[:6], self.inputs.bends), first, self.mean, self.covariance, found, tuple(self.moments)
+        )
         return Innovations(*np.moveaxis(found, 1, 0))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
@@ -122,9 +124,9 @@ def _run(
     found: Array,
     moments: tuple,
 ) -> None:
-    measured, forcing, change, substeps, guesses, starts = inputs
+    measured, forcing, change, substeps, guesses, starts, bends = inputs
     (size, lanes), d, recording = mean.shape, guesses.shape[1], len(moments[0]) > 0
-    rates, transition = np.zeros(forcing.shape[1]), np.zeros((0, 0))
+    rates, transition = np.zeros((3, forcing.shape[1])), np.zeros((0, 0))
     zeros, closed, opened = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes)
     for k in range(first, first + len(found)):
         row, count = (k - 1, substeps[k]) if substeps[k] else (k, 1)
@@ -137,8 +139,9 @@ def _run(
             rates[:], opened[:] = 0, _INSTANT * exposure
         else:
             dt = change[row, -1]
-            for j in range(len(rates)):
-                rates[j] = change[row, j] / dt
+            for j in range(forcing.shape[1]):
+                a, b = (bends[row, 0, j], bends[row, 1, j]) if len(bends) else (0.0, 0.0)
+                rates[0, j], rates[1, j], rates[2, j] = (change[row, j] + a) / dt, (b - a) / dt**2, -b / dt**3
             for lane in range(lanes):
                 opened[lane] = min(exposure[lane], dt)
                 closed[lane] = dt - opened[lane]

@@ -52,7 +52,7 @@ def predict(
     covariance: Array,
     transition: Array,
 ) -> None:
-    """Move on by `length`, from `begin` after the time of `forcing`, which changes at these `rates`.
+    """Move on by `length`, from `begin` after the time of `forcing`, which is a cubic with these `rates` (3, ·).
 
     `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty.
     """
@@ -80,7 +80,10 @@ def predict(
             along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
             for j in range(len(forcing)):
                 for lane in range(lanes):
-                    registers[d + j, lane] = forcing[j] + rates[j] * (begin[lane] + (substep + along) * h[lane])
+                    late = begin[lane] + (substep + along) * h[lane]
+                    registers[d + j, lane] = forcing[j] + late * (
+                        rates[0, j] + late * (rates[1, j] + late * rates[2, j])
+                    )
             for i in range(d):
                 for lane in range(lanes):
                     registers[i, lane] = begun[i, lane] + along * h[lane] * slope[i, lane]

@@ -51,9 +51,12 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
     """States (paths, times, d). A path that overflows is NaN from there on."""
     tape, law, starts, substeps = model.drift.tape, model.noise.tape, members.starts, grid.substeps
     forcing = np.column_stack([grid.inputs, grid.t])
-    change = np.diff(forcing, axis=0)
+    change = np.zeros((len(forcing) - 1, 3, forcing.shape[1]))  # over each interval, and its two bends
+    change[:, 0] = np.diff(forcing, axis=0)
     if model.held_inputs:
-        change[:, :-1] = 0
+        change[:, 0, :-1] = 0
+    elif model.smooth_inputs:
+        change[:, 1:] = model.input_curve.bends(grid.t, grid.inputs)[:-1]
     paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
     paths[:, 0] = starts
     blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]
@@ -99,7 +102,7 @@ def _advance(
     noise, move, begun = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
     added, no_slopes = np.zeros((d, lanes)), np.zeros((0, 0, 0))
     for k in range(span[0], span[1]):
-        dt = change[k, -1] / substeps[k]
+        dt = change[k, 0, -1] / substeps[k]
         for substep in range(substeps[k]):
             for i in range(d):
                 for lane in range(lanes):
@@ -144,8 +147,9 @@ def _evaluate(
         for lane in range(lanes):
             registers[i, lane] = begun[i, lane] + along * move[i, lane]
     for j in range(len(forcing)):
+        level = forcing[j] + share * (change[0, j] + (1 - share) * (change[1, j] + share * change[2, j]))
         for lane in range(lanes):
-            registers[d + j, lane] = forcing[j] + change[j] * share
+            registers[d + j, lane] = level
     execute(code, registers)
 
 

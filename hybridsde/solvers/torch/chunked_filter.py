@@ -118,6 +118,7 @@ class TorchFilter:
         inputs, before = self.inputs, np.maximum(places - 1, 0)
         shared = [inputs.measured[places], inputs.forcing[before], inputs.change[before], inputs.forcing[places]]
         arrays = [*(each[None] for each in shared), inputs.substeps[places][None], self._prior(places)]
+        arrays.append(inputs.bends[before][None] if len(inputs.bends) else np.empty((1, *places.shape, 0)))
         return Rows(*(torch.tensor(each, device=self.parts.values.device) for each in arrays))
 
     def _prior(self, places: Array) -> Array:

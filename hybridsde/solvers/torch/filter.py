@@ -4,7 +4,8 @@ It takes the same steps as `solvers.compiled.filter`, whose `prediction` and `up
 lead with lanes, which differ in their parameters, and n stretches of rows, which run side by side.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ class Rows(NamedTuple):
         forcing: the inputs and time at the row.
         substeps: those that lead to the row. At 0 the state restarts from `prior`, or stands still without one.
         prior: the means and then the variances, (..., 2, d).
+        bends: the `spline_bends` of smooth inputs since the row before, (..., 2, inputs + 1); else none or empty.
     """
 
     measured: Tensor
@@ -41,6 +43,7 @@ class Rows(NamedTuple):
     forcing: Tensor
     substeps: Tensor
     prior: Tensor | None = None
+    bends: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -65,20 +68,30 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         before, change, substeps = rows.before[:, :, k], rows.change[:, :, k], rows.substeps[:, :, k, None]
         moves, flow = substeps > 0, _identity(state) if recording else None
         dt = change[..., -1:] * moves
-        rates = change / dt.where(moves, 1) * moves
+        bends = rows.bends[:, :, k] if rows.bends is not None and rows.bends.numel() else None
+        forcing_at = partial(
+            _forcing_at, before.where(moves, rows.forcing[:, :, k]), change, bends, moves / dt.where(moves, 1)
+        )
         opened = torch.minimum(model.exposure, dt)
-        state, flow = _predict(model, state, flow, before, rates, dt - opened, substeps, most)
+        state, flow = _predict(model, state, flow, forcing_at, 0 * dt, dt - opened, substeps, most)
         if rows.prior is not None and restarts[k]:
             state, flow = _restart(state, flow, rows.prior[:, :, k], moves)
         if model.size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
             opened = opened.where(moves, _INSTANT * model.exposure)
-            begin = (before + rates * (dt - opened)).where(moves, rows.forcing[:, :, k])
             state, flow = _rescale(state, flow, d, 0 * opened)
-            state, flow = _predict(model, state, flow, begin, rates, opened, substeps.clamp(1), max(most, 1))
+            state, flow = _predict(model, state, flow, forcing_at, dt - opened, opened, substeps.clamp(1), max(most, 1))
             state, flow = _rescale(state, flow, d, 1 / opened)
         filtered, innovations = _update(model, state, rows.measured[:, :, k], rows.forcing[:, :, k])
         yield Step(state, filtered, innovations, flow)
         state = filtered
+
+
+def _forcing_at(before: Tensor, change: Tensor, bends: Tensor | None, per_time: Tensor, elapsed: Tensor) -> Tensor:
+    """The inputs and time, so long after the row before."""
+    share = elapsed * per_time
+    if bends is not None:
+        change = change + (1 - share) * (bends[..., 0, :] + share * bends[..., 1, :])
+    return before + share * change
 
 
 def _identity(state: State) -> Tensor:
@@ -93,13 +106,13 @@ def _predict(
     model: FilterModel,
     state: State,
     transition: Tensor | None,
-    forcing: Tensor,
-    rates: Tensor,
+    forcing_at: Callable[[Tensor], Tensor],
+    begin: Tensor,
     length: Tensor,
     substeps: Tensor,
     most: int,
 ) -> tuple[State, Tensor | None]:
-    """Move on by `length` in `substeps` steps, from `forcing`, which changes at these `rates`."""
+    """Move on by `length` in `substeps` steps, from `begin` after the row before."""
     mean, covariance, process = state
     step, identity = length / substeps.clamp(1), _identity(state)
     for substep in range(most):
@@ -108,7 +121,7 @@ def _predict(
         midway = covariance + wide_h / 2 * process
         for stage, (along, weight) in enumerate(SCHEMES["rk4"].tolist()):
             trial = torch.addcmul(begun, h, slope, value=along) if along else begun
-            points = _points(trial, forcing + rates * (substep * step + along * h).where(substep < substeps, 0))
+            points = _points(trial, forcing_at(begin + (substep * step + along * h).where(substep < substeps, 0)))
             if stage == 2:
                 slope, jacobian, curvature, noise = model.linearised(points, midway)
                 mean = torch.addcmul(mean, h, curvature)

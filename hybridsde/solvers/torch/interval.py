@@ -11,6 +11,7 @@ class Interval(NamedTuple):
 
     forcing: Tensor
     change: Tensor
+    bends: Tensor | None = None  # of smooth inputs, as `spline_bends` gives them
 
     @property
     def dt(self) -> Tensor:
@@ -19,4 +20,7 @@ class Interval(NamedTuple):
 
     def points(self, states: Tensor, along: float | Tensor) -> Tensor:
         """`states` with the inputs and time at the share `along` of the interval, (draws, n, variables)."""
-        return torch.cat([states, self.forcing + along * self.change], dim=-1)
+        forcing = self.forcing + along * self.change
+        if self.bends is not None:
+            forcing = forcing + along * (1 - along) * (self.bends[..., 0, :] + along * self.bends[..., 1, :])
+        return torch.cat([states, forcing], dim=-1)

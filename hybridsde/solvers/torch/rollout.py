@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from itertools import repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hybridsde.arrays import Array
+from hybridsde.data.inputs import spline_bends
 from hybridsde.model.vector_field import Diffusion, VectorField
 from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
@@ -31,6 +33,7 @@ class Integrator:
     held_inputs: bool = True
     solver: Solver = Solver()
     fuses: bool = True
+    smooth_inputs: bool = False
 
     def rollout(
         self,
@@ -52,7 +55,7 @@ class Integrator:
                 states.append(torchsde_step(self.solver, field, states[-1], interval, count, noise, generator))
             return torch.stack(states, dim=2)
         increments = _noise_increments(starts, int(substeps.sum()), noise, generator)
-        if self.fuses and not isinstance(noise, Diffusion) and can_fuse(field, starts):
+        if self.fuses and not self.smooth_inputs and not isinstance(noise, Diffusion) and can_fuse(field, starts):
             return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], increments)
         law, each = (
             noise if isinstance(noise, Diffusion) else None,
@@ -66,7 +69,8 @@ class Integrator:
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
         """The intervals between the times of `forcing`."""
-        return list(map(Interval, forcing.unbind(2), self._change(forcing).unbind(2)))
+        parts = [forcing, self._change(forcing), *([_bends(forcing)] if self.smooth_inputs else [])]
+        return [Interval(*each) for each in zip(*(part.unbind(2) for part in parts), strict=False)]
 
     def _change(self, forcing: Tensor) -> Tensor:
         change = forcing.diff(dim=2)
@@ -98,6 +102,13 @@ class Integrator:
             move = move if increment is None else move + increment
             states = torch.add(states, move, alpha=weight)
         return states
+
+
+def _bends(forcing: Tensor) -> Tensor:
+    """The `spline_bends` (1, n, times, 2, inputs + 1) of each window. All draws share their inputs."""
+    windows = forcing[0].detach().cpu().double().numpy()
+    bends = np.stack([spline_bends(window[:, -1], window[:, :-1]) for window in windows])
+    return torch.nn.functional.pad(torch.tensor(bends[None]), (0, 1)).to(forcing)
 
 
 def _noise_increments(starts: Tensor, steps: int, noise: Noise, generator: torch.Generator | None) -> Tensor | None:

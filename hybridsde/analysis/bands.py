@@ -1,0 +1,83 @@
+"""Scale the process noise until a model's 90% bands hold at a horizon."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.analysis.risk import Window, forecast_windows
+from hybridsde.analysis.states import recent
+from hybridsde.arrays import Array
+from hybridsde.data.grid import pauses
+from hybridsde.data.run import Run
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import ConstantNoise
+
+_HISTORY = 30  # rows
+_MOST_WINDOWS, _MOST_ROWS = 150, 20_000
+_PATHS = 24
+_Z90 = 1.645 * 1.06  # the band's half-width in sds, and for the error of a mean and an sd from so few paths
+_FACTORS = np.geomspace(0.1, 10, 93)
+_ROUNDS = 5
+
+
+def with_bands_that_hold(model: StateSpaceModel, runs: list[Run], horizon: int, seed: int) -> StateSpaceModel:
+    """Return `model` with a constant G scaled so that 90% of `runs` lies in the bands in the later half of the horizon.
+
+    The values were fitted to these runs, so their uncertainty is left out here. A forecast of new data adds it.
+    """
+    noise, windows = model.noise, _spread_windows(model, runs, horizon)
+    if not isinstance(noise, ConstantNoise) or not noise.free or not windows:
+        return model
+    for _ in range(_ROUNDS):
+        factors = _column_factors(replace(model, covariance=0 * model.covariance), windows, seed)
+        if np.all(np.abs(np.log(factors)) < 0.05):
+            break
+        scale = np.ones(len(model.values))
+        scale[model.index(noise)] = noise.values_for(_state_factors(model, factors)[:, None] * noise.present)
+        model = replace(model, values=scale * model.values, covariance=np.outer(scale, scale) * model.covariance)
+    return model
+
+
+def _spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int) -> list[Window]:
+    """Windows from all over the data, which may overlap. A run shorter than the horizon gives what it has."""
+    origins = []
+    for run in runs:
+        first = 0 if model.is_exact or model.initial.stated else min(_HISTORY, len(run) // 4)
+        rows = np.arange(first, max(len(run) - horizon, first + 1), max(horizon // 4, 1))
+        origins += [(run, k) for k in rows[:: len(rows) // 1000 + 1] if k + 1 < len(run)]
+    count = min(len(origins), int(np.clip(_MOST_ROWS // horizon, 2, _MOST_WINDOWS)) if model.is_compiled else 12)
+    chosen = [origins[i] for i in np.linspace(0, len(origins) - 1, count).astype(int)]
+    windows = [Window(recent(model, run[: k + 1], _HISTORY + 1), run[k : k + horizon + 1]) for run, k in chosen]
+    return [each for each in windows if not (np.isnan(each.future.values[0]).all() or pauses(each.future.t).any())]
+
+
+def _column_factors(model: StateSpaceModel, windows: list[Window], seed: int) -> Array:
+    """For each column, the factor on the paths' own spread that would make its bands hold."""
+    columns, errors, variances = len(model.measured), [], []
+    with np.errstate(all="ignore"):
+        for i, paths in forecast_windows(model, windows, _PATHS, np.random.default_rng(seed)):
+            later = slice(paths.shape[1] // 2, None)
+            whole = paths[~np.isnan(paths[:, -1, 0]), later, :columns]
+            if len(whole) > 2:
+                errors.append(windows[i].future.values[1:][later] - whole.mean(axis=0))
+                variances.append(whole.var(axis=0, ddof=1))
+    factors = np.ones(columns)
+    for j in range(columns if errors else 0):
+        error, variance = (np.concatenate([rows[:, j] for rows in each]) for each in (errors, variances))
+        error, variance = error[~np.isnan(error)], variance[~np.isnan(error)]
+        # The measurement error stays as it is, and where it is nearly all of the spread G has no say.
+        share = np.clip(1 - model.measurement_sd[j] ** 2 / (variance.mean() + 1e-300), 0, 1) if len(error) else 0
+        needed = np.quantile(error**2 / (variance + 1e-300), 0.9) / _Z90**2 if len(error) else 1
+        if share > 0.2 or needed > 1.3:
+            factors[j] = _FACTORS[np.argmin(np.abs(1 + max(share, 0.01) * (_FACTORS**2 - 1) - needed))]
+    return factors
+
+
+def _state_factors(model: StateSpaceModel, factors: Array) -> Array:
+    """A state, and its velocity, follow their own column. The rest follow all of them."""
+    found, variables = np.full(len(model.variables.states), np.exp(np.log(factors).mean())), model.variables
+    for column, state in model.observation.shown.items() if model.noise.structure != "scalar" else ():
+        found[state] = factors[column]
+        if variables.order == 2 and state < len(variables.measured):
+            found[state + len(variables.measured)] = factors[column]
+    return found

@@ -1,0 +1,45 @@
+"""Whether a model that was fitted one step ahead runs free much worse than it need."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.analysis.finding import Finding
+from hybridsde.data.run import Run
+from hybridsde.errors import FitError
+from hybridsde.inference.free_run.refit import maximise, stretches
+from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, can_roll_out, shapes_forecasts
+from hybridsde.inference.optimiser import NoiseScales
+from hybridsde.model.model import StateSpaceModel
+
+_HORIZON, _FEWEST_ROWS = 200, 20
+_ROWS = 3000
+_STEPS = 6
+_MOST_VALUES = 60
+_WORSE = 1.3  # the ratio of the RMS errors
+
+
+def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
+    """Refit a driven model to its free runs, for a few steps, and report a gain that is large and beyond chance."""
+    horizon, size = min(_HORIZON, int(np.median([len(run) for run in runs])) // 2), shapes_forecasts(model).sum()
+    if not (model.variables.inputs and can_roll_out(model) and 0 < size <= _MOST_VALUES and horizon >= _FEWEST_ROWS):
+        return
+    model = replace(model, euler_step=None)
+    try:
+        likelihood = RolloutLikelihood(model, stretches(runs, _ROWS, 3 * horizon), horizon)
+    except FitError:
+        return
+    before = likelihood.mean_squares(model, model.repeated(1))[:, 0]
+    advice = f"If it is to forecast that far, try horizon={horizon}."
+    if not np.isfinite(before).all():
+        yield Finding("poor_free_run", f"The model diverges when it runs free for {horizon} rows. {advice}")
+        return
+    best = maximise(likelihood, model, NoiseScales(), _STEPS).model
+    ratios = before / likelihood.mean_squares(best, best.repeated(1))[:, 0]
+    if ratios.max() > _WORSE**2 and likelihood.count * np.log(ratios).sum() > 2 * size + 10:
+        yield Finding(
+            "poor_free_run",
+            f"In free runs of {horizon} rows the error of {model.measured[ratios.argmax()]!r} is "
+            f"{np.sqrt(ratios.max()):.2g} times what the same equations reach when they are fitted for that. {advice}",
+        )

@@ -1,0 +1,107 @@
+"""Which fit the options `horizon`, `hidden=N` and `delay` call for. Without them it is the likelihood's."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from hybridsde.api.estimation import fit_problem, measurement_sds, problem_of
+from hybridsde.api.options import MOST_HIDDEN, Options
+from hybridsde.api.result import FitResult
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import ConfigError, require_known
+from hybridsde.inference.library import Library
+from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.variables import Variables
+
+Fitter = Callable[[list[Run]], Estimate]
+
+_START_ROWS = 4000
+_DRIVEN_HORIZON, _UNDRIVEN_HORIZON = 200, 10  # rows, for learned hidden states
+
+
+def fit_runs(variables: Variables, runs: list[Run], options: Options) -> tuple[Estimate, Library | None]:
+    """Return the fit to `runs`, whose inputs are as they were applied, and the candidates that it chose from."""
+    require_known("input in delay", options.delay, variables.inputs)
+    if options.learns_hidden:
+        with threadpool_limits(1, "blas"):
+            return _learn_hidden(variables, runs, options), None
+    problem = problem_of(variables, runs, options)
+    if (options.horizon or 1) == 1:
+        return _with_delays(
+            lambda acting: _one_step(problem, acting, options), variables, runs, options
+        ), problem.library
+    from hybridsde.inference.free_run.horizon import fit_for_horizon  # Numba is slow to import
+    from hybridsde.inference.free_run.refit import stretches
+
+    if not problem.known.is_symbolic:
+        raise ConfigError("horizon cannot run physics that is a torch module or has a network. Write it as equations.")
+    start = _with_delays(
+        lambda acting: fit_problem(problem, stretches(acting, _START_ROWS, 1000), options), variables, runs, options
+    )
+    with threadpool_limits(1, "blas"):
+        found = fit_for_horizon(problem, start.model.input_curve.acting_in(runs), start.model, options.horizon or 1)
+    return found, problem.library
+
+
+def with_bands_for_horizon(result: FitResult) -> FitResult:
+    """Set the noise of a fit for a horizon so that its bands hold there. A latent model calibrates itself."""
+    if not result.options.is_for_horizon or result.is_latent:
+        return result
+    from hybridsde.analysis.bands import with_bands_that_hold
+
+    runs, horizon = result.runs_of(result.data(None, "a horizon")), _horizon(result.variables, result.options)
+    return replace(result, model=with_bands_that_hold(result.model, runs, horizon, result.info.seed))
+
+
+def _horizon(variables: Variables, options: Options) -> int:
+    return options.horizon or (_DRIVEN_HORIZON if variables.inputs else _UNDRIVEN_HORIZON)
+
+
+def _with_delays(fit: Fitter, variables: Variables, runs: list[Run], options: Options) -> Estimate:
+    if not options.delay:
+        return fit(runs)
+    from hybridsde.inference.free_run.delay import fit_with_delays
+
+    given = {variables.inputs.index(name): delay for name, delay in options.delay.items()}
+    return fit_with_delays(fit, runs, given, variables.inputs)
+
+
+def _one_step(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+    """The likelihood's fit. One that inputs drive is meant to run free, so it should stay bounded."""
+    found = fit_problem(problem, runs, options)
+    if not (found.model.variables.inputs and found.model.is_symbolic and options.select == "search"):
+        return found
+    from hybridsde.inference.free_run.bounded import prefer_bounded
+
+    same = replace(options, likelihood=found.likelihood)
+    return prefer_bounded(
+        found, problem, runs, lambda fewer: replace(fit_problem(fewer, runs, same), reason=found.reason)
+    )
+
+
+def _learn_hidden(variables: Variables, runs: list[Run], options: Options) -> Estimate:
+    from hybridsde.inference.free_run.hidden import HiddenFit
+
+    sds = measurement_sds(options.measurement_sd, variables.measured)
+    horizon = _horizon(variables, options) if options.is_for_horizon else _UNDRIVEN_HORIZON
+    counts = [options.hidden] if isinstance(options.hidden, int) else list(range(1, MOST_HIDDEN + 1))
+    nothing = Selection(np.empty((0, 0), dtype=bool))
+
+    def linear(acting: list[Run]) -> Estimate:
+        learner = HiddenFit(variables, sds, acting, horizon)
+        return learner.fit.estimate(learner.linear(counts), nothing, _bic_penalty)
+
+    model = _with_delays(linear, variables, runs, options).model if options.delay else None
+    learner = HiddenFit(variables, sds, model.input_curve.acting_in(runs) if model else runs, horizon)
+    model = learner.with_bends(model or learner.linear(counts), np.random.default_rng(options.seed))
+    if not options.is_for_horizon:
+        return learner.by_filter(model, nothing, _bic_penalty)
+    return learner.fit.estimate(learner.fit.polish(model, steps=5), nothing, _bic_penalty)
+
+
+def _bic_penalty(model: StateSpaceModel, support: Array, count: int) -> float:
+    return float(len(model.drift.free) * np.log(count))

@@ -1,0 +1,122 @@
+"""Estimate after how long inputs act: scan whole rows by a linear model, then profile the fitted model's likelihood."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from hybridsde.arrays import Array
+from hybridsde.data.inputs import InputCurve
+from hybridsde.data.run import Run, bridged, median_step
+from hybridsde.errors import ConfigError
+from hybridsde.inference.free_run.refit import maximise
+from hybridsde.inference.least_squares import outside, span
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.optimiser import NoiseScales
+from hybridsde.inference.problem import Estimate
+from hybridsde.inference.scoring import Optimum
+from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+
+_LONGEST = 1000  # rows
+_ROWS = 20_000
+_PAST = 8  # rows of the outputs in the scan's regression
+_ROUNDS = 4
+
+
+def fit_with_delays(
+    fit: Callable[[list[Run]], Estimate], runs: list[Run], given: Mapping[int, float | None], names: tuple[str, ...]
+) -> Estimate:
+    """Fit by `fit` with the inputs of these indices delayed. Each delay of None is estimated in turn with it."""
+    unknown, dt = [j for j, delay in given.items() if delay is None], median_step(runs)
+    held = not zero_order_hold_cost(np.concatenate([run.inputs for run in runs]), held=True)
+    delays, errors = np.array([given.get(j) or 0.0 for j in range(len(names))]), np.zeros(len(names))
+    head = _first_rows(runs)
+    for j in unknown * min(len(unknown), 2):
+        delays[j] = dt * _scan(head, InputCurve(held, False, tuple(delays)), j, dt)
+    curve, slopes = InputCurve(held, False, tuple(delays)), {}
+    for _ in progress(range(_ROUNDS), "Finding the delay"):
+        estimate = fit(curve.acting_in(runs))
+        used, curve = curve, estimate.model.input_curve._replace(delays=curve.delays)
+        if unknown and not estimate.model.is_symbolic:
+            raise ConfigError("A delay cannot be estimated beside a torch module. Give it, or write equations.")
+        for j in unknown:
+            delays[j], errors[j], slopes[j] = _profile(estimate.model, head, curve, j, dt)
+            curve = curve._replace(delays=tuple(delays))
+        if used[:2] == curve[:2] and np.all(np.abs(delays - used.delays) <= errors / 4 + 0.01 * dt):
+            break
+    covariance = estimate.model.covariance + sum(np.outer(s, s) * errors[j] ** 2 for j, s in slopes.items())
+    found = {names[j]: [float(used.delays[j]), float(errors[j])] for j in given}
+    doubts = [
+        f"The data hardly determines the delay of {names[j]!r}. Give it, or record with an input that changes faster."
+        for j in unknown
+        if errors[j] > max(delays[j], 2 * dt)
+    ]
+    model = replace(estimate.model, covariance=covariance, delays=found)
+    cost = len(unknown) * np.log(estimate.count)
+    return replace(estimate, model=model, criterion=estimate.criterion + cost, doubts=(*estimate.doubts, *doubts))
+
+
+def _first_rows(runs: list[Run]) -> list[Run]:
+    """Runs are not cut at their beginnings, where an input's past would be lost."""
+    kept = np.cumsum([len(run) for run in runs]) - [len(run) for run in runs] < _ROWS
+    return [run[:_ROWS] for run, is_kept in zip(runs, kept, strict=True) if is_kept]
+
+
+def _scan(runs: list[Run], curve: InputCurve, j: int, dt: float) -> int:
+    """The lag, in steps, at which input `j` adds most to a regression of the outputs on their past and the others."""
+    others = curve._replace(delays=tuple(0 if i == j else delay for i, delay in enumerate(curve.delays)))
+    past, targets, known, signals = min(_PAST, max(map(len, runs)) // 4), [], [], []
+    for run in (run for run in others.acting_in(runs) if len(run) > past):
+        values, inputs, rows = bridged(run.t, run.values), run.filled_inputs(), np.arange(past, len(run))
+        before = [values[rows - k] for k in range(1, past + 1)]
+        targets.append(values[rows])
+        known.append(np.column_stack([np.ones(len(rows)), *before, np.delete(inputs[rows - 1], j, axis=1)]))
+        signals.append((run.t, inputs[:, j], run.t[rows - 1]))
+    basis = span(np.nan_to_num(np.concatenate(known)))
+    left = outside(basis, np.nan_to_num(np.concatenate(targets)))
+    left /= np.linalg.norm(left, axis=0) + 1e-300
+
+    def gain(lag: int) -> float:
+        late = outside(basis, np.concatenate([np.interp(times - lag * dt, t, u) for t, u, times in signals]))
+        return float(np.sum((late @ left) ** 2) / (late @ late + 1e-300))
+
+    return max(range(min(max(map(len, runs)) // 3, _LONGEST) + 1), key=gain)
+
+
+def _profile(
+    model: StateSpaceModel, runs: list[Run], curve: InputCurve, j: int, dt: float
+) -> tuple[float, float, Array]:
+    """Maximise the profile likelihood in one delay. Returns it, its standard error, and the values' slope by it."""
+    sds = np.flatnonzero(model.space.is_sd)
+    scales = NoiseScales({model.space.symbols[i]: model.values[i] ** 2 + model.errors[i] ** 2 for i in sds})
+    longest = max(run.t[-1] - run.t[0] for run in runs) / 2
+
+    @cache
+    def best_at(delay: float) -> Optimum:
+        trial = curve._replace(delays=(*curve.delays[:j], delay, *curve.delays[j + 1 :]))
+        return maximise(FilterLikelihood(model, trial.acting_in(runs)), model, scales, 20)
+
+    def deviance(delay: float) -> float:
+        return min(best_at(float(delay)).criterion, 1e100)
+
+    # Walk downhill in strides that double, until the best is bracketed.
+    best, stride = curve.delays[j], dt
+    while True:
+        low, high = max(best - stride, 0), min(best + stride, longest)
+        if (lowest := min([best, low, high], key=deviance)) == best:
+            break
+        best, stride = lowest, 2 * stride
+    inner = minimize_scalar(deviance, bounds=(low, high), method="bounded", options={"xatol": 0.004 * dt}).x
+    best = min(best, float(inner), key=deviance)
+    # The curvature is taken over a few standard errors, since the profile has small kinks at whole steps.
+    for reach in dt * 2.0 ** np.arange(-6, 12):
+        low, high = max(best - reach, 0), min(best + reach, longest)
+        squares = (best - low) ** 2 + (high - best) ** 2
+        if (rise := deviance(low) + deviance(high) - 2 * deviance(best)) > 4 or reach > longest:
+            break
+    slopes = (best_at(float(high)).model.values - best_at(float(low)).model.values) / (high - low)
+    return best, float(np.sqrt(squares / max(rise, 1))), slopes

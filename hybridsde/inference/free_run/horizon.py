@@ -1,0 +1,142 @@
+"""Fit and select a model for its forecasts up to a horizon."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run, median_step
+from hybridsde.errors import FitError
+from hybridsde.inference.filtering.starts import blank_model
+from hybridsde.inference.free_run.refit import fit_noise, maximise, stretches
+from hybridsde.inference.free_run.uncertainty import rollout_covariance
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.rollout import RolloutLikelihood
+from hybridsde.inference.optimiser import NoiseScales
+from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.inference.scoring import FisherScoring
+from hybridsde.inference.selection.by_likelihood import select_terms
+from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+
+Penalty = Callable[[StateSpaceModel, Array, int], float]
+
+_SEARCH_ROWS, _FINAL_ROWS = 12_000, 200_000
+_MOST_COUNTED = 1000  # independent errors, with which a term must lower their RMS by about 1%
+_SHORTEST_RUNG = 8
+_MOST_SUBSTEPS = 16
+_ROUNDS = 3
+_DIVERGED = (
+    "The model's forecasts diverge, even from a linear start. Lower horizon or degree, or give the physics bounds."
+)
+
+
+def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:
+    """From a one-step fit, lengthen the forecasts by degrees, and then select the terms for those of `horizon` rows."""
+    fit = HorizonFit(runs, horizon, blank_model(problem, runs)[1])
+    model = fit.lengthen(replace(start, euler_step=None))
+    for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
+        before, model = model, fit.choose_input_curve(fit.refine_step(fit.with_noise(model)))
+        scoring = FisherScoring(problem, fit.likelihood(model), fit.scales)
+        best, selection = select_terms(scoring, scoring.maximise(model))
+        model = best.model
+        if (model.drift.terms, model.input_curve) == (before.drift.terms, before.input_curve):
+            break
+    if selection.ridge is None:
+        model = fit.polish(model)
+    return fit.estimate(model, selection, problem.penalty)
+
+
+class HorizonFit:
+    """The stages of a fit by the rollout likelihood. All but the last two work on a sample of the runs."""
+
+    def __init__(self, runs: list[Run], horizon: int, scales: NoiseScales) -> None:
+        self.horizon, self.scales, self.dt = min(horizon, max(map(len, runs)) - 1), scales, median_step(runs)
+        length = max(3 * self.horizon, 1500)
+        self.sample, self.runs = (stretches(runs, rows, length) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
+        self._all_runs = runs
+
+    def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
+        """The rollout likelihood of the sample, with the gains of `model`."""
+        return RolloutLikelihood(model, self.sample, horizon or self.horizon, _MOST_COUNTED)
+
+    def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Fit the noise again, since it sets the gains with which a forecast reads its history."""
+        found = fit_noise(model, self.runs, self.scales)
+        return found.model if np.isfinite(found.criterion) else model
+
+    def lengthen(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Fit for horizons that grow fourfold, each from the last, because a long one has many poor optima."""
+        rungs = [self.horizon // 4**k for k in range(12) if k == 0 or self.horizon // 4**k >= _SHORTEST_RUNG]
+        for horizon in progress(rungs[::-1], "Lengthening the forecasts"):
+            likelihood = self.likelihood(model, horizon)
+            found = maximise(likelihood, model, self.scales, 30)
+            if not np.isfinite(found.criterion):
+                found = maximise(likelihood, self._linearised(model, likelihood), self.scales, 30)
+            if not np.isfinite(found.criterion):
+                raise FitError(_DIVERGED)
+            model = found.model
+        return model
+
+    def _linearised(self, model: StateSpaceModel, likelihood: RolloutLikelihood) -> StateSpaceModel:
+        """Replace the sparse terms by the best fit of their linear ones, which cannot diverge in finite time."""
+        drift, points = model.drift, likelihood.typical_points(model)
+        columns, coefficients = drift.term_tape(points, model.drift_values), np.zeros(len(drift.terms))
+        states = np.array([term.state for term in drift.terms])
+        symbols = model.variables.symbols
+        is_linear = np.array([term.expression == 1 or term.expression in symbols for term in drift.terms], dtype=bool)
+        for state in set(states[is_linear]):
+            own, kept = states == state, (states == state) & is_linear
+            coefficients[kept] = np.linalg.lstsq(columns[kept].T, model.coefficients[own] @ columns[own])[0]
+        values = model.values.copy()
+        values[drift.coefficients] = coefficients
+        return model.at(values)
+
+    def refine_step(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Halve the substep until that changes the forecasts by under a tenth of their error."""
+        errors = self.likelihood(model).errors(model)
+        while model.step > 1.5 * self.dt / _MOST_SUBSTEPS:
+            finer = replace(model, step=min(model.step, self.dt) / 2)
+            finer_errors = self.likelihood(finer).errors(finer)
+            if not np.any((finer_errors - errors).std(axis=0) > 0.1 * errors.std(axis=0)):
+                break
+            model, errors = finer, finer_errors
+        return model
+
+    def choose_input_curve(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Hold the inputs, or join them by lines or by a spline, whichever forecasts best."""
+        if not model.variables.inputs or model.delays:  # a delay was found under the present curve
+            return model
+        inputs, count, criteria = np.concatenate([run.inputs for run in self.sample]), self.likelihood(model).count, {}
+        for held, smooth in [(True, False), (False, False), (False, True)]:
+            with suppress(FitError):
+                trial = replace(model, held_inputs=held, smooth_inputs=smooth)
+                likelihood = self.likelihood(trial)
+                likelihood.count = count
+                found = maximise(likelihood, trial, self.scales, 6)
+                criteria[found.model] = found.criterion + zero_order_hold_cost(inputs, held) + SMOOTH_COST * smooth
+        return min(criteria, key=criteria.__getitem__)
+
+    def polish(self, model: StateSpaceModel, steps: int = 30) -> StateSpaceModel:
+        """Fit the values to all the runs."""
+        model = self.refine_step(self.with_noise(model))
+        found = maximise(RolloutLikelihood(model, self.runs, self.horizon), model, self.scales, steps)
+        if not np.isfinite(found.criterion):
+            raise FitError(_DIVERGED)
+        return found.model
+
+    def estimate(self, model: StateSpaceModel, selection: Selection, penalty: Penalty) -> Estimate:
+        """The model with its noise and its covariance, and with the filter's likelihood, which compares with any."""
+        noise = fit_noise(model, self.runs, self.scales)
+        model = rollout_covariance(noise, RolloutLikelihood(noise.model, self.runs, self.horizon))
+        likelihood = FilterLikelihood(model, self._all_runs)
+        deviance = float(likelihood.deviances(model, model.repeated(1))[0])
+        return Estimate(
+            *(model, selection, "filter", likelihood.count, deviance),
+            criterion=deviance + penalty(model, selection.support, likelihood.count),
+            reason=f"it starts the forecasts of up to {self.horizon:,} rows for which the drift was fitted",
+            likelihood_settings={"substep": model.step},
+        )

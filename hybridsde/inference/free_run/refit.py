@@ -1,0 +1,58 @@
+"""Move a model's values to a likelihood's optimum, keeping its form."""
+
+from functools import partial
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.rollout import shapes_forecasts
+from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
+from hybridsde.inference.scoring import Optimum, ScoredLikelihood
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.parameters import ParameterSpace
+
+_NOISE_ROWS = 3000
+
+
+def maximise(likelihood: ScoredLikelihood, model: StateSpaceModel, scales: NoiseScales, steps: int = 60) -> Optimum:
+    """Fit all the values, in at most so many `steps`. The criterion charges nothing for the terms."""
+
+    def quadratic(values: Array) -> Quadratic:
+        return likelihood.quadratic(model.at(values), scales.units(model.space, values))
+
+    objective = Objective(model.space, partial(likelihood.deviances, model), quadratic, scales)
+    values, found, settled = objective.minimise(model.values, steps)
+    return Optimum(model.at(values), found, found.deviance, settled)
+
+
+def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> Optimum:
+    """Fit the noise and the measurement error by the filter, with the drift held. The quadratic is in those alone."""
+    likelihood, moving = FilterLikelihood(model, stretches(runs, _NOISE_ROWS, 500)), ~shapes_forecasts(model)
+
+    def whole(rows: Array) -> Array:
+        values = np.tile(model.values, (*rows.shape[:-1], 1))
+        values[..., moving] = rows
+        return values
+
+    def quadratic(row: Array) -> Quadratic:
+        return likelihood.quadratic(model.at(whole(row)), scales.units(model.space, whole(row)), moving)
+
+    space = ParameterSpace(model.space.parameters[j] for j in np.flatnonzero(moving))
+    objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, scales)
+    row, found, settled = objective.minimise(model.values[moving], 25, tolerance=0.5)
+    return Optimum(model.at(whole(row)), found, found.deviance, settled)
+
+
+def stretches(runs: list[Run], rows: int, length: int) -> list[Run]:
+    """Cut about so many `rows` from all over the runs, in stretches of `length` or whole runs."""
+    if sum(map(len, runs)) <= 1.5 * max(rows, length):
+        return runs
+    pieces = [
+        run[piece[0] : piece[-1] + 1]
+        for run in runs
+        for piece in np.array_split(np.arange(len(run)), max(len(run) // length, 1))
+    ]
+    count = max(round(rows / np.mean([len(piece) for piece in pieces])), 1)
+    return [pieces[i] for i in np.unique(((np.arange(count) + 0.5) * len(pieces) / count).astype(int))]

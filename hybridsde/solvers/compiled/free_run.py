@@ -1,0 +1,101 @@
+"""Compiled free runs of a drift without its noise, over many windows, for many vectors of values (lanes) at once.
+
+A window first follows some measurements with given gains, as a filter would. From its origin on it sees only inputs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
+from hybridsde.solvers.filter_inputs import FilterInputs
+from hybridsde.solvers.schemes import SCHEMES
+from hybridsde.symbolic.tape import Tape
+
+_STAGES = SCHEMES["rk4"]
+
+
+class Windows(NamedTuple):
+    """Stretches of a `FilterInputs`.
+
+    Attributes:
+        rows: (windows, 3), each one's first row, its origin, and its last row.
+        starts: (windows, d, lanes or 1), the state at the first row, before its measurement.
+        gains: (windows, rows up to the origin, d, columns), by which each error moves the state.
+    """
+
+    rows: Array
+    starts: Array
+    gains: Array
+
+
+def free_run_errors(drift: Tape, signals: Tape, values: Array, inputs: FilterInputs, windows: Windows) -> Array:
+    """The measurements less their forecasts, (rows after the origins, columns, lanes), for each row of `values`.
+
+    Both tapes take the states, the inputs, time and the values.
+    """
+    (count, d), lanes = windows.starts.shape[:2], len(values)
+    tapes = [(t.code, t.outputs, make_registers(t, d + inputs.forcing.shape[1], values)) for t in (drift, signals)]
+    errors = np.empty((int(np.sum(windows.rows[:, 2] - windows.rows[:, 1])), inputs.measured.shape[1], lanes))
+    starts = np.array(np.broadcast_to(windows.starts, (count, d, lanes)), order="C")
+    schedule = (inputs.forcing, inputs.change, inputs.bends, inputs.substeps)
+    _run(tapes[0], tapes[1], schedule, inputs.measured, windows.rows, windows.gains, starts, errors)
+    return errors
+
+
+@compiled
+def _run(
+    drift: tuple, signals: tuple, schedule: tuple, measured: Array, rows: Array, gains: Array, starts: Array, out: Array
+) -> None:
+    code, outputs, registers = signals
+    forcing, (_, d, lanes), written = schedule[0], starts.shape, 0
+    work = np.zeros((2, d, lanes))
+    for window in range(len(rows)):
+        first, origin, last = rows[window]
+        state = starts[window]
+        for k in range(first, last + 1):
+            if k > first:
+                _step(drift, schedule, k, state, work)
+            for i in range(d + forcing.shape[1]):
+                for lane in range(lanes):
+                    registers[i, lane] = state[i, lane] if i < d else forcing[k, i - d]
+            execute(code, registers)
+            for column in range(len(outputs)):
+                value, signal = measured[k, column], outputs[column]
+                if k > origin:
+                    for lane in range(lanes):
+                        out[written, column, lane] = value - registers[signal, lane]
+                elif not np.isnan(value):
+                    for i in range(d):
+                        for lane in range(lanes):
+                            state[i, lane] += gains[window, k - first, i, column] * (value - registers[signal, lane])
+            written += k > origin
+
+
+@compiled
+def _step(drift: tuple, schedule: tuple, k: int, state: Array, work: Array) -> None:
+    """Runge–Kutta substeps from row k − 1 to row k."""
+    (code, outputs, registers), (forcing, change, bends, substeps) = drift, schedule
+    (d, lanes), begun, slope, h = state.shape, work[0], work[1], change[k - 1, -1] / substeps[k]
+    for substep in range(substeps[k]):
+        for i in range(d):
+            for lane in range(lanes):
+                begun[i, lane], slope[i, lane] = state[i, lane], 0
+        for stage in range(4):
+            along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
+            s = (substep + along) / substeps[k]
+            for j in range(forcing.shape[1]):
+                bend = bends[k - 1, 0, j] + s * bends[k - 1, 1, j] if len(bends) else 0.0
+                level = forcing[k - 1, j] + s * (change[k - 1, j] + (1 - s) * bend)
+                for lane in range(lanes):
+                    registers[d + j, lane] = level
+            for i in range(d):
+                for lane in range(lanes):
+                    registers[i, lane] = begun[i, lane] + along * h * slope[i, lane]
+            execute(code, registers)
+            for i in range(d):
+                output = outputs[i]
+                for lane in range(lanes):
+                    slope[i, lane] = registers[output, lane]
+                    state[i, lane] += weight * h * slope[i, lane]

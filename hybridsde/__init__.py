@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
 
 if TYPE_CHECKING:
-    from hybridsde.api.entry import fit, load
+    from hybridsde.api.entry import compare, fit, load
     from hybridsde.api.fit import Fit
     from hybridsde.api.sde_module import SDEModule
     from hybridsde.data.series import Series
@@ -30,6 +30,7 @@ __all__ = [
     "SDEDataModule",
     "SDEModule",
     "Series",
+    "compare",
     "fit",
     "load",
     "read",
@@ -42,6 +43,7 @@ _HOMES = {
     "SDEDataModule": "training.data",
     "SDEModule": "api.sde_module",
     "Series": "data.series",
+    "compare": "api.entry",
     "fit": "api.entry",
     "load": "api.entry",
     "read": "io.reader",

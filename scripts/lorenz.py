@@ -17,8 +17,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import hybridsde as hs
+from hybridsde.analysis.metrics import Trial, forecast_metrics
 from hybridsde.analysis.plots import plot_band
-from hybridsde.analysis.scores import Trial, scores
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
 from hybridsde.datasets.system import System
@@ -67,7 +67,7 @@ def trial(row: Row, seed: int) -> Result:
     for first in range(half, 2 * half, SEQUENCE):
         start, rest = slice(first, first + 1), slice(first + 1, first + SEQUENCE)
         trials.append((fit.forecast(hs.Series(x[start], t=t[start]), t[rest], seed=first), x[rest]))
-    return Result(scores(trials), seconds, trials)
+    return Result(forecast_metrics(trials), seconds, trials)
 
 
 def table(rows: list[Row], seeds: range, workers: int | None, drawn: dict[str, Result]) -> Iterator[dict[str, Any]]:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hybridsde as hs
+from hybridsde.analysis.metrics import Trial, forecast_metrics
 from hybridsde.analysis.plots import forecast_figure
-from hybridsde.analysis.scores import Trial, scores
 from hybridsde.cli.config import configs
 from hybridsde.datasets.mocap.acclaim import read_amc, read_asf
 from hybridsde.datasets.mocap.animation import animate
@@ -75,7 +75,7 @@ def trial(row: Row, seed: int, data: Path | None, out: Path, part: str) -> Resul
         (fit.forecast(hs.Series(x[:SEEN], t=t[:SEEN], names=CHANNELS), t[SEEN:], seed=seed), x[SEEN:])
         for t, x in zip(scored.t, scored.values, strict=True)
     ]
-    every, moving = scores(trials), scores(only(MOVING, trial) for trial in trials)
+    every, moving = forecast_metrics(trials), forecast_metrics(only(MOVING, trial) for trial in trials)
     found = {
         "MSE of the mean": every["mse"],
         "MSE per path": every["path_mse"] - np.mean(fit.measurement_sd**2),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import hybridsde as hs
-from hybridsde.analysis.scores import scores
+from hybridsde.analysis.metrics import forecast_metrics
 from hybridsde.datasets.system import System
 from scripts.trials import in_parallel, print_table
 
@@ -33,7 +33,7 @@ def oscillator_trial(rows: int, model: str, seed: int) -> tuple[float, float, fl
         (fit.forecast(hs.Series(x[k - 1 : k], t=t[k - 1 : k]), t[k : k + HORIZON], 100, k), x[k : k + HORIZON])
         for k in starts
     ]
-    return float(np.sqrt(np.mean(errors**2))), scores(forecasts)["coverage_90"], network_share(fit)
+    return float(np.sqrt(np.mean(errors**2))), forecast_metrics(forecasts)["coverage_90"], network_share(fit)
 
 
 def rate_trial(model: str, objective: str, seed: int) -> tuple[float, float]:

@@ -42,6 +42,19 @@ def relaxing(rng, n=5000, dt=0.05, rate=1.0, noise=1.0):
     return lfilter([1], [1, -np.exp(-rate * dt)], kicks)
 
 
+def jumping(rng, n=5000, dt=0.05, rate=0.4, mean=0.5, sd=1.2):
+    """`relaxing`, plus jumps at any time within a step, which then relax as the state does."""
+    counts = rng.poisson(rate * dt / 10, 10 * n)
+    sizes = counts * mean + np.sqrt(counts) * sd * rng.normal(size=10 * n)
+    return relaxing(rng, n, dt) + lfilter([np.exp(-dt / 20)], [1, -np.exp(-dt / 10)], sizes)[::10]
+
+
+def remembering(seed, time, drift="-x", noise=1.0, n=5000):
+    """Samples 0.05 apart of a state that is driven by Ornstein–Uhlenbeck noise with this memory time."""
+    system = System({"x": f"{drift} + force", "force": f"-force/{time}"}, noise=[0, noise / time], n=n, dt=0.05)
+    return replace(system, substeps=8, burn_in=10 * time, seed=seed).sample().values[0][:, 0]
+
+
 def lagging(signal, dt, rate):
     """The response of dx = rate (signal − x) dt to a signal that is held between rows."""
     return lfilter([0, 1 - np.exp(-rate * dt)], [1, -np.exp(-rate * dt)], signal)

@@ -1,5 +1,8 @@
 """Figures. They are drawn without pyplot, so that no window opens and no global state changes."""
 
+from textwrap import fill, shorten
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -7,10 +10,26 @@ from matplotlib.figure import Figure
 from hybridsde.analysis.forecast import Forecast
 from hybridsde.arrays import Array
 
+DATA: dict[str, Any] = {"color": "k", "label": "data"}
+MODEL: dict[str, Any] = {"color": "C0", "label": "model"}
 _MOST_STATES = 6
+_ACROSS, _UP = 36, 24  # characters in a line of a label
+
+
+def label(axes: Axes, x: str, y: str, of: str = "") -> None:
+    """Label the axes with a user's names as plain text, wrapped to fit: `y` is a quantity `of` a state."""
+    text = " of ".join(filter(None, [y, of]))
+    size = 10 if len(text) <= 2 * _UP else 8
+    axes.set_xlabel(
+        fill(x, _ACROSS + 9 * (len(x) > _ACROSS)), parse_math=False, fontsize=10 if len(x) <= _ACROSS else 8
+    )
+    axes.set_ylabel(fill(text, _UP * 10 // size), parse_math=False, fontsize=size)
+    if axes.get_xscale() == axes.get_yscale() == "linear":
+        axes.ticklabel_format(scilimits=(-3, 5), useMathText=True)  # long numbers would push a label off the figure
 
 
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
+    """Draw a forecast's mean and 90% band against `x`."""
     low, high = forecast.quantile([0.05, 0.95])[..., state]
     axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" * labelled)
     axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" * labelled)
@@ -28,12 +47,12 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
                 axes.plot(t, measured[:, state], "k.", markersize=2.5, label="measured")
         column[-1].set_xlabel("t")
     for axes, name in zip(grid[:, 0], names, strict=True):
-        axes.set_ylabel(name, parse_math=False)
+        axes.set_ylabel(fill(name, 18), parse_math=False)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 
-def plot_selection(axes: Axes, path: list[dict[str, float]]) -> None:
+def plot_selection(axes: Axes, path: list[dict[str, Any]]) -> None:
     """How much worse than the best each set of terms was: against the setting that was tuned, or its size."""
     setting = next((name for name in ("threshold", "l1", "l2") if name in path[0]), "terms")
     x, terms, criterion = np.array(sorted((visit[setting], visit["terms"], visit["criterion"]) for visit in path)).T
@@ -42,9 +61,21 @@ def plot_selection(axes: Axes, path: list[dict[str, float]]) -> None:
     axes.set(xlabel=setting, ylabel="criterion above the best", ylim=(-1, None))
     if setting == "terms":
         axes.locator_params("x", integer=True)
+        _name_rivals(axes, path)
         return
     axes.set_xscale("log" if x.min() > 0 else "linear")
     counts = axes.twinx()
     counts.step(x, terms, "C1", where="mid")
     counts.set_ylabel("terms", color="C1")
     counts.locator_params("y", integer=True)
+
+
+def _name_rivals(axes: Axes, path: list[dict[str, Any]]) -> None:
+    """Mark the closest rivals, and say in the legend how each differs from the choice, and by how much it lost."""
+    best = min(path, key=lambda visit: visit["criterion"])
+    axes.plot(best["terms"], 0, "k*", markersize=10, label="chosen", clip_on=False)
+    rivals = sorted((visit for visit in path if "rival" in visit), key=lambda visit: visit["criterion"])
+    for number, visit in enumerate(rivals):
+        behind = visit["criterion"] - best["criterion"]
+        text = f"+{behind:.1f}  {shorten(visit['rival'], 60, placeholder=' …')}".replace("$", r"\$")
+        axes.plot(visit["terms"], behind, "sD^vP"[number % 5], color=f"C{number + 1}", markersize=6, label=text)

@@ -35,8 +35,10 @@ def as_sympy(model: StateSpaceModel) -> Symbolic:
 def as_text(model: StateSpaceModel) -> list[str]:
     """A line for each state. The written part of the drift can be parsed again."""
     return [
-        f"d{state} = " + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
-        for state, drift, noise in _rows(model, notation.to_text)
+        f"d{state} = "
+        + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
+        + f" + dJ_{state}" * (place in model.jumps.places)
+        for place, (state, drift, noise) in enumerate(_rows(model, notation.to_text))
     ]
 
 
@@ -44,7 +46,8 @@ def as_latex(model: StateSpaceModel) -> str:
     lines = [
         rf"\mathrm{{d}}{state} &= "
         + _sum([rf"\left({drift}\right)\mathrm{{d}}t", *(rf"{g}\,\mathrm{{d}}W_{{{w}}}" for g, w in noise)])
-        for state, drift, noise in _rows(model, notation.to_latex)
+        + rf" + \mathrm{{d}}J_{{{state}}}" * (place in model.jumps.places)
+        for place, (state, drift, noise) in enumerate(_rows(model, notation.to_latex))
     ]
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 

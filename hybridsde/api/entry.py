@@ -1,16 +1,19 @@
-"""`hs.fit` and `hs.load`."""
+"""`hs.fit`, `hs.load` and `hs.compare`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hybridsde.api import storage
+import pandas as pd
+
+from hybridsde.api import comparison, storage
 from hybridsde.api.fit import Fit
 from hybridsde.api.options import Options
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.running import run
 from hybridsde.data.series import Series
-from hybridsde.errors import DataError
+from hybridsde.errors import ConfigError, DataError
 
 
 def fit(series: Series, **options: Any) -> Fit:
@@ -33,6 +36,7 @@ def fit(series: Series, **options: Any) -> Fit:
             how many states to learn without physics, or `auto`.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
+        jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
@@ -67,3 +71,19 @@ def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
     Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
     """
     return Fit(storage.load(Path(folder).expanduser(), physics))
+
+
+def compare(fits: Mapping[str, Fit], series: Series | None = None) -> pd.DataFrame:
+    """Rank fits of the same data by BIC, the best first, on the rows that all of them score.
+
+    Args:
+        fits: `{name: fit}`.
+        series: their data. Only loaded fits need it, and only if they scored different rows.
+
+    Returns:
+        A row for each name: `model`, `likelihood`, `parameters`, `rows`, `log_likelihood`, `bic`, `delta_bic`,
+        `weight` (the share of exp(−BIC/2)), and the codes of the fit's `findings`.
+    """
+    if not isinstance(fits, Mapping) or not fits or not all(isinstance(each, Fit) for each in fits.values()):
+        raise ConfigError("compare needs fits by name, as in hs.compare({'linear': a, 'cubic': b}).")
+    return comparison.compare({name: each.result for name, each in fits.items()}, series)

@@ -39,9 +39,11 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
     law = _wanted_law(variables, options, steps)
     kind = "diagonal" if law else options.noise
     observation = Sensors.direct(variables, measurement_sds(options.measurement_sd, variables.measured))
-    return Problem(
+    problem = Problem(
         library, known, observation, InitialState(variables), kind, options.select, options.threshold, options.seed, law
     )
+    white = problem_of(variables.without_memory(), runs, options) if variables.remembering else None
+    return replace(problem, jumps=options.jumps, white=white)
 
 
 def _measured_steps(runs: list[Run]) -> int:

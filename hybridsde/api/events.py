@@ -38,7 +38,9 @@ def write_events(folder: Path, result: FitResult, config: Mapping[str, Any], sco
 
 
 def _scalars(prefix: str, values: Mapping[str, float]) -> Summary:
-    return Summary(value=[Summary.Value(tag=f"{prefix}/{key}", simple_value=x) for key, x in values.items()])
+    return Summary(
+        value=[Summary.Value(tag=f"{prefix}/{key}", simple_value=x) for key, x in values.items() if key != "rival"]
+    )
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str | float]]:

@@ -1,6 +1,7 @@
 """`Fit`: a fitted model and what can be asked of it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 
 from hybridsde.analysis import tables, writing
 from hybridsde.analysis.finding import Finding
-from hybridsde.api import prediction
+from hybridsde.api import comparison, prediction
 from hybridsde.api.folder_guard import save_model
 from hybridsde.api.posterior import Posterior
 from hybridsde.api.prediction import Inputs
@@ -25,6 +26,8 @@ from hybridsde.files import write_together
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from hybridsde.analysis.derived.expression import Derived
+    from hybridsde.analysis.derived.passage import PassageTime
     from hybridsde.analysis.forecast import Forecast
     from hybridsde.analysis.states import Smoothed
     from hybridsde.api.certificate import Certificate
@@ -77,11 +80,27 @@ class Fit:
         """
         return self.result.model.measurement_sd
 
+    @property
+    def log_likelihood(self) -> float:
+        """ln p of the measurements under this model, given the first row of each run unless `initial` states it."""
+        self.result.require_measured_states("a likelihood")
+        self.result = comparison.with_own_likelihood(self.result)
+        return self.result.info.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """−2 ln L plus ln n for every fitted parameter, and twice a network's KL from its prior. Lower is better."""
+        self.result.require_measured_states("a likelihood")
+        self.result = comparison.with_own_likelihood(self.result)
+        return comparison.bic(self.result)
+
     @cached_property
     def sde(self) -> "HybridSDE":
         """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""
         from hybridsde.model.codec import sde_of  # torch is slow to import
 
+        if self.result.model.jumps.states:
+            warn("torchsde has no jumps, so fit.sde leaves them out. fit.simulate and fit.forecast include them.")
         return sde_of(self.result.model)
 
     def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
@@ -180,6 +199,82 @@ class Fit:
             warn(message)
         return found
 
+    def backtest(
+        self,
+        series: Series,
+        horizon: int,
+        *,
+        state: str | None = None,
+        origins: int = 200,
+        paths: int = 100,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Forecast from rows all over `series`, and score each lead beside persistence, which repeats the last value.
+
+        The model is not fitted again, so give data that it has not seen.
+
+        Args:
+            horizon: the rows in a forecast.
+            state: the one to score; by default the scores are means over all that are measured.
+            origins, paths: the most forecasts to make, and the paths in each.
+        """
+        return prediction.backtest(self.result, series, horizon, state, origins, paths, seed)
+
+    def derive(self, expression: str) -> "Derived":
+        """The `value` and `stderr` of an expression in the `parameters` and coefficients, such as `beta/gamma`.
+
+        A coefficient is named by its state and term, between backticks: ``"-1/`dx: x`"``.
+        """
+        from hybridsde.api import derived  # Numba is slow to import
+
+        return derived.derive(self.result, expression)
+
+    def fixed_points(
+        self, within: Mapping[str, Any] | None = None, *, t: float | None = None, inputs: Inputs = None
+    ) -> pd.DataFrame:
+        """The zeros of the drift: the states, as `x_stderr` their standard errors, `stability` and `eigenvalues`.
+
+        With one state, `barrier` is the least rise of the potential −∫ drift dx on the way out of a stable point.
+
+        Args:
+            within: `{state: (low, high)}`, where to look; by default within five spreads of the data's mean.
+            t, inputs: the time and the constant inputs, if the drift depends on them.
+        """
+        from hybridsde.api import derived
+
+        return derived.fixed_points(self.result, within, t, inputs)
+
+    def spectrum(self, f: Any, *, dt: float | None = None, inputs: Inputs = None, seed: int = 0) -> pd.DataFrame:
+        """The one-sided power spectral density of each column `x`, with its 95% interval `x_low` to `x_high`.
+
+        It is what `scipy.signal.welch` would find in rows `dt` apart, with aliasing and measurement error.
+
+        Args:
+            f: frequencies, in cycles per unit of time.
+            dt: by default the data's step. 0 gives the spectrum before sampling and measurement.
+            inputs: a constant for each.
+        """
+        from hybridsde.api import derived
+
+        return derived.spectrum(self.result, f, dt, inputs, seed)
+
+    def passage_time(
+        self, start: Any, target: Any, *, t: float | None = None, inputs: Inputs = None, seed: int = 0
+    ) -> "PassageTime":
+        """The mean time from the state `start` until `target` is first reached: `value`, and `low` to `high` at 95%.
+
+        Args:
+            target: a level of the one measured state, or `{state: level}`.
+            t, inputs: the time of the start, and the constant inputs, if the model depends on them.
+        """
+        from hybridsde.api import derived
+
+        return derived.passage_time(self.result, start, target, t, inputs, seed)
+
+    def jump_probabilities(self, series: Series | None = None) -> pd.DataFrame:
+        """For each row, indexed by `run` and `t`, the probability that each state jumped since its last measurement."""
+        return prediction.jump_probabilities(self.result, self.result.data(series, "the probability of a jump"))
+
     def smooth(self, series: Series) -> "Smoothed":
         """Estimate every state at the times of `series`, measured or not, with its standard deviation."""
         from hybridsde.analysis.states import smooth
@@ -205,8 +300,8 @@ class Fit:
 
         Args:
             kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
-                `forecast`, `shares` or `selection`.
-            state: by default the first.
+                `forecast`, `shares`, `selection`, `phase`, `potential` or `spectrum`.
+            state: by default the first. `phase` draws it against the next.
             series: by default the fit's own data.
         """
         from hybridsde.api.plotting import KINDS, Plotter
@@ -253,4 +348,5 @@ class Fit:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""
+        self.result = comparison.with_own_likelihood(self.result)
         save_model(Path(folder).expanduser(), self.result, overwrite)

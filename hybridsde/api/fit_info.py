@@ -15,6 +15,7 @@ class FitInfo:
     Attributes:
         reason: why this likelihood was used.
         count: the number of steps that it scored.
+        log_likelihood, scored: the fit's own; once `scored` counts its rows, that of the model that was returned.
         doubts: the warnings of the fit.
         sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
         training: the objective, the steps and each part's share, if Lightning trained the model.
@@ -41,9 +42,10 @@ class FitInfo:
     # Format 1 has none of these.
     settings: dict[str, Any] | None = None
     signature: list[float] | None = None
-    path: list[dict[str, float]] | None = None
+    path: list[dict[str, Any]] | None = None
     findings: list[tuple[str, str, bool]] | None = None
     held_out: list[tuple[int, int, int]] | None = None
+    scored: int | None = None
 
     @property
     def seed(self) -> int:

@@ -106,6 +106,12 @@ def _delay(name: str, given: Any) -> dict[str, float | None]:
     }
 
 
+def _memory(name: str, given: Any) -> int:
+    if (memory := require_integer(name, given, 0)) > 1:
+        raise ConfigError(f"memory must be 0 or 1, not {memory}. Write further time scales as hidden states.")
+    return memory
+
+
 def _folder(name: str, given: Any) -> str | os.PathLike[str]:
     if not isinstance(given, str | os.PathLike):
         raise ConfigError(f"{name} must be the path of a folder, not {given!r}.")
@@ -133,6 +139,8 @@ class Options(Section):
     hidden: list[str] | int = option(_hidden)
     horizon: int | None = option(optional(integer(1)))
     delay: dict[str, float | None] = option(_delay)
+    jumps: bool = option(require_flag)
+    memory: int = option(_memory)
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
     rollout: str = option(choice("marginal", "sampled"))
@@ -165,6 +173,16 @@ class Options(Section):
             raise ConfigError(
                 f"The physics and the noise law both have a parameter {name!r}. They are fitted apart: rename one."
             )
+        if self.jumps and (self.is_trained or self.order == 2):
+            raise ConfigError(
+                "jumps needs model=sparse or physics, and order=1: a jump must show at once in a measured state."
+            )
+        if (self.jumps or self.memory) and ((self.horizon or 1) > 1 or self.learns_hidden):
+            raise ConfigError(
+                "jumps and memory are fitted by the likelihood. Leave out horizon, or a number of hidden."
+            )
+        if self.memory and self.model == "latent":
+            raise ConfigError("memory is not for model=latent, whose state can hold one. Raise latent.size.")
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
 
@@ -202,6 +220,8 @@ class Options(Section):
     @property
     def filter_reason(self) -> str | None:
         """Why these options need the filter, if they do."""
+        if self.jumps or self.memory:
+            return "there may be jumps" if self.jumps else "the noise may have memory"
         if self.hidden or self.order == 2:
             return "some states are hidden" if self.hidden else "the velocities are not measured"
         return "measurement_sd is given" if self.measurement_sd else None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.estimation import physics_doubts
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.free_run import fit_runs, with_bands_for_horizon
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _LONGEST_PATH = 500
 _START_ROWS = 1000
+_SHORTEST_MEMORY = 0.2  # of a step
 
 
 class Prefit(NamedTuple):
@@ -49,6 +51,7 @@ def prefit(series: Series, options: Options) -> Prefit:
         require_learnable(series)
     variables = Variables.of(series.names, list(series.inputs), options.order, options.named_hidden)
     runs = runs_of(series, variables.measured, variables.inputs)
+    variables = variables.with_memory(_SHORTEST_MEMORY * median_step(runs)) if options.memory else variables
     if options.model == "latent":
         from hybridsde.api.latent import start_latent  # torch is slow to import
 
@@ -109,7 +112,8 @@ def assemble(
 @stage("Checking the fit")
 def finish(result: FitResult, library: Library | None = None) -> FitResult:
     """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
-    return _diagnose(with_bands_for_horizon(result), library)
+    result = with_bands_for_horizon(result)
+    return _diagnose(with_own_likelihood(result) if result.options.out else result, library)
 
 
 def _diagnose(result: FitResult, library: Library | None) -> FitResult:

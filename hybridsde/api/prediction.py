@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, DataError, require_integer, warn
+from hybridsde.errors import ConfigError, DataError, require_choice, require_integer, warn
 from hybridsde.model.variables import Variables, per_row, time_grid
 from hybridsde.solvers.schemes import Solver
 
@@ -95,6 +96,36 @@ def decode(result: FitResult, h: Any) -> Array:
     if states.shape[-1:] != (size,) or not states.size:
         raise DataError(f"The latent states have shape {states.shape}. Give shape (..., {size}).")
     return result.model.observation.mean(states, np.empty(0))
+
+
+def backtest(
+    result: FitResult, series: Series, horizon: int, state: str | None, origins: int, paths: int, seed: int
+) -> pd.DataFrame:
+    """The scores of rolling forecasts of `series`, by lead."""
+    from hybridsde.analysis.backtest import backtest as backtest_runs  # Numba is slow to import
+    from hybridsde.analysis.paths import require_room
+
+    names, horizon = result.model.measured, require_integer("horizon", horizon, 1)
+    columns = list(range(len(names))) if state is None else [names.index(require_choice("state", state, names))]
+    origins, paths = require_integer("origins", origins, 1), require_integer("paths", paths, 2)
+    require_room(origins * paths, horizon, len(result.model.observation.reported))
+    return backtest_runs(result.model, result.runs_of(series), horizon, columns, origins, paths, generator(seed))
+
+
+def jump_probabilities(result: FitResult, series: Series) -> pd.DataFrame:
+    """The filter's probabilities, given the rows up to each. A state in which no jumps were found has zeros."""
+    from hybridsde.solvers.compiled.jumps import JumpInputs  # Numba is slow to import
+    from hybridsde.solvers.smoother import filtered
+
+    model, runs = result.model, result.runs_of(series)
+    if not model.jumps.parameters:
+        raise ConfigError("This fit did not look for jumps. Fit with jumps=True.")
+    inputs, _, innovations = filtered(model, runs)
+    found = JumpInputs.of(model, model.repeated(1), inputs).probabilities(innovations)[inputs.data_rows, :, 0]
+    numbers = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    index = pd.MultiIndex.from_arrays([numbers, np.concatenate([run.t for run in runs])], names=["run", "t"])
+    names = [name for name in model.variables.states if name in (*model.jumps.states, *model.jumps.absent)]
+    return pd.DataFrame(found, index, list(model.jumps.states)).reindex(columns=names, fill_value=0.0)
 
 
 def generator(seed: int) -> np.random.Generator:

@@ -8,21 +8,27 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from hybridsde.analysis import tables
+from hybridsde.analysis.derived.autonomous import AutonomousModel
+from hybridsde.analysis.derived.fixed_points import find_fixed_points, fixed_point_table
+from hybridsde.analysis.diagnostics.simulated import coverage, poor_coverage
 from hybridsde.analysis.finding import Finding
+from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.report.equations import equations_of
 from hybridsde.analysis.report.page import Section, grid, page
-from hybridsde.analysis.scores import summary
 from hybridsde.analysis.writing import with_error
 from hybridsde.api.diagnosis import findings_of, with_data
 from hybridsde.api.draws_summary import DrawsSummary
-from hybridsde.api.plotting import OF_MEASURED, Plotter
+from hybridsde.api.plotting import Plotter
 from hybridsde.api.result import FitResult
 from hybridsde.api.scoring import HeldOut
+from hybridsde.api.text import remarks
+from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.errors import listing
 from hybridsde.files import as_yaml
 
-_MOST_STATES = 4
+_MOST_STATES, _MOST_FIXED_POINTS = 4, 12
+_COVERAGE_ERRORS = 3
 
 
 def report_of(
@@ -43,6 +49,8 @@ def report_of(
     found_before = {str(Finding(*each)) for each in info.findings or []}
     others = [Finding("", message) for message in info.doubts if message not in found_before]
     facts = [f"Data: {data.describe()}." if data else "Without its data, this report lacks the plots that need it."]
+    plotter = Plotter(result, None, held_out, quick=True)
+    sections = [*(_with_data(plotter, findings) if data else []), *_without_data(result)]
     parameters = tables.parameters(result.model)
     return page(
         title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
@@ -50,18 +58,18 @@ def report_of(
         findings=[*findings, *others],
         equations=equations_of(result.model),
         parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in parameters.iterrows())],
-        sections=[*(_with_data(Plotter(result, None, held_out), findings) if data else []), *_without_data(result)],
+        remarks=remarks(result),
+        sections=sections,
         settings=as_yaml(({"data": source} if source else {}) | (info.settings or {"model": info.model})),
         has_source=bool(source),
     )
 
 
 def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
-    variables = plotter.result.variables
-    noisy = [state for state, is_noisy in zip(variables.states, variables.noisy, strict=True) if is_noisy]
+    noisy = plotter.states_of("shares")
 
     def section(title: str, note: str, kinds: Sequence[str], table: Sequence[Sequence[str]] = ()) -> Section:
-        states = plotter.result.model.measured if kinds[0] in OF_MEASURED else noisy
+        states = plotter.states_of(kinds[-1])
         named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
         shown = [state for state in states if state in named_first[:_MOST_STATES]]
         more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
@@ -70,6 +78,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     trials, lost, how, *_ = plotter.held_out
     scores = summary(trials, lost)
     table = [list(scores), [f"{value:.3g}" for value in scores.values()]]
+    how += _about_coverage(plotter, findings)
     forecasts = [section("Held-out forecasts", how, ["forecast"], table)] if trials else []
     if plotter.result.is_latent:  # the other sections compare measured states
         yield from forecasts
@@ -79,10 +88,14 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         "Simulations from the data's start should look like the data, not follow it. The band holds 90% of them.",
         ["simulation", "density", "autocorrelation"],
     )
+    yield from _landscape(plotter)
+    if plotter.has_spectrum:
+        note = "The data's power in bands of frequency, and that of the simulations, 90% of which lie in the band."
+        yield section("Spectrum", note, ["spectrum"])
     yield section(
         "Drift and noise against binned estimates",
         "The data's means in bins of one variable, ± two standard errors, and the model's means in the same bins.",
-        ["drift", "noise"],
+        ["drift"] if plotter.result.variables.remembering else ["drift", "noise"],
     )
     yield section(
         "Residuals",
@@ -95,11 +108,60 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])
 
 
+def _about_coverage(plotter: Plotter, findings: list[Finding]) -> str:
+    """Say what coverage chance allows. One that is worse is added to `findings`, unless they have it."""
+    pairs = [(prediction.paths[..., : values.shape[1]], values) for prediction, values in plotter.held_out.trials]
+    if not pairs:
+        return ""
+    if not plotter.result.is_latent and all(finding.code != "poor_coverage" for finding in findings):
+        found = poor_coverage(plotter.result.model.measured, pairs, plotter.context.spreads, errors=_COVERAGE_ERRORS)
+        findings += [each._replace(message=f"Held out: {each.message}", serious=False) for each in found]
+    lowest = 0.9 - _COVERAGE_ERRORS * coverage(pairs).error
+    return f" With so few forecasts, a sound model's coverage may be as low as {lowest:.2f}." if lowest < 0.85 else ""
+
+
+def _landscape(plotter: Plotter) -> Iterator[Section]:
+    """The fixed points, with the phase portrait and any potential, for a model of a few states."""
+    result = plotter.result
+    if len(result.variables.without_memory().states) > _MOST_STATES:
+        return
+    dynamics, kinds = plotter.dynamics, ["phase", *["potential"] * plotter.has_potential]
+    figure = grid(1, len(kinds), 6 * len(kinds), 3.6)
+    for axes, kind in zip(figure.axes, kinds, strict=True):
+        plotter.draw(kind, axes, None)
+    _add_legend(figure)
+    zeros = find_fixed_points(dynamics)
+    note = "Where the drift vanishes near the data, ± one standard error. Bands hold 95%."
+    note += " It vanishes along a whole curve or more, which is not listed." * zeros.has_continuum
+    note += " The portrait holds the further states at their means." * (len(dynamics.names) > 2)
+    used = [*result.variables.inputs, *["t"] * result.model.drift.uses_time]
+    if held := [f"{name} = {value:.4g}" for name, value in zip(used, dynamics.forcing, strict=False)]:
+        note += f" It is taken at the data's median, {', '.join(held)}."
+    yield Section("Fixed points", note, [figure], _fixed_point_cells(dynamics, zeros.states[:_MOST_FIXED_POINTS]))
+
+
+def _fixed_point_cells(dynamics: AutonomousModel, states: Array) -> list[list[str]]:
+    d, rows = len(dynamics.names), []
+    for row in fixed_point_table(dynamics, states).itertuples(index=False, name=None):
+        places = [
+            _place(value, error, spread)
+            for value, error, spread in zip(row[:d], row[d : 2 * d], dynamics.extent[1], strict=True)
+        ]
+        rates = ", ".join(
+            f"{each.real:.3g}" + f" ± {each.imag:.3g}i" * bool(each.imag) for each in row[2 * d + 1] if each.imag >= 0
+        )
+        barrier = ["" if np.isnan(row[-2]) else with_error(*row[-2:])] if d == 1 else []
+        rows.append([*places, row[2 * d], rates, *barrier])
+    return [[*dynamics.names, "Stability", "Eigenvalues", *["Barrier"] * (d == 1)], *rows] if rows else []
+
+
 def _without_data(result: FitResult) -> Iterator[Section]:
     if result.info.path and result.info.model != "neural":
-        figure = grid(1, 1, 7)
-        figure.subplots_adjust(right=0.9)
+        figure = grid(1, 1)
+        figure.subplots_adjust(right=0.55)
         Plotter(result, None).draw("selection", figure.axes[0], None)
+        if figure.axes[0].get_legend_handles_labels()[0]:
+            figure.axes[0].legend(loc="center left", bbox_to_anchor=(1.02, 0.5), frameon=False, fontsize=9)
         yield Section(
             "The selection",
             "Each point is a set of terms that was tried. A rival within about 5 of the best is a close call.",
@@ -114,18 +176,30 @@ def _without_data(result: FitResult) -> Iterator[Section]:
 
 
 def _panels(plotter: Plotter, kinds: Sequence[str], states: Sequence[str]) -> Figure:
-    figure = grid(len(states), len(kinds))
+    is_row = list(kinds) == ["spectrum"]
+    figure = grid(1, len(states), min(12, 6 * len(states))) if is_row else grid(len(states), len(kinds))
     for axes, (state, kind) in zip(figure.axes, [(state, kind) for state in states for kind in kinds], strict=True):
         plotter.draw(kind, axes, state)
+    _add_legend(figure)
+    return figure
+
+
+def _add_legend(figure: Figure) -> None:
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(),
         loc="upper right",
-        ncols=3,
+        ncols=4,
         frameon=False,
         borderaxespad=0,
         fontsize=9,
     )
-    return figure
+
+
+def _place(value: float, error: float, spread: float) -> str:
+    """A coordinate, without the rounding error of one that the form of the drift fixes."""
+    if error > 1e-9 * spread:
+        return with_error(value, error)
+    return f"{value:.6g}" if abs(value) > 1e-6 * spread else "0"
 
 
 def _cells(table: pd.DataFrame) -> list[list[str]]:

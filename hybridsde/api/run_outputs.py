@@ -6,6 +6,7 @@ from typing import Any
 
 from hybridsde.analysis import tables
 from hybridsde.analysis.finding import Finding
+from hybridsde.api.comparison import bic
 from hybridsde.api.result import FitResult
 from hybridsde.errors import is_number
 from hybridsde.files import as_csv, write_together
@@ -47,6 +48,7 @@ def _facts(result: FitResult) -> dict[str, Any]:
         "steps": info.count,
         "terms": len(result.model.drift.terms),
         "log_likelihood": info.log_likelihood,
+        "bic": None if result.is_latent else bic(result),
         "criterion": info.criterion,
         "threshold": info.threshold,
         "parameters": tables.parameters(result.model).to_dict("index"),

@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from typing import Any, NamedTuple
 
-from hybridsde.analysis.scores import Trial, forecast_windows, summary
+from hybridsde.analysis.metrics import Trial, forecast_windows, summary
 from hybridsde.api.estimation import estimate
 from hybridsde.api.refitting import options_with_terms
 from hybridsde.api.result import FitResult

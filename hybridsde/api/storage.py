@@ -19,7 +19,7 @@ from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
 
-_VARIABLES = ("measured", "inputs", "order", "hidden")
+_VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory")
 
 
 def save(folder: Path, result: FitResult, overwrite: bool) -> None:
@@ -57,7 +57,7 @@ def _saved(model: StateSpaceModel) -> Saved:
 
 
 def _restored(saved: Saved, surroundings: Surroundings) -> StateSpaceModel:
-    arguments = saved | {name: restore_part(saved[name], surroundings) for name in PARTS}
+    arguments = saved | {name: restore_part(saved[name], surroundings) for name in PARTS if name in saved}
     arguments["covariance"] = unpack_covariance(saved["covariance"])
     return StateSpaceModel(**arguments)
 

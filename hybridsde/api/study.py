@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
-from hybridsde.analysis.scores import forecast_windows, split_in_time, summary
+from hybridsde.analysis.metrics import forecast_windows, split_in_time, summary
 from hybridsde.api.entry import fit_with
 from hybridsde.api.options import Options
 from hybridsde.data.run import as_series, runs_of

@@ -2,10 +2,30 @@
 
 from hybridsde.analysis import tables, writing
 from hybridsde.api.result import FitResult
+from hybridsde.errors import listing
+
+_RELAXATIONS_SHOWN = 20  # that data must span before selection keeps a linear term
 
 
 def describe(result: FitResult) -> str:
     """The equations, the parameters that they do not show, and how they were fitted."""
     shown = tables.unprinted_parameters(result.model)
     estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
-    return "\n".join([*writing.as_text(result.model), *estimates, *result.info.method()])
+    return "\n".join([*writing.as_text(result.model), *estimates, *remarks(result), *result.info.method()])
+
+
+def remarks(result: FitResult) -> list[str]:
+    """Sentences on what was looked for and not found, which the equations alone would not tell."""
+    model, info, found = result.model, result.info, []
+    learned = zip(model.variables.states, model.variables.learned, model.drift.expressions, strict=True)
+    bare = [name for name, is_learned, row in learned if is_learned and row == 0]
+    if bare and model.drift.is_symbolic and info.model != "physics":
+        longest = info.count * info.sampling_step / _RELAXATIONS_SHOWN
+        found.append(
+            f"No drift was found for {listing(bare, 5)}. A relaxation time above about {longest:.2g} would not show."
+        )
+    if model.jumps.absent:
+        found.append(f"No jumps were found in {listing(model.jumps.absent, 5)}.")
+    if (info.settings or {}).get("memory") and not model.variables.remembering:
+        found.append("No memory was found in the noise.")
+    return found

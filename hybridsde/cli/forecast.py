@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.analysis.forecast import Forecast
+from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.paths import require_room
 from hybridsde.analysis.plots import forecast_figure
-from hybridsde.analysis.scores import summary
 from hybridsde.api.run_outputs import METRICS
 from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import Run, median_step

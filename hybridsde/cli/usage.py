@@ -14,6 +14,7 @@ COMMANDS = {
     "simulate": "draw sample paths from a fitted model into a CSV file",
     "posterior": "sample a fitted model's coefficients and parameters by NUTS",
     "report": "write a run's report.html again, or for other data",
+    "compare": "rank fitted models of the same data by BIC",
     "tune": "search for the options that forecast best",
 }
 
@@ -108,6 +109,13 @@ Prints a summary, saves the draws with the model, and writes them as CSV, as plo
   draws=1000, chains=4, seed=0
   terms=selected     or all the candidates, with their inclusion probabilities
   out                the CSV file; RUN/posterior.csv
+  overwrite=false    replace the file named by out""",
+    "compare": """\
+Usage: hybridsde compare RUN RUN... [key=value ...]
+
+Ranks the models in these folders, which must be of the same data, by BIC. A difference above 6 is strong evidence.
+
+  out                a CSV file for the table
   overwrite=false    replace the file named by out""",
     "report": """\
 Usage: hybridsde report RUN [FILE] [key=value ...]

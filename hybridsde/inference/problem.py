@@ -1,6 +1,7 @@
 """What a likelihood fit is asked, and what it answers."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
 
-Path = list[dict[str, float]]
+Path = list[dict[str, Any]]  # for each set of terms: its size, its criterion, any setting, and a close rival's name
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Problem:
     Attributes:
         observation, initial: for the filter. The transition likelihoods take each row for the state.
         law: a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal.
+        jumps: whether to look for jumps.
+        white: if the noise has memory, the same problem without it.
     """
 
     library: Library
@@ -34,6 +37,8 @@ class Problem:
     threshold: float | None
     seed: int
     law: StateDependentDiffusion | Library | None = None
+    jumps: bool = False
+    white: "Problem | None" = None
 
     def require_steps(self, steps: int, which: str) -> None:
         """Refuse data with too few `steps`. `which` says what those do."""
@@ -47,7 +52,8 @@ class Problem:
     def penalty(self, model: StateSpaceModel, support: Array, count: int) -> float:
         """What the criterion adds to −2 ln L on `count` steps: for the terms, the priors, and any noise law."""
         terms = (support * self.library.penalties(count)).sum()
-        return float(terms + model.space.prior_deviance(model.values) + model.noise.extra_parameters() * np.log(count))
+        extra = model.noise.extra_parameters() + len(model.jumps.free) + len(model.variables.remembering)
+        return float(terms + model.space.prior_deviance(model.values) + extra * np.log(count))
 
 
 @dataclass(frozen=True)

@@ -87,18 +87,19 @@ def residuals(model: StateSpaceModel, chunk: Chunk, likelihood: str, correction:
 
 def log_volume(model: StateSpaceModel, increments: Increments, likelihood: str) -> float:
     """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
-    total = 0.0
-    for chunk in increments.chunks():
-        total -= increments.states * np.log(chunk.dt).sum() / 2 + np.log(profile(model, chunk, likelihood)).sum()
-        if likelihood == "trapezoid":
-            total += _log_determinants(model, chunk)
-    return total / len(increments)
+    return sum(log_volumes(model, chunk, likelihood).sum() for chunk in increments.chunks()) / len(increments)
 
 
-def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> float:
-    """Σ ln |det(I − A)| over the steps, where A = J Δt/2.
+def log_volumes(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
+    """`log_volume` for each step."""
+    found = -len(chunk.rate) * np.log(chunk.dt) / 2 - np.log(profile(model, chunk, likelihood)).sum(axis=0)
+    return found + _log_determinants(model, chunk) if likelihood == "trapezoid" else found
 
-    A determinant costs d³. So with many states the series −tr A − tr A²/2 is summed over all steps, from the
+
+def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> Array:
+    """ln |det(I − A)| for each step, where A = J Δt/2.
+
+    A determinant costs d³. So with many states the series −tr A − tr A²/2 is taken at all steps, from the
     Jacobian's entries that are not zero, and only what the series leaves is estimated from some of the steps.
     """
     drift, values, d, n = model.drift, model.drift_values, *chunk.rate.shape
@@ -106,13 +107,13 @@ def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> float:
     half_steps = drift.jacobian(chunk.end[:, ::stride], values) * (chunk.dt[::stride] / 2)[:, None, None]
     exact = np.linalg.slogdet(np.eye(d) - np.nan_to_num(half_steps))[1]
     if stride == 1:
-        return float(exact[np.isfinite(exact)].sum())
+        return np.where(np.isfinite(exact), exact, 0)
     rows, columns = drift.jacobian_pattern
     _, own, mirrored = np.intersect1d(rows * d + columns, columns * d + rows, return_indices=True)
     entries = np.nan_to_num(drift.jacobian_tape(chunk.end, values), posinf=0, neginf=0) * (chunk.dt / 2)
     series = -entries[rows == columns].sum(axis=0) - np.einsum("en,en->n", entries[own], entries[mirrored]) / 2
     left = exact - series[::stride]
-    return float(series.sum() + n * left[np.isfinite(left)].sum() / len(left))
+    return series + left[np.isfinite(left)].sum() / len(left)
 
 
 def _rms(rows: Array) -> Array:

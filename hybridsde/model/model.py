@@ -10,6 +10,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
 from hybridsde.model.drift import Drift
 from hybridsde.model.initial import InitialState
+from hybridsde.model.jumps import NO_JUMPS, Jumps
 from hybridsde.model.noise import ConstantNoise, ProcessNoise
 from hybridsde.model.observation import Observation
 from hybridsde.model.parameters import Parameter, ParameterSpace, root_of
@@ -17,12 +18,12 @@ from hybridsde.model.part import Part
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 
-PARTS = ("drift", "noise", "observation", "initial")
+PARTS = ("drift", "noise", "observation", "initial", "jumps")
 
 
 @dataclass(frozen=True, eq=False)
 class StateSpaceModel:
-    """dh = drift(h, u, t) dt + G(h, u, t) dW from h₀ ~ `initial`, measured as y ~ `observation`(h, u, t).
+    """dh = drift(h, u, t) dt + G(h, u, t) dW + `jumps` from h₀ ~ `initial`, measured as y ~ `observation`(h, u, t).
 
     Attributes:
         values, covariance: the estimate of every free parameter, laid out by `space`: the drift's come first.
@@ -46,6 +47,7 @@ class StateSpaceModel:
     euler_step: float | None = None
     smooth_inputs: bool = False
     delays: dict[str, list[float]] = field(default_factory=dict)
+    jumps: Jumps = NO_JUMPS
 
     @classmethod
     def of(cls, drift: Drift, **given: Any) -> Self:
@@ -55,6 +57,7 @@ class StateSpaceModel:
             "noise": ConstantNoise.none(variables),
             "observation": Sensors.direct(variables),
             "initial": InitialState(variables),
+            "jumps": NO_JUMPS,
             "extent": np.outer([0.0, 1.0], np.ones(len(variables.states))),
         }
         fields: dict[str, Any] = usual | given | {"drift": drift}
@@ -63,7 +66,7 @@ class StateSpaceModel:
 
     @property
     def parts(self) -> list[Part]:
-        """The drift, the noise, the observation and the initial state."""
+        """The drift, the noise, the observation, the initial state and the jumps."""
         return [getattr(self, name) for name in PARTS]
 
     @property

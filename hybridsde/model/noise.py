@@ -104,6 +104,8 @@ class ConstantNoise(ProcessNoise, saved_as="constant_noise"):
         return cls(variables, present=np.zeros((len(variables.states),) * 2, dtype=bool))
 
     def _entry(self, row: str, column: str) -> Parameter:
+        driven = {own: state for state, own in self.variables.remembering.items()}
+        row, column = driven.get(row, row), driven.get(column, column)
         name = {"scalar": "G", "diagonal": f"G[{row}]", "full": f"G[{row},{column}]"}[self.structure]
         if row == column:
             return Parameter(name, low=0, role="process_sd", generated=True)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import sympy
@@ -48,6 +48,10 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         """The law that a user wrote. A state that has noise but no equation gets a constant, named as in `G[x]`."""
         if physics.module is not None or physics.gamma is not None:
             raise ConfigError("A noise law takes equations, parameters and bounds, but no gamma or module.")
+        if variables.remembering:  # the memory's states take the noise
+            equations = {variables.remembering.get(state, state): row for state, row in physics.equations.items()}
+            arguments: dict[str, Any] = physics.arguments() | {"equations": equations}
+            physics = Physics(**arguments)
         rows, parameters = parsed_rows(physics, variables, "the noise law"), list(physics.priors)
         for i, (state, noisy) in enumerate(zip(variables.states, variables.noisy, strict=True)):
             if state in physics.equations and not noisy:

@@ -11,6 +11,7 @@ from sympy import Expr
 
 from hybridsde.errors import ConfigError, is_number, listing, require_flag, require_known, unknown
 from hybridsde.model.drift_terms import DriftTerm
+from hybridsde.model.memory import memory_times, with_memory
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.variables import Variables
@@ -83,9 +84,11 @@ class KnownDrift(DriftTerm, saved_as="physics"):
 
     def __init__(self, physics: Physics | None, variables: Variables) -> None:
         self.physics = physics
-        masked = _masked_equations(physics, variables) if physics else [sympy.S.Zero] * len(variables.states)
-        _complete_unmeasured(masked, variables)
-        super().__init__(masked, physics.priors if physics else [], variables)
+        white = variables.without_memory()
+        masked = _masked_equations(physics, white) if physics else [sympy.S.Zero] * len(white.states)
+        _complete_unmeasured(masked, white)
+        parameters = [*(physics.priors if physics else []), *memory_times(variables)]
+        super().__init__(with_memory(masked, variables), parameters, variables)
 
     def saved(self) -> Saved:
         return {"physics": self.physics and self.physics.arguments()}

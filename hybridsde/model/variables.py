@@ -1,6 +1,7 @@
 """The named quantities that a drift depends on."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,12 +20,20 @@ class Variables:
     inputs: tuple[str, ...] = ()
     order: int = 1
     hidden: tuple[str, ...] = ()
+    shortest_memory: float = 0.0  # the least memory time that the data can show; zero for white noise
 
     @classmethod
-    def of(cls, measured: Sequence[str], inputs: Sequence[str], order: int, hidden: Sequence[str]) -> Self:
+    def of(
+        cls,
+        measured: Sequence[str],
+        inputs: Sequence[str],
+        order: int,
+        hidden: Sequence[str],
+        shortest_memory: float = 0.0,
+    ) -> Self:
         """The states are the measured ones, then for order 2 their velocities, then the hidden ones."""
         states = (*measured, *(f"{name}_dot" for name in measured if order == 2), *hidden)
-        variables = cls(states, tuple(inputs), order, tuple(hidden))
+        variables = cls(states, tuple(inputs), order, tuple(hidden), shortest_memory)
         for name in states[len(measured) :]:
             if variables.names.count(name) > 1:
                 raise ConfigError(
@@ -32,6 +41,22 @@ class Variables:
                     "Leave that column out, or rename either."
                 )
         return variables
+
+    def with_memory(self, shortest: float) -> Self:
+        """These variables with a last hidden state, as `x_noise`, for each that is learned. See `model.memory`."""
+        added = [f"{name}_noise" for name, is_learned in zip(self.states, self.learned, strict=True) if is_learned]
+        return self.of(self.measured, self.inputs, self.order, [*self.hidden, *added], shortest)
+
+    def without_memory(self) -> Self:
+        """The inverse of `with_memory`."""
+        hidden = [name for name in self.hidden if name not in self.remembering.values()]
+        return self.of(self.measured, self.inputs, self.order, hidden) if self.shortest_memory else self
+
+    @property
+    def remembering(self) -> dict[str, str]:
+        """For each state whose noise has memory, the hidden state that holds it."""
+        learned = zip(self.states, self.learned, strict=True)
+        return {name: f"{name}_noise" for name, is_learned in learned if is_learned} if self.shortest_memory else {}
 
     @property
     def measured(self) -> tuple[str, ...]:
@@ -50,8 +75,9 @@ class Variables:
 
     @property
     def noisy(self) -> Array:
-        """Marks the states that have process noise: under order 2 the positions have none of their own."""
-        return np.arange(len(self.states)) >= (len(self.measured) if self.order == 2 else 0)
+        """Marks the states that have process noise: not positions under order 2, nor those that a memory drives."""
+        noisy = np.arange(len(self.states)) >= (len(self.measured) if self.order == 2 else 0)
+        return noisy & ~self.learned if self.shortest_memory else noisy
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -68,7 +94,12 @@ class Variables:
         return self.states.index(name)
 
     def state_rows(self, x: Any, what: str) -> Array:
-        """A user's states as an (n, d) array."""
+        """A user's states as an (n, d) array. Those of a memory may be left out, and are then zero."""
+        if self.shortest_memory and not set(self.remembering.values()) & set(x.keys() if hasattr(x, "keys") else ()):
+            with suppress(DataError):
+                white = self.without_memory().state_rows(x, what)
+                if white.size != len(self.states) or np.ndim(x) > 1:  # one whole state, if it can be read as that
+                    return np.pad(white, [(0, 0), (0, len(self.remembering))])
         if set(self.states) <= set(getattr(x, "columns", ())):
             x = x[list(self.states)]
         elif hasattr(x, "keys") and set(self.states) <= set(x.keys()):  # a mapping, or a DataFrame's row

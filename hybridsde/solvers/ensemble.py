@@ -7,6 +7,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
+from hybridsde.errors import ConfigError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate, spans
@@ -17,11 +18,15 @@ _SHUTTER_STEPS = 6
 
 
 class Ensemble(NamedTuple):
-    """A model and a solver. If `uncertain`, the members differ in values and noise, and each draws its own weights."""
+    """A model and a solver. If `uncertain`, the members differ in values and noise, and each draws its own weights.
+
+    `shared_draws` may give a number of equal groups of members that share a draw, and the seed of their weights.
+    """
 
     model: StateSpaceModel
     solver: Solver = Solver()
     uncertain: bool = False
+    shared_draws: tuple[int, int] | None = None
 
     def paths(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """States (paths, times, d). A path that overflows is NaN from there on."""
@@ -33,7 +38,11 @@ class Ensemble(NamedTuple):
             return self._by_torch(members, grid, rng)
         if self.uncertain and (residual := model.drift.feature_residual):
             offsets = model.values_of(model.drift, members.values) - model.drift_values
-            members = members._replace(weights=residual.draw(offsets, rng))
+            draws, seed = self.shared_draws or (len(offsets), None)
+            weights = residual.draw(
+                offsets[:: len(offsets) // draws], rng if seed is None else np.random.default_rng(seed)
+            )
+            members = members._replace(weights=np.repeat(weights, len(offsets) // draws, axis=0))
         return simulate(model, members, grid, rng)
 
     def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
@@ -55,6 +64,8 @@ class Ensemble(NamedTuple):
         return found
 
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+        if self.model.jumps.states:
+            raise ConfigError("Only the builtin solver can simulate jumps. Leave out solver.")
         import torch
 
         from hybridsde.model.pace import at_pace
@@ -64,9 +75,14 @@ class Ensemble(NamedTuple):
         model, sde, (count, d) = self.model, HybridSDE(self.model).requires_grad_(False), members.starts.shape
         generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
         draws = count if self.uncertain else 1  # paths that share a draw share its matrix products
-        values = torch.tensor(model.values_of(model.drift, members.values[:draws]))
-        field = sde.field(values, sde.draw_weights(draws, generator, values) if self.uncertain else None)
-        noise = sde.diffusion_for(model.noise, model.values_of(model.noise, members.values[:draws]))
+        draws, seed = self.shared_draws or (draws, None)
+        rows, of_weights = (
+            members.values[:: count // draws],
+            generator if seed is None else torch.Generator().manual_seed(seed),
+        )
+        values = torch.tensor(model.values_of(model.drift, rows))
+        field = sde.field(values, sde.draw_weights(draws, of_weights, values) if self.uncertain else None)
+        noise = sde.diffusion_for(model.noise, model.values_of(model.noise, rows))
         forcing = torch.tensor(np.column_stack([grid.inputs, grid.t])).expand(draws, count // draws, -1, -1)
         if members.paces is not None:
             forcing = at_pace(forcing, torch.tensor(members.paces).view(draws, -1))

@@ -3,7 +3,7 @@
 import copy
 import math
 
-from hybridsde.analysis.scores import summary, trials_within
+from hybridsde.analysis.metrics import summary, trials_within
 from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network_term import network_of, with_network

@@ -10,8 +10,8 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import TensorBoardLogger
 
+from hybridsde.analysis.metrics import trials_within
 from hybridsde.analysis.plots import forecast_figure
-from hybridsde.analysis.scores import trials_within
 from hybridsde.model.sde import HybridSDE
 from hybridsde.progress import progress_bar
 from hybridsde.training.optimization import MONITOR, STEPS_PER_EPOCH, planned_steps

@@ -4,7 +4,7 @@ from scipy import stats
 
 import hybridsde as hs
 from hybridsde.analysis.forecast import Forecast
-from hybridsde.analysis.scores import scores
+from hybridsde.analysis.metrics import forecast_metrics
 from tests.cases import exact_ou, lorenz, sampled
 
 
@@ -32,7 +32,7 @@ def test_bands_cover_over_many_forecasts(lorenz_fit):
         (lorenz_fit.forecast(hs.Series(x[k : k + 1], t=t[k : k + 1]), t[k + 1 : k + 21], seed=k), x[k + 1 : k + 21])
         for k in range(0, 7900, 20)
     ]
-    assert scores(trials)["coverage_90"] == pytest.approx(0.9, abs=3 * np.sqrt(0.09 / len(trials)))
+    assert forecast_metrics(trials)["coverage_90"] == pytest.approx(0.9, abs=3 * np.sqrt(0.09 / len(trials)))
 
 
 def test_scores_match_the_closed_forms_of_a_normal():
@@ -46,7 +46,7 @@ def test_scores_match_the_closed_forms_of_a_normal():
         "crps": crps.mean(),
         "coverage_90": 0.5,
     }
-    found = scores([(Forecast(np.arange(3), ("x",), paths), np.array([[0.5], [np.nan], [2]]))])
+    found = forecast_metrics([(Forecast(np.arange(3), ("x",), paths), np.array([[0.5], [np.nan], [2]]))])
     assert found == pytest.approx(expected, rel=1e-3)
 
 

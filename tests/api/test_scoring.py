@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 
 import hybridsde as hs
 from hybridsde.analysis.forecast import Forecast
-from hybridsde.analysis.scores import summary
+from hybridsde.analysis.metrics import summary
 from hybridsde.api.scoring import held_out_forecasts
 from hybridsde.data.held_out import held_out_mask, split_held_out
 from hybridsde.data.run import Run

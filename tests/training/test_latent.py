@@ -10,7 +10,7 @@ from pytorch_lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hybridsde as hs
-from hybridsde.analysis.scores import scores
+from hybridsde.analysis.metrics import forecast_metrics
 from hybridsde.api.options import Options
 from hybridsde.cli.config import configs
 from hybridsde.cli.main import main
@@ -41,7 +41,7 @@ def start_for(series, **shape):
 def test_forecasts_are_nearly_as_good_as_the_true_models(fit):
     unseen, states = wide.oscillator(runs=30, n=13, seed=1)
     truth = np.stack([states[:, 2] @ np.linalg.matrix_power(wide.STEP, k).T for k in range(1, 11)], axis=1)
-    found = scores(wide.trials(fit, unseen, 10))
+    found = forecast_metrics(wide.trials(fit, unseen, 10))
     assert found["mse"] < 1.2 * np.mean((truth @ wide.MIXING - np.array(unseen.values)[:, 3:]) ** 2)
     assert found["coverage_90"] == pytest.approx(0.9, abs=0.08)  # some 60 independent errors: two standard errors
 

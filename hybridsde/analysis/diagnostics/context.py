@@ -25,6 +25,7 @@ _HORIZON = 50
 _PATHS = 19  # the data is then outside their range with probability 0.1
 _WINDOWS, _WINDOWS_IN_TORCH = 60, 12
 _PLOT_EFFORT = 10
+_PIECE, _PLOTTED_ROWS, _PLOTTED_RUNS = 100_000, 2_000_000, 2000
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,15 @@ class DiagnosticContext:
     def plotted_replicas(self) -> Replicas:
         """Simulations of more of the experiment, where they are cheap."""
         is_whole = sum(map(len, self.replicas.runs)) > 0.9 * sum(map(len, self.runs))
-        if is_whole or not self.model.is_symbolic:
+        if is_whole or not self.model.is_compiled:
             return self.replicas
         return replicas_of(self.model, self.runs, self.seed, _PLOT_EFFORT)
+
+    @cached_property
+    def plotted_runs(self) -> list[Run]:
+        """All runs; or of very long data, pieces from all over it."""
+        pieces = [run[first : first + _PIECE] for run in self.runs for first in range(0, len(run), _PIECE)]
+        return pieces[:: max(sum(map(len, self.runs)) // _PLOTTED_ROWS, len(pieces) // _PLOTTED_RUNS) + 1]
 
     @cached_property
     def spreads(self) -> Array:

@@ -49,6 +49,17 @@ def quantile_bins(values: Array, count: int) -> Array:
     return np.searchsorted(sample[np.arange(1, count) * len(sample) // count], values)
 
 
+def binned_means(x: Array, *columns: Array) -> tuple[Array, Array, Array]:
+    """The mean of `x` in each of its bins, and each column's means and their standard errors."""
+    table = np.vstack([x, *columns])
+    table = table[:, np.isfinite(table).all(axis=0)]
+    places = quantile_bins(table[0], int(np.clip(np.sqrt(table.shape[1]) / 3, 3, 20))) if table.size else np.empty(0)
+    groups = [table[:, places == place] for place in np.unique(places)]
+    means = np.reshape([group.mean(axis=1) for group in groups], (-1, len(table))).T
+    errors = np.reshape([group.std(axis=1) / np.sqrt(group.shape[1]) for group in groups], (-1, len(table))).T
+    return means[0], means[1:], errors[1:]
+
+
 def moving_mean(values: Array, width: int) -> Array:
     """The mean of the `width` values around each, or of those that there are at the ends."""
     sums, places = np.append(0, np.cumsum(values)), np.arange(len(values))

@@ -23,6 +23,7 @@ def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
                 for g, w in zip(noise, symbols, strict=True)
                 if g != 0
             ),
+            *[_operator("+") + _D + tag("msub", tag("mi", "J"), typeset(symbol))] * (state in model.jumps.places),
         ]
         for state, (symbol, rest, noise) in enumerate(rows)
     ]

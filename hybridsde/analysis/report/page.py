@@ -24,21 +24,22 @@ class Section(NamedTuple):
 
     @property
     def pictures(self) -> list[tuple[int, str]]:
+        """For each figure, its width on the page and its PNG in base 64."""
         return [(round(figure.get_figwidth() * _PIXELS_PER_INCH), _encoded(figure)) for figure in self.figures]
 
 
 def page(**content: Any) -> str:
-    """Everything but `Markup` is escaped."""
+    """Fill in the template. Everything but `Markup` is escaped."""
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.from_string(template).render(version=metadata.version("hybridsde"), **content)
 
 
-def grid(rows: int, columns: int, width: float = 12) -> Figure:
-    """With fixed margins, since an automatic layout would draw everything twice."""
-    figure = Figure(figsize=(width, 2.5 * rows + 0.3))
+def grid(rows: int, columns: int, width: float = 12, row_height: float = 2.6) -> Figure:
+    """A figure of axes with fixed margins, since an automatic layout would draw everything twice."""
+    figure = Figure(figsize=(width, row_height * rows + 0.4))
     height, inner = figure.get_figheight(), width / columns
-    figure.subplots_adjust(0.95 / width, 0.55 / height, 1 - 0.2 / width, 1 - 0.3 / height, 1.05 / (inner - 1), 0.42)
+    figure.subplots_adjust(1.15 / width, 0.65 / height, 1 - 0.25 / width, 1 - 0.4 / height, 1.15 / (inner - 1), 0.48)
     figure.subplots(rows, columns)
     return figure
 

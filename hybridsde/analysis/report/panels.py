@@ -1,102 +1,121 @@
 """Plots of a model beside its data. Each draws one state on the axes that it is given."""
 
-from textwrap import fill
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.replicas import autocorrelations
-from hybridsde.analysis.diagnostics.statistics import quantile_bins
-from hybridsde.analysis.plots import plot_band
-from hybridsde.analysis.scores import Trial
+from hybridsde.analysis.diagnostics.statistics import binned_means
+from hybridsde.analysis.metrics import Trial
+from hybridsde.analysis.plots import DATA, MODEL, label, plot_band
 from hybridsde.arrays import Array
+from hybridsde.data.run import median_step
 
-_DATA: dict[str, Any] = {"color": "k", "label": "data"}
-_MODEL: dict[str, Any] = {"color": "C0", "label": "model"}
 _TRACE_ROWS = 3000
 _LAGS = 20
+_DECAYED, _DECAYS_SHOWN, _SWINGS = 0.3, 4, 6
 
 
-def simulation(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    """The data's longest stretch, and one simulation from its start."""
-    _label(axes, "t", _name(context, state))
+def simulation(axes: Axes, context: DiagnosticContext, column: int) -> None:
+    """Draw the data's longest stretch, and one simulation from its start."""
+    label(axes, "t", "", context.model.measured[column])
     for run, paths in zip(context.replicas.runs[:1], context.replicas.paths, strict=False):
-        t, values = run.t[:_TRACE_ROWS], run.values[:_TRACE_ROWS, state]
+        t, values = run.t[:_TRACE_ROWS], run.values[:_TRACE_ROWS, column]
         seen = np.isfinite(values)
-        axes.plot(t[seen], values[seen], "." if seen.sum() < 60 else "-", linewidth=0.7, **_DATA)
-        axes.plot(t, _near(paths[0, :_TRACE_ROWS, state], values), linewidth=0.7, alpha=0.8, **_MODEL)
+        axes.plot(t[seen], values[seen], "." if seen.sum() < 60 else "-", linewidth=0.7, **DATA)
+        axes.plot(t, _near(paths[0, :_TRACE_ROWS, column], values), linewidth=0.7, alpha=0.8, **MODEL)
 
 
-def density(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    _label(axes, _name(context, state), "density")
-    if context.replicas.runs:
-        values = np.hstack(context.replicas.measured(state))
-        if not (seen := np.isfinite(values[0])).any():
-            return
-        values = _near(values[:, seen], values[0, seen])
-        low, high = np.nanquantile(values, [0.001, 0.999])
-        edges = np.linspace(low, max(high, np.nextafter(low, np.inf)), int(np.clip(np.sqrt(seen.sum()) / 2, 6, 40)))
-        heights = np.array([np.histogram(row, edges)[0] for row in values]) / seen.sum() / np.diff(edges)
-        _among_replicas(axes, (edges[1:] + edges[:-1]) / 2, heights)
+def density(axes: Axes, context: DiagnosticContext, column: int) -> None:
+    """Draw the histogram of all runs, among those of the simulations."""
+    label(axes, context.model.measured[column], "density")
+    data = np.concatenate([run.values[:, column] for run in context.plotted_runs])
+    if not len(data := data[np.isfinite(data)]):
+        return
+    simulated = np.empty((0, 1))
+    if context.plotted_replicas.runs:
+        values = np.hstack(context.plotted_replicas.measured(column))
+        simulated = _near(values[1:, np.isfinite(values[0])], data)
+    low, high = np.nanquantile(
+        np.append(simulated[:, :: simulated.shape[1] // 2000 + 1], data[:: len(data) // 50_000 + 1]), [0.001, 0.999]
+    )
+    edges = np.linspace(low, max(high, np.nextafter(low, np.inf)), int(np.clip(np.sqrt(len(data)) / 2, 6, 40)))
+    heights = np.array([np.histogram(row, edges)[0] / max(len(row), 1) for row in [data, *simulated]]) / np.diff(edges)
+    _among_replicas(axes, (edges[1:] + edges[:-1]) / 2, heights)
 
 
-def autocorrelation(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    _label(axes, "lag", f"autocorrelation of {_name(context, state)}")
-    if context.replicas.runs:
-        curves = autocorrelations(context.replicas.measured(state))
-        _among_replicas(axes, np.arange(curves.shape[1]) * np.median(np.diff(context.replicas.runs[0].t)), curves)
+def autocorrelation(axes: Axes, context: DiagnosticContext, column: int) -> None:
+    """Draw that of all runs among those of the simulations, over a few times its decay."""
+    label(axes, "lag", "autocorrelation", context.model.measured[column])
+    curves = autocorrelations([run.values[None, :, column] for run in context.plotted_runs])
+    if context.plotted_replicas.runs:
+        simulated = autocorrelations(context.plotted_replicas.measured(column))[1:]
+        lags = min(curves.shape[1], simulated.shape[1])
+        curves = np.vstack([curves[:, :lags], simulated[:, :lags]])
+    lags = max(_decay(curves[0]), _decay(curves[1:].mean(axis=0)) if len(curves) > 1 else 0)
+    curves = curves[:, : max(_DECAYS_SHOWN * lags, 10)]
+    _among_replicas(axes, np.arange(curves.shape[1]) * median_step(context.plotted_runs), curves)
+
+
+def _decay(curve: Array) -> int:
+    """The first lag from which an autocorrelation stays low for as long again; an oscillation only passes zero."""
+    high = np.append(0, np.cumsum(np.abs(curve) > _DECAYED))
+    lags = np.arange(1, len(curve))
+    is_low = high[np.minimum(2 * lags + 2, len(curve))] == high[lags]
+    swings = np.flatnonzero(np.diff(curve > 0))
+    # One that rings on is shown for some periods, which can still be told apart.
+    return int(min(lags[is_low].min(initial=len(curve)), swings[_SWINGS] if len(swings) > _SWINGS else len(curve)))
 
 
 def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
     """The mean rate of change in bins of the variable along which the drift varies most, and the model's there."""
     steps = context.steps
     along = _most_telling(steps.points, steps.drift[state], state)
-    _label(axes, _name(context, along), f"drift of {_name(context, state)}")
-    pushes = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
-    x, (fitted, pushed), (_, errors) = _binned(steps.points[along], steps.drift[state], pushes)
-    axes.plot(x, fitted, **_MODEL)
-    axes.errorbar(x, fitted + pushed, 2 * errors, fmt=".", linewidth=0.8, **_DATA)
+    label(axes, _name(context, along), "drift", _name(context, state))
+    excess = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
+    x, (fitted, added), (_, errors) = binned_means(steps.points[along], steps.drift[state], excess)
+    axes.plot(x, fitted, **MODEL)
+    axes.errorbar(x, fitted + added, 2 * errors, fmt=".", linewidth=0.8, **DATA)
 
 
 def noise(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    """Likewise the RMS of the noise."""
+    """Draw the RMS of the noise in bins of the variable along which it varies most, and the model's G there."""
     steps = context.steps
     model = context.model
     fitted = (model.noise_profile(steps.points)[state] * np.linalg.norm(model.amplitude[state])) ** 2 + 0 * steps.t
     seen = fitted * (steps.excess[state] / steps.excess_sd[state]) ** 2
     along = _most_telling(steps.points, np.minimum(seen, 16 * fitted) if model.noise.is_constant else fitted, state)
-    _label(axes, _name(context, along), f"G of {_name(context, state)}")
-    x, (expected,), _ = _binned(steps.points[along], fitted)
-    axes.plot(x, np.sqrt(expected), **_MODEL)
-    x, (found,), (errors,) = _binned(steps.points[along], seen)
-    axes.errorbar(x, np.sqrt(found), errors / np.sqrt(np.maximum(found, 1e-300)), fmt=".", linewidth=0.8, **_DATA)
+    label(axes, _name(context, along), "G", _name(context, state))
+    x, (expected,), _ = binned_means(steps.points[along], fitted)
+    axes.plot(x, np.sqrt(expected), **MODEL)
+    x, (found,), (errors,) = binned_means(steps.points[along], seen)
+    axes.errorbar(x, np.sqrt(found), errors / np.sqrt(np.maximum(found, 1e-300)), fmt=".", linewidth=0.8, **DATA)
     axes.set_ylim(0, 1.25 * axes.get_ylim()[1])
 
 
 def residuals(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    """Their quantiles against a normal's."""
-    _label(axes, "normal quantile", f"residual of {_name(context, state)} / sd")
-    scores = np.sort(context.steps.standardized[state][np.isfinite(context.steps.standardized[state])])
-    normal = ndtri((np.arange(len(scores)) + 0.5) / max(len(scores), 1))
-    shown = (np.abs(normal) > 2.5) | (np.arange(len(scores)) % (len(scores) // 300 + 1) == 0)
-    axes.plot(normal[shown], scores[shown], ".", markersize=3, **_DATA)
-    axes.plot([-4, 4], [-4, 4], **_MODEL)
-    _note_if_empty(axes, scores)
+    """Draw the residuals' quantiles against a normal's."""
+    label(axes, "normal quantile", "residual / sd", context.model.measured[state])
+    values = np.sort(context.steps.standardized[state][np.isfinite(context.steps.standardized[state])])
+    normal = ndtri((np.arange(len(values)) + 0.5) / max(len(values), 1))
+    shown = (np.abs(normal) > 2.5) | (np.arange(len(values)) % (len(values) // 300 + 1) == 0)
+    axes.plot(normal[shown], values[shown], ".", markersize=3, **DATA)
+    axes.plot([-4, 4], [-4, 4], **MODEL)
+    _note_if_empty(axes, values)
 
 
 def residual_correlation(axes: Axes, context: DiagnosticContext, state: int) -> None:
-    _label(axes, "lag, in steps", f"residual correlation of {_name(context, state)}")
-    scores = context.steps.standardized[state]
-    count, filled = int(np.isfinite(scores).sum()), np.nan_to_num(scores)
-    if _note_if_empty(axes, scores[np.isfinite(scores)]):
+    """Draw the residuals' correlation at each lag, and the band that chance allows."""
+    label(axes, "lag, in steps", "residual correlation", context.model.measured[state])
+    values = context.steps.standardized[state]
+    count, filled = int(np.isfinite(values).sum()), np.nan_to_num(values)
+    if _note_if_empty(axes, values[np.isfinite(values)]):
         return
-    lags = np.arange(1, min(_LAGS, len(scores) // 2) + 1)
+    lags = np.arange(1, min(_LAGS, len(values) // 2) + 1)
     found = np.array([filled[lag:] @ filled[:-lag] for lag in lags]) / (filled @ filled)
-    axes.axhspan(-2 / np.sqrt(count), 2 / np.sqrt(count), alpha=0.25, linewidth=0, **_MODEL)
-    axes.bar(lags, found, 0.5, **_DATA)
+    axes.axhspan(-2 / np.sqrt(count), 2 / np.sqrt(count), alpha=0.25, linewidth=0, **MODEL)
+    axes.bar(lags, found, 0.5, **DATA)
     axes.locator_params("x", integer=True)
     axes.set_ylim(np.array([-1.2, 1.2]) * max(0.15, np.abs(found).max(), 2 / np.sqrt(count)))
 
@@ -134,16 +153,11 @@ def forecasts(axes: Axes, trials: list[Trial], state: int) -> None:
         axes.plot(x, measured[:, state], "k.", markersize=2.5, label="data" if number == 0 else None)
         axes.axvline(first - 1, color="0.85", linewidth=0.8)
         first = x[-1] + 2
-        _label(axes, "steps, one forecast after another", prediction.names[state])
+        label(axes, "steps, one forecast after another", "", prediction.names[state])
 
 
 def _name(context: DiagnosticContext, variable: int) -> str:
     return context.model.variables.names[variable]
-
-
-def _label(axes: Axes, x: str, y: str) -> None:
-    axes.set_xlabel(x, parse_math=False)
-    axes.set_ylabel(fill(y, 26), parse_math=False)
 
 
 def _note_if_empty(axes: Axes, values: Array) -> bool:
@@ -161,22 +175,11 @@ def _near(values: Array, data: Array) -> Array:
 def _among_replicas(axes: Axes, x: Array, curves: Array) -> None:
     if len(curves) > 1:
         axes.fill_between(x, *np.quantile(curves[1:], [0.05, 0.95], axis=0), color="C0", alpha=0.25, linewidth=0)
-        axes.plot(x, curves[1:].mean(axis=0), linewidth=1.2, **_MODEL)
-    axes.plot(x, curves[0], linewidth=1.2, **_DATA)
-
-
-def _binned(x: Array, *columns: Array) -> tuple[Array, Array, Array]:
-    """The mean of `x` in each of its bins, and each column's means and their standard errors."""
-    table = np.vstack([x, *columns])
-    table = table[:, np.isfinite(table).all(axis=0)]
-    places = quantile_bins(table[0], int(np.clip(np.sqrt(table.shape[1]) / 3, 3, 20))) if table.size else np.empty(0)
-    groups = [table[:, places == place] for place in np.unique(places)]
-    means = np.reshape([group.mean(axis=1) for group in groups], (-1, len(table))).T
-    errors = np.reshape([group.std(axis=1) / np.sqrt(group.shape[1]) for group in groups], (-1, len(table))).T
-    return means[0], means[1:], errors[1:]
+        axes.plot(x, curves[1:].mean(axis=0), linewidth=1.2, **MODEL)
+    axes.plot(x, curves[0], linewidth=1.2, **DATA)
 
 
 def _most_telling(points: Array, values: Array, own: int) -> int:
     """The state or input in whose bins `values` differ most; the state's `own`, unless another is clearly better."""
-    spreads = [float(np.var(means)) if (means := _binned(x[::3], values[::3])[1]).size else 0 for x in points[:-1]]
+    spreads = [float(np.var(means)) if (means := binned_means(x[::3], values[::3])[1]).size else 0 for x in points[:-1]]
     return int(np.argmax(spreads)) if max(spreads) > 3 * spreads[own] + 1e-20 * np.nansum(values**2) else own

@@ -8,7 +8,9 @@ from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import FitError
+from hybridsde.inference.filtering.jumps import add_jumps, prune_jumps, require_plain_sensors
 from hybridsde.inference.filtering.law import with_law
+from hybridsde.inference.filtering.memory import fit_memory, stationary, with_memory
 from hybridsde.inference.filtering.starts import blank_model, first_guesses
 from hybridsde.inference.filtering.uncertainty import require_determined, with_covariance
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
@@ -23,7 +25,8 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.smoother import filtered, smoothed
 
-_PILOT_ROWS = 3000
+_PILOT_ROWS, _MEMORY_ROWS = 3000, 20_000
+_CLEARLY_BETTER = 100  # in the criterion
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
 _MOST_SUBSTEPS = 32
@@ -36,7 +39,28 @@ _UNSETTLED = "The filter's fit did not settle, so the data may not determine thi
 
 
 def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
-    """Start on the first rows, then fit all of them, select the terms, and add any noise law."""
+    """Start on the first rows, then fit all of them with any memory and jumps, select terms, and add any noise law."""
+    if problem.jumps:
+        require_plain_sensors(problem.observation)
+    whole, best = _started(problem.white or problem, runs)
+    whole, best, doubts = _with_memory(problem, whole, best) if problem.white else (whole, best, [])
+    if problem.jumps:
+        best = add_jumps(whole.scoring(best.model), whole.likelihood(best.model), best)
+    best, selection = whole.select(best)
+    if runs[0].inputs.size and not best.model.held_inputs:
+        smooth = whole.maximise(replace(best.model, smooth_inputs=True))
+        if smooth.criterion + SMOOTH_COST < best.criterion:
+            best, selection = whole.select(smooth)
+    if problem.law and (lawful := whole.with_law(best)):
+        best, selection = whole.select(lawful)
+    if problem.jumps:
+        best = prune_jumps(whole.scoring(best.model), whole.likelihood(best.model), best)
+    require_determined(best)
+    found = whole.estimate(best, selection)
+    return replace(found, doubts=(*found.doubts, *doubts))
+
+
+def _started(problem: Problem, runs: list[Run]) -> tuple["FilterFit", Optimum]:
     blank, scales = blank_model(problem, runs)
     pilot, inputs = FilterFit(problem, _first_rows(runs, _PILOT_ROWS), scales), np.concatenate([r.inputs for r in runs])
     trials = [pilot.start(replace(blank, held_inputs=held)) for held in ([True, False] if inputs.size else [True])]
@@ -45,15 +69,21 @@ def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
     best = whole.maximise(start.model)
     if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
         best = whole.maximise(whole.start(replace(blank, held_inputs=start.model.held_inputs)).model)
-    best, selection = whole.select(best)
-    if inputs.size and not best.model.held_inputs:
-        smooth = whole.maximise(replace(best.model, smooth_inputs=True))
-        if smooth.criterion + SMOOTH_COST < best.criterion:
-            best, selection = whole.select(smooth)
-    if problem.law and (lawful := whole.with_law(best)):
-        best, selection = whole.select(lawful)
-    require_determined(best)
-    return whole.estimate(best, selection)
+    return whole, best
+
+
+def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> tuple["FilterFit", Optimum, list[str]]:
+    """Go on from the fit with white noise, or stay with it if memory does not pay for its parameters."""
+    start = with_memory(problem, best.model, white.dt)
+    pilot, whole = (
+        FilterFit(problem, each, white.scales) for each in (_first_rows(white.runs, _MEMORY_ROWS), white.runs)
+    )
+    found, doubts = fit_memory(pilot.scoring, pilot.likelihood(start), start)
+    found = whole.maximise(stationary(found.model))
+    cost = len(start.variables.remembering) * np.log(white.likelihood(best.model).count)
+    if not found.criterion + cost + _CLEARLY_BETTER < best.criterion:
+        best = white.select(best)[0]
+    return (whole, found, doubts) if found.criterion + cost < best.criterion else (white, best, [])
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:

@@ -20,6 +20,7 @@ from hybridsde.inference.optimiser import Quadratic
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.progress import progress
+from hybridsde.solvers.compiled.jumps import JumpInputs
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for
 
@@ -66,12 +67,20 @@ class FilterLikelihood:
         """The innovations and their variances as a normal has them, (2, measurements)."""
         return np.concatenate(list(self._chunks(model, model.repeated(1))), axis=1)[..., 0]
 
+    def log_densities(self, model: StateSpaceModel) -> Array:
+        """See `Likelihood.log_densities`."""
+        (errors, variances), scored = self.innovations(model), self.inputs.scored
+        each = -(errors**2 / variances + np.log(2 * np.pi * variances)) / 2
+        found = np.bincount(np.nonzero(scored)[0], each, len(scored))
+        return np.where(scored.any(axis=1), found, np.nan)[self.inputs.data_rows]
+
     def standardized_residuals(self, model: StateSpaceModel) -> Array:
         """Array (rows, columns), NaN where nothing is scored."""
         running = filter_for(model)(model, model.repeated(1), self.inputs)
         found = running.innovations(0, len(self.inputs.measured))
         with np.errstate(all="ignore"):
             residuals = model.observation.standardized(self.inputs.measured, found, running.of_observation)
+        residuals = JumpInputs.of(model, model.repeated(1), self.inputs).standardized(found, residuals)
         return np.where(self.inputs.scored, residuals[..., 0], np.nan)
 
     def steps(self, model: StateSpaceModel) -> Steps:
@@ -110,6 +119,12 @@ class FilterLikelihood:
             error, variance = errors[:, -1:].copy(), variances[:, -1:].copy()
             total += _deviance(error, variance)
             with np.errstate(all="ignore"):
+                if model.jumps.states:  # under a mixture, the information is the scores' outer product
+                    scores = np.asfortranarray(-(errors**2 / variances + np.log(variances)) / 2)
+                    scores -= scores[:, -1:].copy()
+                    scores[:, -1] = 1
+                    triangle = qr_update(triangle, scores) if len(error) else triangle
+                    continue
                 of_errors = np.subtract(errors, error, order="F")
                 of_errors[:, -1:] = -error
                 of_errors /= np.sqrt(variance)

@@ -5,6 +5,7 @@ import numpy as np
 from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.compiled.jumps import JumpInputs
 from hybridsde.solvers.smoother import filtered
 
 _MOST_ROWS, _MOST_UNCOMPILED = 100_000, 20_000
@@ -16,6 +17,7 @@ def filter_steps(model: StateSpaceModel, runs: list[Run]) -> Steps:
     places = np.flatnonzero(inputs.substeps[inputs.data_rows] > 0)
     rows, own, forcing = inputs.data_rows[places], slice(len(model.variables.states)), inputs.forcing
     residuals = model.observation.standardized(inputs.measured, found, model.values_of(model.observation)[None])
+    residuals = JumpInputs.of(model, model.repeated(1), inputs).standardized(found, residuals)
     standardized = np.where(inputs.scored, residuals[..., 0], np.nan)[rows].T
     # Without noise the innovations lie far below the variance that the filter assumes at the least.
     is_clean = np.nansum(standardized**2, axis=1) < 0.01 * np.isfinite(standardized).sum(axis=1)

@@ -23,6 +23,9 @@ class Likelihood(Protocol):
     def deviances(self, model: StateSpaceModel, values: Array) -> Array:
         """−2 ln L for each row of `values`; infinite where it is undefined."""
 
+    def log_densities(self, model: StateSpaceModel) -> Array:
+        """ln p of each row of the runs, laid end to end, given the rows before it; NaN where a row is not scored."""
+
     def steps(self, model: StateSpaceModel) -> Steps:
         """The residuals in as many of the steps as diagnostics need."""
 

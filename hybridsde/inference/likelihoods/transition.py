@@ -1,20 +1,22 @@
 """The likelihood of the steps between complete rows, each of which is taken to be the state itself."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.increments import Increments
+from hybridsde.data.increments import Chunk, Increments
 from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.likelihoods.transition_density import TransitionDensity
-from hybridsde.inference.quadrature import EndCorrection, centres, log_volume, noise_increments, residuals
+from hybridsde.inference.quadrature import EndCorrection, centres, log_volumes, noise_increments, residuals
 from hybridsde.inference.residuals import negligible_variances
 from hybridsde.model.model import StateSpaceModel
 
 _CORRECTION_STEPS = 5000
 _MOST_STEPS, _BLOCK = 20_000, 200
+_NUDGE, _MOST_STATES_NUDGED = 1e-4, 20
 _AROUND = np.arange(-50, 51)
 
 
@@ -39,14 +41,37 @@ class TransitionLikelihood:
 
     def deviances(self, model: StateSpaceModel, values: Array) -> Array:
         """−2 ln L for each row of `values`."""
-        return np.array([self._deviance(model.at(row)) for row in values])
+        return np.array([-2 * sum(each.sum() for each in self._log_densities(model.at(row))) for row in values])
 
-    def _deviance(self, model: StateSpaceModel) -> float:
-        amplitude, squares = model.amplitude, 0.0
+    def log_densities(self, model: StateSpaceModel) -> Array:
+        """See `Likelihood.log_densities`."""
+        found = np.full(len(self.increments.rows), np.nan)
+        found[self.increments.first() + 1] = np.concatenate([np.empty(0), *self._log_densities(model)])
+        return found
+
+    def _log_densities(self, model: StateSpaceModel) -> Iterator[Array]:
+        amplitude = model.amplitude
+        constant = np.log(amplitude.diagonal() * np.sqrt(2 * np.pi)).sum()
         for chunk in self.increments.chunks():
-            squares += np.sum(np.linalg.solve(amplitude, residuals(model, chunk, self.rule, self.correction)) ** 2)
-        volume = np.log(amplitude.diagonal() * np.sqrt(2 * np.pi)).sum() - log_volume(model, self.increments, self.rule)
-        return float(squares + 2 * self.count * volume)
+            whitened = np.linalg.solve(amplitude, residuals(model, chunk, self.rule, self.correction))
+            yield self._log_volumes(model, chunk) - constant - np.sum(whitened**2, axis=0) / 2
+
+    def _log_volumes(self, model: StateSpaceModel, chunk: Chunk) -> Array:
+        """With the end correction's share, (rate Δt)²/12 a step, which adds up where likelihoods are compared."""
+        plain, d = log_volumes(model, chunk, self.rule), len(chunk.rate)
+        if self.correction is None or d > _MOST_STATES_NUDGED:
+            return plain
+        nudges, at_end, slopes = _NUDGE * np.where(model.extent[1] > 0, model.extent[1], 1), self.correction(chunk), []
+        for state, nudge in enumerate(nudges):
+            end = chunk.end.copy()
+            end[state] += nudge
+            slopes.append((self.correction(chunk._replace(end=end, chain=None)) - at_end) / nudge)
+        before = (
+            np.eye(d) - np.nan_to_num(model.drift.jacobian(chunk.end, model.drift_values)) * chunk.dt[:, None, None] / 2
+        )
+        after = before - np.transpose(slopes) * chunk.dt[:, None, None]
+        change = np.linalg.slogdet(after)[1] - np.linalg.slogdet(before)[1]
+        return plain + np.where(np.abs(change) < 1, change, 0)  # the correction is cut off where it is not small
 
     def density(self, model: StateSpaceModel) -> TransitionDensity:
         """See `Likelihood.density`."""

@@ -10,6 +10,7 @@ from hybridsde.inference.optimiser import Quadratic
 from hybridsde.inference.problem import Path, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
 from hybridsde.inference.selection.penalised import Block, select_by_penalty
+from hybridsde.inference.selection.rivals import name_rivals
 from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
 from hybridsde.model.model import StateSpaceModel
@@ -66,7 +67,9 @@ def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum
         else:
             break
     finite = [found for found in tried.values() if np.isfinite(found.criterion)]
-    return best, [{"terms": float(len(found.model.drift.terms)), "criterion": found.criterion} for found in finite]
+    path: Path = [{"terms": float(len(found.model.drift.terms)), "criterion": found.criterion} for found in finite]
+    supports = [scoring.support(found.model) for found in finite]
+    return best, name_rivals(path, scoring.problem.library, scoring.support(best.model), supports.__getitem__)
 
 
 class _Landscape:

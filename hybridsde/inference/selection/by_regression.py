@@ -5,9 +5,10 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
 from hybridsde.inference.least_squares import independent
-from hybridsde.inference.problem import Problem, Selection
+from hybridsde.inference.problem import Path, Problem, Selection
 from hybridsde.inference.regression import Regression
 from hybridsde.inference.selection.penalised import Block, select_by_penalty
+from hybridsde.inference.selection.rivals import name_rivals
 from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
 from hybridsde.inference.solution import solve
@@ -61,7 +62,7 @@ def _search_each_state(problem: Problem, regression: Regression) -> Selection:
     """The path follows the states one after another, each with the others at their best."""
     support = problem.library.kept.copy()
     squares = np.maximum(regression.unexplained.diagonal(), regression.floor * regression.count)
-    visits = []
+    visits, subsets = [], []
     for state in progress(range(len(support)), "Selecting terms"):
         pool = squares if problem.noise_kind == "scalar" else squares[state : state + 1]
         count, total = regression.count * len(pool), pool.sum()
@@ -73,16 +74,23 @@ def _search_each_state(problem: Problem, regression: Regression) -> Selection:
         )
         support[state, optional[list(min(scores, key=scores.__getitem__))]] = True
         visits.append([(len(subset), score) for subset, score in scores.items() if len(optional)])
+        subsets += [(state, optional, subset) for subset in scores if len(optional)]
     best = solve(problem, regression, support).deviance
     best += (support * problem.library.penalties(regression.count)).sum()
-    path = []
+    path: Path = []
     for visited in filter(None, visits):
         best_size, best_score = min(visited, key=lambda visit: visit[1])
         path += [
             {"terms": float(support.sum() + size - best_size), "criterion": float(best + score - best_score)}
             for size, score in visited
         ]
-    return Selection(support, path)
+
+    def support_of(visit: int) -> Array:
+        (state, optional, subset), other = subsets[visit], support.copy()
+        other[state, optional] = np.isin(range(len(optional)), list(subset))
+        return other
+
+    return Selection(support, name_rivals(path, problem.library, support, support_of))
 
 
 def _require_independent_kept(problem: Problem, regression: Regression) -> None:

@@ -9,6 +9,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
+from hybridsde.solvers.compiled.jumps import JumpInputs, update_with_jumps
 from hybridsde.solvers.compiled.kernel import compiled, make_registers
 from hybridsde.solvers.compiled.prediction import Dynamics, predict, rescale
 from hybridsde.solvers.compiled.update import Sensing, update
@@ -64,6 +65,8 @@ class Filter:
         self.inputs, self.observation, self.of_observation = inputs, observation, model.values_of(observation, values)
         self.mean, self.covariance = np.zeros((program.size, lanes)), np.zeros((program.size, program.size, lanes))
         self.moments = Moments.empty(len(inputs.measured) * recording, program.size)
+        self.jumps = JumpInputs.of(model, values, inputs)
+        self._rows = (self.jumps.without_own(inputs.measured), *inputs[1:6], inputs.bends)
         self._exposure = np.array(observation.exposure_time(self.of_observation), dtype=float)
         self._prior = _Prior(
             _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else extents),
@@ -93,9 +96,8 @@ class Filter:
         """Read the rows from `first` up to `last`, which must follow those read before."""
         found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
         parts = (self._dynamics, self._sensing, self._prior, self._exposure)
-        _run(
-            *parts, (*self.inputs[:6], self.inputs.bends), first, self.mean, self.covariance, found, tuple(self.moments)
-        )
+        jumps = self.jumps if len(self.jumps.places) else None
+        _run(*parts, jumps, self._rows, first, self.mean, self.covariance, found, tuple(self.moments))
         return Innovations(*np.moveaxis(found, 1, 0))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
@@ -104,7 +106,7 @@ class Filter:
         with np.errstate(all="ignore"):
             scaled, normal = self.inputs.measured[first:last], self.observation.is_normal
             errors, variances = found[:2] if normal else self.observation.as_normal(scaled, found, self.of_observation)
-        return errors[scored], variances[scored]
+        return self.jumps.as_normal(first, found, errors)[scored], variances[scored]
 
 
 def _by_lane(rows: Array) -> Array:
@@ -117,6 +119,7 @@ def _run(
     sensing: Sensing,
     prior: _Prior,
     exposure: Array,
+    jumps: JumpInputs | None,
     inputs: tuple,
     first: int,
     mean: Array,
@@ -153,6 +156,8 @@ def _run(
         if recording:
             _store(mean, covariance, moments[0][k], moments[1][k])
         update(sensing, measured[k], forcing[k], mean, covariance, found[k - first])
+        if jumps is not None:  # which is decided when compiling
+            update_with_jumps(jumps, k, mean, covariance, found[k - first], moments)
         if recording:
             _store(mean, covariance, moments[2][k], moments[3][k])
 

@@ -17,6 +17,7 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, feature_layers
+from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
 from hybridsde.solvers.schemes import SCHEMES
 
@@ -70,7 +71,9 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
         amplitudes = np.array(np.moveaxis(model.noise.amplitude(of_noise), 0, -1), order="C")
         weights = None if members.weights is None else members.weights[block]
         residual = feature_layers(model.drift, len(of_drift), weights)
-        _advance(drift, residual, sizes, amplitudes, schedule, span, generator, paths[block])
+        jumps = (model.jumps.places, model.jumps.table(model.values_of(model.jumps, members.values[block])))
+        jumping = jumps if model.jumps.states else None
+        _advance(drift, residual, sizes, amplitudes, jumping, schedule, span, generator, paths[block])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for span in progress(spans(substeps, len(starts)), "Simulating"):
@@ -90,6 +93,7 @@ def _advance(
     residual: FeatureLayers,
     law: tuple[Array, Array, Array],
     amplitudes: Array,
+    jumps: tuple[Array, Array] | None,
     schedule: tuple[Array, Array, Array, Array],
     span: tuple[int, int],
     rng: np.random.Generator,
@@ -124,6 +128,8 @@ def _advance(
                             for lane in range(lanes):
                                 amplitudes[i, i, lane] = abs(law[2][law[1][i], lane])
                     _draw_increment(amplitudes, np.sqrt(dt), rng, noise, move)
+                    if jumps is not None:  # which is decided when compiling
+                        draw_jumps(jumps[0], jumps[1], dt, rng, noise)
                 for i in range(d):
                     for lane in range(lanes):
                         move[i, lane] = (registers[outputs[i], lane] + added[i, lane]) * dt + noise[i, lane]

@@ -12,6 +12,7 @@ from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.schemes import Solver
 
+METRICS = ("mse", "path_mse", "nll", "crps", "coverage_90")
 _HORIZON = 50
 _FORECASTS = 20
 _PATHS = 100
@@ -21,16 +22,17 @@ _HISTORY, _TORCH_HISTORY = 100, 25  # rows; the filter that can run a network is
 Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured at its times
 
 
-def scores(trials: Iterable[Trial]) -> dict[str, float]:
+def forecast_metrics(trials: Iterable[Trial]) -> dict[str, float]:
     """Means over all measured values, without the paths that diverged.
 
     `nll` is under a normal with the paths' mean and variance.
     """
-    each = np.hstack([_pointwise(paths, measured) for paths, measured in _surviving(list(trials)) if len(paths)])
-    return dict(zip(["mse", "path_mse", "nll", "crps", "coverage_90"], each.mean(axis=1).tolist(), strict=True))
+    pairs = [(paths, measured) for paths, measured in surviving_paths(list(trials)) if len(paths)]
+    each = np.hstack([pointwise_metrics(paths, measured)[:, ~np.isnan(measured)] for paths, measured in pairs])
+    return dict(zip(METRICS, each.mean(axis=1).tolist(), strict=True))
 
 
-def _surviving(trials: list[Trial]) -> list[tuple[Array, Array]]:
+def surviving_paths(trials: list[Trial]) -> list[tuple[Array, Array]]:
     """For each trial, the paths (n, times, d) that did not diverge, and the measured values (times, d).
 
     A path that is on its way to infinity at the last time is still finite, and would decide every score alone. So
@@ -50,8 +52,8 @@ def _surviving(trials: list[Trial]) -> list[tuple[Array, Array]]:
     return found
 
 
-def _pointwise(paths: Array, measured: Array) -> Array:
-    """Array (5, measured values): each of the scores at each value."""
+def pointwise_metrics(paths: Array, measured: Array) -> Array:
+    """Array (5, times, d): each of the `METRICS` at each value, and NaN where none was measured."""
     seen = ~np.isnan(measured)
     paths, truth = np.sort(paths[:, seen], axis=0), measured[seen]
     squared, variance = (paths.mean(axis=0) - truth) ** 2, np.maximum(paths.var(axis=0), 1e-300)
@@ -60,7 +62,9 @@ def _pointwise(paths: Array, measured: Array) -> Array:
     low, high = np.quantile(paths, [0.05, 0.95], axis=0, method="weibull")  # as in `Forecast.quantile`
     nll = (np.log(2 * np.pi * variance) + squared / variance) / 2
     crps = np.abs(paths - truth).mean(axis=0) - half_spread
-    return np.stack([squared, squared + variance, nll, crps, (low <= truth) & (truth <= high)])
+    found = np.full((len(METRICS), *measured.shape), np.nan)
+    found[:, seen] = squared, squared + variance, nll, crps, (low <= truth) & (truth <= high)
+    return found
 
 
 def trials_within(
@@ -118,14 +122,16 @@ def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[
 
 
 def summary(trials: list[Trial], lost: int = 0) -> dict[str, float]:
-    """The `scores`, the share of the paths that diverged, and the number and length of the forecasts.
+    """The `forecast_metrics`, the share of the paths that diverged, and the number and length of the forecasts.
 
     `lost` counts further forecasts in which every path diverged.
     """
     if not trials:
         return {"diverged": 1.0, "forecasts": lost} if lost else {"forecasts": 0}
-    kept = [len(paths) / len(trial[0].paths) for (paths, _), trial in zip(_surviving(trials), trials, strict=True)]
+    kept = [len(paths) / len(trial[0].paths) for (paths, _), trial in zip(surviving_paths(trials), trials, strict=True)]
     with np.errstate(all="ignore"):
-        found = {name: value for name, value in scores(trials).items() if np.isfinite(value)} if any(kept) else {}
+        found = (
+            {name: value for name, value in forecast_metrics(trials).items() if np.isfinite(value)} if any(kept) else {}
+        )
     count = len(trials) + lost
     return found | {"diverged": 1 - sum(kept) / count, "forecasts": count, "horizon": len(trials[0][0].t)}

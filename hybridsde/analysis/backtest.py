@@ -1,0 +1,88 @@
+"""Forecasts from many rows of a record, scored by how far ahead they look."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.analysis.forecast import forecast
+from hybridsde.analysis.metrics import METRICS, Trial, pointwise_metrics, surviving_paths
+from hybridsde.analysis.states import recent
+from hybridsde.arrays import Array
+from hybridsde.data.grid import pauses
+from hybridsde.data.run import Run
+from hybridsde.errors import DataError, FitError
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+from hybridsde.solvers.schemes import Solver
+
+_HISTORY, _NUMPY_HISTORY = 200, 25  # rows; the filter that can run a network is slow
+
+
+def backtest(
+    model: StateSpaceModel,
+    runs: list[Run],
+    horizon: int,
+    columns: list[int],
+    origins: int,
+    paths: int,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
+    """A row for each lead from 1 to `horizon` rows, with means over the origins and the measured `columns`."""
+    trials, last_values, leads, lost = list[Trial](), [], [], 0
+    for history, future in progress([*_windows(model, runs, horizon, origins)], "Forecasting"):
+        try:
+            prediction = forecast(model, history, future.t, future.filled_inputs(), paths, rng, Solver())
+        except FitError:
+            lost += 1
+            continue
+        trials.append((prediction, future.values))
+        last_values.append(pd.DataFrame(history.values).ffill().to_numpy()[-1])
+        leads.append(future.t - history.t[-1])
+    survivors = surviving_paths(trials) if trials else []
+    if not (kept := [k for k, (own, _) in enumerate(survivors) if len(own) > 1]):
+        raise FitError("Every forecast of the backtest diverged. Choose a shorter horizon, or fit with a lower degree.")
+    # Both are (forecasts, horizon, columns), and scored on the same values.
+    misses = np.array([trials[k][1] - last_values[k] for k in kept])[..., columns]
+    found = np.array([pointwise_metrics(*survivors[k]) for k in kept])[..., columns].swapaxes(0, 1) + 0 * misses
+    metrics = dict(zip(METRICS, found, strict=True))
+    with np.errstate(all="ignore"):
+        ratios = np.nansum(metrics["crps"], axis=0) / np.nansum(np.abs(misses), axis=0)
+    table = {
+        "time": np.mean(leads, axis=0),
+        "mse": _mean(metrics["mse"]),
+        "persistence_mse": _mean(misses**2),
+        "crps": _mean(metrics["crps"]),
+        "persistence_crps": _mean(np.abs(misses)),
+        "skill": 1 - _mean(ratios[None]),
+        "coverage_90": _mean(metrics["coverage_90"]),
+        "diverged": 1 - sum(len(own) for own, _ in survivors) / (paths * (len(trials) + lost)),
+        "forecasts": np.isfinite(misses).any(axis=2).sum(axis=0),
+    }
+    return pd.DataFrame(table, pd.RangeIndex(1, horizon + 1, name="lead"))
+
+
+def _mean(values: Array) -> Array:
+    """For each lead, over the finite ones of `values` (forecasts, leads, columns); NaN if there are none."""
+    return np.ma.masked_invalid(values).mean(axis=(0, 2)).filled(np.nan)
+
+
+def _windows(model: StateSpaceModel, runs: list[Run], horizon: int, most: int) -> Iterator[tuple[Run, Run]]:
+    """Histories that end in a measurement, and their futures, which span no pause; spread evenly over the rows."""
+    # A state that is filtered needs some rows before its estimate means anything.
+    settling = 0 if model.is_exact else min(10, (max(map(len, runs)) - horizon) // 4)
+    first = max(model.observation.rows_read, settling)
+    ends = np.cumsum([max(len(run) - horizon - first + 1, 0) for run in runs])
+    if not ends[-1]:
+        raise DataError(
+            f"horizon={horizon} leaves no row to forecast from: the longest run has {max(map(len, runs))} rows. "
+            "Choose a shorter horizon."
+        )
+    for k in np.unique(np.linspace(0, ends[-1] - 1, min(most, ends[-1])).astype(int)):
+        place = int(np.searchsorted(ends, k, side="right"))
+        run, row = runs[place], first + k - (ends[place - 1] if place else 0)
+        begin = max(row - (_HISTORY if model.is_compiled else _NUMPY_HISTORY), 0)
+        history, future = recent(model, run[:row], row - begin), run[row : row + horizon]
+        spans_pause = pauses(run.t[begin : row + horizon])[-horizon:].any()
+        if not (spans_pause or np.isnan(history.values[-1]).all() or np.isnan(future.values).all()):
+            yield history, future

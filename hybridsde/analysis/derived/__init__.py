@@ -1,0 +1,1 @@
+"""Quantities that follow from a fitted model, with its uncertainty carried through."""

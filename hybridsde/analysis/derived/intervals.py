@@ -1,0 +1,27 @@
+"""95% intervals from a model's draws, whether a quantity is computed exactly or by simulation."""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+
+_Z = 1.96
+
+
+def among_draws(draws: Array) -> Array:
+    """The ends (2, ...) of the central 95% of `draws` (draws, ...), which may be infinite."""
+    return np.nanquantile(draws, [0.025, 0.975], axis=0, method="nearest")
+
+
+def variance_among_draws(samples: Array) -> Array:
+    """The variance of the log of a positive mean among the draws, less what its simulation adds.
+
+    `samples` is (draws, paths, ...).
+    """
+    means = samples.mean(axis=1)
+    of_simulation = np.mean(samples.var(axis=1, ddof=1) / means**2, axis=0) / samples.shape[1]
+    return np.maximum(np.log(means).var(axis=0, ddof=1) - of_simulation, 0)
+
+
+def log_normal(value: Array, variance: Array) -> Array:
+    """The ends (2, ...) of the interval about `value` whose log has this `variance`."""
+    return value * np.exp(np.multiply.outer([-_Z, _Z], np.sqrt(variance)))

@@ -1,0 +1,127 @@
+"""The likelihood and the BIC of the model that a fit returned, and the ranking of several by them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from hybridsde.api.result import FitResult
+from hybridsde.arrays import Array
+from hybridsde.data.blocks import blocks
+from hybridsde.data.run import Run
+from hybridsde.data.series import Series
+from hybridsde.errors import DataError, listing
+from hybridsde.inference.likelihoods.likelihood import Method
+
+_MOST_WORK = 3e7  # rows times states squared, past which the fit's approximation stands
+_FILTER_WORK = 3e7  # rows times states cubed: a pass of the filter that takes under a second
+
+
+def with_own_likelihood(result: FitResult) -> FitResult:
+    """Record the likelihood of the returned model on every row, if that has not been done and its data is at hand.
+
+    Only the filter leaves it behind. A closed form ranks its terms by an approximation, and skips the rows beside
+    gaps; and training changes the model. It takes passes over the data, so it waits until it is asked for or saved.
+    """
+    info = result.info
+    if result.is_latent or info.scored or not result.series:
+        return result
+    is_known = info.likelihood == "filter" and not info.training
+    if is_known or info.count * len(result.variables.states) ** 2 > _MOST_WORK:
+        return replace(result, info=replace(info, scored=info.count))
+    densities = log_densities(result, result.runs_of(result.series))
+    total, scored = float(np.nansum(densities)), int(np.count_nonzero(~np.isnan(densities)))
+    return replace(result, info=replace(info, log_likelihood=total, scored=scored)) if np.isfinite(total) else result
+
+
+def _fills_gaps(result: FitResult, runs: list[Run]) -> bool:
+    """Whether a closed form has skipped rows beside gaps, and the filter can quickly score those."""
+    work = sum(map(len, runs)) * len(result.variables.states) ** 3
+    if result.info.likelihood == "filter" or work > _FILTER_WORK or not result.model.is_compiled:
+        return False
+    return any(np.isnan(block).any() for block in blocks(*(run.values for run in runs)))
+
+
+def log_densities(result: FitResult, runs: list[Run]) -> Array:
+    """ln p of each row given those before it, by the fit's own likelihood; NaN where a row is not scored."""
+    model, info = result.model, result.info
+    with np.errstate(all="ignore"):
+        found = Method(info.likelihood, info.likelihood_settings).on(model, runs).log_densities(model)
+        if _fills_gaps(result, runs):
+            found = np.where(np.isnan(found), Method("filter", {}).on(model, runs).log_densities(model), found)
+    return found
+
+
+def bic(result: FitResult) -> float:
+    """The BIC on the rows that the fit scored."""
+    return -2 * result.info.log_likelihood + _penalty(result, _scored(result))
+
+
+def _scored(result: FitResult) -> int:
+    return result.info.scored or result.info.count
+
+
+def _penalty(result: FitResult, rows: int) -> float:
+    """A network's weights are held by their prior, so they cost what the data taught them, and not ln n each."""
+    penalty = len(result.model.space) * float(np.log(rows))
+    if result.model.drift.residuals:
+        from hybridsde.model.codec import sde_of  # torch is slow to import
+
+        network = sde_of(result.model).network
+        penalty += 2 * float(network.kl().detach()) if network is not None else 0
+    return penalty
+
+
+def needs_data(results: Mapping[str, FitResult]) -> bool:
+    """Whether the fits scored different rows, so that their recorded likelihoods cannot be compared."""
+    return len(set(map(_scored, results.values()))) > 1
+
+
+def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataFrame:
+    """The table of `hs.compare`."""
+    for result in results.values():
+        result.require_measured_states("a comparison by likelihood")
+    _require_same_data(results)
+    results = {name: with_own_likelihood(result) for name, result in results.items()}
+    likelihoods, rows = [result.info.log_likelihood for result in results.values()], min(map(_scored, results.values()))
+    series = series or next((result.series for result in results.values() if result.series), None)
+    # A model from before the likelihood was recorded is scored anew, where that can be done.
+    if needs_data(results) or (series and any(result.info.scored is None for result in results.values())):
+        if series is None:
+            raise DataError("These fits scored different rows, so their data is needed. Pass it as series=.")
+        runs = [result.runs_of(result.own_data(series, "a comparison")) for result in results.values()]
+        densities = np.array([log_densities(*pair) for pair in zip(results.values(), runs, strict=True)])
+        shared = ~np.isnan(densities).any(axis=0)
+        likelihoods, rows = densities[:, shared].sum(axis=1).tolist(), int(shared.sum())
+    bics = np.array([_penalty(result, rows) for result in results.values()]) - 2 * np.array(likelihoods)
+    weights = np.exp((bics.min() - bics) / 2)
+    table = {
+        "model": [result.info.model for result in results.values()],
+        "likelihood": [result.info.likelihood for result in results.values()],
+        "parameters": [len(result.model.space) for result in results.values()],
+        "rows": rows,
+        "log_likelihood": likelihoods,
+        "bic": bics,
+        "delta_bic": bics - bics.min(),
+        "weight": weights / weights.sum(),
+        "findings": [", ".join(dict.fromkeys(each[0] for each in r.info.findings or [])) for r in results.values()],
+    }
+    return pd.DataFrame(table, pd.Index(list(results), name="name")).sort_values("bic", kind="stable")
+
+
+def _require_same_data(results: Mapping[str, FitResult]) -> None:
+    """The times and the measured columns must agree. Inputs may differ: whether one helps is a fair question."""
+
+    def measured(result: FitResult) -> Array:
+        signature = result.info.signature or []
+        return np.append(signature[:1], np.sort(signature[1 : 1 + len(result.model.measured)]))
+
+    known = {name: measured(result) for name, result in results.items() if result.info.signature}
+    for name, own in known.items():
+        first, reference = next(iter(known.items()))
+        if own.shape != reference.shape or not np.allclose(own, reference, rtol=1e-4, atol=0):
+            raise DataError(
+                f"{listing([first, name]).replace(', ', ' and ')} were fitted to different data, so their likelihoods "
+                "cannot be compared. Fit both to the same rows and columns, in the same units."
+            )

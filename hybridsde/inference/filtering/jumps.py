@@ -1,0 +1,86 @@
+"""Jumps under the filter: tried on each measured state, and kept where they pay for their three parameters."""
+
+from itertools import product
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.errors import ConfigError
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.model.jumps import Jumps
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import ConstantNoise
+from hybridsde.model.observation import Observation
+from hybridsde.progress import progress
+
+_MOST_A_STEP = 0.7
+_CHANCES = (0.002, 0.02, 0.15)  # of a jump in a step
+_SHARES = (0.15, 0.6, 0.95)  # of the variance of the steps
+_LEANINGS = (-0.9, 0.05, 0.9)  # a jump's mean, in its RMS
+
+
+def require_plain_sensors(observation: Observation) -> None:
+    """Refuse an observation under which a jump does not show as one normal innovation."""
+    ones = np.ones((1, len(observation.free))) / 2
+    is_plain = observation.is_normal and not observation.averaged and not observation.variance_function(ones)[1:].any()
+    if not (
+        is_plain and observation.shown and all(observation.signals[column].is_Symbol for column in observation.shown)
+    ):
+        raise ConfigError(
+            "jumps needs a state that is measured directly, with a normal error and no exposure. "
+            "Leave out jumps, or error, exposure and observe."
+        )
+
+
+def add_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
+    """From a fit with a constant G and no jumps, add those that lower the criterion, one state after another."""
+    for name in progress(_candidates(best.model), "Looking for jumps"):
+        model = _jumping(likelihood, best.model, [*best.model.jumps.states, name])
+        start = scoring.best_of(model, _starts(model, name, likelihood.dt))[0]
+        found = scoring.maximise(start, give_up_above=best.criterion + _cost(likelihood))
+        best = found if found.criterion < best.criterion - _cost(likelihood) else best
+    return best
+
+
+def prune_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
+    """Drop the jumps that only stood in for the terms or the noise law that have been found since."""
+    best = scoring.maximise(_jumping(likelihood, best.model, list(best.model.jumps.states)))
+    for name in list(best.model.jumps.states):
+        model = _jumping(likelihood, best.model, [other for other in best.model.jumps.states if other != name])
+        found = scoring.maximise(model, give_up_above=best.criterion + _cost(likelihood))
+        best = found if found.criterion < best.criterion + _cost(likelihood) else best
+    return best
+
+
+def _cost(likelihood: FilterLikelihood) -> float:
+    return 3 * np.log(likelihood.count)
+
+
+def _candidates(model: StateSpaceModel) -> list[str]:
+    return [model.variables.states[state] for state in dict.fromkeys(model.observation.shown.values())]
+
+
+def _jumping(likelihood: FilterLikelihood, model: StateSpaceModel, names: list[str]) -> StateSpaceModel:
+    """`model` with jumps in these states. Those that it had keep their values."""
+    states = {name: model.variables.states.index(name) for name in names}
+    jacobians = model.drift.jacobian(likelihood.typical_points(model), model.drift_values)
+    slopes = [float(np.nan_to_num(jacobians[:, i, i], posinf=0, neginf=0).mean()) for i in states.values()]
+    absent = [name for name in _candidates(model) if name not in names]
+    return model.with_parts(jumps=Jumps(states, slopes, _MOST_A_STEP / likelihood.dt, absent))
+
+
+def _starts(model: StateSpaceModel, name: str, dt: float) -> Array:
+    """Rows of values that give the newest jumps a share of their state's variance, and leave G the rest."""
+    state, noise, rows = model.jumps.states[name], model.noise, []
+    assert isinstance(noise, ConstantNoise)
+    is_own = np.arange(len(model.amplitude)) == state
+    # Under memory the state has no G, and its steps are then smaller than its spread by an unknown factor.
+    variance = np.sum(model.amplitude[state] ** 2) * dt or model.extent[1, state] ** 2 / 100
+    for chance, share, leaning in product(_CHANCES, _SHARES, _LEANINGS):
+        size = np.sqrt(share * variance / chance)
+        amplitude = model.amplitude * np.where(is_own, np.sqrt(1 - share), 1)[:, None]
+        row = model.with_values(noise, noise.values_for(amplitude)).values
+        row[model.index(model.jumps)[-3:]] = chance / dt, leaning * size, np.sqrt(1 - leaning**2) * size
+        rows.append(row)
+    return np.array(rows)

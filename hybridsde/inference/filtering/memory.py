@@ -1,0 +1,116 @@
+"""A start for a fit whose noise has memory, from one with white noise."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.problem import Problem
+from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.selection.by_likelihood import select_terms
+from hybridsde.model.drift import Drift
+from hybridsde.model.memory import delayed_amplitude, memory_times
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import ConstantNoise
+from hybridsde.progress import progress
+
+_TIED = 6  # in −2 ln L
+_TIMES_TRIED = 8
+
+Scoring = Callable[[StateSpaceModel], FisherScoring]
+
+
+def with_memory(problem: Problem, white: StateSpaceModel, dt: float) -> StateSpaceModel:
+    """The model of `problem` with the values of `white`, and memory times of one step."""
+    variables = problem.known.variables
+    amplitude = delayed_amplitude(white.amplitude, variables)
+    noise = ConstantNoise(variables, problem.noise_kind)
+    model = white.with_parts(
+        drift=Drift(problem.known, white.drift.terms, white.drift.constants),
+        noise=noise,
+        observation=problem.observation,
+        initial=problem.initial,
+    ).with_values(noise, noise.values_for(amplitude))
+    model.values[_times(model)] = dt
+    extent = np.pad(white.extent, [(0, 0), (0, len(variables.remembering))])
+    return stationary(replace(model, extent=extent, step=min(white.step, dt / 2)))
+
+
+def stationary(model: StateSpaceModel) -> StateSpaceModel:
+    """`model` with each memory's state starting from its stationary distribution."""
+    count, extent = len(model.variables.remembering), model.extent.copy()
+    extent[1, -count:] = np.linalg.norm(model.amplitude[-count:], axis=1) * np.sqrt(model.values[_times(model)] / 2)
+    return replace(model, extent=extent)
+
+
+def fit_memory(scoring_of: Scoring, likelihood: FilterLikelihood, start: StateSpaceModel) -> tuple[Optimum, list[str]]:
+    """The best of a short and a long memory, each with its own terms; and a warning if the data cannot choose.
+
+    A linear state with the rate k under a memory time τ moves exactly as one with the rate 1/τ under the time 1/k. So
+    the likelihood has an optimum near each, and only a curved drift, an input or a prior can tell them apart.
+    """
+
+    def fitted(model: StateSpaceModel) -> Optimum:
+        scoring = scoring_of(model)
+        found = scoring.maximise(stationary(scoring.maximise(stationary(model), 8).model))
+        return select_terms(scoring, found)[0] if np.isfinite(found.criterion) else found
+
+    longest = max(map(len, likelihood.runs)) / 20
+    rows = [_at_time(start, time * likelihood.dt, likelihood.dt) for time in np.geomspace(0.5, longest, _TIMES_TRIED)]
+    best = fitted(scoring_of(start).best_of(start, np.vstack(rows))[0])
+    doubts = []
+    for place, name in enumerate(progress(list(start.variables.remembering), "Trying other memory times")):
+        if not np.isfinite(best.criterion) or (swapped := _swapped(likelihood, best.model, place)) is None:
+            continue
+        short, long = sorted([best, fitted(swapped)], key=lambda each: each.model.values[_times(each.model)[place]])
+        # Where the two are the same but for their starts, the memory is taken to be the shorter.
+        best = long if long.criterion < short.criterion - _TIED * _is_linear(likelihood, long.model) else short
+        times = [each.model.values[_times(each.model)[place]] for each in (short, long)]
+        if abs(long.criterion - short.criterion) < _TIED and times[1] > 1.3 * times[0]:
+            doubts.append(
+                f"The data cannot tell the memory time of {name!r} from its relaxation time: memory times of about "
+                f"{times[0]:.2g} and {times[1]:.2g} fit alike, each with the other as the relaxation time. Forecasts "
+                "are the same. To choose, write the drift as physics, with bounds or a prior on its rate."
+            )
+    return best, doubts
+
+
+def _is_linear(likelihood: FilterLikelihood, model: StateSpaceModel) -> bool:
+    return not np.ptp(model.drift.jacobian(likelihood.typical_points(model), model.drift_values), axis=0).any()
+
+
+def _times(model: StateSpaceModel) -> Array:
+    return model.space.index(memory_times(model.variables))
+
+
+def _at_time(model: StateSpaceModel, time: float, dt: float) -> Array:
+    """Rows of values with this memory time, and with G as it is, or as large as keeps the size of the steps."""
+    rows, sds = model.repeated(4), model.space.has_role("measurement_sd")
+    rows[:, _times(model)] = time
+    rows[1::2, model.index(model.noise)] *= np.sqrt(1 + 2 * time / dt)
+    # White noise leaves no room for measurement error where steps correlate positively, so some is put back.
+    rows[2:, sds] = np.maximum(rows[2:, sds], 0.2 * np.sqrt(dt) * np.abs(model.amplitude).max())
+    return np.clip(rows, *model.space.limits)
+
+
+def _swapped(likelihood: FilterLikelihood, model: StateSpaceModel, place: int) -> StateSpaceModel | None:
+    """`model` with one state's memory time and relaxation time exchanged; None if it does not relax."""
+    variables, drift, values = model.variables, model.drift, model.values.copy()
+    state, time = variables.states.index(list(variables.remembering)[place]), _times(model)[place]
+    points = likelihood.typical_points(model)
+    rate = -np.nanmean(drift.jacobian(points, model.drift_values)[:, state, state])
+    if variables.order == 2 or not 0 < rate < 1 / variables.shortest_memory:
+        return None
+    factor = 1 / (rate * values[time])
+    own = [
+        slope != 0 and is_linear for slope, is_linear in zip(drift.known.slopes[state], drift.known.linear, strict=True)
+    ]
+    values[np.flatnonzero(own)] *= factor
+    values[drift.coefficients] *= np.where([term.state == state for term in drift.terms], factor, 1)
+    values[time] = 1 / rate
+    amplitude = model.amplitude
+    amplitude[place - len(variables.remembering)] *= factor
+    assert isinstance(model.noise, ConstantNoise)
+    return model.at(np.clip(values, *model.space.limits)).with_values(model.noise, model.noise.values_for(amplitude))

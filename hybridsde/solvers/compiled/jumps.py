@@ -1,0 +1,188 @@
+"""Jumps in the compiled solvers: their draws in a simulation, and the filter's update under them.
+
+Given the number of jumps since a state was last measured, its innovation is normal. So the innovation is a Poisson
+mixture of normals, and the state after it is too, which the filter replaces by the normal of the same two moments.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import exprel, ndtr, ndtri
+
+from hybridsde.arrays import Array
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Innovations
+from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.filter_inputs import FilterInputs
+
+_COUNTS = 4  # none, one, two, and three or more
+
+
+class JumpInputs(NamedTuple):
+    """What the filter needs of the states that jump. Each is measured directly, by one of the `columns`.
+
+    Attributes:
+        table: as in `Jumps.table`.
+        noise: the variance of each one's measurement error, (states, lanes).
+        measured: (rows, states); NaN where there is no value, and at a restart, which the plain update takes.
+        spans, fading: the time since the state was last measured, and the share of a jump in it that is left.
+    """
+
+    places: Array
+    columns: Array
+    table: Array
+    noise: Array
+    measured: Array
+    spans: Array
+    fading: Array
+
+    @classmethod
+    def of(cls, model: StateSpaceModel, values: Array, inputs: FilterInputs) -> Self:
+        """The inputs for a lane for each row of `values`."""
+        jumps, observation = model.jumps, model.observation
+        column_of = {state: column for column, state in observation.shown.items()}
+        columns = np.array([column_of[place] for place in jumps.places], dtype=np.int64)
+        measured = np.where((inputs.substeps > 0)[:, None], inputs.measured[:, columns], np.nan)
+        spans, t = np.zeros(measured.shape), inputs.forcing[:, -1]
+        for span, column in zip(spans.T, measured.T, strict=True):
+            known = np.flatnonzero(~np.isnan(column) | (inputs.substeps == 0))
+            span[known[1:]] = np.diff(t[known]) * ~np.isnan(column[known[1:]])
+        noise = observation.variance_function(model.values_of(observation, values))[0][columns]
+        arrays = (noise, measured, spans, exprel(np.minimum(spans * jumps.slopes, 1)))
+        table = jumps.table(model.values_of(jumps, values))
+        return cls(jumps.places, columns, table, *(np.array(each, dtype=float, order="C") for each in arrays))
+
+    def without_own(self, measured: Array) -> Array:
+        """The filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
+        if not len(self.columns):
+            return measured
+        rest = measured.copy()
+        rest[:, self.columns] = np.where(np.isnan(self.measured), measured[:, self.columns], np.nan)
+        return rest
+
+    def as_normal(self, first: int, found: Innovations, errors: Array) -> Array:
+        """`errors` (rows, columns, lanes), changed so that a normal without jumps gives them the mixture's density."""
+        if len(self.columns):
+            errors = errors.copy()
+            errors[:, self.columns] = self._summary(first, found)[0]
+        return errors
+
+    def probabilities(self, found: Innovations) -> Array:
+        """For each row, state and lane, the probability that it jumped since its last measurement."""
+        return self._summary(0, found)[1]
+
+    def standardized(self, found: Innovations, residuals: Array) -> Array:
+        """`residuals` (rows, columns, lanes), with normal quantiles of the mixture's distribution where states jump."""
+        if not len(self.columns):
+            return residuals
+        errors, residuals = found.errors[:, self.columns], residuals.copy()
+        weights, counts = np.empty((2, *errors.shape, _COUNTS))
+        _fill_poisson(self.spans[..., None] * self.table[0], weights, counts)
+        means, sds = (self.fading[..., None, None] * each[..., None] for each in self.table[1:])
+        variances = found.variances[:, self.columns, :, None] + counts * sds**2
+        # From the nearer tail, whose probability does not round to 1.
+        sides = np.where(errors > 0, -1, 1)
+        tails = np.sum(weights * ndtr(sides[..., None] * (errors[..., None] - counts * means) / np.sqrt(variances)), -1)
+        residuals[:, self.columns] = sides * ndtri(np.clip(tails, 1e-300, 1 - 1e-16))
+        return residuals
+
+    def _summary(self, first: int, found: Innovations) -> Array:
+        errors, variances = (np.ascontiguousarray(each[:, self.columns]) for each in found[:2])
+        summary = np.empty((2, *errors.shape))
+        _summarise(self, first, errors, variances, summary)
+        return summary
+
+
+@compiled
+def _poisson(expected: float, weights: Array, counts: Array) -> None:
+    """The probability of each count. The last stands for all from there on, at their mean."""
+    weights[0], counts[0] = np.exp(-expected), 0
+    for count in range(1, _COUNTS):
+        weights[count], counts[count] = weights[count - 1] * expected / count, count
+    if expected < 0.01:  # the differences below would be rounding error
+        return
+    weights[-1] = 1 - weights[0] - weights[1] - weights[2]
+    counts[-1] = (expected - weights[1] - 2 * weights[2]) / weights[-1]
+
+
+@compiled
+def _fill_poisson(expected: Array, weights: Array, counts: Array) -> None:
+    for index in np.ndindex(expected.shape):
+        _poisson(float(expected[index]), weights[index], counts[index])
+
+
+@compiled
+def _posterior(jumps: JumpInputs, k: int, j: int, lane: int, error: float, variance: float, work: Array) -> float:
+    """Fill `work` with each count's posterior probability, the count, its error, and 1 over its variance.
+
+    Returns the square of the error to which a normal of this `variance` gives the mixture's density.
+    """
+    mean, sd = jumps.fading[k, j] * jumps.table[1, j, lane], jumps.fading[k, j] * jumps.table[2, j, lane]
+    _poisson(jumps.spans[k, j] * jumps.table[0, j, lane], work[0], work[1])
+    least, total = np.inf, 0.0
+    for c in range(_COUNTS):
+        work[2, c], work[3, c] = error - work[1, c] * mean, 1 / (variance + work[1, c] * sd * sd)
+        if work[0, c] > 0:
+            least = min(least, work[2, c] ** 2 * work[3, c])
+    for c in range(_COUNTS):
+        if work[0, c] > 0:
+            work[0, c] *= np.sqrt(variance * work[3, c]) * np.exp((least - work[2, c] ** 2 * work[3, c]) / 2)
+        total += work[0, c]
+    for c in range(_COUNTS):
+        work[0, c] /= total
+    return max(least - 2 * np.log(total), 0.0)
+
+
+@compiled
+def _summarise(jumps: JumpInputs, first: int, errors: Array, variances: Array, summary: Array) -> None:
+    work = np.empty((4, _COUNTS))
+    for k, j, lane in np.ndindex(errors.shape):
+        square = _posterior(jumps, first + k, j, lane, float(errors[k, j, lane]), float(variances[k, j, lane]), work)
+        summary[0, k, j, lane], summary[1, k, j, lane] = np.sqrt(square * variances[k, j, lane]), 1 - work[0, 0]
+
+
+@compiled
+def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array, found: Array, moments: tuple) -> None:
+    """Take in row `k` of the states that jump. `found` gets their innovations as if there were no jump.
+
+    Recorded predictions gain the jump that is then expected, so that the smoother does not spread it over the past.
+    """
+    (d, lanes), work = mean.shape, np.empty((4, _COUNTS))
+    for j in range(len(jumps.places)):
+        state, column, value = jumps.places[j], jumps.columns[j], jumps.measured[k, j]
+        for lane in range(0 if np.isnan(value) else lanes):
+            noise, signal = jumps.noise[j, lane], covariance[state, state, lane]
+            error, variance = value - mean[state, lane], signal + noise
+            found[0, column, lane], found[1, column, lane], found[2, column, lane] = error, variance, signal
+            _posterior(jumps, k, j, lane, error, variance, work)
+            pull, second, precision, kept, count = 0.0, 0.0, 0.0, 0.0, 0.0
+            for c in range(_COUNTS):
+                pull += work[0, c] * work[2, c] * work[3, c]
+                second += work[0, c] * (work[2, c] * work[3, c]) ** 2
+                precision += work[0, c] * work[3, c]
+                kept += work[0, c] * work[3, c] * (signal + 1 / work[3, c] - variance)
+                count += work[0, c] * work[1, c]
+            scatter = max(second - pull * pull, 0.0)
+            precision -= scatter
+            for a in range(d):
+                for b in range(d if a != state else 0):
+                    if b != state:
+                        covariance[a, b, lane] -= covariance[a, state, lane] * precision * covariance[b, state, lane]
+            for a in range(d):
+                mean[a, lane] += covariance[a, state, lane] * pull
+                covariance[a, state, lane] = covariance[state, a, lane] = covariance[a, state, lane] * noise * precision
+            mean[state, lane], covariance[state, state, lane] = value - noise * pull, noise * (kept + noise * scatter)
+            if lane == 0 and len(moments[0]):
+                moments[0][k, state] += count * jumps.fading[k, j] * jumps.table[1, j, 0]
+                moments[1][k, state, state] += count * (jumps.fading[k, j] * jumps.table[2, j, 0]) ** 2
+
+
+@compiled
+def draw_jumps(places: Array, table: Array, dt: float, rng: np.random.Generator, increments: Array) -> None:
+    """Add the jumps in a time `dt` to `increments` (d, lanes)."""
+    for j in range(len(places)):
+        for lane in range(increments.shape[1]):
+            count = rng.poisson(table[0, j, lane] * dt)
+            if count:
+                size = count * table[1, j, lane] + np.sqrt(count) * table[2, j, lane] * rng.standard_normal()
+                increments[places[j], lane] += size

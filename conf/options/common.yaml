@@ -4,7 +4,7 @@
 model: sparse          # the parts of the drift: sparse, physics, neural, hybrid, latent
 physics: null          # known physics: a YAML file, a built-in name, or physics.run=FOLDER
 likelihood: auto       # how steps are scored: auto, euler, trapezoid, filter
-noise: diagonal        # the form of G: diagonal, scalar, full, state, or a law written like physics
+noise: diagonal        # the form of G: diagonal, scalar, full, state, none, or a law written like physics
 measurement_sd: null   # one number, or one for each measured state; estimated unless given
 order: 1               # 2 if only positions are measured; the velocity of x is x_dot
 hidden: []             # the states of the physics that are not measured; or how many to learn, or auto
@@ -12,6 +12,11 @@ horizon: null          # the rows ahead for which the fit should be good; 1 is t
 delay: {}              # after how long each input acts, such as delay.u=2.5; null estimates it
 jumps: false           # look for jumps of normal size at Poisson times
 memory: 0              # 1 if the noise has memory: an Ornstein-Uhlenbeck process in place of white noise
+observe: {}            # what a column measures, as in observe.conc=A/V; states that none shows are hidden
+error: normal          # or proportional, lognormal, student, poisson, negative_binomial; one, or one a column
+exposure: 0.0          # the share of a step over which the sensor averages, or fit
+initial: {}            # where each run starts, as in initial.A=dose or initial.x=[0,0.1]; initial.t says when
+vary: []               # the parameters that differ among the runs
 
 seed: 0                # for every random draw
 out: null              # the run folder; a command defaults to runs/<name>-<hash>

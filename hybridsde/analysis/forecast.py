@@ -73,7 +73,7 @@ def forecast(
             "Give absolute times from there on."
         )
     values = model.draw(count, rng) if sampled is None else rng.choice(sampled, count)
-    first = last_row(history)
+    first = last_row(model, history)
     # The paths pass the history's own times, for its inputs, and then the future's.
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])

@@ -100,7 +100,8 @@ def _paths(model: StateSpaceModel, windows: list[Window], count: int, rng: np.ra
     """Array (windows, count, horizon, d)."""
     values, first = model.draw(len(windows) * count, rng), windows[0].future
     shares = zip(windows, np.split(values, len(windows)), strict=True)
-    starts = [last_states(model, window.history, own, rng).starts for window, own in shares]
+    each = [last_states(model, window.history, own, rng) for window, own in shares]
+    members = Members(np.vstack([own.starts for own in each]), np.vstack([own.values for own in each]))
     grid = grid_for(model, first.t, first.filled_inputs(), as_fitted=True)
-    paths = Ensemble(model, uncertain=True).measurements(Members(np.vstack(starts), values), grid, rng)[:, 1:]
+    paths = Ensemble(model, uncertain=True).measurements(members, grid, rng)[:, 1:]
     return paths.reshape(len(windows), count, *paths.shape[1:])

@@ -11,6 +11,7 @@ from hybridsde.errors import DataError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import root_of
 from hybridsde.solvers.compiled.simulation import Members
+from hybridsde.solvers.run_effects import draw_for_run, placed
 from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in torch is slow.
@@ -39,6 +40,9 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
     if model.observation.encoder:
         means, sds = zip(*map(model.observation.read, runs), strict=True)
         return Smoothed(times, names, list(means), list(sds))
+    if model.variation.varying:
+        each = [smooth(placed(model, run), [run]) for run in runs]
+        return Smoothed(times, names, [own.mean[0] for own in each], [own.sd[0] for own in each])
     mean, covariance = smoothed(filtered(model, runs))
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)
     for nearby in _nearby(model) if model.is_symbolic else ():
@@ -73,25 +77,26 @@ def plausible_states(model: StateSpaceModel, runs: list[Run], rng: np.random.Gen
     return _by_run(draw_states(*smoothed(filtered(model, runs)), rng), runs)
 
 
-def last_row(history: Run) -> int:
-    """The last row that holds a measurement."""
+def last_row(model: StateSpaceModel, history: Run) -> int:
+    """The last row that holds a measurement; or the first, if there is none but the initial values are stated."""
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
-    if not len(seen):
+    if not len(seen) and not model.initial.is_stated.all():
         raise DataError("The history holds no measurement to start from. Give a longer one.")
-    return int(seen[-1])
+    return int(seen.max(initial=0))
 
 
 def recent(model: StateSpaceModel, history: Run, rows: int) -> Run:
-    """The last `rows` of `history`; or all, if the model's initial values hold at its beginning."""
-    return history if model.initial.stated else history[-rows:]
+    """The last `rows` of `history`; or all, if initial values hold at its beginning or it has to place the run."""
+    return history if model.initial.stated or model.variation.varying else history[-rows:]
 
 
 def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Members:
-    """For each row of `values`, a draw of the state at the last measured row of `history`."""
-    history = history[: last_row(history) + 1]
+    """For each row of `values`, a draw of any random effects, and of the state at the last row of `history`."""
+    history = history[: last_row(model, history) + 1]
     if model.observation.encoder:
         states, paces = model.observation.read_last(history, len(values), rng)
         return Members(states, values, paces)
+    values = draw_for_run(model, history, values, rng)
     if model.is_exact and not np.isnan(history.values[-1]).any():
         return Members(np.tile(history.values[-1], (len(values), 1)), values)
     history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _TORCH_MEMORY))

@@ -9,8 +9,6 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import Parameter
 from hybridsde.symbolic.notation import to_text
 
-_SIZES_OF_NOISE = r"G$|G\[|variance\["
-
 
 def terms(model: StateSpaceModel) -> pd.DataFrame:
     """The sparse part: `state, term, coefficient, stderr`."""
@@ -33,7 +31,12 @@ def parameters(model: StateSpaceModel) -> pd.DataFrame:
 def unprinted_parameters(model: StateSpaceModel) -> pd.DataFrame:
     """Those of `parameters` that the printed equations do not show as mere numbers."""
     of_noise = set(model.noise.parameters)
-    return _table(model, [p for p in _named(model) if not (p in of_noise and re.match(_SIZES_OF_NOISE, p.name))])
+    return _table(model, [p for p in _named(model) if not (p in of_noise and is_size_of_noise(p))])
+
+
+def is_size_of_noise(parameter: Parameter) -> bool:
+    """Whether a parameter of the noise is an entry of G or a term of a variance, and not named by the user."""
+    return bool(re.match(r"G\[|variance\[", parameter.name)) or (parameter.generated and parameter.name == "G")
 
 
 def _named(model: StateSpaceModel) -> list[Parameter]:

@@ -1,6 +1,7 @@
 """Equations written out as text, LaTeX and SymPy."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import sympy
 from sympy import Expr
 
+from hybridsde.analysis import tables
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.symbolic import notation
@@ -33,23 +35,51 @@ def as_sympy(model: StateSpaceModel) -> Symbolic:
 
 
 def as_text(model: StateSpaceModel) -> list[str]:
-    """A line for each state. The written part of the drift can be parsed again."""
-    return [
+    """A line for each state, and then the `side_equations`. The written part of the drift can be parsed again."""
+    write = notation.to_text
+    lines = [
         f"d{state} = "
         + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
         + f" + dJ_{state}" * (place in model.jumps.places)
-        for place, (state, drift, noise) in enumerate(_rows(model, notation.to_text))
+        for place, (state, drift, noise) in enumerate(_rows(model, write))
+    ]
+    return lines + [
+        f"{write(name)} = {write(expression)}" + f", {remark}" * bool(remark)
+        for name, expression, remark in side_equations(model)
     ]
 
 
 def as_latex(model: StateSpaceModel) -> str:
+    """The printed equations as an `aligned` environment, with the values of the parameters that they name."""
+    write = notation.to_latex
     lines = [
         rf"\mathrm{{d}}{state} &= "
         + _sum([rf"\left({drift}\right)\mathrm{{d}}t", *(rf"{g}\,\mathrm{{d}}W_{{{w}}}" for g, w in noise)])
         + rf" + \mathrm{{d}}J_{{{state}}}" * (place in model.jumps.places)
-        for place, (state, drift, noise) in enumerate(_rows(model, notation.to_latex))
+        for place, (state, drift, noise) in enumerate(_rows(model, write))
     ]
+    lines += [
+        f"{write(name)} &= {write(expression)}" + rf"\quad\text{{{remark}}}" * bool(remark)
+        for name, expression, remark in side_equations(model)
+    ]
+    named = {each.name for part in model.parts for each in part.parameters if not each.generated}
+    for name, row in tables.unprinted_parameters(model).iterrows():
+        value = re.sub(r"e([-+]\d+)", lambda power: rf" \cdot 10^{{{int(power[1])}}}", with_error(*row))
+        value = value.replace("±", r"\pm").removesuffix(" (fixed)")
+        lines += [f"{write(sympy.Symbol(name))} &= {value}"] * (name in named)
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
+
+
+def side_equations(model: StateSpaceModel) -> list[tuple[Expr, Expr, str]]:
+    """The physics' definitions, what the columns measure, and the initial values: each a name, a value and a remark."""
+    time = model.initial.time
+    when = "at each run's start" if time is None else f"at t = {time:.12g}"
+    lines = [(name, expression, "") for name, expression in model.drift.known.as_written()[1].items()]
+    lines += model.observation.described()
+    for state, (mean, sd) in model.initial.stated.items():
+        lines.append((state, mean, when))
+        lines += [(f"sd_{state}", sd, when)] * (not sd.is_zero)
+    return [(sympy.Symbol(name), expression, remark) for name, expression, remark in lines]
 
 
 def unwritten(model: StateSpaceModel) -> list[list[Expr]]:
@@ -72,7 +102,7 @@ def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[st
     drift, digits = model.drift, _digits_needed(model.covariance_of(model.drift))
     values = [_rounded(value, count) for value, count in zip(model.drift_values, digits, strict=True)]
     numbers = dict(zip(drift.symbols, values, strict=True))
-    parts = [[_tidied(row.xreplace(numbers))] for row in drift.known.expressions]
+    parts = [[_tidied(row)] for row in drift.known.as_written()[0]]
     for term, coefficient in zip(drift.terms, values[drift.coefficients], strict=True):
         parts[term.state].append(coefficient * term.expression.xreplace(numbers))
     names = [write(symbol) for symbol in drift.variables.symbols[: len(parts)]]
@@ -87,7 +117,7 @@ def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[st
 
 
 def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
-    """The rows of G, with numbers in place of its parameters."""
+    """The rows of G in numbers. If those are `rounded`, the parameters that are listed apart keep their names."""
 
     def number(value: float, digits: int) -> Expr:
         return (_rounded(value, digits) if rounded else sympy.Float(value)) if value else sympy.S.Zero
@@ -99,6 +129,8 @@ def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
     noise, values = model.noise, model.values_of(model.noise)
     digits = np.full(len(values), DIGITS) if noise.is_constant else _digits_needed(model.covariance_of(noise))
     numbers = dict(zip(noise.symbols, map(number, values.tolist(), digits), strict=True))
+    if rounded:
+        numbers = {p.symbol: numbers[p.symbol] for p in noise.free if tables.is_size_of_noise(p)}
     return [[entry if entry is sympy.S.Zero else written(entry) for entry in row] for row in noise.entries()]
 
 

@@ -1,7 +1,6 @@
 """The likelihood fit that a series and its options call for, and `auto`'s choice of likelihood."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,19 +8,17 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.options import Options
+from hybridsde.api.specification import given_parts
 from hybridsde.data.blocks import blocks
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.increments import Increments
-from hybridsde.data.run import Run
-from hybridsde.errors import ConfigError, FitError, listing, require_known
+from hybridsde.data.run import Run, median_step
+from hybridsde.errors import ConfigError, FitError, listing
 from hybridsde.inference.closed_form import fit_closed_form
 from hybridsde.inference.library import MAX_TERMS, Library, build_library
 from hybridsde.inference.problem import Estimate, Problem
-from hybridsde.model.initial import InitialState
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.module_physics import known_drift
 from hybridsde.model.noise_law import StateDependentDiffusion
-from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
@@ -33,15 +30,15 @@ _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library
 
 
 def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
-    known, degree = known_drift(options.physics, variables), None if options.model == "physics" else options.degree
+    """The given parts, and the candidates that the data can carry."""
+    known, law, observation, initial = given_parts(variables, options, median_step(runs))
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else _measured_steps(runs)
+    degree = None if options.model == "physics" or not variables.measured else options.degree
     library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid)
-    law = _wanted_law(variables, options, steps)
-    kind = "diagonal" if law else options.noise
-    observation = Sensors.direct(variables, measurement_sds(options.measurement_sd, variables.measured))
-    problem = Problem(
-        library, known, observation, InitialState(variables), kind, options.select, options.threshold, options.seed, law
-    )
+    wanted = _variance_terms(variables, options, steps) if options.noise == "state" else law
+    kind = "diagonal" if wanted else options.noise
+    selection = (options.select, options.threshold, options.seed)
+    problem = Problem(library, known, observation, initial, kind, *selection, law=wanted, vary=tuple(options.vary))
     white = problem_of(variables.without_memory(), runs, options) if variables.remembering else None
     return replace(problem, jumps=options.jumps, white=white)
 
@@ -58,8 +55,9 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
 def fit_problem(problem: Problem, runs: list[Run], options: Options) -> Estimate:
     increments, steps = Increments.along(runs), _measured_steps(runs)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
-        if options.likelihood == "filter" or options.filter_reason:
-            found = _by_filter(problem, runs, options, options.filter_reason or Estimate.reason, steps)
+        reason = options.filter_reason or _law_needs_filter(problem, options)
+        if options.likelihood == "filter" or reason:
+            found = _by_filter(problem, runs, options, reason or Estimate.reason, steps)
         elif options.likelihood == "auto":
             found = _auto(problem, runs, increments, options, steps)
         else:
@@ -69,11 +67,19 @@ def fit_problem(problem: Problem, runs: list[Run], options: Options) -> Estimate
     return found
 
 
-def _wanted_law(variables: Variables, options: Options, steps: int) -> StateDependentDiffusion | Library | None:
-    if not isinstance(options.noise, str):
-        return StateDependentDiffusion.of_physics(options.noise, variables)
-    if options.noise != "state":
-        return None
+def _law_needs_filter(problem: Problem, options: Options) -> str | None:
+    """Why the noise law cannot be fitted apart from the drift, if it cannot."""
+    law, reason = problem.law, None
+    if isinstance(law, StateDependentDiffusion) and any(parameter in problem.known.space for parameter in law.free):
+        reason = "the drift and the noise share a parameter"
+    elif problem.law and not problem.noisy.all():
+        reason = "a state has no noise"
+    if reason and options.likelihood in ("euler", "trapezoid"):
+        raise ConfigError(f"likelihood={options.likelihood} cannot serve, because {reason}. Use auto or filter.")
+    return reason
+
+
+def _variance_terms(variables: Variables, options: Options, steps: int) -> Library:
     visible = len(variables.names) - len(variables.hidden) - 1
     sizes = {degree: math.comb(visible + degree, degree) for degree in (1, 2, 4)}
     most = {1: math.inf, 2: min(MAX_TERMS / 2, steps / 5), 4: min(_QUARTIC_TERMS, steps / 20)}
@@ -133,18 +139,6 @@ def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str,
     return replace(fit_by_filter(problem, runs), reason=reason)
 
 
-def measurement_sds(
-    given: float | list[float] | Mapping[str, float] | None, names: tuple[str, ...]
-) -> list[float | None]:
-    """For each measured state; None where it is to be estimated."""
-    if isinstance(given, Mapping):
-        require_known("state in measurement_sd", given, names)
-        return [given.get(name) for name in names]
-    if isinstance(given, list) and len(given) != len(names):
-        raise ConfigError(f"measurement_sd has {len(given)} entries, but {listing(names)} are measured. Give one each.")
-    return list(given) if isinstance(given, list) else [given] * len(names)
-
-
 def physics_doubts(model: StateSpaceModel, options: Options) -> tuple[str, ...]:
     known, doubts = model.drift.known, []
     for parameter, value, error in zip(known.free, model.values, model.errors, strict=False):
@@ -162,6 +156,7 @@ def physics_doubts(model: StateSpaceModel, options: Options) -> tuple[str, ...]:
     if names := [parameter.name for parameter, row in zip(known.free, tied, strict=True) if row.sum() > 1]:
         doubts.append(f"The data determines only a combination of {listing(names)}. Fix one, or give it a prior.")
     bare = [state for state, row in zip(known.variables.states, known.expressions, strict=True) if row == 0]
+    bare = [state for state in bare if str(known.physics and known.physics.equations.get(state)).strip() != "0"]
     if options.model == "physics" and bare and known.is_symbolic:
         doubts.append(f"The physics gives {listing(bare)} no drift. Add equations, or let model=sparse find them.")
     return tuple(doubts)

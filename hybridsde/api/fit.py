@@ -94,6 +94,20 @@ class Fit:
         self.result = comparison.with_own_likelihood(self.result)
         return comparison.bic(self.result)
 
+    @property
+    def run_parameters(self) -> pd.DataFrame:
+        """For each run of the data, its value of each parameter in `vary`, and that value's error as `stderr[name]`."""
+        if not (found := self.result.info.run_parameters):
+            raise ConfigError("No parameter of this fit differs among the runs. Fit with vary=[...].")
+        columns = {name: own[0] for name, own in found.items()} | {f"stderr[{n}]": own[1] for n, own in found.items()}
+        return pd.DataFrame(columns).rename_axis("run")
+
+    def outliers(self, series: Series | None = None) -> pd.DataFrame:
+        """The measurements that `error="student"` passes over: `run, t, column, value, expected`."""
+        from hybridsde.analysis.outliers import outliers  # Numba is slow to import
+
+        return outliers(self.result.model, self.result.runs_of(self.result.data(series, "a list of outliers")))
+
     @cached_property
     def sde(self) -> "HybridSDE":
         """A torch module for `torchsde.sdeint`. Changing it leaves this `Fit` as it is."""

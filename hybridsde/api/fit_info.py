@@ -21,6 +21,7 @@ class FitInfo:
         training: the objective, the steps and each part's share, if Lightning trained the model.
         likelihood_settings: as in an `Estimate`.
         settings, signature: the options, and a few numbers by which to know the data again.
+        run_parameters: as in an `Estimate`.
         path: the sets of terms that selection tried.
         findings: the fields of each `Finding`.
         held_out: the run, and the first and last row, of each stretch that training held out.
@@ -42,6 +43,7 @@ class FitInfo:
     # Format 1 has none of these.
     settings: dict[str, Any] | None = None
     signature: list[float] | None = None
+    run_parameters: dict[str, list[list[float]]] | None = None
     path: list[dict[str, Any]] | None = None
     findings: list[tuple[str, str, bool]] | None = None
     held_out: list[tuple[int, int, int]] | None = None

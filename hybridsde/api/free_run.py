@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hybridsde.api.estimation import fit_problem, measurement_sds, problem_of
+from hybridsde.api.estimation import fit_problem, problem_of
 from hybridsde.api.options import MOST_HIDDEN, Options
 from hybridsde.api.result import FitResult
+from hybridsde.api.specification import by_column
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, require_known
@@ -86,7 +87,7 @@ def _one_step(problem: Problem, runs: list[Run], options: Options) -> Estimate:
 def _learn_hidden(variables: Variables, runs: list[Run], options: Options) -> Estimate:
     from hybridsde.inference.free_run.hidden import HiddenFit
 
-    sds = measurement_sds(options.measurement_sd, variables.measured)
+    sds = by_column(options.measurement_sd, variables.measured, "measurement_sd", None)
     horizon = _horizon(variables, options) if options.is_for_horizon else _UNDRIVEN_HORIZON
     counts = [options.hidden] if isinstance(options.hidden, int) else list(range(1, MOST_HIDDEN + 1))
     nothing = Selection(np.empty((0, 0), dtype=bool))

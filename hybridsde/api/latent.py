@@ -7,7 +7,7 @@ import numpy as np
 
 from hybridsde.analysis.states import smooth
 from hybridsde.api.estimation import estimate
-from hybridsde.api.options import Options
+from hybridsde.api.options import OF_THE_EXPERIMENT, Options
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, DataError, FitWarning, listing
@@ -52,7 +52,7 @@ def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple
 
 
 def _check_options(options: Options) -> None:
-    for name in ("likelihood", "measurement_sd", "order", "hidden", "delay"):
+    for name in ("likelihood", "measurement_sd", "order", "hidden", "delay", *OF_THE_EXPERIMENT):
         if not options.is_default(name):
             raise ConfigError(f"{name} has no effect on model=latent, which finds its own states. Leave it out.")
     if options.noise not in ("diagonal", "scalar", "full"):

@@ -56,6 +56,7 @@ def _model(old: Described, arrays: dict[str, Array]) -> Described:
         "noise": noise,
         "observation": _observation(old, arrays, variables),
         "initial": {"kind": "initial_state", "states": [], "time": None, "rows": [], "parameters": []},
+        "variation": {"kind": "run_variation", "varying": []},
         "values": np.concatenate([arrays["values"], of_noise, sds[errors > 0]]),
         "covariance": pack_covariance(covariance),
         "extent": arrays["extent"],

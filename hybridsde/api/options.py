@@ -11,6 +11,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from hybridsde.api import observation_options as checks
 from hybridsde.config import (
     Section,
     choice,
@@ -32,15 +33,28 @@ from hybridsde.errors import (
     require_positive,
     unknown,
 )
+from hybridsde.model.observation import Observation
 from hybridsde.model.physics import Physics
 from hybridsde.solvers.schemes import Solver
 from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions, trainer_arguments
 
 MOST_HIDDEN = 12
 TRAINING = tuple(group_defaults("training"))
-_NOISES = ("diagonal", "scalar", "full", "state")
-_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable")
-_NOT_WITH_LEARNED_STATES = ("model", "physics", "order", "noise", "degree", "terms", "keep", "forbid", "select")
+OF_THE_EXPERIMENT = ("observe", "error", "exposure", "initial", "vary")
+_NOISES = ("diagonal", "scalar", "full", "state", "none")
+_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions")
+_NOT_WITH_LEARNED_STATES = (
+    "model",
+    "physics",
+    "order",
+    "noise",
+    "degree",
+    "terms",
+    "keep",
+    "forbid",
+    "select",
+    *OF_THE_EXPERIMENT,
+)
 
 
 class IdleOptionError(ConfigError):
@@ -72,15 +86,6 @@ def _noise(_: str, given: Any) -> str | Physics:
     if not isinstance(given, Physics) and given not in _NOISES:
         raise ConfigError(unknown("noise", given, _NOISES) + " Or write a law, in the form of physics.")
     return given
-
-
-def _measurement_sd(name: str, given: Any) -> float | list[float] | dict[str, float]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, Mapping):
-        return {str(state): require_positive(name, sd, or_zero=True) for state, sd in given.items()}
-    if isinstance(given, list | tuple):
-        return [require_positive(name, sd, or_zero=True) for sd in given]
-    return require_positive(name, given, or_zero=True)
 
 
 def _order(name: str, given: Any) -> int:
@@ -134,13 +139,18 @@ class Options(Section):
 
     likelihood: str = option(choice("auto", "euler", "trapezoid", "filter"))
     noise: Any = option(_noise)
-    measurement_sd: float | list[float] | dict[str, float] | None = option(optional(_measurement_sd))
+    measurement_sd: float | list[float] | dict[str, float] | None = option(optional(checks.measurement_sd))
     order: int = option(_order)
     hidden: list[str] | int = option(_hidden)
     horizon: int | None = option(optional(integer(1)))
     delay: dict[str, float | None] = option(_delay)
     jumps: bool = option(require_flag)
     memory: int = option(_memory)
+    observe: dict[str, str] | Observation = option(checks.observe)
+    error: str | list[str] | dict[str, str] = option(checks.error)
+    exposure: float | str = option(checks.exposure)
+    initial: dict[str, Any] = option(checks.initial)
+    vary: list[str] = option(texts)
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
     rollout: str = option(choice("marginal", "sampled"))
@@ -169,10 +179,6 @@ class Options(Section):
             raise ConfigError(
                 f"likelihood={self.likelihood} cannot serve, because {self.filter_reason}. Use auto or filter."
             )
-        for name in getattr(self.noise, "parameters", {}).keys() & getattr(self.physics, "parameters", {}).keys():
-            raise ConfigError(
-                f"The physics and the noise law both have a parameter {name!r}. They are fitted apart: rename one."
-            )
         if self.jumps and (self.is_trained or self.order == 2):
             raise ConfigError(
                 "jumps needs model=sparse or physics, and order=1: a jump must show at once in a measured state."
@@ -183,6 +189,10 @@ class Options(Section):
             )
         if self.memory and self.model == "latent":
             raise ConfigError("memory is not for model=latent, whose state can hold one. Raise latent.size.")
+        if isinstance(self.observe, Observation) and (self.error != "normal" or self.exposure or self.measurement_sd):
+            raise ConfigError("An Observation brings its own errors. Leave out error, exposure and measurement_sd.")
+        for name in (name for name in OF_THE_EXPERIMENT if self.is_trained and not self.is_default(name)):
+            raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
 
@@ -194,6 +204,10 @@ class Options(Section):
                     f"{name} cannot go with hidden states that are learned, whose equations have a form of their "
                     "own. Remove it, or name the hidden states and give their physics."
                 )
+        for name in (name for name in OF_THE_EXPERIMENT if self.is_for_horizon and not self.is_default(name)):
+            raise ConfigError(
+                f"{name} cannot go with horizon, which fits the plain errors of forecasts. Remove either."
+            )
         if self.is_for_horizon and self.noise not in ("diagonal", "scalar", "full", "none"):
             raise ConfigError("horizon scales a constant G until the bands hold. Remove the noise law, or horizon.")
 
@@ -224,7 +238,10 @@ class Options(Section):
             return "there may be jumps" if self.jumps else "the noise may have memory"
         if self.hidden or self.order == 2:
             return "some states are hidden" if self.hidden else "the velocities are not measured"
-        return "measurement_sd is given" if self.measurement_sd else None
+        if self.noise == "none":
+            return "there is no process noise"
+        given = [name for name in (*OF_THE_EXPERIMENT, "measurement_sd") if getattr(self, name)]
+        return next((f"{name} is given" for name in given if not self.is_default(name)), None)
 
     @property
     def learns_hidden(self) -> bool:

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hybridsde.analysis.finding import Finding
 from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.estimation import physics_doubts
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.free_run import fit_runs, with_bands_for_horizon
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
+from hybridsde.api.specification import variables_of
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
 from hybridsde.data.run import Run, median_step, runs_of
@@ -23,7 +25,6 @@ from hybridsde.errors import warn
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
-from hybridsde.model.variables import Variables
 from hybridsde.progress import stage
 
 if TYPE_CHECKING:
@@ -49,8 +50,8 @@ def prefit(series: Series, options: Options) -> Prefit:
     """Run the stages that come before training."""
     if options.model != "latent":  # whose channels may well be constant, or repeat each other
         require_learnable(series)
-    variables = Variables.of(series.names, list(series.inputs), options.order, options.named_hidden)
-    runs = runs_of(series, variables.measured, variables.inputs)
+    variables = variables_of(series.names, list(series.inputs), options)
+    runs = runs_of(series, variables.columns, variables.inputs)
     variables = variables.with_memory(_SHORTEST_MEMORY * median_step(runs)) if options.memory else variables
     if options.model == "latent":
         from hybridsde.api.latent import start_latent  # torch is slow to import
@@ -100,6 +101,8 @@ def assemble(
         start_time=float(runs[0].t[0]),
         start=np.where(np.isnan(first), estimate.model.extent[0], first).tolist(),
         training=trained.facts if trained else None,
+        findings=[(code, message, True) for code, message in estimate.findings],
+        run_parameters=estimate.run_parameters,
         likelihood_settings=estimate.likelihood_settings,
         settings=options.settings(),
         signature=signature(runs),
@@ -122,7 +125,7 @@ def _diagnose(result: FitResult, library: Library | None) -> FitResult:
 
     series = result.data(None, "a diagnosis")
     result = with_data(result, series)
-    findings = findings_of(result, series, library)
+    findings = [*(Finding(*each) for each in result.info.findings or []), *findings_of(result, series, library)]
     doubts = [
         *result.info.doubts,
         *physics_doubts(result.model, result.options),

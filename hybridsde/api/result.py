@@ -70,6 +70,8 @@ class FitResult:
             "order": self.variables.order,
             "hidden": saved.get("hidden", self.variables.hidden),
         }
+        if isinstance(saved.get("observe"), str):  # the name of a user's own kind
+            of_model["observe"] = self.model.observation
         own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
         return Options.of({name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS} | own | of_model)
 

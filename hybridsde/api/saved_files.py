@@ -74,6 +74,8 @@ def _includes(whole: dict[str, Any], part: dict[str, Any]) -> bool:
     def has(outer: Any, inner: Any) -> bool:
         if isinstance(outer, dict) and isinstance(inner, dict):
             return all(has(outer.get(key), value) for key, value in inner.items())
+        if isinstance(outer, list) and isinstance(inner, list):
+            return len(outer) == len(inner) and all(map(has, outer, inner))
         return inner is None or repr(outer) == repr(inner)  # so that NaN equals itself
 
     return has(whole["structure"], part["structure"]) and all(

@@ -19,7 +19,7 @@ from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
 
-_VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory")
+_VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory", "observed")
 
 
 def save(folder: Path, result: FitResult, overwrite: bool) -> None:

@@ -16,7 +16,7 @@ from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
-from hybridsde.model.physics import KnownDrift, Physics
+from hybridsde.model.physics import KnownDrift, Physics, require_used
 from hybridsde.model.variables import Variables, per_row
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate
 from hybridsde.solvers.schemes import SCHEMES
@@ -56,7 +56,9 @@ class System:
         if not isinstance(rows, Mapping):
             rows = SYSTEMS[require_choice("system", rows, SYSTEMS)](require_integer("size", self.size, 1))
         variables = Variables(tuple(rows))
-        known = KnownDrift(Physics(rows, self.parameters), variables)
+        physics = Physics(rows, self.parameters)
+        known = KnownDrift(physics, variables)
+        require_used(physics.priors, known.rows)
         if known.free:
             raise ConfigError(f"A simulated system needs a number for {known.free[0].name!r}.")
         found = {
@@ -77,7 +79,7 @@ class System:
         if len(sizes) not in (1, len(states)):
             raise ConfigError(f"noise has {len(sizes)} entries. Give one, or one for each of the {len(states)} states.")
         law = Physics(dict(zip(states, np.resize(sizes, len(states)), strict=True)))
-        return model.with_parts(noise=StateDependentDiffusion.of_physics(law, model.variables))
+        return model.with_parts(noise=StateDependentDiffusion.of_physics(law, law.scope(model.variables)))
 
     def sample(self) -> Series:
         """Simulate the runs."""

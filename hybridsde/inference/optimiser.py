@@ -65,7 +65,7 @@ class NoiseScales:
 
     def floors(self, space: ParameterSpace) -> Array:
         """The least variance for each standard deviation, and zero for the rest."""
-        shares = _PROCESS_FLOOR * space.has_role("process_sd") + _MEASUREMENT_FLOOR * space.has_role("measurement_sd")
+        shares = np.where(space.has_role("measurement_sd"), _MEASUREMENT_FLOOR, _PROCESS_FLOOR) * space.is_sd
         return shares * self._of(space, np.zeros(len(space)))
 
     def units(self, space: ParameterSpace, values: Array) -> Array:

@@ -26,6 +26,7 @@ class Problem:
         law: a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal.
         jumps: whether to look for jumps.
         white: if the noise has memory, the same problem without it.
+        vary: the names of the parameters that differ among the runs.
     """
 
     library: Library
@@ -39,10 +40,19 @@ class Problem:
     law: StateDependentDiffusion | Library | None = None
     jumps: bool = False
     white: "Problem | None" = None
+    vary: tuple[str, ...] = ()
+
+    @property
+    def noisy(self) -> Array:
+        """Marks the states that have process noise."""
+        if isinstance(self.law, StateDependentDiffusion):
+            return np.array([not row.is_zero for row in self.law.rows])
+        return self.known.variables.noisy & (self.noise_kind != "none")
 
     def require_steps(self, steps: int, which: str) -> None:
         """Refuse data with too few `steps`. `which` says what those do."""
-        needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, 8)
+        least = 8 if self.library.terms else 2
+        needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, least)
         if steps < needed:
             raise DataError(
                 f"Too few rows: {steps} steps {which}, and this fit needs {needed}. "
@@ -79,6 +89,8 @@ class Estimate:
         deviance: −2 ln L.
         criterion: the deviance with the priors and the terms' penalties; lower is better.
         doubts: reasons not to trust the fit, each worded for the user.
+        findings: the code and the message of each finding that only the fit itself can make.
+        run_parameters: for each parameter that varies, its value in each run, and then those values' errors.
         rough: why the data needs the filter, if a closed form finds that it does.
         likelihood_settings: with which a `Method` makes the same likelihood again.
     """
@@ -91,5 +103,7 @@ class Estimate:
     criterion: float
     reason: str = "it was asked for"
     doubts: tuple[str, ...] = ()
+    findings: tuple[tuple[str, str], ...] = ()
+    run_parameters: dict[str, list[list[float]]] | None = None
     rough: str | None = None
     likelihood_settings: dict[str, float] = field(default_factory=dict)

@@ -41,12 +41,18 @@ class Optimum(NamedTuple):
 
 @dataclass(frozen=True)
 class FisherScoring:
-    """Fits models whose terms come from the problem's library. `ridge` is as in a `Selection`."""
+    """Fits models whose terms come from the problem's library.
+
+    Attributes:
+        ridge: as in a `Selection`.
+        logarithmic: whether named parameters without a prior keep their signs and move by factors.
+    """
 
     problem: Problem
     likelihood: ScoredLikelihood
     scales: NoiseScales
     ridge: Array | None = None
+    logarithmic: bool = False
 
     def support(self, model: StateSpaceModel) -> Array:
         """Marks the library's terms that `model` has."""
@@ -71,15 +77,18 @@ class FisherScoring:
         def quadratic(values: Array) -> Quadratic:
             return self.likelihood.quadratic(model.at(values), self.scales.units(model.space, values))
 
-        return Objective(model.space, partial(self.likelihood.deviances, model), quadratic, self.scales, ridge)
+        logs = self.logarithmic & np.isinf(model.space.sd) & model.space.is_named
+        return Objective(model.space, partial(self.likelihood.deviances, model), quadratic, self.scales, ridge, logs)
 
     def best_of(self, model: StateSpaceModel, rows: Array) -> tuple[StateSpaceModel, float]:
         """`model` at the best of some `rows` of values, and its criterion."""
         deviances = self.objective(model).deviances(rows)
         return model.at(rows[deviances.argmin()]), float(deviances.min()) + self.penalty(model)
 
-    def maximise(self, model: StateSpaceModel, iterations: int = 60, give_up_above: float = np.inf) -> Optimum:
+    def maximise(
+        self, model: StateSpaceModel, iterations: int = 60, give_up_above: float = np.inf, tolerance: float = 0.02
+    ) -> Optimum:
         """It stops early once the criterion has no prospect of getting below `give_up_above`."""
         penalty = self.penalty(model)
-        values, quadratic, settled = self.objective(model).minimise(model.values, iterations, give_up_above - penalty)
-        return Optimum(model.at(values), quadratic, quadratic.deviance + penalty, settled)
+        found = self.objective(model).minimise(model.values, iterations, give_up_above - penalty, tolerance)
+        return Optimum(model.at(found.values), found.quadratic, found.quadratic.deviance + penalty, found.settled)

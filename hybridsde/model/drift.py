@@ -175,12 +175,17 @@ class Drift(Part, saved_as="drift"):
         return cls(known, sparse.terms, sparse.constants, residuals, undetected)
 
 
+def fastest_rate(drift: Drift, values: Array, points: Array) -> float:
+    """The largest size of an eigenvalue of the Jacobian, at all but a few of the `points`."""
+    count = int(np.clip(_EIGENVALUE_WORK / len(drift.expressions) ** 3, 10, 500))
+    jacobians = drift.jacobian(points[:, :: points.shape[1] // count + 1], values)
+    rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
+    return float(np.quantile(rates, 0.99))
+
+
 def integration_step(
     drift: Drift, values: Array, points: Array, sampling_step: float, per_time_scale: float = 3
 ) -> float:
     """The sampling step, shortened to a fraction of the fastest time scale that the data visits."""
-    count = int(np.clip(_EIGENVALUE_WORK / len(drift.expressions) ** 3, 10, 500))
-    jacobians = drift.jacobian(points[:, :: points.shape[1] // count + 1], values)
-    rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
-    substeps = np.clip(np.ceil(per_time_scale * sampling_step * np.quantile(rates, 0.99)), 1, 64)
+    substeps = np.clip(np.ceil(per_time_scale * sampling_step * fastest_rate(drift, values, points)), 1, 64)
     return float(sampling_step / substeps)

@@ -17,6 +17,7 @@ from hybridsde.symbolic.functions import TINY, call
 
 _COMPONENTS = 20  # of the mixture of normals that stands for Student's t
 _LEAST_COUNT = 1e-9  # expected, so that a count where none is expected is unlikely but possible
+_OUTLYING = 4  # usual steps
 _TAIL = 1e-15  # the least probability that is turned into a normal quantile
 
 
@@ -39,6 +40,10 @@ class Normal:
 
     def scaled(self, measured: Array) -> Array:
         """The measurements on the scale of the signal."""
+        return measured
+
+    def cleaned(self, measured: Array) -> Array:
+        """A column as first guesses should see it."""
         return measured
 
     def first_values(self, roughness: float, size: float) -> list[float]:
@@ -114,6 +119,17 @@ class Student(Normal):
 
     def first_values(self, roughness: float, size: float) -> list[float]:
         return [roughness, 3]
+
+    def cleaned(self, measured: Array) -> Array:
+        """Without the values that stand far from the median of their neighbours: Hampel's filter."""
+        from scipy.ndimage import median_filter  # slow to import
+
+        seen, cleaned = np.flatnonzero(~np.isnan(measured)), measured.copy()
+        if len(seen) > 5:
+            distances = np.abs(measured[seen] - median_filter(measured[seen], 5, mode="mirror"))
+            usual = median_filter(np.abs(np.diff(measured[seen], append=measured[seen[-2]])), 25, mode="mirror")
+            cleaned[seen[distances > _OUTLYING * np.maximum(usual, np.median(usual))]] = np.nan
+        return cleaned
 
     def scale_mixture(self, own: Array) -> Array:
         """The trapezoid rule over the logarithm of the precision, in steps of about its sd."""

@@ -17,8 +17,9 @@ from hybridsde.model.parameters import Parameter, ParameterSpace, root_of
 from hybridsde.model.part import Part
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
+from hybridsde.model.variation import NO_VARIATION, RunVariation
 
-PARTS = ("drift", "noise", "observation", "initial", "jumps")
+PARTS = ("drift", "noise", "observation", "initial", "jumps", "variation")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class StateSpaceModel:
         euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
         smooth_inputs: whether inputs that are not held follow a cubic spline, in place of straight lines.
         delays: for each input that acts late, the delay and its standard error. Solvers take inputs as they act.
+        stiff: whether it needs implicit steps, which only the compiled solvers take.
     """
 
     drift: Drift
@@ -48,6 +50,8 @@ class StateSpaceModel:
     smooth_inputs: bool = False
     delays: dict[str, list[float]] = field(default_factory=dict)
     jumps: Jumps = NO_JUMPS
+    stiff: bool = False
+    variation: RunVariation = NO_VARIATION
 
     @classmethod
     def of(cls, drift: Drift, **given: Any) -> Self:
@@ -58,6 +62,7 @@ class StateSpaceModel:
             "observation": Sensors.direct(variables),
             "initial": InitialState(variables),
             "jumps": NO_JUMPS,
+            "variation": NO_VARIATION,
             "extent": np.outer([0.0, 1.0], np.ones(len(variables.states))),
         }
         fields: dict[str, Any] = usual | given | {"drift": drift}
@@ -66,7 +71,7 @@ class StateSpaceModel:
 
     @property
     def parts(self) -> list[Part]:
-        """The drift, the noise, the observation, the initial state and the jumps."""
+        """The drift, the noise, the observation, the initial state, the jumps, and how runs differ."""
         return [getattr(self, name) for name in PARTS]
 
     @property
@@ -113,6 +118,12 @@ class StateSpaceModel:
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """`count` rows of values, from the normal approximation of their posterior."""
         return self.space.draw(self.values, self.root, count, rng)
+
+    def of_run(self, rows: Array, effects: Array) -> Array:
+        """`rows` of values, as they are in runs with these random `effects` (rows, varying)."""
+        rows, varying = rows.copy(), self.space.index(self.variation.varying)
+        rows[:, varying] = self.variation.moved(rows[:, varying], effects)
+        return rows
 
     def at(self, values: Array) -> Self:
         """This model at other values."""

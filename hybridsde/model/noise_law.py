@@ -16,6 +16,7 @@ from hybridsde.model.noise import ProcessNoise
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.physics import Physics, parsed_rows
+from hybridsde.model.scope import Scope
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.functions import TINY, call, derivative
 from hybridsde.symbolic.notation import to_text
@@ -44,20 +45,19 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         self.floor, self.typical = np.zeros(len(rows)), np.ones(len(rows))
 
     @classmethod
-    def of_physics(cls, physics: Physics, variables: Variables) -> Self:
+    def of_physics(cls, physics: Physics, scope: Scope) -> Self:
         """The law that a user wrote. A state that has noise but no equation gets a constant, named as in `G[x]`."""
         if physics.module is not None or physics.gamma is not None:
             raise ConfigError("A noise law takes equations, parameters and bounds, but no gamma or module.")
+        variables = scope.variables
         if variables.remembering:  # the memory's states take the noise
             equations = {variables.remembering.get(state, state): row for state, row in physics.equations.items()}
             arguments: dict[str, Any] = physics.arguments() | {"equations": equations}
             physics = Physics(**arguments)
-        rows, parameters = parsed_rows(physics, variables, "the noise law"), list(physics.priors)
+        rows, parameters = parsed_rows(physics, scope, "the noise law"), [*scope.parameters]
         for i, (state, noisy) in enumerate(zip(variables.states, variables.noisy, strict=True)):
-            if state in physics.equations and not noisy:
+            if not (noisy or rows[i].is_zero):
                 raise ConfigError(f"With order=2 the noise belongs to {state}_dot. Give the law for that.")
-            if state in physics.equations and rows[i].is_zero:
-                raise ConfigError(f"The noise law of {state!r} is zero. Leave it out, and a constant is fitted.")
             if state not in physics.equations and noisy:
                 parameters.append(Parameter(f"G[{state}]", low=0))
                 rows[i] = parameters[-1].symbol

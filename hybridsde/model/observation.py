@@ -132,6 +132,10 @@ class Observation(Part):
         """This observation less those of its errors whose sds a fit found to be `absent`, as far as it can."""
         return self
 
+    def described(self) -> list[tuple[str, Expr, str]]:
+        """What the printed model says of the columns: for each its name, what it measures, and a remark."""
+        return [(column, signal, "") for column, signal in zip(self.columns, self.signals, strict=False)]
+
     def read(self, run: Run) -> tuple[Array, Array]:
         """The mean and the sd of the state at each row, by the `encoder`."""
         raise NotImplementedError

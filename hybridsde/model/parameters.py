@@ -11,7 +11,7 @@ import sympy
 
 from hybridsde.arrays import Array
 
-Role = Literal["value", "process_sd", "measurement_sd", "loading"]
+Role = Literal["value", "process_sd", "measurement_sd", "effect_sd", "loading"]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class ParameterSpace:
         self._places = {symbol: place for place, symbol in enumerate(self.symbols)}
         table = np.array([(p.mean, p.sd, p.low, p.high) for p in self.parameters], dtype=float).reshape(-1, 4).T
         self.mean, self.sd, self.limits = table[0], table[1], table[2:]
-        self.is_sd = self.has_role("process_sd") | self.has_role("measurement_sd")
+        self.is_sd = self.has_role("process_sd") | self.has_role("measurement_sd") | self.has_role("effect_sd")
 
     def __len__(self) -> int:
         return len(self.parameters)
@@ -76,6 +76,11 @@ class ParameterSpace:
     def has_role(self, role: Role) -> Array:
         """Marks the parameters of this role."""
         return np.array([parameter.role == role for parameter in self.parameters], dtype=bool)
+
+    @property
+    def is_named(self) -> Array:
+        """Marks the parameters that the user named."""
+        return np.array([not parameter.generated for parameter in self.parameters], dtype=bool)
 
     @property
     def neutral(self) -> Array:

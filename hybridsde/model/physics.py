@@ -14,8 +14,8 @@ from hybridsde.model.drift_terms import DriftTerm
 from hybridsde.model.memory import memory_times, with_memory
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
+from hybridsde.model.scope import Scope
 from hybridsde.model.variables import Variables
-from hybridsde.symbolic.parser import parse
 
 
 class Physics:
@@ -30,6 +30,7 @@ class Physics:
         bounds: `{name: (low, high)}` limits a parameter; either end may be `None`.
         trainable: whether to fit the parameters of a torch module, from their present values. `parameters` and
             `bounds` may then name them as torch does, as in `k` or `matrix[0,1]`.
+        definitions: `{name: expression}` names intermediate quantities, each of which may use those before it.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Physics:
         gamma: Sequence[float] | Mapping[str, float] | None = None,
         bounds: Mapping[str, Any] | None = None,
         trainable: bool = False,
+        definitions: Mapping[str, Any] | None = None,
     ) -> None:
         self.module: Any = None
         if hasattr(source := getattr(equations, "sde", equations), "state_dict"):
@@ -48,6 +50,7 @@ class Physics:
         self.equations = _mapping(equations, "equations", "{'x': '-k*x'}")
         self.parameters = _mapping(parameters, "parameters", "{'k': None}")
         self.bounds = _mapping(bounds, "bounds", "{'k': (0, None)}")
+        self.definitions = _mapping(definitions, "definitions", "{'speed': 'sqrt(u**2 + v**2)'}")
         self.gamma, self.trainable = _checked_gamma(gamma), require_flag("trainable", trainable)
         starts = _starting_values(self.module, self.parameters) if trainable else {}
         self.parameters = dict.fromkeys(starts) | self.parameters
@@ -63,6 +66,7 @@ class Physics:
 
     def arguments(self) -> dict[str, Any]:
         """What `Physics(**arguments)` makes an equal object from: plain data, but for a module."""
+        further = {"trainable": self.trainable, "definitions": {k: str(text) for k, text in self.definitions.items()}}
         return {
             "equations": self.module
             if self.module is not None
@@ -74,7 +78,11 @@ class Physics:
                 for p in self.priors
                 if p.name in self.bounds
             },
-        } | ({"trainable": True} if self.trainable else {})
+        } | {key: value for key, value in further.items() if value}
+
+    def scope(self, variables: Variables) -> Scope:
+        """The names that its equations may use."""
+        return Scope(variables, self.priors, self.definitions)
 
 
 class KnownDrift(DriftTerm, saved_as="physics"):
@@ -84,11 +92,16 @@ class KnownDrift(DriftTerm, saved_as="physics"):
 
     def __init__(self, physics: Physics | None, variables: Variables) -> None:
         self.physics = physics
-        white = variables.without_memory()
-        masked = _masked_equations(physics, white) if physics else [sympy.S.Zero] * len(white.states)
-        _complete_unmeasured(masked, white)
-        parameters = [*(physics.priors if physics else []), *memory_times(variables)]
-        super().__init__(with_memory(masked, variables), parameters, variables)
+        physics, white = physics or Physics({}), variables.without_memory()
+        rows = _completed(parsed_rows(physics, physics.scope(white), "the physics"), physics, white)
+        super().__init__(with_memory(rows, variables), [*physics.priors, *memory_times(variables)], variables)
+
+    def as_written(self) -> tuple[list[Expr], dict[str, Expr]]:
+        """The rows in which parameters and definitions keep their names, and those definitions."""
+        physics, white = self.physics or Physics({}), self.variables.without_memory()
+        scope = physics.scope(white)
+        rows = [scope.written(physics.equations.get(state, 0), "the physics") for state in white.states]
+        return with_memory(_completed(rows, physics, white), self.variables), scope.definitions
 
     def saved(self) -> Saved:
         return {"physics": self.physics and self.physics.arguments()}
@@ -109,31 +122,24 @@ def _starting_values(module: Any, named: Mapping[str, Any]) -> dict[str, float]:
     return starts
 
 
-def parsed_rows(physics: Physics, variables: Variables, option: str) -> list[Expr]:
+def parsed_rows(physics: Physics, scope: Scope, option: str) -> list[Expr]:
     """An expression for each state; zero where there is no equation."""
-    for name in physics.parameters.keys() & set(variables.names):
-        raise ConfigError(f"The parameter {name!r} has the name of a state, an input or time. Rename it.")
-    rows = [sympy.S.Zero] * len(variables.states)
+    rows = [sympy.S.Zero] * len(scope.variables.states)
     for state, text in physics.equations.items():
-        row = variables.state_index(state, option)
-        try:
-            rows[row] = parse(text, [*variables.names, *physics.parameters])
-        except ConfigError as error:
-            hint = " Declare each parameter under parameters." * ("Unknown name" in str(error))
-            raise ConfigError(f"In {option} of {state!r}: {error}{hint}") from None
-    unused = [name for name in physics.parameters if not any(row.has_free(sympy.Symbol(name)) for row in rows)]
-    if unused:
-        raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
+        row = scope.variables.state_index(state, option)
+        rows[row] = scope.expanded(text, f"{option} of {state!r}")
     return rows
 
 
-def _masked_equations(physics: Physics, variables: Variables) -> list[Expr]:
-    rows = parsed_rows(physics, variables, "the physics")
-    return [row if weight == 1 else weight * row for weight, row in zip(mask(physics, variables), rows, strict=True)]
+def require_used(parameters: Sequence[Parameter], rows: Sequence[Expr]) -> None:
+    """Refuse parameters that stand in none of the `rows`."""
+    if unused := [each.name for each in parameters if not any(row.has_free(each.symbol) for row in rows)]:
+        raise ConfigError(f"The parameters {listing(unused)} stand in no equation. Use or remove them.")
 
 
-def _complete_unmeasured(rows: list[Expr], variables: Variables) -> None:
-    """A position's drift is its velocity, and a hidden state's must be given."""
+def _completed(rows: list[Expr], physics: Physics, variables: Variables) -> list[Expr]:
+    """The rows times γ, with its velocity as the drift of each position."""
+    rows = [row if weight == 1 else weight * row for weight, row in zip(mask(physics, variables), rows, strict=True)]
     for i, velocity in enumerate(variables.symbols[variables.velocities]):
         if rows[i] not in (0, velocity):
             raise ConfigError(
@@ -141,13 +147,7 @@ def _complete_unmeasured(rows: list[Expr], variables: Variables) -> None:
                 f"Give the physics for {velocity.name!r}."
             )
         rows[i] = velocity
-    for name in variables.hidden:
-        others = [row for state, row in zip(variables.states, rows, strict=True) if state != name]
-        if rows[variables.states.index(name)] == 0 or not any(row.has_free(sympy.Symbol(name)) for row in others):
-            raise ConfigError(
-                f"Only physics can pin down the hidden state {name!r}. "
-                "Give it an equation, and use it in another state's; if nothing depends on it, leave it out."
-            )
+    return rows
 
 
 def mask(physics: Physics, variables: Variables) -> list[float]:

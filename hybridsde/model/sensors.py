@@ -129,8 +129,17 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         pairs = zip(self._each(values), means.T, strict=True)
         return np.array([family.sample(mean, own, rng) for (family, own), mean in pairs]).T
 
+    def _cleaned(self, run: Run) -> Run:
+        if self.is_normal:
+            return run
+        columns = [family.cleaned(column) for family, column in zip(self.families, run.values.T, strict=True)]
+        return Run(run.t, np.column_stack(columns), run.inputs)
+
+    def rough_states(self, run: Run, width: float = 0) -> Array:
+        return super().rough_states(self._cleaned(run), width)
+
     def first_values(self, runs: list[Run]) -> Array:
-        scaled = [bridged(run.t, self.scaled(run.values)) for run in runs]
+        scaled = [bridged(run.t, self.scaled(self._cleaned(run).values)) for run in runs]
         whole, bends = np.concatenate(scaled), np.concatenate([np.diff(rows, 2, axis=0) for rows in scaled])
         variance = np.nanvar(whole, axis=0)
         roughness = np.sqrt((np.nanmean(bends**2, axis=0) / 6 if len(bends) else variance / 100) + 1e-12 * variance)
@@ -150,6 +159,15 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
             for sensor, own in zip(self.sensors, self._of_errors, strict=True)
         ]
         return self if sensors == self.sensors else type(self)(self.variables, sensors, self._declared, self.exposure)
+
+    def described(self) -> list[tuple[str, Expr, str]]:
+        """A state under its own name, with a normal error and no exposure, goes without saying."""
+        averaged = ", averaged over the exposure" * bool(self.exposure)
+        return [
+            (column, row, f"measured with {error.replace('_', ' ')} error{averaged}")
+            for column, row, error, _ in self.sensors
+            if averaged or error != "normal" or not (row.is_Symbol and row.name == column)
+        ]
 
     def saved(self) -> Saved:
         return saved_rows(self.rows, self._declared) | {

@@ -14,13 +14,18 @@ from hybridsde.errors import ConfigError, DataError, listing, unknown
 
 @dataclass(frozen=True)
 class Variables:
-    """A *point* lists the states, then the inputs, then time. Arrays of points are (variables, n)."""
+    """A *point* lists the states, then the inputs, then time. Arrays of points are (variables, n).
+
+    Attributes:
+        observed: the columns of the data, unless they are the measured states.
+    """
 
     states: tuple[str, ...]
     inputs: tuple[str, ...] = ()
     order: int = 1
     hidden: tuple[str, ...] = ()
     shortest_memory: float = 0.0  # the least memory time that the data can show; zero for white noise
+    observed: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -30,10 +35,11 @@ class Variables:
         order: int,
         hidden: Sequence[str],
         shortest_memory: float = 0.0,
+        observed: Sequence[str] = (),
     ) -> Self:
         """The states are the measured ones, then for order 2 their velocities, then the hidden ones."""
         states = (*measured, *(f"{name}_dot" for name in measured if order == 2), *hidden)
-        variables = cls(states, tuple(inputs), order, tuple(hidden), shortest_memory)
+        variables = cls(states, tuple(inputs), order, tuple(hidden), shortest_memory, tuple(observed))
         for name in states[len(measured) :]:
             if variables.names.count(name) > 1:
                 raise ConfigError(
@@ -45,12 +51,14 @@ class Variables:
     def with_memory(self, shortest: float) -> Self:
         """These variables with a last hidden state, as `x_noise`, for each that is learned. See `model.memory`."""
         added = [f"{name}_noise" for name, is_learned in zip(self.states, self.learned, strict=True) if is_learned]
-        return self.of(self.measured, self.inputs, self.order, [*self.hidden, *added], shortest)
+        return self.of(self.measured, self.inputs, self.order, [*self.hidden, *added], shortest, self.observed)
 
     def without_memory(self) -> Self:
         """The inverse of `with_memory`."""
         hidden = [name for name in self.hidden if name not in self.remembering.values()]
-        return self.of(self.measured, self.inputs, self.order, hidden) if self.shortest_memory else self
+        return (
+            self.of(self.measured, self.inputs, self.order, hidden, 0, self.observed) if self.shortest_memory else self
+        )
 
     @property
     def remembering(self) -> dict[str, str]:
@@ -59,7 +67,13 @@ class Variables:
         return {name: f"{name}_noise" for name, is_learned in learned if is_learned} if self.shortest_memory else {}
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of the data, beside its inputs."""
+        return self.observed or self.measured
+
+    @property
     def measured(self) -> tuple[str, ...]:
+        """The states that a column shows directly."""
         return self.states[: (len(self.states) - len(self.hidden)) // self.order]
 
     @property

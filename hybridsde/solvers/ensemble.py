@@ -11,6 +11,7 @@ from hybridsde.errors import ConfigError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate, spans
+from hybridsde.solvers.compiled.stiff_simulation import simulate_stiff
 from hybridsde.solvers.schemes import Solver
 
 _NETWORK_COST = 5  # against a step of a compiled equation
@@ -43,7 +44,7 @@ class Ensemble(NamedTuple):
                 offsets[:: len(offsets) // draws], rng if seed is None else np.random.default_rng(seed)
             )
             members = members._replace(weights=np.repeat(weights, len(offsets) // draws, axis=0))
-        return simulate(model, members, grid, rng)
+        return (simulate_stiff if model.stiff else simulate)(model, members, grid, rng)
 
     def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""
@@ -66,6 +67,8 @@ class Ensemble(NamedTuple):
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         if self.model.jumps.states:
             raise ConfigError("Only the builtin solver can simulate jumps. Leave out solver.")
+        if self.model.stiff:
+            raise ConfigError("This model is stiff, and only the built-in solver takes implicit steps. Use that.")
         import torch
 
         from hybridsde.model.pace import at_pace

@@ -13,6 +13,7 @@ from hybridsde.solvers.compiled.filter import Filter, Moments
 from hybridsde.solvers.compiled.kernel import compiled
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for
+from hybridsde.solvers.run_effects import placed
 
 _ROWS_AT_A_TIME = 500
 
@@ -43,10 +44,15 @@ def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array
 
 
 def filtered(model: StateSpaceModel, runs: list[Run]) -> FilterPass:
-    """Run the filter along `runs`, at the model's own values."""
+    """Run the filter along `runs`, at the model's own values, or at each run's if they vary."""
     inputs = filter_inputs(model, runs)
-    running = filter_for(model)(model, model.repeated(1), inputs, recording=True)
-    found = FilterPass(inputs, running.moments, running.innovations(0, len(inputs.measured)))
+    if model.variation.varying:
+        _, moments, innovations = zip(*(filtered(placed(model, run), [run]) for run in runs), strict=True)
+        joined = ([np.concatenate(part) for part in zip(*each, strict=True)] for each in (moments, innovations))
+        found = FilterPass(inputs, Moments(*next(joined)), Innovations(*next(joined)))
+    else:
+        running = filter_for(model)(model, model.repeated(1), inputs, recording=True)
+        found = FilterPass(inputs, running.moments, running.innovations(0, len(inputs.measured)))
     if not np.isfinite(found.moments.mean).all():
         raise FitError("The model cannot follow this data: its filter diverged. Check the data's units and columns.")
     return found

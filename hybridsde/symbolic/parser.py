@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import sympy
@@ -29,7 +29,10 @@ class _Refusal(Exception):
 
 
 def parse(text: object, names: Collection[str]) -> Expr:
-    """The expression that `text` writes in `names`. Any name may stand between backticks, or in plain sight."""
+    """The expression that `text` writes in `names`. Any name may stand between backticks, or in plain sight.
+
+    If `names` is a mapping, each name stands for its expression there.
+    """
     if not isinstance(text, str) and not is_number(text):
         raise ConfigError(f"An expression must be text, such as 'x*y', not {text!r}.")
     text = str(text)
@@ -128,7 +131,7 @@ class _Walk:
 
     def _symbol(self, name: str) -> Expr:
         if name in self.names:
-            return sympy.Symbol(name)
+            return self.names[name] if isinstance(self.names, Mapping) else sympy.Symbol(name)
         if name == "pi":
             return sympy.pi
         raise _Refusal(unknown("name", name, self.names))

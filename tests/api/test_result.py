@@ -28,7 +28,9 @@ def test_printed_exported_torch_and_reloaded_models_agree(driven, tmp_path):
     x, point = np.array([[0.4, -0.7]]), {"x": 0.4, "y": -0.7, "u": 0.3, "t": 2.0}
     drift = driven.drift(x, t=2, inputs={"u": 0.3})
     np.testing.assert_allclose(np.array(driven.to_sympy().drift.subs(point), float).T, drift, rtol=1e-12)
-    np.testing.assert_allclose(np.array(printed_drift(driven).subs(point), float).T, drift, atol=2e-3)
+    np.testing.assert_allclose(
+        np.array(printed_drift(driven).subs(point | driven.parameters.value.to_dict()), float).T, drift, atol=2e-3
+    )
     np.testing.assert_array_equal(np.array(driven.to_sympy().diffusion, float), driven.diffusion(x)[0])
     with torch.no_grad():
         sde = driven.sde.driven([0, 5], {"u": 0.3})

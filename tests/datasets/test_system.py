@@ -11,7 +11,7 @@ from hybridsde.datasets.system import System
 def test_each_built_in_system_is_recovered(name):
     system = System(**configs("fit", [f"data={name}"])[0]["data"])
     found = hs.fit(system.sample()).result.model
-    assert set(found.drift.terms) == set(system.drift.terms)
+    assert set(found.drift.terms) == set(system.model.drift.terms)
 
 
 def test_lorenz96_follows_its_formula():

@@ -80,7 +80,7 @@ def test_without_a_network_training_returns_to_the_sparse_fit(objective):
     data.serve(module.source)
     run_trainer(module, data, {"max_steps": 400}, None)
     # Holding out 15% of the data moves the estimate by 0.4 standard errors, at one sigma.
-    assert abs(module.best.values().item() - fitted.values.item()) < 1.5 * fitted.errors.item()
+    assert abs(module.best.values().item() - fitted.drift_values.item()) < 1.5 * fitted.errors[0]
 
 
 def test_windows_stay_within_their_run_and_their_side_of_the_split():

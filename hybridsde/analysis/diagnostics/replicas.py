@@ -14,6 +14,7 @@ from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
+from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
@@ -62,8 +63,9 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
         substeps = grid_for(model, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
         grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)
-        start = run.values[0] if model.is_exact else smoothed(filtered(model, [run[:_START_ROWS]]))[0][0]
-        paths = Ensemble(model).measurements(Members.at_means(model, np.tile(start, (_REPLICAS, 1))), grid, rng)
+        own = placed(model, run)
+        start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
+        paths = Ensemble(own).measurements(Members.at_means(own, np.tile(start, (_REPLICAS, 1))), grid, rng)
         found.runs.append(run)
         found.paths.append(paths[..., : run.values.shape[1]])
         if (budget := budget - int(grid.substeps.sum())) <= 1:

@@ -13,6 +13,14 @@ _D = Markup('<mspace width="0.17em"/><mi mathvariant="normal">d</mi>')
 def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
     symbols = model.variables.symbols[: len(model.variables.states)]
     rows = zip(symbols, writing.unwritten(model), writing.diffusion(model, True), strict=True)
+    sides = [
+        [
+            typeset(name) + _operator("="),
+            typeset(expression),
+            *[tag("mtext", f",\N{NO-BREAK SPACE}{remark}")] * bool(remark),
+        ]
+        for name, expression, remark in writing.side_equations(model)
+    ]
     return [
         [
             _D + typeset(symbol) + _operator("=") + _operator("["),
@@ -26,12 +34,12 @@ def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
             *[_operator("+") + _D + tag("msub", tag("mi", "J"), typeset(symbol))] * (state in model.jumps.places),
         ]
         for state, (symbol, rest, noise) in enumerate(rows)
-    ]
+    ] + sides
 
 
 def _drift(model: StateSpaceModel, state: int, unwritten: list[sympy.Expr]) -> list[Markup]:
     """The physics keeps its parameters' names, which a table explains."""
-    physics = model.drift.known.expressions[state]
+    physics = model.drift.known.as_written()[0][state]
     errors = model.errors[model.drift.coefficients]
     signed = [(part.could_extract_minus_sign(), part) for part in physics.as_ordered_terms() if part != 0]
     pieces = [(is_negative, typeset(-part if is_negative else part)) for is_negative, part in signed]

@@ -5,15 +5,20 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.inputs import InputCurve
 from hybridsde.data.run import Run, median_step
-from hybridsde.errors import FitError
-from hybridsde.inference.filtering.jumps import add_jumps, prune_jumps, require_plain_sensors
+from hybridsde.errors import ConfigError, FitError, unknown
+from hybridsde.inference.filtering import optima, substeps, uncertainty
+from hybridsde.inference.filtering.drawn_starts import drawn_starts
 from hybridsde.inference.filtering.law import with_law
-from hybridsde.inference.filtering.memory import fit_memory, stationary, with_memory
-from hybridsde.inference.filtering.starts import blank_model, first_guesses
-from hybridsde.inference.filtering.uncertainty import require_determined, with_covariance
+from hybridsde.inference.filtering.starts import (
+    blank_model,
+    constant_noise,
+    needs_search,
+    noise_options,
+    regressed_starts,
+)
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
@@ -22,68 +27,39 @@ from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.variation import RunVariation
 from hybridsde.progress import progress
+from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
-_PILOT_ROWS, _MEMORY_ROWS = 3000, 20_000
-_CLEARLY_BETTER = 100  # in the criterion
+_PILOT_ROWS = 3000
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
-_MOST_SUBSTEPS = 32
-_CONVERGED = 1.0  # the χ² by which halving the substep may change the innovations
+_DRAWS = 384
+_SEARCH_ROWS = 20_000  # the starts of a search, times the rows that each reads
+_MOST_RIVALS = 3
+_PRECISION = 1e-7  # of −2 ln L for each measurement, which fixes the estimates' digits however few those are
+_FIRST_EFFECT = 0.3  # of a parameter's size
+_NEEDED = 4.0  # in −2 ln L
 _DIVERGED = (
-    "The filter diverged. Remove outliers, give the physics priors or bounds, guard its roots as in "
-    "sqrt(max(x, 0)), or lower degree."
+    "The filter diverged. Remove outliers or try error=student, give the physics priors or bounds, guard its roots as "
+    "in sqrt(max(x, 0)), or lower degree."
 )
 _UNSETTLED = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
 
 
 def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
-    """Start on the first rows, then fit all of them with any memory and jumps, select terms, and add any noise law."""
-    if problem.jumps:
-        require_plain_sensors(problem.observation)
-    whole, best = _started(problem.white or problem, runs)
-    whole, best, doubts = _with_memory(problem, whole, best) if problem.white else (whole, best, [])
-    if problem.jumps:
-        best = add_jumps(whole.scoring(best.model), whole.likelihood(best.model), best)
-    best, selection = whole.select(best)
-    if runs[0].inputs.size and not best.model.held_inputs:
-        smooth = whole.maximise(replace(best.model, smooth_inputs=True))
-        if smooth.criterion + SMOOTH_COST < best.criterion:
-            best, selection = whole.select(smooth)
-    if problem.law and (lawful := whole.with_law(best)):
-        best, selection = whole.select(lawful)
-    if problem.jumps:
-        best = prune_jumps(whole.scoring(best.model), whole.likelihood(best.model), best)
-    require_determined(best)
-    found = whole.estimate(best, selection)
-    return replace(found, doubts=(*found.doubts, *doubts))
-
-
-def _started(problem: Problem, runs: list[Run]) -> tuple["FilterFit", Optimum]:
+    """Find starts on the first rows, complete the fit from each of those that rival the best, and compare them."""
     blank, scales = blank_model(problem, runs)
-    pilot, inputs = FilterFit(problem, _first_rows(runs, _PILOT_ROWS), scales), np.concatenate([r.inputs for r in runs])
-    trials = [pilot.start(replace(blank, held_inputs=held)) for held in ([True, False] if inputs.size else [True])]
-    start = min(trials, key=lambda trial: trial.criterion + zero_order_hold_cost(inputs, trial.model.held_inputs))
     whole = FilterFit(problem, runs, scales)
-    best = whole.maximise(start.model)
-    if not np.isfinite(best.criterion):  # a start that suits the first rows may not suit the rest
-        best = whole.maximise(whole.start(replace(blank, held_inputs=start.model.held_inputs)).model)
-    return whole, best
-
-
-def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> tuple["FilterFit", Optimum, list[str]]:
-    """Go on from the fit with white noise, or stay with it if memory does not pay for its parameters."""
-    start = with_memory(problem, best.model, white.dt)
-    pilot, whole = (
-        FilterFit(problem, each, white.scales) for each in (_first_rows(white.runs, _MEMORY_ROWS), white.runs)
-    )
-    found, doubts = fit_memory(pilot.scoring, pilot.likelihood(start), start)
-    found = whole.maximise(stationary(found.model))
-    cost = len(start.variables.remembering) * np.log(white.likelihood(best.model).count)
-    if not found.criterion + cost + _CLEARLY_BETTER < best.criterion:
-        best = white.select(best)[0]
-    return (whole, found, doubts) if found.criterion + cost < best.criterion else (white, best, [])
+    starts = FilterFit(problem, _first_rows(runs, _PILOT_ROWS), scales).starts(blank)
+    found = [best for start in starts if np.isfinite((best := whole.maximise(start.model)).criterion)]
+    # A start that suits the first rows may not suit the rest.
+    found = found or [whole.maximise(whole.starts(blank)[0].model)]
+    (best, selection), *rivals = sorted(map(whole.completed, found), key=lambda each: optima.preference(each[0]))
+    estimate = whole.estimate(best, selection)
+    message = optima.several_optima(estimate.model, [(own.model, own.criterion - best.criterion) for own, _ in rivals])
+    return replace(estimate, findings=(("several_optima", message),)) if message else estimate
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:
@@ -97,12 +73,12 @@ class FilterFit:
 
     def __init__(self, problem: Problem, runs: list[Run], scales: NoiseScales) -> None:
         self.problem, self.runs, self.scales, self.dt = problem, runs, scales, median_step(runs)
-        self._likelihoods: dict[tuple[float, InputCurve], FilterLikelihood] = {}
+        self._likelihoods: dict[tuple[object, ...], FilterLikelihood] = {}
 
     def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
         """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
-        if (key := (model.step, model.input_curve)) not in self._likelihoods:
-            self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: FilterLikelihood(model, self.runs)}
+        if (key := (model.step, model.input_curve, model.variation)) not in self._likelihoods:
+            self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: filter_likelihood(model, self.runs)}
         return self._likelihoods[key]
 
     def scoring(self, model: StateSpaceModel) -> FisherScoring:
@@ -113,43 +89,89 @@ class FilterFit:
         """The best values near those of `model`."""
         return self.scoring(model).maximise(model)
 
-    def start(self, blank: StateSpaceModel) -> Optimum:
-        """The best of a few first guesses after a few steps each, with a substep that can integrate it."""
-        hidden = bool(blank.variables.hidden)
-        blank = replace(blank, step=self.dt / self._first_substeps(blank))
-        scoring, best = self.scoring(blank), None
-        guesses = first_guesses(scoring, self.likelihood(blank), blank)[: None if hidden else _STARTS_TRIED]
-        for guess in progress(guesses, "Trying first guesses"):
-            bar = best.criterion if best and not hidden else np.inf
-            found = scoring.maximise(guess, _TRIAL_ITERATIONS * (4 if hidden else 1), bar)
-            best = found if best is None or found.criterion < best.criterion else best
-        if best is None or not np.isfinite(best.criterion):
+    def starts(self, blank: StateSpaceModel) -> list[Optimum]:
+        """The best start and any that rival it, each with its treatment of the inputs and a stable substep."""
+        blank = replace(blank, step=substeps.first_step(blank, self.likelihood(blank), self.dt))
+        moving = any(np.any(np.diff(run.filled_inputs(), axis=0)) for run in self.runs)
+        if needs_search(self.problem):
+            found = self._searched(blank)
+            others = [self.maximise(replace(each.model, held_inputs=False)) for each in found if moving]
+        else:
+            found, others = (
+                [self._regressed(blank)],
+                [self._regressed(replace(blank, held_inputs=False))] if moving else [],
+            )
+        inputs = np.concatenate([run.inputs for run in self.runs])
+        found = min(
+            filter(None, [found, others]),
+            key=lambda own: (
+                min(each.criterion for each in own) + zero_order_hold_cost(inputs, own[0].model.held_inputs)
+            ),
+        )
+        found = [each for each in optima.without_repeats(found) if np.isfinite(each.criterion)]
+        if not found:
             raise FitError(_DIVERGED)
-        if hidden:
-            best = self._with_hidden_extent(best)
-        step = max(self._integration_step(best.model, 1.5), self.dt / _MOST_SUBSTEPS)
-        return best._replace(model=replace(best.model, step=step))
+        stable = [substeps.with_stable_step(each.model, self.likelihood(each.model), self.dt) for each in found]
+        return [
+            each._replace(model=model)
+            for each, model in zip(found, stable, strict=True)
+            if each.criterion < found[0].criterion + 2 * optima.RIVAL
+        ]
 
-    def _first_substeps(self, blank: StateSpaceModel) -> int:
-        """From how far the states move in a step, before there is any drift to ask."""
-        inputs, measured = self.likelihood(blank).inputs, slice(len(blank.variables.measured))
-        moves = np.diff(inputs.guesses[:, measured], axis=0)[inputs.substeps[1:] > 0] / blank.extent[1, measured]
-        return int(np.clip(np.ceil(3 * np.sqrt(np.nanmean(moves**2, axis=0)).max(initial=0)), 1, 4))
+    def _regressed(self, blank: StateSpaceModel) -> Optimum:
+        """The best of a few first guesses after a few steps each."""
+        scoring, best = self.scoring(blank), None
+        for guess in progress(regressed_starts(scoring, self.runs, blank)[:_STARTS_TRIED], "Trying first guesses"):
+            found = scoring.maximise(guess, _TRIAL_ITERATIONS, best.criterion if best else np.inf)
+            best = found if best is None or found.criterion < best.criterion else best
+        if best is None:
+            raise FitError(_DIVERGED)
+        return best
 
-    def _integration_step(self, model: StateSpaceModel, per_time_scale: float) -> float:
-        points = self.likelihood(model).typical_points(model)
-        return integration_step(model.drift, model.drift_values, points, self.dt, per_time_scale)
+    def _searched(self, blank: StateSpaceModel) -> list[Optimum]:
+        """The best optima from random starts. An ODE takes implicit steps, since a start may be stiff."""
+        blank, rng = replace(blank, stiff=not self.problem.noisy.any()), np.random.default_rng(self.problem.seed)
+        scoring, likelihood = self.scoring(blank), self.likelihood(blank)
+        options = noise_options(scoring, blank)[:6] if self.problem.noisy.any() else blank.repeated(1)
+        starts = drawn_starts(likelihood, blank, options, _DRAWS, rng)
+        found = optima.distinct_optima(scoring, starts, min(_SEARCH_ROWS // len(likelihood.inputs.measured), _DRAWS))
+        if not found:
+            raise FitError(_DIVERGED)
+        return list(map(self._with_hidden_extent, found[: 1 + _MOST_RIVALS]))
 
     def _with_hidden_extent(self, best: Optimum) -> Optimum:
-        """Centre a hidden state's prior where the runs are estimated to start."""
+        """Size each hidden state by its estimates, and centre a vague prior where the runs are estimated to start."""
         model, inputs = best.model, self.likelihood(best.model).inputs
-        means, covariances = self.smoothed(best)
-        starts = inputs.substeps[inputs.data_rows] == 0
+        means, covariances = smoothed(filtered(model, self.runs))
+        starts = np.append(True, np.diff(inputs.data_rows) > 1) | (inputs.substeps[inputs.data_rows] == 0)
+        centre = np.where(model.initial.is_stated, means.mean(axis=0), means[starts].mean(axis=0))
         spread = np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0))
-        hidden = np.isin(model.variables.states, model.variables.hidden)
-        extent = np.where(hidden, [means[starts].mean(axis=0), spread], model.extent)
-        found = self.maximise(replace(model, extent=extent))
+        is_hidden = np.isin(model.variables.states, model.variables.hidden) & (spread > 0)
+        found = self.maximise(replace(model, extent=np.where(is_hidden, [centre, spread], model.extent)))
         return found if np.isfinite(found.criterion) else best
+
+    def completed(self, best: Optimum) -> tuple[Optimum, Selection]:
+        """From an optimum with a constant G: select the terms, and bring in the problem's noise and variation."""
+        best, selection = self.select(best)
+        if best.model.variables.inputs and not best.model.held_inputs:
+            smooth = self.maximise(replace(best.model, smooth_inputs=True))
+            if smooth.criterion + SMOOTH_COST < best.criterion:
+                best, selection = self.select(smooth)
+        if best.model.amplitude[~self.problem.noisy].any():
+            best, selection = self.select(self._without_extra_noise(best.model))
+        if self.problem.law and (lawful := self.with_law(best)):
+            best, selection = self.select(lawful)
+        if self.problem.vary:
+            best, selection = self.select(self._with_variation(best))
+        return self._polished(self._without_readout_noise(best), selection), selection
+
+    def _polished(self, best: Optimum, selection: Selection) -> Optimum:
+        """Go on where little data makes the likelihood so flat that the usual tolerance leaves the values open."""
+        model, scoring = best.model, replace(self.scoring(best.model), ridge=selection.ridge)
+        tolerance = _PRECISION * self.likelihood(model).measurements
+        if best.quadratic.promise(scoring.objective(model).step(model.values, best.quadratic)) < tolerance:
+            return best
+        return scoring.maximise(model, 20, tolerance=tolerance)._replace(settled=best.settled)
 
     def select(self, best: Optimum) -> tuple[Optimum, Selection]:
         """Choose the terms, under a substep that is short enough for them."""
@@ -161,39 +183,72 @@ class FilterFit:
         return best, selection
 
     def _refined(self, model: StateSpaceModel) -> StateSpaceModel:
-        """`model` with a substep that is short enough not to matter."""
-        errors, _ = self.likelihood(model).innovations(model)
-        while model.step > 1.5 * self.dt / _MOST_SUBSTEPS:
-            finer = replace(model, step=model.step / 2)
-            finer_errors, variances = self.likelihood(finer).innovations(finer)
-            if not np.sum((finer_errors - errors) ** 2 / variances) > _CONVERGED:
-                break
-            model, errors = finer, finer_errors
-        return model
+        """`model` with a shorter substep if that matters, or with implicit steps if it has become stiff."""
+        if not model.stiff and (stable := substeps.with_stable_step(model, self.likelihood(model), self.dt)).stiff:
+            return stable
+        return substeps.refined(model, self.likelihood, self.dt, exacting=not self.problem.library.terms)
+
+    def _without_extra_noise(self, model: StateSpaceModel) -> Optimum:
+        """Take away the process noise that only served the start."""
+        return self.maximise(model.with_parts(noise=constant_noise(self.problem, self.problem.noisy)))
 
     def with_law(self, best: Optimum) -> Optimum | None:
         """The fit with the problem's noise law. None if no variance is found to depend on anything."""
         return with_law(self.scoring(best.model), self.likelihood(best.model), best.model, self.smoothed(best)[0])
 
+    def _with_variation(self, best: Optimum) -> Optimum:
+        """Let the problem's parameters differ among the runs, starting from the fit in which they do not."""
+        model = best.model
+        coefficients = model.drift.free[model.drift.coefficients]
+        by_name = {each.name: each for each in reversed(model.space.parameters) if each not in coefficients}
+        for name in set(self.problem.vary) - set(by_name):
+            raise ConfigError(f"In vary: {unknown('free parameter', name, sorted(by_name))}")
+        variation = RunVariation([by_name[name] for name in dict.fromkeys(self.problem.vary)])
+        own = model.space.index(variation.varying)
+        errors = uncertainty.standard_errors(best)[own] * np.sqrt(len(self.runs))
+        sds = np.where(variation.is_logarithmic, _FIRST_EFFECT, np.hypot(_FIRST_EFFECT * model.values[own], errors))
+        self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=True))})
+        return self.maximise(model.with_parts(variation=variation).with_values(variation, sds))
+
+    def _without_readout_noise(self, best: Optimum) -> Optimum:
+        """A longer exposure with more readout error can look the same, so keep that error only if it is needed."""
+        model = best.model
+        errors = [each for each in model.observation.free if each.role == "measurement_sd"]
+        if "exposure" not in model.observation.space.names or not errors or not self.problem.noisy.any():
+            return best
+        plain = self.maximise(model.with_parts(observation=model.observation.without(errors)))
+        return plain if plain.criterion < best.criterion + _NEEDED else best
+
     def smoothed(self, best: Optimum) -> tuple[Array, Array]:
         """The means and the covariances of the states."""
-        return smoothed(filtered(self.finished(best), self.runs))
+        return smoothed(filtered(best.model, self.runs))
 
     def finished(self, best: Optimum) -> StateSpaceModel:
         """The model with its covariance, and with the step at which to simulate it."""
-        likelihood, noise = self.likelihood(best.model), best.model.noise
-        spread = 1.0 if noise.is_constant else dispersion(likelihood.standardized_residuals(best.model))
-        model, points = with_covariance(best, likelihood.measurements, spread), likelihood.typical_points(best.model)
-        values, step = model.values_of(noise), min(model.step, self._integration_step(best.model, 3))
-        return replace(model, noise=noise.scaled_to(points, values), step=noise.shortened(step, points, values))
+        model, noise, likelihood = best.model, best.model.noise, self.likelihood(best.model)
+        points, values = likelihood.typical_points(model), model.values_of(noise)
+        step = model.step if model.stiff else integration_step(model.drift, model.drift_values, points, self.dt)
+        spread = 1.0 if noise.is_constant else dispersion(likelihood.standardized_residuals(model))
+        if not model.observation.is_normal:
+            best = uncertainty.with_observed_information(self.scoring(model).objective(model), best)
+        model = uncertainty.with_covariance(best, likelihood.measurements, spread)
+        step = noise.shortened(min(step, model.step), points, values)
+        return replace(model, noise=noise.scaled_to(points, values), step=step)
 
     def estimate(self, best: Optimum, selection: Selection) -> Estimate:
         """The result of the fit."""
+        uncertainty.require_determined(best)
         likelihood, model = self.likelihood(best.model), self.finished(best)
         deviance = float(likelihood.deviances(best.model, best.model.repeated(1))[0])
         return Estimate(
             *(model, selection, "filter", likelihood.count, deviance),
             criterion=deviance + self.problem.penalty(model, selection.support, likelihood.count),
-            doubts=() if best.settled else (_UNSETTLED,),
+            doubts=(*uncertainty.undetermined_directions(best, model), *[_UNSETTLED] * (not best.settled)),
+            run_parameters=self._run_parameters(model) if model.variation.varying else None,
             likelihood_settings={"substep": likelihood.step},
         )
+
+    def _run_parameters(self, model: StateSpaceModel) -> dict[str, list[list[float]]]:
+        own = model.space.index(model.variation.varying)
+        table = np.array([(each.values[own], each.errors[own]) for each in (placed(model, run) for run in self.runs)])
+        return {parameter.name: rows.tolist() for parameter, rows in zip(model.variation.varying, table.T, strict=True)}

@@ -1,6 +1,6 @@
 """A noise law under the filter, starting from the fit with a constant G."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,8 +23,13 @@ def with_law(
     points, increments = _rough_increments(likelihood, constant, states)
     floor, wanted = floor_of(increments), scoring.problem.law
     if isinstance(wanted, StateDependentDiffusion):
-        starts = law_starts(wanted, points, increments, scoring.problem.seed)
-        return scoring.maximise(with_fitted_law(constant, wanted, starts, points, increments, floor))
+        # Parameters that the law shares with other parts start where those put them.
+        known = dict(zip(constant.space.parameters, constant.values, strict=True))
+        held = [replace(each, mean=known[each], sd=0) if each in known else each for each in wanted.parameters]
+        law = StateDependentDiffusion(wanted.rows, held, wanted.variables)
+        starts = law_starts(law, points, increments, scoring.problem.seed)
+        model = with_fitted_law(constant, law, starts, points, increments, floor).with_parts(noise=wanted)
+        return scoring.maximise(replace(model, noise=wanted.scaled_to(points, model.values_of(wanted), floor)))
     assert isinstance(wanted, Library)
     coefficients, points = np.zeros(wanted.allowed.shape), points[:, :: points.shape[1] // _SAMPLE + 1]
     coefficients[:, 0] = np.mean(increments**2, axis=1)

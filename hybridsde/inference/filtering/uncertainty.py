@@ -1,24 +1,33 @@
-"""Standard errors at the filter's optimum, from the Fisher information."""
+"""Standard errors at the filter's optimum, and the directions that the data does not determine."""
 
 from dataclasses import replace
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
-from hybridsde.inference.least_squares import undetermined, unit_columns
+from hybridsde.errors import listing
+from hybridsde.inference.least_squares import outside, span, undetermined, unit_columns
+from hybridsde.inference.optimiser import Objective
 from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
 
 _ABSENT = 0.3  # of its standard error: a smaller measurement sd was on its way to zero
 _DEPENDENT = 1e-6  # finite differences cannot show a closer dependence
+_DEPENDENT_NOISE = 3e-4  # likewise for variances, whose differences are coarser
+_PROBE = 0.3  # standard errors
+_MOST_PROBED = 60
 
 
 def with_covariance(best: Optimum, measurements: int, dispersion: float) -> StateSpaceModel:
     """The model with its covariance, and without the measurement errors that it turned out not to have.
 
-    `dispersion` is that of the residuals, which makes a noise law less certain.
+    `dispersion` is that of the residuals, which makes a noise law less certain. A combination of the noise's sizes
+    that the data does not determine is held where it is, so that forecasts do not draw along it.
     """
-    model, root = best.model, _error_root(best, measurements)
+    model = best.model
+    root = _error_root(np.vstack([best.quadratic.design, _bound_rows(model), _flat_noise(best)[0]]))
+    root *= np.sqrt(measurements / max(measurements - len(root), 1))  # for the degrees of freedom lost to the fit
     sds = model.space.is_sd
     of_squares = np.linalg.norm(root[sds], axis=1)
     # Near zero a root's slope is no guide, and its error is the root of its square's.
@@ -28,20 +37,99 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
     model = replace(model, covariance=root @ root.T)
     is_absent = model.space.has_role("measurement_sd") & (model.values <= _ABSENT * model.errors)
     absent = [model.space.parameters[j] for j in np.flatnonzero(is_absent)]
-    return model.with_parts(observation=model.observation.without(absent))
+    is_needed = not model.amplitude.any()  # without process noise, some error has to remain
+    kept = [each for each in absent if each not in model.variation.varying and not is_needed]
+    return model.with_parts(observation=model.observation.without(kept))
 
 
-def _error_root(best: Optimum, measurements: int) -> Array:
-    """A square root of the covariance of a step, allowing for the degrees of freedom lost to the fit."""
-    unit, lengths = unit_columns(best.quadratic.design)
+def standard_errors(best: Optimum) -> Array:
+    """Those of the values, or of their squares for standard deviations."""
+    return np.linalg.norm(_error_root(best.quadratic.design), axis=1)
+
+
+def _error_root(design: Array) -> Array:
+    """A square root of the covariance of a step."""
+    unit, lengths = unit_columns(design)
     _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
-    unbiased = measurements / max(measurements - len(sizes), 1)
-    return directions.T / np.maximum(sizes, 1e-10) / lengths[:, None] * np.sqrt(unbiased)
+    return directions.T / np.maximum(sizes, 1e-10) / lengths[:, None]
+
+
+def _bound_widths(model: StateSpaceModel) -> Array:
+    """The sd of an even spread between each value's bounds, on its own scale; infinite if a side is open."""
+    low, high = model.space.limits
+    with np.errstate(all="ignore"):
+        return np.where(low > 0, np.abs(model.values) * np.log(high / low), high - low) / np.sqrt(12)
+
+
+def _bound_rows(model: StateSpaceModel) -> Array:
+    """Two bounds say as much as a prior of their width, which matters where the data says nothing."""
+    weights = np.nan_to_num(1 / _bound_widths(model))
+    return np.diag(weights)[weights > 0]
+
+
+def _flat_noise(best: Optimum) -> tuple[Array, Array]:
+    """Rows that hold the combinations of the noise's sizes that have no effect, and marks for the sizes in them."""
+    space, design = best.model.space, best.quadratic.design[: len(best.model.values)]  # without the priors' rows
+    is_noise = ~space.has_role("value") | np.isin(space.names, ["exposure"])
+    unit, lengths = unit_columns(design[:, is_noise])
+    _, sizes, directions = np.linalg.svd(outside(span(design[:, ~is_noise]), unit), full_matrices=False)
+    rows = np.zeros((int(np.sum(sizes < _DEPENDENT_NOISE)), len(space)))
+    rows[:, is_noise] = directions[sizes < _DEPENDENT_NOISE]
+    involved = np.abs(rows).max(axis=0, initial=0) > 0.01
+    rows[:, is_noise] *= lengths
+    return rows, involved
+
+
+def undetermined_directions(best: Optimum, model: StateSpaceModel) -> list[str]:
+    """Warnings that name what the data leaves open. `model` is `best` with its covariance."""
+    doubts, involved = [], _flat_noise(best)[1]
+    if involved.sum() > 1:
+        hidden = ", and so may the estimates of the hidden states" * bool(model.variables.hidden)
+        names = np.array(best.model.space.names)[involved].tolist()
+        doubts.append(
+            f"The data determines only a combination of {listing(names)}. Each may be further off than its standard "
+            f"error says{hidden}. Use a simpler noise, or give measurement_sd."
+        )
+    is_open = model.errors > _bound_widths(model) / 2
+    if names := [
+        p.name for p, marked in zip(model.space.parameters, is_open, strict=True) if marked and not p.generated
+    ]:
+        doubts.append(f"The data says hardly more about {listing(names)} than the bounds do. Consider fixing them.")
+    return doubts
 
 
 def require_determined(best: Optimum) -> None:
     """Refuse a fit in which some change of the parameters that the user named leaves the likelihood the same."""
     named = [parameter for parameter in best.model.space.parameters if not parameter.generated]
-    unit = unit_columns(best.quadratic.design[:, best.model.space.index(named)])[0]
+    design = np.vstack([best.quadratic.design, _bound_rows(best.model)])
+    unit = unit_columns(design[:, best.model.space.index(named)])[0]
     if named and np.linalg.svd(unit, compute_uv=False)[-1] < _DEPENDENT:
         raise undetermined(unit, [parameter.name for parameter in named])
+
+
+def with_observed_information(objective: Objective, best: Optimum) -> Optimum:
+    """`best` with its quadratic matched to the likelihood's own curvature, by second differences.
+
+    Where the errors are not normal, the scoring's information is only near it. Values at a bound are left as they are.
+    """
+    space, design = best.model.space, best.quadratic.design
+    squared, (low, high) = space.squared(best.model.values), space.squared(space.limits)
+    reach = 2 * _PROBE * standard_errors(best)
+    is_inside = (squared - reach > low) & (squared + reach < high)
+    order, size = np.argsort(~is_inside, kind="stable"), int(is_inside.sum())
+    if not 0 < size <= _MOST_PROBED:
+        return best
+    triangle, directions = np.linalg.qr(design[:, order]).R, np.zeros((size, len(space)))
+    directions[:, order[:size]] = _PROBE * solve_triangular(triangle[:size, :size], np.eye(size)).T
+    first, second = np.triu_indices(size)
+    steps = (directions[first] + directions[second]) / np.where(first == second, 2, 1)[:, None]
+    deviances = objective.deviances(space.unsquared(squared + np.vstack([steps, -steps, 0 * steps[:1]])))
+    rises = np.zeros((size, size))
+    rises[first, second] = rises[second, first] = sum(np.split(deviances[:-1], 2)) / 2 - deviances[-1]
+    if not np.isfinite(rises).all():
+        return best
+    own = rises.diagonal()
+    curvature = np.where(np.eye(size), rises, (rises - own - own[:, None]) / 2) / _PROBE**2
+    sizes, axes = np.linalg.eigh(curvature)
+    triangle[:size] = np.sqrt(np.clip(sizes, 0.1, 10))[:, None] * axes.T @ triangle[:size]
+    return best._replace(quadratic=best.quadratic._replace(design=triangle[:, np.argsort(order)], target=0 * squared))

@@ -37,12 +37,12 @@ class FilterLikelihood:
     """The likelihood of `runs` for models that have the observation, the start and the step of `model`."""
 
     def __init__(self, model: StateSpaceModel, runs: list[Run]) -> None:
-        self.runs, self.step, self._model = runs, model.step, model
+        self.runs, self.step, self.form = runs, model.step, model
 
     @cached_property
     def inputs(self) -> FilterInputs:
         """The runs as the filter reads them."""
-        return filter_inputs(self._model, self.runs)
+        return filter_inputs(self.form, self.runs)
 
     @cached_property
     def count(self) -> int:

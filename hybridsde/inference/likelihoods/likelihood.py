@@ -43,6 +43,6 @@ class Method(NamedTuple):
         """That likelihood of `runs`, for models like `model`."""
         if self.likelihood != "filter":
             return TransitionLikelihood(model, runs, self.likelihood, **self.settings)
-        from hybridsde.inference.likelihoods.filter import FilterLikelihood  # Numba is slow to import
+        from hybridsde.inference.likelihoods.varying import filter_likelihood  # Numba is slow to import
 
-        return FilterLikelihood(replace(model, step=self.settings.get("substep", model.step)), runs)
+        return filter_likelihood(replace(model, step=self.settings.get("substep", model.step)), runs)

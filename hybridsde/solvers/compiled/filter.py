@@ -7,15 +7,16 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
-from hybridsde.solvers.compiled.features import feature_layers
+from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import JumpInputs, update_with_jumps
 from hybridsde.solvers.compiled.kernel import compiled, make_registers
-from hybridsde.solvers.compiled.prediction import Dynamics, predict, rescale
+from hybridsde.solvers.compiled.prediction import predict, rescale
 from hybridsde.solvers.compiled.update import Sensing, update
 from hybridsde.solvers.filter_inputs import FilterInputs
 
 WIDE_PRIOR = 10  # spreads, for a state that is measured in a first row
+_CREDIT = 2000  # steps that a stiff model may halve at first
 _INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
 
 
@@ -73,29 +74,21 @@ class Filter:
             model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values)),
             np.array([observation.shown.get(column, -1) for column in range(len(observation.columns))]),
         )
-        least = np.zeros_like(self.covariance)
-        own = slice(len(model.variables.states))
-        least[own, own] = _by_lane(model.noise.least_covariance(model.values_of(model.noise, values)))
-        is_certain = model.initial.is_stated.all() and not (least.any() or any(model.noise.variances))
-        tape = program.dynamics
-        self._dynamics = Dynamics(
-            *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), *program.places),
-            *(least, least.copy(), bool(is_certain and not self._prior.stated[1].any())),
-            *(np.zeros((3, *self.mean.shape)), np.zeros((3, *self.covariance.shape))),
-            feature_layers(model.drift, lanes),
-        )
+        starts_certain = model.initial.is_stated.all() and not self._prior.stated[1].any()
+        self._dynamics = dynamics_of(model, program, values, bool(starts_certain))
+        self._credit = np.array([_CREDIT]) if model.stiff else None
         tape = program.sensing
         self._sensing = Sensing(
             *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), program.direct),
             np.array(observation.variance_function(self.of_observation), dtype=float, order="C"),
             np.array(observation.scale_mixture(self.of_observation), dtype=float, order="C"),
-            *(np.zeros_like(self.mean), np.zeros((4, lanes))),
+            *(np.zeros_like(self.mean), np.zeros((4, lanes)), bool(program.direct.min() < 0)),
         )
 
     def innovations(self, first: int, last: int) -> Innovations:
         """Read the rows from `first` up to `last`, which must follow those read before."""
         found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
-        parts = (self._dynamics, self._sensing, self._prior, self._exposure)
+        parts = (self._dynamics, self._sensing, self._prior, self._exposure, self._credit)
         jumps = self.jumps if len(self.jumps.places) else None
         _run(*parts, jumps, self._rows, first, self.mean, self.covariance, found, tuple(self.moments))
         return Innovations(*np.moveaxis(found, 1, 0))
@@ -119,6 +112,7 @@ def _run(
     sensing: Sensing,
     prior: _Prior,
     exposure: Array,
+    credit: Array | None,
     jumps: JumpInputs | None,
     inputs: tuple,
     first: int,
@@ -139,7 +133,9 @@ def _run(
                 transition[i, i] = 1
         if substeps[k] == 0:
             _restart(prior, starts[k], measured[k], guesses[k], mean, covariance)
-            rates[:], opened[:] = 0, _INSTANT * exposure
+            rates.fill(0)
+            for lane in range(lanes):
+                opened[lane] = _INSTANT * exposure[lane]
         else:
             dt = change[row, -1]
             for j in range(forcing.shape[1]):
@@ -148,11 +144,13 @@ def _run(
             for lane in range(lanes):
                 opened[lane] = min(exposure[lane], dt)
                 closed[lane] = dt - opened[lane]
-            predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition)
+            predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition, credit)
         if size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
             rescale(d, zeros, mean, covariance, transition)
-            predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition)
-            rescale(d, 1 / opened, mean, covariance, transition)
+            predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition, credit)
+            for lane in range(lanes):
+                opened[lane] = 1 / opened[lane]
+            rescale(d, opened, mean, covariance, transition)
         if recording:
             _store(mean, covariance, moments[0][k], moments[1][k])
         update(sensing, measured[k], forcing[k], mean, covariance, found[k - first])
@@ -165,7 +163,8 @@ def _run(
 @compiled
 def _restart(prior: _Prior, start: int, measured: Array, guess: Array, mean: Array, covariance: Array) -> None:
     extent, stated, shown = prior
-    mean[:], covariance[:] = 0, 0
+    mean.fill(0)
+    covariance.fill(0)
     for i in range(len(guess)):
         width = 1
         for column in range(len(shown)):

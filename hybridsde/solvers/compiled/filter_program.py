@@ -29,29 +29,36 @@ class FilterProgram:
     """
 
     def __init__(
-        self, drift: Drift, variances: tuple[Expr, ...], observation: Observation, values: tuple[sympy.Symbol, ...]
+        self,
+        drift: Drift,
+        variances: tuple[Expr, ...],
+        observation: Observation | None,
+        values: tuple[sympy.Symbol, ...],
     ) -> None:
+        averages, averaged, signals = (
+            (observation.averages, observation.averaged, observation.signals) if observation else ([], [], [])
+        )
         own = len(drift.expressions)
-        self._states = drift.variables.symbols[:own] + observation.averages
+        self._states = drift.variables.symbols[:own] + averages
         self.size = size = len(self._states)
         self.first_value = len(drift.variables.names) + size - own
         self._covariance = [sympy.Dummy("p") for _ in range(size * size)]
         arguments = [*self._states, *drift.variables.symbols[own:], *values]
-        rows = [*drift.expressions, *observation.averaged]
+        rows = [*drift.expressions, *averaged]
         rates = [self._softened(row) for row in rows]
         jacobian = [self._softened(derivative(row, state)) for row in rows for state in self._states]
         expected = [variance + self._curvature(variance) for variance in variances]
         self.dynamics = Tape([*rates, *jacobian, *map(self._curvature, rows), *expected], arguments + self._covariance)
         self.rates = Tape(rates, arguments + self._covariance)
         self.places = (len(self.rates.code), len(arguments))
-        signals = observation.signals
         self.sensing = Tape([*signals, *(derivative(s, state) for s in signals for state in self._states)], arguments)
         self.direct = np.array([self._states.index(s) if s in self._states else -1 for s in signals], dtype=np.int64)
 
     @staticmethod
-    def of(model: StateSpaceModel) -> "FilterProgram":
-        """The program of `model`, which is made once for all models of the same form."""
-        return _cached(model.drift, tuple(model.noise.variances), model.observation, tuple(model.space.symbols))
+    def of(model: StateSpaceModel, observed: bool = True) -> "FilterProgram":
+        """The program of `model`, which is made once for all models of the same form; or of its dynamics alone."""
+        observation = model.observation if observed else None
+        return _cached(model.drift, tuple(model.noise.variances), observation, tuple(model.space.symbols))
 
     def _contracted(self, matrix: list[list[Expr]]) -> Expr:
         """Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""

@@ -9,35 +9,14 @@ The residual's sinusoids take their expectations at the midpoint.
 A noise law raises Q's diagonal to its expected variances at the midpoint.
 """
 
-from typing import NamedTuple
-
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, blur
+from hybridsde.solvers.compiled.dynamics import Dynamics, carry
+from hybridsde.solvers.compiled.features import add_residual, blur
 from hybridsde.solvers.compiled.kernel import compiled, execute
+from hybridsde.solvers.compiled.stiff import predict_stiff
 from hybridsde.solvers.schemes import SCHEMES
 
 _STAGES = SCHEMES["rk4"]
-
-
-class Dynamics(NamedTuple):
-    """A `FilterProgram`'s tape with its registers, the noise, and room to work in.
-
-    Attributes:
-        least, process: Q as `ProcessNoise.least_covariance` gives it, and as a noise law last raised it.
-        is_certain: whether P is zero throughout, so that only the mean has to move.
-    """
-
-    code: Array
-    outputs: Array
-    registers: Array
-    rate_length: int
-    first_covariance: int
-    least: Array
-    process: Array
-    is_certain: bool
-    vectors: Array
-    matrices: Array
-    residual: FeatureLayers
 
 
 @compiled
@@ -51,14 +30,18 @@ def predict(
     mean: Array,
     covariance: Array,
     transition: Array,
+    credit: Array | None,
 ) -> None:
     """Move on by `length`, from `begin` after the time of `forcing`, which is a cubic with these `rates` (3, ·).
 
-    `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty.
+    `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty. A stiff model gives a `credit`;
+    with None, Numba does not even compile the implicit steps.
     """
-    code, outputs, registers, rate_length, first_covariance, least, process, is_certain, vectors, matrices = dynamics[
-        :10
-    ]
+    if credit is not None:
+        predict_stiff(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition, credit)
+        return
+    code, outputs, registers, rate_length, first_covariance = dynamics[:5]
+    least, process, is_certain, vectors, matrices = dynamics[5:10]
     residual, has_residual = dynamics.residual, len(dynamics.residual.layers) > 0
     d, lanes = mean.shape
     begun, slope, h = vectors[0], vectors[1], vectors[2, 0]
@@ -112,7 +95,7 @@ def predict(
         _spread(flow, process, h, 1 / 6, 4 / 6, covariance, work)
         _spread(flow, process, h, 0.0, 1 / 6, covariance, work)
         for _ in range(2 if len(transition) else 0):
-            _carry(flow, transition)
+            carry(flow, transition)
 
 
 @compiled
@@ -167,14 +150,3 @@ def _spread(flow: Array, process: Array, h: Array, before: float, after: float, 
                     covariance[i, j, lane] += work[i, k, lane] * flow[j, k, lane]
             for lane in range(lanes if j < i else 0):
                 covariance[j, i, lane] = covariance[i, j, lane]
-
-
-@compiled
-def _carry(flow: Array, transition: Array) -> None:
-    """transition ← Φ transition, for the first lane."""
-    d, before = len(transition), transition.copy()
-    for i in range(d):
-        for j in range(d):
-            transition[i, j] = 0
-            for k in range(d):
-                transition[i, j] += flow[i, k, 0] * before[k, j]

@@ -23,15 +23,16 @@ class Sensing(NamedTuple):
     mixture: Array
     cross: Array
     scalars: Array
+    is_indirect: bool
 
 
 @compiled
 def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array) -> None:
     """Take in one row. `found` (3, columns, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
-    code, outputs, registers, direct, variance_function, mixture, cross, scalars = sensing
+    code, outputs, registers, direct, variance_function, mixture, cross, scalars, is_indirect = sensing
     (d, lanes), columns = mean.shape, len(measured)
     signal, pull, precision, kept = scalars[0], scalars[1], scalars[2], scalars[3]
-    if direct.min() < 0:
+    if is_indirect:
         for i in range(d + len(forcing)):
             for lane in range(lanes):
                 registers[i, lane] = mean[i, lane] if i < d else forcing[i - d]

@@ -138,7 +138,8 @@ def test_a_hidden_state(unit, seed):
         blurred(truth, 0.05, states=1).values[0] * unit, t=t, inputs={"u": 3 * np.sin(t) + 2 * np.sin(0.3 * t)}
     )
     physics = hs.Physics({"x": "0.8*(h - x) - a*x", "h": "b*u - c*h"}, {"a": None, "b": None, "c": None})
-    fit = hs.fit(series, physics=physics, hidden=["h"], degree=2)
+    with pytest.warns(hs.FitWarning, match=r"as well by a = -0.4.*several_optima"):  # the two rates may swap
+        fit = hs.fit(series, physics=physics, hidden=["h"], degree=2)
     assert fit.terms.empty
     assert_parameters(fit, {"a": 0.3, "b": unit, "c": 0.4})
     states, true = fit.smooth(series), truth.values[0][:, 1] * unit

@@ -1,0 +1,138 @@
+"""The variables and the given parts of the model that a series and its options describe."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+from sympy import Expr
+
+from hybridsde.api.options import Options
+from hybridsde.errors import ConfigError, listing, require_known, unknown
+from hybridsde.model.initial import InitialState
+from hybridsde.model.module_physics import known_drift
+from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.model.observation import Observation
+from hybridsde.model.physics import KnownDrift, Physics, parsed_rows, require_used
+from hybridsde.model.scope import Scope
+from hybridsde.model.sensors import Exposure, Sensor, Sensors
+from hybridsde.model.variables import Variables
+
+
+class GivenParts(NamedTuple):
+    """What the user wrote down. `law` is None unless the noise is written as equations."""
+
+    known: KnownDrift
+    law: StateDependentDiffusion | None
+    observation: Observation
+    initial: InitialState
+
+
+def variables_of(columns: Sequence[str], inputs: Sequence[str], options: Options) -> Variables:
+    """The states: those that a column shows directly, any velocities, and then the hidden ones.
+
+    Under `observe`, every further state of the physics is hidden without being listed.
+    """
+    observe, physics = options.observe, options.physics or Physics({})
+    if isinstance(observe, Observation):
+        return observe.variables
+    if not observe:
+        return Variables.of(columns, inputs, options.order, options.named_hidden)
+    require_known("column in observe", observe, columns)
+    taken = {*inputs, "t", "pi", *physics.parameters, *physics.definitions, *options.named_hidden}
+    named = [_plain_name(observe[column], physics) if column in observe else column for column in columns]
+    shown = list(dict.fromkeys(name for name in named if name and name not in taken))
+    velocities = [f"{name}_dot" for name in shown if options.order == 2]
+    measured = [name for name in shown if name not in velocities]
+    hidden = [
+        name for name in dict.fromkeys([*options.named_hidden, *physics.equations]) if name not in shown + velocities
+    ]
+    if not measured and (options.order == 2 or not hidden):
+        raise ConfigError(
+            "No column in observe is a state itself, so only physics can say what the states are and how they move. "
+            "Give each an equation of first order."
+        )
+    return Variables.of(measured, inputs, options.order, hidden, observed=columns)
+
+
+def _plain_name(text: str, physics: Physics) -> str | None:
+    """The name that `text` consists of, if it is no more than that."""
+    name = text.strip()
+    if name.startswith("`") and name.endswith("`") and name.count("`") == 2:
+        return name[1:-1]
+    return name if name.isidentifier() or name in physics.equations else None
+
+
+def given_parts(variables: Variables, options: Options, sampling_step: float) -> GivenParts:
+    """Read the physics, any noise law, the observation and the initial values. They all share their parameters."""
+    sources = [each for each in (options.physics, options.noise) if isinstance(each, Physics)]
+    definitions = {name: text for source in sources for name, text in source.definitions.items()}
+    scope = Scope(variables, [parameter for source in sources for parameter in source.priors], definitions)
+    parts = GivenParts(
+        known_drift(options.physics, variables),
+        StateDependentDiffusion.of_physics(options.noise, scope) if isinstance(options.noise, Physics) else None,
+        options.observe if isinstance(options.observe, Observation) else _sensors(scope, options, sampling_step),
+        _initial_state(scope, options.initial),
+    )
+    unmasked = parsed_rows(options.physics, scope, "the physics") if options.physics else []
+    measuring = [*parts.observation.averaged, *parts.observation.signals]
+    written = [parameter for source in sources if source.module is None for parameter in source.priors]
+    require_used(written, [*unmasked, *(row for part in parts[1:] for row in getattr(part, "rows", measuring))])
+    _require_pinned_down(parts.known, measuring, options)
+    return parts
+
+
+def _sensors(scope: Scope, options: Options, sampling_step: float) -> Sensors:
+    variables, observe = scope.variables, options.observe
+    assert isinstance(observe, Mapping)
+    errors = by_column(options.error, variables.columns, "error", "normal")
+    sds = by_column(options.measurement_sd, variables.columns, "measurement_sd", None)
+    sensors = []
+    for column, error, sd in zip(variables.columns, errors, sds, strict=True):
+        place = f"observe of {column!r}"
+        expression = scope.expanded(observe[column], place) if column in observe else sympy.Symbol(column)
+        if not expression.has_free(*variables.symbols[: len(variables.states)]):
+            raise ConfigError(f"In {place}: the expression uses no state. The states are {listing(variables.states)}.")
+        if sd is not None and error in ("poisson", "negative_binomial"):
+            raise ConfigError(f"{column!r} is a count, whose error follows from its mean. Give it no measurement_sd.")
+        sensors.append(Sensor(column, expression, error, sd))
+    share = None if options.exposure == "fit" else float(options.exposure or 0)
+    return Sensors(variables, sensors, scope.parameters, Exposure(share, sampling_step) if options.exposure else None)
+
+
+def by_column(given: Any, columns: tuple[str, ...], option: str, usual: Any) -> list[Any]:
+    """One entry for each column, from one for all, a list, or a mapping by name."""
+    if isinstance(given, Mapping):
+        require_known(f"state in {option}", given, columns)
+        return [given.get(name, usual) for name in columns]
+    if isinstance(given, list) and len(given) != len(columns):
+        raise ConfigError(f"{option} has {len(given)} entries, but {listing(columns)} are measured. Give one each.")
+    return given if isinstance(given, list) else [given] * len(columns)
+
+
+def _initial_state(scope: Scope, given: Mapping[str, Any]) -> InitialState:
+    variables, stated = scope.variables, {}
+    states = variables.symbols[: len(variables.states)]
+    for state, value in given.items():
+        if state == "t":
+            continue
+        if state not in variables.states:
+            raise ConfigError(f"In initial: {unknown('state', state, variables.states)}")
+        pair = value if isinstance(value, list) else (value, 0)
+        mean, sd = (scope.expanded(each, f"initial of {state!r}") for each in pair)
+        if mean.has_free(*states) or sd.has_free(*states):
+            raise ConfigError(f"The initial value of {state!r} uses a state. Use only parameters and inputs.")
+        stated[state] = mean, sd
+    return InitialState(variables, stated, scope.parameters, given.get("t"))
+
+
+def _require_pinned_down(known: KnownDrift, measuring: list[Expr], options: Options) -> None:
+    """A state that is listed as hidden needs an equation, and must bear on another state or on a column."""
+    states = known.variables.states
+    for name in options.named_hidden if known.is_symbolic else ():
+        others = [row for state, row in zip(states, known.expressions, strict=True) if state != name]
+        has_equation = known.physics is not None and name in known.physics.equations
+        if not has_equation or not any(row.has_free(sympy.Symbol(name)) for row in [*others, *measuring]):
+            raise ConfigError(
+                f"Only physics can pin down the hidden state {name!r}. "
+                "Give it an equation, and use it in another state's; if nothing depends on it, leave it out."
+            )

@@ -1,0 +1,109 @@
+"""Search from many starts, keep the distinct optima, and say so if several fit about equally well."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+
+RIVAL = 6.0  # in −2 ln L: an optimum this close to the best fits about as well
+
+_ITERATIONS = 50
+_FEWEST_STARTS = 12
+_COUNTED = 40.0  # in −2 ln L above the best: optima that say how rugged the likelihood is
+_HOP = 300.0
+_NEGATIVE = 3.5  # in −2 ln L: odds of about one to six
+_DISTINCT = 3.0  # standard errors
+
+
+def distinct_optima(scoring: FisherScoring, starts: list[StateSpaceModel], budget: int) -> list[Optimum]:
+    """The optima that at most `budget` starts lead to, the best first. Named parameters move by factors.
+
+    The `starts` are tried until, by the rule of Boender and Rinnooy Kan (1987), no other good optimum is to be
+    expected. Then each parameter of the best is in turn made far larger or smaller, since a process that is too fast
+    or too slow to see often belongs to another optimum.
+    """
+    scoring, found, tried = replace(scoring, logarithmic=True), list[Optimum](), 0
+
+    def attempt(start: StateSpaceModel) -> None:
+        nonlocal found, tried
+        new, tried = scoring.maximise(start, _ITERATIONS), tried + 1
+        found = without_repeats([*found, new]) if np.isfinite(new.criterion) else found
+
+    for start in progress(starts[: max(budget // 2, _FEWEST_STARTS)], "Searching from many starts"):
+        attempt(start)
+        good = sum(each.criterion < found[0].criterion + _COUNTED for each in found)
+        if found and tried >= max(_FEWEST_STARTS, 2 * good**2 + 3 * good + 2):
+            break
+    before = np.inf
+    while found and found[0].criterion < before - 1:
+        before = found[0].criterion
+        for start in progress(_hops(found[0].model)[: max(budget - tried, 0)], "Searching beside the best"):
+            attempt(start)
+    return found
+
+
+def _hops(model: StateSpaceModel) -> list[StateSpaceModel]:
+    moving = np.eye(len(model.values))[model.space.is_named & np.isinf(model.space.sd)]
+    rows = np.clip(model.values * _HOP ** np.vstack([moving, -moving]), *model.space.limits)
+    return [model.at(row) for row in rows if np.any(row != model.values)]
+
+
+def preference(optimum: Optimum) -> float:
+    """The criterion, with a prior cost for each negative parameter: parameters are mostly written to be positive."""
+    space = optimum.model.space
+    is_odd = (optimum.model.values < 0) & space.is_named & np.isinf(space.sd) & (space.limits[1] > 0)
+    return optimum.criterion + _NEGATIVE * int(is_odd.sum())
+
+
+def without_repeats(optima: list[Optimum]) -> list[Optimum]:
+    """The best of each group of optima that the data cannot tell apart, the best first."""
+    kept: list[Optimum] = []
+    for new in sorted(optima, key=preference):
+        if all(min(_distance(old, new), _distance(new, old)) > _DISTINCT for old in kept):
+            kept.append(new)
+    return kept
+
+
+def _distance(own: Optimum, other: Optimum) -> float:
+    """In the standard errors of `own`, over the sizes of the named parameters: a mirror image is no other optimum."""
+    named = [parameter for parameter in own.model.space.parameters if not parameter.generated]
+    here = own.model.space.index(named)
+    change = np.copysign(_named_values(other.model, own.model), own.model.values[here]) - own.model.values[here]
+    return float(np.linalg.norm(own.quadratic.design[:, here] @ change))
+
+
+def _named_values(model: StateSpaceModel, like: StateSpaceModel) -> Array:
+    """The values in `model` of the parameters that the user named in `like`, or their values there."""
+    values = dict(zip(like.space.parameters, like.values, strict=True)) | dict(
+        zip(model.space.parameters, model.values, strict=True)
+    )
+    return np.array([values[parameter] for parameter in like.space.parameters if not parameter.generated])
+
+
+def several_optima(best: StateSpaceModel, rivals: list[tuple[StateSpaceModel, float]]) -> str | None:
+    """The message about `rivals` that differ clearly from `best`. Each comes with its excess in the criterion."""
+    named = [parameter for parameter in best.space.parameters if not parameter.generated]
+    own, errors = (each[best.space.index(named)] for each in (best.values, best.errors))
+    described, involved = [], np.zeros(len(named), dtype=bool)
+
+    def listed(values: Array, marks: Array) -> str:
+        return ", ".join(f"{named[j].name} = {values[j]:.4g}" for j in np.flatnonzero(marks))
+
+    for rival, excess in rivals:
+        values = _named_values(rival, best)
+        # A value that is not determined even near the best lies on a ridge, which is another matter.
+        differs = (np.abs(np.abs(values) - np.abs(own)) > _DISTINCT * errors) & (errors < np.abs(own) / 2)
+        if excess < RIVAL and differs.any():
+            described.append(f"{listed(values, differs)} (−2 ln L differs by {excess:+.2g})")
+            involved |= differs
+    if not described:
+        return None
+    return (
+        f"The fit has {listed(own, involved)}, but the data is explained about as well by "
+        f"{', and by '.join(described)}. Choose between them with bounds or priors, state the initial values, or "
+        "measure another state."
+    )

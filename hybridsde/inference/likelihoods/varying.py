@@ -1,0 +1,92 @@
+"""The filter's likelihood of runs that differ in some parameters, with their effects integrated out by Laplace."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.least_squares import unit_columns
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.optimiser import Quadratic
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.parameters import root_of
+from hybridsde.progress import progress
+from hybridsde.solvers.run_effects import placed, run_effects
+
+_NUDGE = 0.05  # standard errors
+
+
+class VaryingLikelihood(FilterLikelihood):
+    """The gradient is by central differences. The information is that of the mixed model linearised at the modes."""
+
+    @cached_property
+    def _each(self) -> list[FilterLikelihood]:
+        return [FilterLikelihood(self.form, [run]) for run in self.runs]
+
+    @cached_property
+    def _modes(self) -> Array:
+        """Where each run's search starts: at its modes in the last quadratic."""
+        return np.zeros((len(self.runs), len(self.form.variation.varying)))
+
+    def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
+        pairs = progress(zip(self._each, self._modes, strict=True), "Placing the runs", len(self.runs))
+        return np.sum([run_effects(model, own.inputs, values, start).deviances for own, start in pairs], axis=0)
+
+    def standardized_residuals(self, model: StateSpaceModel) -> Array:
+        models = [placed(model, run) for run in self.runs]
+        return np.vstack([own.standardized_residuals(each) for own, each in zip(self._each, models, strict=True)])
+
+    def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
+        pairs = zip(self._each, self._modes, strict=True)
+        found = [run_effects(model, own.inputs, model.repeated(1), start) for own, start in pairs]
+        size, deviance = len(units[moving]), float(sum(each.deviances[0] for each in found))
+        modes = np.vstack([each.modes for each in found])
+        if not np.isfinite(deviance) or not np.isfinite(design := self._design(model, modes, units)).all():
+            return Quadratic(np.inf, np.zeros((size, size)), np.zeros(size))
+        self._modes[:] = modes
+        gradient = self._gradient(model, np.linalg.norm(design, axis=0), units)[moving]
+        unit, lengths = unit_columns(design[:, moving])
+        return Quadratic(deviance, design[:, moving], np.linalg.lstsq(unit.T, -gradient / lengths / 2, rcond=1e-7)[0])
+
+    def _design(self, model: StateSpaceModel, modes: Array, units: Array) -> Array:
+        """The triangle whose square is the Fisher information of the medians, the sds and the other values."""
+        variation, space = model.variation, model.space
+        varying, sds, rows = space.index(variation.varying), model.values_of(variation), []
+        of_variances = np.zeros((len(sds), len(sds)))
+        for own, values in zip(self._each, model.of_run(model.repeated(len(modes)), modes), strict=True):
+            by_median = np.ones(len(values))
+            ratios = space.squared(values)[varying] / np.maximum(space.squared(model.values)[varying], 1e-300)
+            by_median[varying] = np.where(variation.is_logarithmic, ratios, 1)
+            design = own.quadratic(model.at(values), units * by_median).design
+            by_effect = variation.slopes(space.squared(values)[varying]) * (1 + space.is_sd[varying])
+            effects = design[:, varying] * by_effect
+            spread = np.linalg.qr(np.vstack([np.eye(len(design)), (effects * sds).T]), mode="r")
+            marginal, effects = (
+                solve_triangular(spread, each, trans="T", check_finite=False) for each in (design * by_median, effects)
+            )
+            rows.append(marginal)
+            of_variances += (effects.T @ effects) ** 2 / 2
+        if not np.isfinite(of_variances).all():
+            return of_variances
+        rows.append(np.zeros((len(sds), len(model.values))))
+        rows[-1][:, model.index(variation)] = root_of(of_variances).T
+        return np.linalg.qr(np.vstack(rows)).R
+
+    def _gradient(self, model: StateSpaceModel, precisions: Array, units: Array) -> Array:
+        """By differences that stop at the bounds. Where those make them lopsided, the curvature is taken out."""
+        space, squared = model.space, model.space.squared(model.values)
+        nudges = np.minimum(_NUDGE / np.maximum(precisions, 1e-150), np.where(space.is_sd, np.inf, units))
+        nudges[precisions == 0] = 0
+        low, high = space.squared(space.limits)
+        up, down = np.minimum(nudges, high - squared), np.minimum(nudges, (squared - low) / 2)
+        deviances = self.deviances(model, space.unsquared(squared + np.vstack([np.diag(up), -np.diag(down)])))
+        with np.errstate(all="ignore"):
+            slopes = np.subtract(*np.split(deviances, 2)) / (up + down) - precisions**2 * (up - down)
+        return np.nan_to_num(slopes, posinf=0, neginf=0)
+
+
+def filter_likelihood(model: StateSpaceModel, runs: list[Run]) -> FilterLikelihood:
+    """The filter's likelihood of the kind that `model` needs."""
+    return (VaryingLikelihood if model.variation.varying else FilterLikelihood)(model, runs)

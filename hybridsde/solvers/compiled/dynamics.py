@@ -1,0 +1,61 @@
+"""What the compiled filter needs to move a Gaussian state through time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.compiled.features import FeatureLayers, feature_layers
+from hybridsde.solvers.compiled.filter_program import FilterProgram
+from hybridsde.solvers.compiled.kernel import compiled, make_registers
+
+
+class Dynamics(NamedTuple):
+    """A `FilterProgram`'s tape with its registers, the noise, and room to work in. Arrays end in the lane axis.
+
+    Attributes:
+        least, process: Q as `ProcessNoise.least_covariance` gives it, and as a noise law last raised it.
+        is_certain: whether P is zero throughout, so that only the mean has to move.
+    """
+
+    code: Array
+    outputs: Array
+    registers: Array
+    rate_length: int
+    first_covariance: int
+    least: Array
+    process: Array
+    is_certain: bool
+    vectors: Array
+    matrices: Array
+    residual: FeatureLayers
+
+
+def dynamics_of(
+    model: StateSpaceModel, program: FilterProgram, values: Array, starts_certain: bool, weights: Array | None = None
+) -> Dynamics:
+    """The dynamics for each row of `values`, and of the residual's `weights` if those are drawn."""
+    size, lanes, own, tape = program.size, len(values), slice(len(model.variables.states)), program.dynamics
+    least = np.zeros((size, size, lanes))
+    least[own, own] = np.moveaxis(model.noise.least_covariance(model.values_of(model.noise, values)), 0, -1)
+    return Dynamics(
+        *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), *program.places),
+        least=least,
+        process=least.copy(),
+        is_certain=bool(starts_certain and not (least.any() or any(model.noise.variances))),
+        vectors=np.zeros((10 if model.stiff else 3, size, lanes)),
+        matrices=np.zeros((4, size, size, lanes)),
+        residual=feature_layers(model.drift, lanes, weights),
+    )
+
+
+@compiled
+def carry(flow: Array, transition: Array) -> None:
+    """transition ← Φ transition, for the first lane."""
+    d, before = len(transition), transition.copy()
+    for i in range(d):
+        for j in range(d):
+            transition[i, j] = 0
+            for k in range(d):
+                transition[i, j] += flow[i, k, 0] * before[k, j]

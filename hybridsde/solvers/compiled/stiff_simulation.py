@@ -1,0 +1,80 @@
+"""Sample paths of a stiff model, by local linearisation.
+
+In each substep the filter's prediction gives the mean and the covariance of the next state, from which it is drawn.
+That is exact for a linear equation, however long the step is beside its fastest time scale.
+"""
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
+from hybridsde.solvers.compiled.filter_program import FilterProgram
+from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid, spans
+from hybridsde.solvers.compiled.stiff import predict_stiff
+
+_COST = 50  # of a step, against an explicit one
+_CREDIT = 20_000  # halvings in a substep
+
+
+def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+    """States (paths, times, d). A path that overflows is NaN from there on."""
+    program = FilterProgram.of(model, observed=False)
+    dynamics = dynamics_of(model, program, members.values, True, members.weights)
+    forcing = np.column_stack([grid.inputs, grid.t])
+    change, dt = np.diff(forcing, axis=0), np.diff(grid.t)[:, None]
+    if model.held_inputs:
+        change[:, :-1] = 0
+    is_smooth = model.smooth_inputs and not model.held_inputs
+    a, b = np.moveaxis(model.input_curve.bends(grid.t, grid.inputs)[:-1], 1, 0) if is_smooth else (0, 0 * change)
+    rates = np.stack([(change + a) / dt, (b - a) / dt**2, -b / dt**3], axis=1)
+    paths = np.empty((len(grid.t), *members.starts.T.shape))
+    paths[0] = members.starts.T
+    for first, last in progress(spans(grid.substeps, _COST * len(members.starts)), "Simulating"):
+        _advance(dynamics, forcing, rates, grid.substeps, first, last, rng, paths)
+    is_finite = np.logical_and.accumulate(np.isfinite(paths).all(axis=1, keepdims=True))
+    return np.moveaxis(np.where(is_finite, paths, np.nan), -1, 0)
+
+
+@compiled
+def _advance(
+    dynamics: Dynamics,
+    forcing: Array,
+    rates: Array,
+    substeps: Array,
+    first: int,
+    last: int,
+    rng: np.random.Generator,
+    paths: Array,
+) -> None:
+    d, lanes = paths.shape[1:]
+    covariance, unkept = np.zeros((d, d, lanes)), np.zeros((0, 0))
+    for k in range(first, last):
+        h = (forcing[k + 1, -1] - forcing[k, -1]) / substeps[k]
+        for i in range(d):
+            for lane in range(lanes):
+                paths[k + 1, i, lane] = paths[k, i, lane]
+        for substep in range(substeps[k]):
+            covariance.fill(0)
+            begin, length, credit = np.full(lanes, substep * h), np.full(lanes, h), np.full(1, _CREDIT)
+            predict_stiff(dynamics, forcing[k], rates[k], begin, length, 1, paths[k + 1], covariance, unkept, credit)
+            if not dynamics.is_certain:
+                _add_draw(covariance, rng, paths[k + 1])
+
+
+@compiled
+def _add_draw(covariance: Array, rng: np.random.Generator, states: Array) -> None:
+    """By Cholesky's method, which overwrites `covariance`. A direction without variance is skipped."""
+    d, lanes = states.shape
+    whole = np.empty(d)
+    for lane in range(lanes):
+        for k in range(d):
+            whole[k] = covariance[k, k, lane]
+        for k in range(d):
+            normal, variance = rng.standard_normal(), covariance[k, k, lane]
+            for i in range(k, d if variance > 1e-12 * whole[k] else 0):
+                states[i, lane] += covariance[i, k, lane] / np.sqrt(variance) * normal
+                for j in range(k + 1, i + 1):
+                    covariance[i, j, lane] -= covariance[i, k, lane] / variance * covariance[j, k, lane]

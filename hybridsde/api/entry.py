@@ -65,12 +65,13 @@ def fit_with(series: Series, options: Options, source: dict[str, Any] | None = N
     return Fit(run(series, options, source, SDEModule))
 
 
-def load(folder: str | os.PathLike[str], physics: Any = None) -> Fit:
-    """Open a model from `Fit.save` or from a run folder.
+def load(folder: str | os.PathLike[str], physics: Any = None, *, network: Any = None, noise: Any = None) -> Fit:
+    """Open a model from `Fit.save` or from a run folder. Nothing that its files name is imported or run.
 
-    Code is never saved. So if the model's physics was a torch module, or a `Fit` with a network, pass it again.
+    Code is never saved. So pass again any torch module that the model was fitted with, or a `Fit` with a network that
+    was its physics. A trained module may be a fresh one of its class: a copy of it gets the saved weights.
     """
-    return Fit(storage.load(Path(folder).expanduser(), physics))
+    return Fit(storage.load(Path(folder).expanduser(), {"physics": physics, "network": network, "noise": noise}))
 
 
 def compare(fits: Mapping[str, Fit], series: Series | None = None) -> pd.DataFrame:

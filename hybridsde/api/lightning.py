@@ -154,7 +154,7 @@ class ResultModule(TrainingModule):
         else:
             self._saved = int(state["best_step"]), checkpoint["model"]
             self.hold(sde_of(self._saved_result().model))
-            self._restored = {key: value for key, value in state.items() if key.startswith("assessor.")}
+            self._restored = {key: state[key] for key in state.keys() - self.state_dict().keys()}
         self.load_state_dict({key: value for key, value in state.items() if key not in self._restored}, strict)
 
     def _saved_result(self) -> FitResult:
@@ -163,7 +163,7 @@ class ResultModule(TrainingModule):
         with tempfile.TemporaryDirectory() as folder:
             for name in (STRUCTURE, WEIGHTS):
                 (Path(folder) / name).write_bytes(self._saved[1][name].cpu().numpy().tobytes())
-            return storage.load(Path(folder), self.options.physics)
+            return storage.load(Path(folder), self.options.modules)
 
 
 def train(kind: type[ResultModule], series: Series, options: Options, folder: RunFolder | None) -> FitResult:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 from hybridsde.api import observation_options as checks
 from hybridsde.config import (
@@ -166,6 +166,25 @@ class Options(Section):
 
     # Not an option: the mappings from which the objects above were built, by option.
     recipes: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Nor are these: the user's torch modules. `network` and `noise` then describe the likelihood fit before training.
+    network_module: Any = field(default=None, compare=False)
+    noise_module: Any = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """Check the options, with any module for `network` or `noise` set apart from what the likelihood fit reads."""
+        if isinstance(given, cls):
+            return given
+        keys = dict(given)
+        require_known("option", keys, cls.names())
+        modules = {f"{key}_module": keys[key] for key in ("network", "noise") if hasattr(keys.get(key), "state_dict")}
+        if "network_module" in modules:
+            keys["network"] = {"width": 0}
+        if "noise_module" in modules:
+            keys["noise"] = "state"  # a polynomial variance weights the rows nearly as the module will
+            if keys.get("model", "sparse") in ("sparse", "physics"):
+                keys.setdefault("network", {"width": 0})
+        return cls(**keys, **modules)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,6 +198,9 @@ class Options(Section):
             raise ConfigError(
                 f"likelihood={self.likelihood} cannot serve, because {self.filter_reason}. Use auto or filter."
             )
+        for name in (*OF_THE_EXPERIMENT, "jumps", "memory", "horizon") if self.noise_module is not None else ():
+            if not self.is_default(name):
+                raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
         if self.jumps and (self.is_trained or self.order == 2):
             raise ConfigError(
                 "jumps needs model=sparse or physics, and order=1: a jump must show at once in a measured state."
@@ -193,6 +215,8 @@ class Options(Section):
             raise ConfigError("An Observation brings its own errors. Leave out error, exposure and measurement_sd.")
         for name in (name for name in OF_THE_EXPERIMENT if self.is_trained and not self.is_default(name)):
             raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
+        if self.model == "latent" and self.modules.keys() - {"physics"}:
+            raise ConfigError("model=latent takes no network or noise module, since it finds its own states.")
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
 
@@ -221,6 +245,11 @@ class Options(Section):
             if not self.has_terms and getattr(self, name):
                 message = f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse."
                 raise IdleOptionError(message, name)
+        has_residual = self.network_module is not None or (self.is_trained and self.network.width)
+        if has_residual and self.model in ("sparse", "physics"):
+            raise IdleOptionError(
+                f"network has no effect on model={self.model}. Use model=hybrid or neural.", "network"
+            )
         for name in self._idle:
             if not self.is_default(name):
                 remedy = "latent" if name == "latent" else "hybrid or neural"
@@ -266,12 +295,20 @@ class Options(Section):
     @property
     def is_trained(self) -> bool:
         """Whether Lightning trains the model."""
-        return self.model in ("neural", "hybrid", "latent")
+        return self.model in ("neural", "hybrid", "latent") or self.noise_module is not None
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        """The user's torch modules by their option's name, as `hs.load` needs them again."""
+        physics = self.physics and self.physics.module
+        given = {"physics": physics, "network": self.network_module, "noise": self.noise_module}
+        return {name: module for name, module in given.items() if module is not None}
 
     def settings(self) -> dict[str, Any]:
         """The options that shape the result, as plain data. An object is only named, as in `<EarlyStopping>`."""
         left_out = {"out", "overwrite", *self._idle}
-        return {name: _plain(getattr(self, name)) for name in self.names() if name not in left_out}
+        given = {name: getattr(self, name) for name in self.names() if name not in left_out}
+        return _plain(given | self.modules | {"physics": self.physics})
 
     def config(self) -> dict[str, Any]:
         """The `settings` as a config that repeats the fit: an object built from a mapping is given as that mapping."""
@@ -298,6 +335,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type | FunctionType):
         return f"<{value.__name__}>"
     if hasattr(value, "named_parameters"):
-        numbers = repr([tensor.tolist() for tensor in [*value.parameters(), *value.buffers()]])
+        from hybridsde.model.external import numbers_of
+
+        numbers = repr(numbers_of(value))
         return f"<{type(value).__name__} {hashlib.sha256(numbers.encode()).hexdigest()[:8]}>"
     return value.item() if hasattr(value, "item") else f"<{type(value).__name__}>"

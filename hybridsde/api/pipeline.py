@@ -64,7 +64,13 @@ def prefit(series: Series, options: Options) -> Prefit:
         return Prefit(runs, estimate, library, None)
     from hybridsde.training.train import Recipe, task_of
 
-    return Prefit(runs, estimate, library, task_of(estimate, runs, Recipe.of(options), options.has_terms))
+    task = task_of(estimate, runs, Recipe.of(options), options.has_terms)
+    if options.network_module is not None or options.noise_module is not None:
+        from hybridsde.training.user_modules import with_modules
+
+        modules = options.network_module, options.noise_module
+        task = with_modules(task, estimate, runs, Recipe.of(options), options.has_terms, *modules)
+    return Prefit(runs, estimate, library, task)
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:

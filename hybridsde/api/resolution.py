@@ -24,7 +24,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     recipes = {key: given[key] for key in built}
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:
         require_known("key of the physics", physics, ["run", "gamma"])
-        saved = storage.load(Path(str(physics["run"])).expanduser(), None)
+        saved = storage.load(Path(str(physics["run"])).expanduser(), {})
         from hybridsde.model.codec import sde_of  # torch is slow to import
 
         built["physics"] = Physics(sde_of(saved.model), gamma=physics.get("gamma"))

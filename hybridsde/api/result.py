@@ -16,6 +16,7 @@ from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.module_parts import untrained_modules
 from hybridsde.model.variables import Variables
 
 if TYPE_CHECKING:
@@ -73,7 +74,12 @@ class FitResult:
         if isinstance(saved.get("observe"), str):  # the name of a user's own kind
             of_model["observe"] = self.model.observation
         own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
-        return Options.of({name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS} | own | of_model)
+        return Options.of(
+            {name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS}
+            | own
+            | of_model
+            | untrained_modules(self.model)
+        )
 
     def runs_of(self, series: Series) -> list[Run]:
         """The runs of `series`, with its columns in the model's order, and its inputs as they act."""

@@ -132,7 +132,7 @@ class RunFolder:
         """The saved model of a repeated fit keeps its posterior, so its report must too."""
         if "posterior" not in read_files(self.path, math.inf)[0]:
             return result
-        return replace(result, draws=storage.load(self.path, result.options.physics).draws)
+        return replace(result, draws=storage.load(self.path, result.options.modules).draws)
 
 
 def _is_damaged(checkpoint: Path) -> bool:

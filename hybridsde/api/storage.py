@@ -1,5 +1,6 @@
 """The saved form of a model: its structure in `model.json`, its numbers in `weights.safetensors`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
-from hybridsde.model import chain, decoder, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
+from hybridsde.model import chain, decoder, module_parts, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
 from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
@@ -36,10 +37,10 @@ def save(folder: Path, result: FitResult, overwrite: bool) -> None:
     write_files(folder, *pack(described), overwrite)
 
 
-def load(folder: Path, physics: Any) -> FitResult:
-    """Open a model of any format. `physics` is the user's torch module, if the model was fitted with one."""
+def load(folder: Path, modules: Mapping[str, Any]) -> FitResult:
+    """Open a model of any format. `modules` are the user's torch modules that it was fitted with, by option."""
     described = unpack(*migrate(*read_files(folder, FORMAT)))
-    surroundings = Surroundings(Variables.of(**described["variables"]), {"physics": physics})
+    surroundings = Surroundings(Variables.of(**described["variables"]), modules)
     model, info = _restored(described["model"], surroundings), FitInfo(**described["record"])
     probe = _probe(model, info)
     if probe is not None and not np.allclose(probe, described["probe"], 1e-4, 0, equal_nan=True):

@@ -22,7 +22,14 @@ _FAILURES = (RuntimeError, TypeError, IndexError, ValueError, NotImplementedErro
 
 def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The parameters of `module` that are not frozen, by their torch names."""
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        raise ConfigError("The module has lazy layers without a size. Call it once before passing it.")
     return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad and tensor.numel()}
+
+
+def numbers_of(module: nn.Module) -> list[Any]:
+    """The parameters and buffers of `module` as nested lists, less those of lazy layers, which have none yet."""
+    return [each.tolist() for each in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(each)]
 
 
 def is_formula(module: nn.Module) -> bool:
@@ -133,6 +140,12 @@ class UserModule(nn.Module):
         return self.call in ("f", "th", "thu")
 
     @property
+    def reads(self) -> list[str]:
+        """The names of the variables that the module is given."""
+        variables = self.variables
+        return [*variables.states, *variables.inputs * ("u" in self.call), *variables.names[-1:] * self.uses_time]
+
+    @property
     def names(self) -> list[str]:
         """A name for each number in a row of values."""
         return [entry for name, shape in self.shapes.items() for entry in entry_names(name, shape)]
@@ -212,8 +225,6 @@ def _precision(module: nn.Module) -> torch.dtype:
 
 
 def _frozen_copy(module: nn.Module, role: str) -> nn.Module:
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise ConfigError(f"The {role} module has lazy layers without a size. Call it once before passing it.")
     try:
         return copy.deepcopy(module).requires_grad_(False).eval().cpu()
     except (RuntimeError, TypeError) as error:

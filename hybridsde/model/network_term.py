@@ -21,7 +21,7 @@ class NetworkTerm(DriftTerm, saved_as="network"):
 
     label, is_symbolic = "network", False
 
-    def __init__(self, network: "Network", variables: Variables) -> None:
+    def __init__(self, network: Any, variables: Variables) -> None:
         super().__init__([sympy.S.Zero] * len(variables.states), [], variables)
         self.module = network
 

@@ -17,8 +17,18 @@ from hybridsde.model.network import Network
 from hybridsde.model.network_term import network_of
 from hybridsde.model.noise import ProcessNoise
 from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.model.scaled_module import ModuleDiffusion
 from hybridsde.model.variables import time_grid
-from hybridsde.model.vector_field import Diffusion, Part, VectorField, couples_states, lazily, physics_part, sparse_part
+from hybridsde.model.vector_field import (
+    Diffusion,
+    Part,
+    VaryingNoise,
+    VectorField,
+    couples_states,
+    lazily,
+    physics_part,
+    sparse_part,
+)
 from hybridsde.symbolic.notation import to_text
 
 
@@ -42,6 +52,7 @@ class HybridSDE(nn.Module):
     law_floor: Tensor
     law_sizes: Tensor
     form_hash: Tensor
+    gains: nn.Module
 
     def __init__(self, model: StateSpaceModel) -> None:
         super().__init__()
@@ -50,7 +61,9 @@ class HybridSDE(nn.Module):
         self.input_curve = model.input_curve
         self.law = law = noise if isinstance(noise, StateDependentDiffusion) else None
         constant = "additive" if noise.structure == "full" else "diagonal"
-        self.noise_type = "general" if law and couples_states(law) else constant
+        self.noise_module: ModuleDiffusion | None = copy.deepcopy(noise.module)
+        is_coupled = couples_states(law) if law else self.noise_module is not None and self.noise_module.couples_states
+        self.noise_type = "general" if is_coupled else constant
         self.external = copy.deepcopy(drift.known.module)
         self.network = copy.deepcopy(network_of(model))
         count = len(drift.free)  # torchsde's adjoint cannot take an empty parameter
@@ -118,10 +131,21 @@ class HybridSDE(nn.Module):
         total = -((values[: len(mean)] - mean) / sd).square().sum() / 2
         return sum((network.log_prior() for network in self._trained_networks()), total)
 
-    def _trained_networks(self) -> list[Network]:
-        networks = [self.network, *(each for each in self.modules() if isinstance(each, Network))]
+    def _trained_networks(self) -> list[Any]:
+        networks = [self.network, self.noise_module, *(each for each in self.modules() if isinstance(each, Network))]
         distinct = [each for each in dict.fromkeys(networks) if each is not None]
         return [each for each in distinct if any(parameter.requires_grad for parameter in each.parameters())]
+
+    def constrain(self) -> None:
+        """Let each trained module tidy up after a step of training."""
+        for module in (self.network, self.noise_module):
+            if module is not None:
+                module.constrain()
+
+    def figures(self) -> dict[str, float]:
+        """What the trained modules have to log, by TensorBoard tag."""
+        modules = [module for module in (self.network, self.noise_module) if module is not None]
+        return {tag: value for module in modules for tag, value in module.figures().items()}
 
     def noise_sizes(self) -> Tensor:
         """G's diagonal (d,), or under a law its RMS over the data."""
@@ -132,18 +156,24 @@ class HybridSDE(nn.Module):
         """From points (n, variables) to (n, d), at the means."""
         return self.field()(points[None])[0]
 
-    def diffusion(self) -> Tensor | Diffusion:
+    def diffusion(self) -> Tensor | VaryingNoise:
         """G as the solvers take it."""
+        if self.noise_module is not None:
+            return self.noise_module
         if self.law is None:
             return self.noise
         return Diffusion(self.law, self.law_values[None], self.noise.diagonal() / self.law_sizes)
 
-    def diffusion_for(self, noise: ProcessNoise, values: Array) -> Tensor | Diffusion:
+    def diffusion_for(self, noise: ProcessNoise, values: Array) -> Tensor | VaryingNoise:
         """As `diffusion`, but for rows of the `values` of the model's `noise`."""
+        if self.noise_module is not None:
+            return self.noise_module
         return torch.tensor(noise.amplitude(values)) if self.law is None else Diffusion(self.law, torch.tensor(values))
 
     def profile(self, points: Tensor) -> Tensor:
         """`ProcessNoise.profile` for points (draws, ..., variables). It is a weight, and passes no gradient."""
+        if (module := self.noise_module) is not None:
+            return (module(points).detach().fmax(module.floor) / self.noise.diagonal()).where(module.floor > 0, 1)
         if self.law is None:
             return points.new_ones(()).expand(*points.shape[:-1], len(self.noise))
         sizes = Diffusion(self.law, self.law_values[None])(points.detach().flatten(1, -2)).fmax(self.law_floor)
@@ -156,7 +186,7 @@ class HybridSDE(nn.Module):
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
         """G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, d)."""
         noise = self.diffusion()
-        if isinstance(noise, Diffusion):
+        if not isinstance(noise, Tensor):
             diagonal = noise(self._points(t, y)[None])[0]
             return diagonal if self.noise_type == "diagonal" else diagonal.diag_embed()
         return (

@@ -11,6 +11,7 @@ from torch import Tensor
 from hybridsde.model.drift import Drift
 from hybridsde.model.network import Network
 from hybridsde.model.noise_law import StateDependentDiffusion
+from hybridsde.model.scaled_module import ModuleDiffusion
 from hybridsde.symbolic.tape import Tape
 
 Part = Callable[[Tensor], Tensor]
@@ -62,6 +63,9 @@ class Diffusion(NamedTuple):
 
     def _run(self, tape: Tape, points: Tensor) -> Tensor:
         return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
+
+
+VaryingNoise = Diffusion | ModuleDiffusion  # G's diagonal as a function of points
 
 
 def couples_states(law: StateDependentDiffusion) -> bool:

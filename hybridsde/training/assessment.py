@@ -1,5 +1,8 @@
 """A model in training against its data: its paths and their scores, its noise, and its parts' shares."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -61,6 +64,17 @@ class Assessor(nn.Module):
         log_sd = self.log_observation_sd
         covariance = self.covariance(sde, batch, paths) if log_sd is None else (2 * log_sd).exp()
         return log_likelihood(paths[:, :, 1:], batch.targets, covariance)
+
+    def scored_paths(
+        self, sde: HybridSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The `paths`, and a function that gives their `scores`. It is called only if none has diverged."""
+        paths = self.paths(sde, field, batch, integrator, generator)
+        return paths, partial(self.scores, sde, paths, batch)
+
+    def repeats(self, length: int) -> float:
+        """How often the score of a window counts each step's evidence: the step shows at all later times."""
+        return (length + 1) / 2
 
     def diverged(self, paths: Tensor) -> Tensor:
         """Mark the paths that left the region of the data, as (draws, n)."""

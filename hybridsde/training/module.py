@@ -54,6 +54,8 @@ class TrainingModule(LightningModule):
 
     def assign(self, task: Task, objective: str, options: TrainingOptions, seed: int) -> None:
         """Take `task` as what to train."""
+        if not any(parameter.requires_grad for parameter in task.sde.parameters()):
+            task.sde.shift.requires_grad_()  # it is empty, but an optimiser needs a parameter
         self.hold(task.sde)
         self.task, self.assessor = task, task.assessor
         self.objective_kind, self.training_options, self.seed = objective, options, seed
@@ -132,8 +134,7 @@ class TrainingModule(LightningModule):
         """Step, then update the average and, once an epoch, the noise. No callback can save a state in between."""
         super().optimizer_step(*arguments, **keywords)
         with torch.no_grad():
-            if self.sde.network is not None:
-                self.sde.network.constrain()
+            self.sde.constrain()
             self.average.update_parameters(self.sde)
             self.steps += 1
             if self.steps % STEPS_PER_EPOCH == 0 or self.global_step == planned_steps(self.trainer):
@@ -165,7 +166,7 @@ class TrainingModule(LightningModule):
         scalars = dict(zip(names, sde.values().tolist(), strict=True))
         scalars |= {f"noise/{state}": size for state, size in zip(states, sde.noise_sizes().tolist(), strict=True)}
         scalars |= {f"share/{part}": share for part, share in self.assessor.shares(sde).items()}
-        return scalars | ({} if sde.network is None else sde.network.figures())
+        return scalars | sde.figures()
 
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:

@@ -41,11 +41,10 @@ class Task:
         sde, (draws, offered, length, _) = self.sde, batch.targets.shape
         values = sde.draw_values(draws, generator)
         field = sde.field(values, sde.draw_weights(draws, generator, values))
-        batch, paths = self._stable_rollout(field, batch, generator)
+        batch, paths, scores = self._stable_rollout(field, batch, generator)
         terms = {"diverged": values.new_tensor(1 - paths.shape[1] / offered)}
         if paths.shape[1] == 0:
             return terms | {"objective": _zero_of(sde)}
-        scores = self.assessor.scores(sde, paths, batch)
         count = max(len(self.assessor.windows.trainable) // (length * self.assessor.stride), 1)
         regularised = kind == "pac_bayes"
         with torch.set_grad_enabled(regularised):
@@ -53,19 +52,20 @@ class Task:
             terms["weight_kl"] = values.new_zeros(()) if sde.network is None else sde.network.kl()
             terms["penalty"] = objectives.pac_penalty(terms["path_kl"] + terms["weight_kl"], count, delta)
         terms["log_likelihood"] = scores.mean() if regularised else objectives.empirical_bayes(scores)
-        # A window counts each step's evidence (length + 1)/2 times, so the prior must count as often.
-        prior = sde.log_prior() * (length + 1) / 2 / count
+        prior = sde.log_prior() * self.assessor.repeats(length) / count  # as often as the evidence
         return terms | {"objective": terms["log_likelihood"] + prior - regularised * terms["penalty"]}
 
-    def _stable_rollout(self, field: VectorField, batch: Batch, generator: torch.Generator) -> tuple[Batch, Tensor]:
+    def _stable_rollout(
+        self, field: VectorField, batch: Batch, generator: torch.Generator
+    ) -> tuple[Batch, Tensor, Tensor]:
         """Roll out, drop the windows that diverge, and redo the rest: masking would leave NaN in the gradient."""
         while batch.starts.shape[1]:
-            paths = self.assessor.paths(self.sde, field, batch, self.integrator, generator)
+            paths, scores = self.assessor.scored_paths(self.sde, field, batch, self.integrator, generator)
             stable = ~self.assessor.diverged(paths).any(0)
             if stable.all():
-                return batch, paths
+                return batch, paths, scores()
             batch = Batch(*(tensor[:, stable] for tensor in batch))
-        return batch, batch.targets
+        return batch, batch.targets, batch.targets[:, :, 0, 0]
 
     def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
         """KL of the paths from the prior process, which has the same physics and the sparse terms' first fit."""

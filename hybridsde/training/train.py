@@ -16,13 +16,13 @@ from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
-from hybridsde.model.network_term import with_network
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.calibration import calibrated
 from hybridsde.training.options import NetworkOptions, TrainingOptions
+from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.task import Task
 from hybridsde.training.windows import Windows, evenly
 
@@ -139,14 +139,14 @@ def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.
 @torch.no_grad()
 def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> StateSpaceModel:
     """The `StateSpaceModel` that `sde` now stands for."""
-    model = model.with_values(model.drift, sde.values().cpu().numpy())
+    model = with_drift_of(model, sde)
     if sde.law and not assessor.smoothed:
         steps = assessor.noise_increments(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
         points, increments = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
         model = with_fitted_law(model, sde.law, [model.values_of(sde.law)], points, increments, sde.law.floor)
     elif not assessor.smoothed:
         model = model.with_constant_noise(sde.noise.cpu().numpy(), assessor.structure, len(assessor.windows.trainable))
-    return with_network(model, copy.deepcopy(sde.network).cpu().requires_grad_(True) if sde.network else None)
+    return model
 
 
 def _finish(model: StateSpaceModel, assessor: Assessor, seed: int, best: HybridSDE, trained: bool) -> StateSpaceModel:

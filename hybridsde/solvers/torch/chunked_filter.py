@@ -38,11 +38,10 @@ class TorchFilter:
         inputs: FilterInputs,
         extents: Array | None = None,
         recording: bool = False,
-        parts: FilterModel | None = None,
     ) -> None:
         self.model, self.values, self.inputs, self.recording = model, values, inputs, recording
         self.of_observation = model.values_of(model.observation, values)
-        self.parts = parts or FilterModel.of(model, values)
+        self.parts = FilterModel.of(model, values)
         self.extents = np.tile(model.extent, (len(values), 1, 1)) if extents is None else extents
         self.moments = Moments.empty(len(inputs.measured) * recording, self.parts.size)
         process = self.parts.process.expand(len(values), -1, -1, -1)
@@ -52,12 +51,12 @@ class TorchFilter:
     @property
     def mean(self) -> Array:
         """The mean (d, lanes) after the last row."""
-        return self._state.mean[:, 0].T.cpu().numpy()
+        return self._state.mean[:, 0].T.numpy()
 
     @property
     def covariance(self) -> Array:
         """The covariance (d, d, lanes) after the last row."""
-        return self._state.covariance[:, 0].movedim(0, -1).cpu().numpy()
+        return self._state.covariance[:, 0].movedim(0, -1).numpy()
 
     def innovations(self, first: int, last: int) -> Innovations:
         """Read the rows from `first` up to `last`, which must follow those read before."""
@@ -109,7 +108,7 @@ class TorchFilter:
             part[:, 1:][lost[:, :-1]] = np.nan
         self._state = State(*(found[name][:, -1:, -1] for name in State._fields))
         once = np.unique(places, return_index=True)[1]
-        flat = {name: part.flatten(1, 2)[:, once].cpu().numpy() for name, part in found.items()}
+        flat = {name: part.flatten(1, 2)[:, once].numpy() for name, part in found.items()}
         for name in Moments._fields if self.recording else ():
             getattr(self.moments, name)[first:last] = flat[name][0]
         return np.moveaxis(flat["innovations"], 0, -1)
@@ -119,7 +118,7 @@ class TorchFilter:
         shared = [inputs.measured[places], inputs.forcing[before], inputs.change[before], inputs.forcing[places]]
         arrays = [*(each[None] for each in shared), inputs.substeps[places][None], self._prior(places)]
         arrays.append(inputs.bends[before][None] if len(inputs.bends) else np.empty((1, *places.shape, 0)))
-        return Rows(*(torch.tensor(each, device=self.parts.values.device) for each in arrays))
+        return Rows(*(torch.tensor(each) for each in arrays))
 
     def _prior(self, places: Array) -> Array:
         """The means and variances (lanes, chunks, rows, 2, d) from which the filter would restart at each row."""

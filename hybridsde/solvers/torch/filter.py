@@ -115,25 +115,31 @@ def _predict(
     """Move on by `length` in `substeps` steps, from `begin` after the row before."""
     mean, covariance, process = state
     step, identity = length / substeps.clamp(1), _identity(state)
+    stages = SCHEMES["euler" if model.takes_euler_steps else "rk4"].tolist()
     for substep in range(most):
         h = step * (substep < substeps) if substep else step  # a stretch that needs fewer substeps waits
         wide_h, begun, slope = h[..., None], mean, mean
-        midway = covariance + wide_h / 2 * process
-        for stage, (along, weight) in enumerate(SCHEMES["rk4"].tolist()):
+        midway = covariance if model.takes_euler_steps else covariance + wide_h / 2 * process
+        for stage, (along, weight) in enumerate(stages):
             trial = torch.addcmul(begun, h, slope, value=along) if along else begun
             points = _points(trial, forcing_at(begin + (substep * step + along * h).where(substep < substeps, 0)))
-            if stage == 2:
+            if stage == len(stages) // 2:
                 slope, jacobian, curvature, noise = model.linearised(points, midway)
                 mean = torch.addcmul(mean, h, curvature)
             else:
                 slope = model.rates(points, midway)
             mean = torch.addcmul(mean, h, slope, value=weight)
         process = noise if model.has_constant_noise else noise.where(wide_h > 0, process)
-        half, sixth = wide_h / 2 * jacobian, wide_h / 6 * process
-        flow = identity + half + half @ half / 2
-        covariance = flow @ (flow @ (covariance + sixth) @ flow.mT + 4 * sixth) @ flow.mT + sixth
+        if model.takes_euler_steps:
+            flow = identity + wide_h * jacobian
+            covariance = flow @ covariance @ flow.mT + wide_h * process
+        else:
+            half, sixth = wide_h / 2 * jacobian, wide_h / 6 * process
+            root = identity + half + half @ half / 2
+            covariance = root @ (root @ (covariance + sixth) @ root.mT + 4 * sixth) @ root.mT + sixth
+            flow = root if transition is None else root @ root
         covariance = (covariance + covariance.mT) / 2
-        transition = None if transition is None else flow @ flow @ transition
+        transition = None if transition is None else flow @ transition
     return State(mean, covariance, process), transition
 
 

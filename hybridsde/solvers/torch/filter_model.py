@@ -1,6 +1,6 @@
 """A model as the torch filter sees it: the compiled filter's tapes, plus the parts that have no formula."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -33,6 +33,7 @@ class FilterModel:
         least: G Gᵀ (lanes, 1, d, d), whose diagonal a law or `diffusion` raises.
         variance_function, scale_mixture, exposure: as the `Observation` gives them; (..., lanes, 1) or (lanes, 1, 1).
         spread: of each state over the data, (d,).
+        takes_euler_steps: for training a model that was fitted by Euler steps.
     """
 
     program: FilterProgram
@@ -44,6 +45,7 @@ class FilterModel:
     scale_mixture: Tensor
     exposure: Tensor
     spread: Tensor
+    takes_euler_steps: bool = False
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array) -> Self:
@@ -62,6 +64,11 @@ class FilterModel:
             tensor(np.array(observation.exposure_time(of_observation)))[:, None, None],
             tensor(model.extent[1]),
         )
+
+    def to(self, device: torch.device) -> Self:
+        """This model with its tensors on `device`."""
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: each.to(device) for name, each in own.items() if isinstance(each, Tensor)})  # type: ignore[arg-type]
 
     @property
     def states(self) -> int:
@@ -99,14 +106,14 @@ class FilterModel:
         found = run_tape(self.program.dynamics, points, self._arguments(covariance))
         rates, jacobian, curvature, variances = found.tensor_split([size, size * (size + 1), size * (size + 2)], -1)
         jacobian = jacobian.unflatten(-1, (size, size))
-        if self.unwritten or self.diffusion:
+        if self.unwritten or self.diffusion is not None:
             around = self._around(self._own(points), covariance[..., :d, :d])
         for part in self.unwritten:
             at = part(around.flatten(1, 2)).unflatten(1, (-1, 4 * d + 1))
             slopes = (at[:, :, -2 * d : -d] - at[:, :, -d:]).mT / (2 * _NUDGE * self.spread)
             rates, jacobian = rates + self._padded(at[:, :, 0]), jacobian + pad(slopes, (0, size - d) * 2)
             curvature = curvature + self._padded(_curvature(at, d))
-        if self.diffusion:
+        if self.diffusion is not None:
             squares = self.diffusion(around[:, :, : 2 * d + 1].flatten(1, 2)).unflatten(1, (-1, 2 * d + 1)) ** 2
             variances = squares[:, :, 0] + _curvature(squares, d)
         if self.has_constant_noise:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import spline_bends
-from hybridsde.model.vector_field import Diffusion, VectorField
+from hybridsde.model.vector_field import VaryingNoise, VectorField
 from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
 from hybridsde.solvers.torch.interval import Interval
 from hybridsde.solvers.torch.torchsde_step import FIRST_ORDER, first_order_substeps, torchsde_step
 
-Noise = Tensor | Diffusion | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
+Noise = Tensor | VaryingNoise | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Integrator:
         substeps: Array | None = None,
     ) -> Tensor:
         """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1)."""
-        change, states = self._change(forcing), [starts]
+        change, states = self.changes(forcing), [starts]
         if substeps is None:
             substeps = substep_counts(change[..., -1].amax((0, 1)).cpu().numpy(), self.step)
         if self.solver.name == "torchsde":
@@ -55,10 +55,10 @@ class Integrator:
                 states.append(torchsde_step(self.solver, field, states[-1], interval, count, noise, generator))
             return torch.stack(states, dim=2)
         increments = _noise_increments(starts, int(substeps.sum()), noise, generator)
-        if self.fuses and not self.smooth_inputs and not isinstance(noise, Diffusion) and can_fuse(field, starts):
+        if self.fuses and not self.smooth_inputs and not isinstance(noise, VaryingNoise) and can_fuse(field, starts):
             return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], increments)
         law, each = (
-            noise if isinstance(noise, Diffusion) else None,
+            noise if isinstance(noise, VaryingNoise) else None,
             repeat(None) if increments is None else iter(increments.unbind(1)),
         )
         for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
@@ -69,10 +69,11 @@ class Integrator:
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
         """The intervals between the times of `forcing`."""
-        parts = [forcing, self._change(forcing), *([_bends(forcing)] if self.smooth_inputs else [])]
+        parts = [forcing, self.changes(forcing), *([window_bends(forcing)] if self.smooth_inputs else [])]
         return [Interval(*each) for each in zip(*(part.unbind(2) for part in parts), strict=False)]
 
-    def _change(self, forcing: Tensor) -> Tensor:
+    def changes(self, forcing: Tensor) -> Tensor:
+        """The change of the inputs and time across each interval."""
         change = forcing.diff(dim=2)
         if self.held_inputs:
             change[..., :-1] = 0
@@ -86,7 +87,7 @@ class Integrator:
         substep: int,
         count: int,
         increment: Tensor | None,
-        law: Diffusion | None,
+        law: VaryingNoise | None,
     ) -> Tensor:
         dt, begun, move = interval.dt / count, states, states
         for along, weight in SCHEMES[self.scheme].tolist():
@@ -97,14 +98,14 @@ class Integrator:
                 increment = (
                     increment
                     * dt.sqrt()
-                    * (law(interval.points(begun + lead * move, (substep + lead) / count)) if law else 1)
+                    * (law(interval.points(begun + lead * move, (substep + lead) / count)) if law is not None else 1)
                 )
             move = move if increment is None else move + increment
             states = torch.add(states, move, alpha=weight)
         return states
 
 
-def _bends(forcing: Tensor) -> Tensor:
+def window_bends(forcing: Tensor) -> Tensor:
     """The `spline_bends` (1, n, times, 2, inputs + 1) of each window. All draws share their inputs."""
     windows = forcing[0].detach().cpu().double().numpy()
     bends = np.stack([spline_bends(window[:, -1], window[:, :-1]) for window in windows])
@@ -117,4 +118,4 @@ def _noise_increments(starts: Tensor, steps: int, noise: Noise, generator: torch
         return None
     draws, n, d = starts.shape
     normal = torch.randn(draws, steps * n, d, generator=generator).to(starts)  # single precision is far quicker to draw
-    return (normal if isinstance(noise, Diffusion) else normal @ noise.mT).view(draws, steps, n, d)
+    return (normal if isinstance(noise, VaryingNoise) else normal @ noise.mT).view(draws, steps, n, d)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hybridsde.model.vector_field import Diffusion, VectorField
+from hybridsde.model.vector_field import VaryingNoise, VectorField
 from hybridsde.solvers.schemes import TORCHSDE_METHODS, Solver
 from hybridsde.solvers.torch.interval import Interval
 
@@ -22,7 +22,7 @@ _NUDGE = 1e-3
 class _UnitInterval(torch.nn.Module):
     """One interval in a time that runs from 0 to 1, so that one call serves steps of any lengths."""
 
-    def __init__(self, field: VectorField, interval: Interval, noise: Tensor | Diffusion, sde_type: str) -> None:
+    def __init__(self, field: VectorField, interval: Interval, noise: Tensor | VaryingNoise, sde_type: str) -> None:
         super().__init__()
         self.field, self.interval, self.noise, self.sde_type = field, interval, noise, sde_type
         self.noise_type = "additive" if isinstance(noise, Tensor) else "general" if noise.couples_states else "diagonal"
@@ -50,7 +50,7 @@ def torchsde_step(
     states: Tensor,
     interval: Interval,
     substeps: int,
-    noise: Tensor | Diffusion | None,
+    noise: Tensor | VaryingNoise | None,
     generator: torch.Generator | None,
 ) -> Tensor:
     """The states (draws, n, d) at the end of `interval`, after at least `substeps` steps."""

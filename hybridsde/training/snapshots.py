@@ -1,0 +1,23 @@
+"""From a model in training back to the parts of a `StateSpaceModel`."""
+
+import copy
+
+import torch
+
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.module_parts import ModuleTerm
+from hybridsde.model.network_term import with_network
+from hybridsde.model.scaled_module import ModuleResidual
+from hybridsde.model.sde import HybridSDE
+
+
+@torch.no_grad()
+def with_drift_of(model: StateSpaceModel, sde: HybridSDE) -> StateSpaceModel:
+    """`model` with the values and a copy of the residual that `sde` now has, on the CPU."""
+    model = model.with_values(model.drift, sde.values().cpu().numpy())
+    if sde.network is None:
+        return model
+    network = copy.deepcopy(sde.network).cpu().requires_grad_(True)
+    if isinstance(network, ModuleResidual):
+        return model.with_parts(drift=model.drift.with_residuals(ModuleTerm(network, model.variables)))
+    return with_network(model, network)

@@ -1,0 +1,143 @@
+"""A user's torch modules as the residual and as the diffusion."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+
+import hybridsde as hs
+from hybridsde.cli.main import main
+from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
+from hybridsde.model.variables import Variables
+from tests.cases import FINDINGS, blurred, exact_ou, sampled
+
+pytestmark = [pytest.mark.filterwarnings(FINDINGS), pytest.mark.filterwarnings("ignore:::pytorch_lightning")]
+
+SERIES = sampled({"x": "-3*tanh(2*x)"}, noise=1, dt=0.05, n=2000)
+GRID = np.linspace(-0.7, 0.7, 15)
+BRIEF = {"training": {"draws": 1, "window": 2}, "trainer": {"max_steps": 100}}
+
+
+def perceptron(d=1, width=8, activation=nn.Tanh, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(d, width), activation(), nn.Linear(width, d))
+
+
+class Proportional(nn.Module):
+    def __init__(self, sigma=3.0):
+        super().__init__()
+        self.sigma = nn.Parameter(torch.tensor(sigma))
+
+    def forward(self, h):
+        return self.sigma * h
+
+
+def relative_error(found, truth):
+    return np.linalg.norm(np.ravel(found) - truth) / np.linalg.norm(truth)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return hs.fit(SERIES, model="neural", network=perceptron(), **BRIEF)
+
+
+def test_a_network_learns_the_drift_in_any_units(fit):
+    assert relative_error(fit.drift(GRID), -3 * np.tanh(2 * GRID)) < 0.2
+    scaled = hs.fit(hs.Series(1e-5 * (SERIES.values[0] + 40), dt=50), model="neural", network=perceptron(), **BRIEF)
+    assert relative_error(scaled.drift(1e-5 * (GRID + 40)) * 1e8, fit.drift(GRID).ravel()) < 0.01
+
+
+def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():
+    network = perceptron()
+    residual = ModuleResidual(network, Variables(("x",), ()))
+    first = torch.cat([each.detach().flatten() for each in network.parameters()])
+    assert torch.equal(residual.weights()[0], first)
+    residual.mean.data += 0.3
+    posterior = Normal(residual.weights()[0], (residual.weights(torch.ones(1, 1)) - residual.weights())[0])
+    torch.testing.assert_close(
+        residual.kl(), kl_divergence(posterior, Normal(first, residual.unit)).sum(), rtol=1e-4, atol=0
+    )
+
+
+def test_it_reopens_given_a_fresh_module_and_refuses_another(fit, tmp_path):
+    fit.save(tmp_path)
+    loaded, t = hs.load(tmp_path, network=perceptron(seed=5)), SERIES.t[0][-1] + np.array([0.05, 0.1])
+    np.testing.assert_array_equal(loaded.forecast(SERIES, t).paths, fit.forecast(SERIES, t).paths)
+    assert torch.equal(loaded.result.options.network_module[0].weight, perceptron()[0].weight)
+    for module, message in [
+        (None, "Pass it again"),
+        (perceptron(width=9), "not built like"),
+        (perceptron(activation=nn.ReLU), "computes something else"),
+    ]:
+        with pytest.raises(hs.ConfigError, match=message):
+            hs.load(tmp_path, network=module)
+
+
+def test_a_network_is_trained_through_the_filter_on_rough_data():
+    rough = hs.fit(blurred(SERIES, 0.15), model="neural", network=perceptron(), likelihood="filter", **BRIEF)
+    assert relative_error(rough.drift(GRID), -3 * np.tanh(2 * GRID)) < 0.25
+    assert rough.measurement_sd.item() == pytest.approx(0.15, rel=0.15)
+
+
+def test_a_network_learns_the_diffusion():
+    series = sampled({"x": "-x"}, noise="0.4 + 0.5*tanh(x)**2", dt=0.05, n=4000)
+    found = hs.fit(series, degree=1, noise=perceptron(), training={"draws": 1}, trainer={"max_steps": 200})
+    assert relative_error(found.diffusion(GRID), 0.4 + 0.5 * np.tanh(GRID) ** 2) < 0.07
+    assert "noise_x" in str(found)
+    np.testing.assert_allclose(found.sde.g(0, torch.tensor(GRID)[:, None]).detach(), found.diffusion(GRID)[:, 0])
+
+
+def test_a_formula_for_the_diffusion_on_rough_data_resumes_exactly_and_reopens(tmp_path):
+    series = blurred(sampled({"x": "1 - x"}, noise="0.5*x", start=1, dt=0.05, n=1500), 0.05)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "max_steps": 100}
+    options, modules = {"model": "sparse", "degree": 1, "training": {"draws": 1, "window": 2}}, []
+    for resumed in (None, tmp_path / "epoch=0.ckpt"):
+        modules.append(hs.SDEModule(noise=Proportional(), **options))
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        pl.Trainer(callbacks=saver, accelerator="cpu", **quiet).fit(
+            modules[-1], hs.SDEDataModule(series), ckpt_path=resumed
+        )
+    assert all(map(torch.equal, *(module.state_dict().values() for module in modules)))
+    reopened = hs.SDEModule.load_from_checkpoint(tmp_path / "epoch=1.ckpt", noise=Proportional()).to_fit()
+    assert reopened.sde.noise_module.module.sigma.item() == pytest.approx(0.5, rel=0.15)
+    assert reopened.result.options.is_trained
+
+
+def test_the_ito_term_of_a_module():
+    diffusion, points = ModuleDiffusion(Proportional(0.5), Variables(("x", "y"), ())), torch.tensor([[[2.0, -3, 0]]])
+    torch.testing.assert_close(diffusion.ito_term(points.double()).float(), 0.5**2 * points[..., :2] / 2)
+
+
+def test_the_command_line_builds_a_module_and_reopens_only_what_it_names(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame({"t": SERIES.t[0][:600], "x": SERIES.values[0][:600, 0]}).to_csv("data.csv", index=False)
+    named = ["network._target_=tests.training.test_user_modules.perceptron"]
+    assert main(["fit", "data.csv", "model=neural", *named, "trainer.max_steps=3", "out=run"]) == 0
+    monkeypatch.setattr(sys.modules[__name__], "perceptron", lambda: pytest.fail("a saved file named this"))
+    assert main(["forecast", "run", "data.csv", "horizon=2"]) == 2 and "network._target_" in capsys.readouterr().err
+    monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)
+    assert main(["forecast", "run", "data.csv", "horizon=2", *named]) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "sparse", "network": perceptron()}, "no effect on model=sparse"),
+        ({"model": "latent", "noise": perceptron()}, "takes no network or noise module"),
+        ({"network": nn.Tanh()}, "nothing to train"),
+        ({"network": nn.Linear(3, 1)}, "network module failed"),
+        ({"network": nn.LazyLinear(1)}, "lazy"),
+        ({"noise": nn.Linear(1, 2), "network": {"width": 0}}, "entry of G's diagonal"),
+        ({"noise": perceptron(), "solver": "torchsde", "network": {"width": 0}}, "through the filter"),
+    ],
+)
+def test_bad_modules_are_named(options, message):
+    with pytest.raises(hs.ConfigError, match=message):
+        hs.fit(exact_ou(n=600), **{"model": "neural"} | options)

@@ -8,7 +8,7 @@ from hybridsde.analysis.metrics import Trial, forecast_windows, summary
 from hybridsde.api.estimation import estimate
 from hybridsde.api.refitting import options_with_terms
 from hybridsde.api.result import FitResult
-from hybridsde.data.held_out import Stretch, split_held_out
+from hybridsde.data.held_out import Stretch, split_held_out, without_rows
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, FitError, FitWarning
@@ -56,19 +56,28 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
         # Its encoder needs longer stretches, or whole runs.
         own = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out]
         return _forecast(result.model, own, how + "calibrated any pace.", True)
-    if held and (model := _refit(result, kept)):
+    if held and (model := _refit(result, runs, kept, held)):
         return _forecast(model, held, "The same terms were fitted again without these rows.", True)
     return _forecast(result.model, held or whole, "The fit has seen these rows: none could be held out.", False)
 
 
-def _refit(result: FitResult, runs: list[Run]) -> StateSpaceModel | None:
-    """The model of `result` fitted to `runs`; None if that fails, or would take as long as the fit itself."""
-    if result.variables.hidden or result.options.is_trained or result.options.is_for_horizon:
+def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stretch]) -> StateSpaceModel | None:
+    """The model of `result` fitted without the `held` rows; None if that fails, or would take as long as the fit."""
+    model = result.model
+    if result.options.is_trained or result.options.is_for_horizon:
         return None
     try:
-        with warnings.catch_warnings(action="ignore", category=FitWarning):
-            options = options_with_terms(result, result.model.drift.terms)
-            return estimate(result.variables, runs, options).model
+        if result.info.likelihood != "filter":
+            with warnings.catch_warnings(action="ignore", category=FitWarning):
+                return estimate(result.variables, kept, options_with_terms(result, model.drift.terms)).model
+        if not model.is_compiled:
+            return None
+        from hybridsde.inference.filtering.refit import refit_from_optimum
+
+        # A run that has a stated start, or parameters of its own, must stay in one piece.
+        is_whole = model.initial.stated or model.variation.varying
+        substep = result.info.likelihood_settings.get("substep", model.step)
+        return refit_from_optimum(model, without_rows(runs, held) if is_whole else kept, substep)
     except (DataError, FitError):
         return None
 

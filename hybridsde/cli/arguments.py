@@ -11,11 +11,14 @@ GROUPS = ("data", "model", "physics", "noise", "solver", "network", "training", 
 
 _KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
 _HYDRAS_OWN = re.compile(r"(\+{0,2}hydra[./][\w./]+|\+\w+(/\w+)+)=")  # its settings, and a nested group
-_BY_NAME = re.compile(
-    r"(keep|forbid|inputs|delay|measurement_sd|\w+\.(?:equations|parameters|bounds|gamma))\.(.*)", re.DOTALL
+_BY_NAME = re.compile(  # keys whose last part is a name of the user's
+    r"(keep|forbid|inputs|delay|measurement_sd|observe|error|initial"
+    r"|\w+\.(?:equations|parameters|bounds|gamma|definitions))\.(.*)",
+    re.DOTALL,
 )
-_LISTS = re.compile(
-    r"terms|x0|hidden|measurement_sd|(keep|forbid)\..*|data\.(states|inputs|names|missing|variable|axes)|physics\.gamma"
+_LISTS = re.compile(  # keys for which a,b is a list
+    r"terms|x0|hidden|vary|error|measurement_sd|(keep|forbid)\..*|physics\.gamma"
+    r"|data\.(states|inputs|names|missing|variable|axes|unwrap)"
 )
 _PATHS = ("out", "data.path", "physics.run")
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")

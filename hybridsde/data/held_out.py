@@ -49,3 +49,11 @@ def split_held_out(runs: list[Run], share: float) -> tuple[list[Run], list[Stret
             elif stop - start > 1:
                 kept.append(run[start:stop])
     return kept, held
+
+
+def without_rows(runs: list[Run], stretches: list[Stretch]) -> list[Run]:
+    """Copy `runs` with the values in `stretches` missing. A run that has none left is dropped."""
+    values = {id(run): np.array(run.values) for run in runs}
+    for run, rows in stretches:
+        values[id(run)][rows] = np.nan
+    return [Run(run.t, values[id(run)], run.inputs) for run in runs if not np.isnan(values[id(run)]).all()]

@@ -13,6 +13,7 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 import hybridsde as hs
 from hybridsde.analysis.forecast import Forecast
 from hybridsde.analysis.metrics import summary
+from hybridsde.api import scoring
 from hybridsde.api.scoring import held_out_forecasts
 from hybridsde.data.held_out import held_out_mask, split_held_out
 from hybridsde.data.run import Run
@@ -55,6 +56,24 @@ def test_tensorboard_has_the_hyper_parameters_and_the_final_scores(folders, mode
     metrics = json.loads((folders[model] / "metrics.json").read_text())
     for name in ("nll", "crps", "mse", "log_likelihood"):
         assert events.Scalars(f"final/{name}")[-1].value == pytest.approx(metrics[name], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.FitWarning")
+@pytest.mark.parametrize("initial", [{}, {"x": (0, 1)}])
+def test_a_filter_fit_is_scored_without_what_the_held_out_rows_taught_it(initial):
+    clean = exact_ou(n=900, dt=0.1)
+    held = held_out_mask(len(clean.t[0]), 0.15)[:, None]
+    values = clean.values[0] + np.random.default_rng(0).normal(size=held.shape) * np.where(held, 1, 0.1)
+    options = {"model": "physics", "physics": hs.Physics({"x": "-k*x"}, {"k": None}), "initial": initial}
+    fit, blind = (
+        hs.fit(hs.Series(rows, t=clean.t[0]), likelihood="filter", **options)
+        for rows in (values, np.where(held, np.nan, values))
+    )
+    runs = fit.result.runs_of(fit.result.series)
+    again = scoring._refit(fit.result, runs, *split_held_out(runs, 0.15))
+    expected = blind.result.model
+    assert np.abs((fit.result.model.values - expected.values) / expected.errors).max() > 3
+    assert np.abs((again.values - expected.values) / expected.errors).max() < 0.3
 
 
 @given(st.lists(st.integers(2, 900), min_size=1, max_size=6), st.sampled_from([0.1, 0.15, 0.5]))

@@ -1,0 +1,32 @@
+"""Fit a model again to part of its data, starting from its values. No start is searched, and no term selected."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.errors import FitError
+from hybridsde.inference.likelihoods.varying import filter_likelihood
+from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
+from hybridsde.model.model import StateSpaceModel
+
+_ITERATIONS = 20
+
+
+def refit_from_optimum(model: StateSpaceModel, runs: list[Run], substep: float) -> StateSpaceModel:
+    """`model` at the values that maximise the filter's likelihood of `runs`. It keeps its covariance."""
+    start = replace(model, step=substep)
+    likelihood = filter_likelihood(start, runs)
+    variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
+    scales = NoiseScales({model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)})
+
+    def quadratic(values: Array) -> Quadratic:
+        return likelihood.quadratic(start.at(values), scales.units(model.space, values))
+
+    objective = Objective(model.space, partial(likelihood.deviances, start), quadratic, scales)
+    found = objective.minimise(model.values, _ITERATIONS)
+    if not np.isfinite(found.quadratic.deviance):
+        raise FitError("The filter diverged on part of the data.")
+    return model.at(found.values)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 from scipy.signal import lfilter
 
 import hybridsde as hs
@@ -53,6 +53,15 @@ def remembering(seed, time, drift="-x", noise=1.0, n=5000):
     """Samples 0.05 apart of a state that is driven by Ornstein–Uhlenbeck noise with this memory time."""
     system = System({"x": f"{drift} + force", "force": f"-force/{time}"}, noise=[0, noise / time], n=n, dt=0.05)
     return replace(system, substeps=8, burn_in=10 * time, seed=seed).sample().values[0][:, 0]
+
+
+def true_passage_time(drift_integral, noise, start, target):
+    """Pontryagin's double integral, for a constant G."""
+
+    def inner(y):
+        return quad(lambda z: np.exp(2 * (drift_integral(z) - drift_integral(y)) / noise**2), -6, y)[0]
+
+    return 2 / noise**2 * quad(inner, start, target)[0]
 
 
 def lagging(signal, dt, rate):

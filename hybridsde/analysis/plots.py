@@ -13,19 +13,20 @@ from hybridsde.arrays import Array
 DATA: dict[str, Any] = {"color": "k", "label": "data"}
 MODEL: dict[str, Any] = {"color": "C0", "label": "model"}
 _MOST_STATES = 6
-_ACROSS, _UP = 36, 24  # characters in a line of a label
+_ACROSS, _UP = 22, 24  # characters in a line of a label
 
 
 def label(axes: Axes, x: str, y: str, of: str = "") -> None:
     """Label the axes with a user's names as plain text, wrapped to fit: `y` is a quantity `of` a state."""
     text = " of ".join(filter(None, [y, of]))
     size = 10 if len(text) <= 2 * _UP else 8
+    is_long = len(x) > _ACROSS  # it then goes below any power of ten at the axis' end
     axes.set_xlabel(
-        fill(x, _ACROSS + 9 * (len(x) > _ACROSS)), parse_math=False, fontsize=10 if len(x) <= _ACROSS else 8
+        fill(x, 2 * _ACROSS), parse_math=False, fontsize=8 if is_long else 10, labelpad=13 if is_long else 4
     )
     axes.set_ylabel(fill(text, _UP * 10 // size), parse_math=False, fontsize=size)
     if axes.get_xscale() == axes.get_yscale() == "linear":
-        axes.ticklabel_format(scilimits=(-3, 5), useMathText=True)  # long numbers would push a label off the figure
+        axes.ticklabel_format(scilimits=(-3, 4), useMathText=True)  # long numbers would push a label off the figure
 
 
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:

@@ -28,7 +28,7 @@ from hybridsde.errors import listing
 from hybridsde.files import as_yaml
 
 _MOST_STATES, _MOST_FIXED_POINTS = 4, 12
-_COVERAGE_ERRORS = 3
+_COVERAGE_ERRORS = 4  # more than a normal's, since a few poor forecasts give the coverage a long tail
 
 
 def report_of(
@@ -103,6 +103,9 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         ["residuals", "residual_correlation"],
     )
     yield from forecasts
+    drift = plotter.result.model.drift
+    if sum(map(bool, [drift.known.physics, drift.terms, drift.residuals])) < 2:
+        return
     figure = grid(1, 1, float(np.clip(3 + len(noisy) / 4, 6, 12)))
     plotter.draw("shares", figure.axes[0], None)
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])

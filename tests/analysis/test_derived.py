@@ -2,23 +2,13 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from scipy import signal
-from scipy.integrate import quad
 
 import hybridsde as hs
 from hybridsde.analysis.derived.passage import mean_passage_times
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
-from tests.finding_cases import DOUBLE_WELL, heated
+from tests.finding_cases import DOUBLE_WELL, heated, true_passage_time
 
 DECAY = hs.Physics({"x": "-k*x"}, {"k": None})
-
-
-def true_passage_time(drift_integral, noise, start, target):
-    """Pontryagin's double integral, for a constant G."""
-
-    def inner(y):
-        return quad(lambda z: np.exp(2 * (drift_integral(z) - drift_integral(y)) / noise**2), -6, y)[0]
-
-    return 2 / noise**2 * quad(inner, start, target)[0]
 
 
 @pytest.fixture(scope="module")

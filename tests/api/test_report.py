@@ -40,7 +40,7 @@ def test_a_report_is_whole_and_self_contained_and_names_stay_text(tmp_path):
     assert all(
         base64.b64decode(source.removeprefix("data:image/png;base64,"))[1:4] == b"PNG" for source in page.sources
     )
-    assert len(page.sources) == 8
+    assert len(page.sources) == 7
     for text in [HOSTILE, f"±{fit.terms.stderr[0]:.2g}", "fitted again without these rows", "likelihood: auto"]:
         assert text in page.text
 

@@ -115,7 +115,9 @@ def test_full_and_scalar_noise():
     full = hs.fit(series, noise="full")
     assert_recovers(full, {("x", "x"): -1, ("y", "y"): -1})
     assert_parameters(full, {"G[x,x]": 1, "G[y,x]": 0.8, "G[y,y]": 0.5})
-    assert_parameters(hs.fit(series, noise="scalar"), {"G": np.sqrt(np.sum(mixing**2) / 2)})
+    with pytest.warns(hs.FitWarning, match="noise=full"):
+        scalar = hs.fit(series, noise="scalar")
+    assert_parameters(scalar, {"G": np.sqrt(np.sum(mixing**2) / 2)})
 
 
 def test_measurement_error_is_doubted(lorenz_series):

@@ -94,7 +94,7 @@ class DiagnosticContext:
         """Paths (paths, rows, columns) and what was measured, for windows from all over the data."""
         lengths = list(map(len, self.runs))
         horizon = min(_HORIZON, int(np.median(lengths)) - 1, sum(lengths) // 20)
-        if horizon < 2:
+        if horizon < 2 or self.method.settings.get("lag"):  # such data has its simulator's error, and the model not
             return []
         windows = spread_windows(
             self.model, self.runs, horizon, _WINDOWS if self.model.is_compiled else _WINDOWS_IN_TORCH

@@ -17,6 +17,7 @@ _MOST_SIGNALS = 3
 _SEARCH_COST = 8  # in −2 ln L, for the best of all times of a step, or of all delays
 _UNIT_ROOT_COST = 25  # a random walk mimics trends and steps; from the tails of the Dickey–Fuller family
 _LONGEST_GRID = 2**20
+_SPARSE, _PIECE = 5, 100  # times more rows than are sampled; steps
 _NEIGHBOURS = 32  # frequencies that set the level of the spectrum beside a line
 _DELAYS = 24
 _RUNS_DIFFER = 0.25  # the sd of the drift among runs, as a share of its RMS
@@ -90,14 +91,13 @@ def _step(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_S
 def _line(regression: DriftRegression, left: Array) -> Iterator[_Signal]:
     """The frequency that stands highest above its neighbours. Sums on a grid allow gaps, uneven steps and runs."""
     t, weighted = regression.subject.steps.points[-1], left * regression.weights
-    if (step := np.median(np.abs(np.diff(t)))) == 0:
+    if (step := np.median(np.abs(np.diff(t)))) == 0 or (np.ptp(t) > _SPARSE * step * len(t) and _is_flat(weighted)):
         return
     places = np.rint((t - t.min()) / step).astype(int)
     grid = np.bincount(places[places < _LONGEST_GRID], weighted[places < _LONGEST_GRID])
     size = fft.next_fast_len(2 * len(grid), real=True)
     power = np.abs(fft.rfft(grid, size)) ** 2
-    if not (bands := len(power) // (4 * _NEIGHBOURS)):
-        bands = 1
+    bands = max(len(power) // (4 * _NEIGHBOURS), 1)
     levels = np.median(power[: len(power) // bands * bands].reshape(bands, -1), axis=1) / np.log(2)
     levels = np.maximum(levels, np.median(levels))[
         np.minimum(np.arange(len(power)) // (len(power) // bands), bands - 1)
@@ -117,6 +117,15 @@ def _line(regression: DriftRegression, left: Array) -> Iterator[_Signal]:
     rows = np.array([np.sin(float(rate) * centred), np.cos(float(rate) * centred)])
     hurdle += _unit_root_cost(regression) / 2
     yield _Signal(f"a period of {2 * np.pi / best:.4g}", [f"sin({rate}*t)", f"cos({rate}*t)"], rows, hurdle)
+
+
+def _is_flat(values: Array) -> bool:
+    """Whether the mean spectrum of short pieces has no peak. It spares long data a transform of its whole span."""
+    pieces = values[: len(values) // _PIECE * _PIECE].reshape(-1, _PIECE)
+    if len(pieces) < _PIECE / 2:
+        return False
+    power = np.mean(np.abs(fft.rfft(pieces, 2 * _PIECE)) ** 2, axis=0)
+    return bool(power.max() < np.median(power) * (1 + 6 / np.sqrt(len(pieces))))
 
 
 def _line_gain(regression: DriftRegression, left: Array, phases: Array) -> float:

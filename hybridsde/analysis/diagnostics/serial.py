@@ -13,7 +13,8 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import outside, span
 
-_PREDICTABLE = 0.1  # the multiple correlation of a residual with earlier ones, at which the noise level is 10% off
+_PREDICTABLE = 0.08  # the multiple correlation of a residual with earlier ones; the noise level is off by as much
+_BEYOND_ERRORS = 2.5
 _LINGERING = 2.0  # the factor by which sums of residuals vary too much
 _LONGEST_EXPOSURE = 0.268  # θ of the moving average that a whole frame's exposure makes of white noise
 _BETTER = 12  # in −2 ln L: what a richer form must gain to be advised
@@ -46,11 +47,8 @@ def correlated_residuals(
             continue
         weights = _telling_weights(rest, residuals)
         predictable = np.sqrt(moments @ weights / (residuals @ residuals))
-        bias = (
-            np.linalg.norm(basis.T @ past @ weights) / np.hypot(np.linalg.norm(regression.drift), 1)
-            if regression
-            else 0
-        )
+        shift = float(np.linalg.norm(basis.T @ past @ weights))  # of the drift, in its standard errors
+        bias = shift / np.hypot(np.linalg.norm(regression.drift), 1) if regression and shift > _BEYOND_ERRORS else 0
         harm = max(bias / HARMFUL, predictable / _PREDICTABLE, variance_ratio(residuals) / _LINGERING)
         if harm > 1 and not (cause and cause.gain > moments @ weights):  # what a greater fault leaves is its echo
             found.append((harm, column, bias, residuals, regression))

@@ -1,6 +1,7 @@
 """Checks of the drift's terms: whether one is missing, and whether the data can tell them from others."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -27,6 +28,7 @@ _MOST_ENTRIES = 1_500_000  # of the candidates' table
 _WAVES = 24
 _ENOUGH = 0.9
 _ALIKE = 0.99  # the correlation of two terms, given the others
+_INFLATED = 10  # the factor on a coefficient's variance, from the other linear terms
 _TOLD_APART = 6  # in −2 ln L
 
 
@@ -121,15 +123,19 @@ def confounded_terms(subject: Subject, terms: list[tuple[int, Expr, float]], lib
     steps = subject.steps
     points = np.ascontiguousarray(steps.points[:, :: len(steps.t) // 2000 + 1])
     table = unit_columns(np.nan_to_num(library.tape(points)).T)[0]
+    is_linear = library.degrees <= 1
+    # Linear terms are few and cheap, so several together may stand in for one, if they come near to that.
+    may_be_combined, gram = is_linear.copy(), table[:, is_linear].T @ table[:, is_linear]
+    may_be_combined[is_linear] = np.linalg.inv(gram + 1e-10 * np.eye(len(gram))).diagonal() > _INFLATED
+    sensitivities = cache(lambda state: subject.sensitivities(state, points))
     for state, expression, size in terms:
         if expression not in library.terms or library.kept[state, j := library.terms.index(expression)]:
             continue
         rivals = np.flatnonzero(library.allowed[state] & (library.degrees <= library.degrees[j]))
-        others = [row for name, row in subject.sensitivities(state, points).items() if name != to_text(expression)]
+        others = [row for name, row in sensitivities(state).items() if name != to_text(expression)]
         rivals, basis = rivals[rivals != j], span(np.reshape(others, (-1, points.shape[1])).T)
         rest = outside(basis, table[:, [j, *rivals]])
-        # Linear terms are few and cheap, so several together may stand in for one.
-        if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / size**2), library.degrees[j] <= 1)]):
+        if len(alike := rivals[_stand_ins(rest, min(1 - _ALIKE**2, _TOLD_APART / size**2), may_be_combined[j])]):
             name = subject.variables.states[state]
             yield Finding(
                 "confounded_terms",

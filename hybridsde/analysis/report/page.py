@@ -35,11 +35,11 @@ def page(**content: Any) -> str:
     return environment.from_string(template).render(version=metadata.version("hybridsde"), **content)
 
 
-def grid(rows: int, columns: int, width: float = 12, row_height: float = 2.6) -> Figure:
+def grid(rows: int, columns: int, width: float = 12, row_height: float = 2.7) -> Figure:
     """A figure of axes with fixed margins, since an automatic layout would draw everything twice."""
     figure = Figure(figsize=(width, row_height * rows + 0.4))
     height, inner = figure.get_figheight(), width / columns
-    figure.subplots_adjust(1.15 / width, 0.65 / height, 1 - 0.25 / width, 1 - 0.4 / height, 1.15 / (inner - 1), 0.48)
+    figure.subplots_adjust(1.15 / width, 0.75 / height, 1 - 0.25 / width, 1 - 0.4 / height, 1.15 / (inner - 1), 0.55)
     figure.subplots(rows, columns)
     return figure
 

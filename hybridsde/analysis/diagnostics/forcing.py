@@ -7,7 +7,7 @@ import numpy as np
 from scipy import fft
 from scipy.special import chdtrc, chdtri
 
-from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation, is_harmful
 from hybridsde.analysis.diagnostics.statistics import CHANCE
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
@@ -49,7 +49,7 @@ def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
         return
     columns = (np.vstack([signal.rows for signal in found]) * regression.weights).T
     gain, share = regression.effect(columns)
-    if share > HARMFUL:
+    if is_harmful(share, gain / len(columns)):
         terms, options_given = [term for signal in found for term in signal.terms], regression.subject.options
         remedy = f"Try terms={[*options_given.get('terms', []), *terms]}"
         if options_given.get("model") in ("physics", "neural"):
@@ -168,7 +168,10 @@ def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
         lag = best_lag(column, np.unique(np.linspace(max(0.7 * lag, 1), 1.4 * lag, _DELAYS).astype(int)))
         columns = earlier(column, np.array([lag]))
         gain, share = regression.effect(columns)
-        if share > HARMFUL and regression.evidence(columns, regression.base) > chdtri(1, CHANCE) + _SEARCH_COST:
+        if (
+            is_harmful(share, gain / len(columns))
+            and regression.evidence(columns, regression.base) > chdtri(1, CHANCE) + _SEARCH_COST
+        ):
             message = (
                 f"The input {name!r} acts on {regression.name!r} late, by about "
                 f"{lag * np.median(np.abs(np.diff(steps.t))):.3g}. Leaving that out moves the drift by about "

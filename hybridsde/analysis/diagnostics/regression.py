@@ -13,7 +13,13 @@ from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import outside, span
 
 HARMFUL = 0.05  # a change of the drift, as a share of its RMS
+_GROSS, _TELLING = 0.15, 0.01  # such a share; and the gain in −2 ln L a step that moves a forecast of 50 by 0.7 sd
 _FEW_VARIABLES = 8
+
+
+def is_harmful(share: float, gain_per_step: float) -> bool:
+    """Whether a change of the drift by this `share` matters: a small one does only where the noise is weak."""
+    return share > _GROSS or (share > HARMFUL and gain_per_step > _TELLING)
 
 
 class Explanation(NamedTuple):

@@ -10,7 +10,7 @@ import sympy
 from scipy.special import chdtrc, chdtri
 from sympy import Expr
 
-from hybridsde.analysis.diagnostics.regression import HARMFUL, DriftRegression, Explanation
+from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation, is_harmful
 from hybridsde.analysis.diagnostics.statistics import CHANCE, variance_ratio
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
@@ -57,7 +57,8 @@ def missing_drift(regression: DriftRegression, candidates: Candidates) -> Iterat
     # The fitted values leave nothing along their own terms in their own data, but may in other data.
     together += _ScoreTest(residuals, np.ones(len(residuals)), basis[:, :0]).together(basis.T) if basis.size else 0
     explained = max(gains.max(), together)
-    if (share := np.sqrt(explained / (np.sum(regression.drift[rows] ** 2) + explained + 1e-300))) <= HARMFUL:
+    share = np.sqrt(explained / (np.sum(regression.drift[rows] ** 2) + explained + 1e-300))
+    if not is_harmful(share, explained / len(residuals)):
         return
     best = [candidates.terms[int(np.argmax(gains))]] if gains.max() > together / 2 else []
     message = (

@@ -9,7 +9,9 @@ from hybridsde.data.run import Run, median_step
 from hybridsde.errors import ConfigError, FitError, unknown
 from hybridsde.inference.filtering import optima, substeps, uncertainty
 from hybridsde.inference.filtering.drawn_starts import drawn_starts
+from hybridsde.inference.filtering.jumps import add_jumps, prune_jumps, require_plain_sensors
 from hybridsde.inference.filtering.law import with_law
+from hybridsde.inference.filtering.memory import fit_memory, stationary, with_memory
 from hybridsde.inference.filtering.starts import (
     blank_model,
     constant_noise,
@@ -32,7 +34,8 @@ from hybridsde.progress import progress
 from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
-_PILOT_ROWS = 3000
+_PILOT_ROWS, _MEMORY_ROWS = 3000, 20_000
+_CLEARLY_BETTER = 100  # in the criterion
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
 _DRAWS = 384
@@ -50,16 +53,36 @@ _UNSETTLED = "The filter's fit did not settle, so the data may not determine thi
 
 def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
     """Find starts on the first rows, complete the fit from each of those that rival the best, and compare them."""
-    blank, scales = blank_model(problem, runs)
-    whole = FilterFit(problem, runs, scales)
-    starts = FilterFit(problem, _first_rows(runs, _PILOT_ROWS), scales).starts(blank)
+    if problem.jumps:
+        require_plain_sensors(problem.observation)
+    white = problem.white or problem
+    blank, scales = blank_model(white, runs)
+    whole = FilterFit(white, runs, scales)
+    starts = FilterFit(white, _first_rows(runs, _PILOT_ROWS), scales).starts(blank)
     found = [best for start in starts if np.isfinite((best := whole.maximise(start.model)).criterion)]
     # A start that suits the first rows may not suit the rest.
     found = found or [whole.maximise(whole.starts(blank)[0].model)]
+    doubts: list[str] = []
+    if problem.white:
+        whole, remembering, doubts = _with_memory(problem, whole, min(found, key=optima.preference))
+        found = [remembering]
     (best, selection), *rivals = sorted(map(whole.completed, found), key=lambda each: optima.preference(each[0]))
     estimate = whole.estimate(best, selection)
+    estimate = replace(estimate, doubts=(*estimate.doubts, *doubts))
     message = optima.several_optima(estimate.model, [(own.model, own.criterion - best.criterion) for own, _ in rivals])
     return replace(estimate, findings=(("several_optima", message),)) if message else estimate
+
+
+def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> tuple["FilterFit", Optimum, list[str]]:
+    """Go on from the fit with white noise, or stay with it if memory does not pay for its parameters."""
+    start, whole = with_memory(problem, best.model, white.dt), FilterFit(problem, white.runs, white.scales)
+    pilot = FilterFit(problem, _first_rows(white.runs, _MEMORY_ROWS), white.scales)
+    found, doubts = fit_memory(pilot.scoring, pilot.likelihood(start), start)
+    found = whole.maximise(stationary(found.model))
+    cost = len(start.variables.remembering) * np.log(white.likelihood(best.model).count)
+    if not found.criterion + cost + _CLEARLY_BETTER < best.criterion:
+        best = white.select(best)[0]
+    return (whole, found, doubts) if found.criterion + cost < best.criterion else (white, best, [])
 
 
 def _first_rows(runs: list[Run], most: int) -> list[Run]:
@@ -152,6 +175,8 @@ class FilterFit:
 
     def completed(self, best: Optimum) -> tuple[Optimum, Selection]:
         """From an optimum with a constant G: select the terms, and bring in the problem's noise and variation."""
+        if self.problem.jumps:
+            best = add_jumps(self.scoring(best.model), self.likelihood(best.model), best)
         best, selection = self.select(best)
         if best.model.variables.inputs and not best.model.held_inputs:
             smooth = self.maximise(replace(best.model, smooth_inputs=True))
@@ -161,6 +186,8 @@ class FilterFit:
             best, selection = self.select(self._without_extra_noise(best.model))
         if self.problem.law and (lawful := self.with_law(best)):
             best, selection = self.select(lawful)
+        if self.problem.jumps:
+            best = prune_jumps(self.scoring(best.model), self.likelihood(best.model), best)
         if self.problem.vary:
             best, selection = self.select(self._with_variation(best))
         return self._polished(self._without_readout_noise(best), selection), selection

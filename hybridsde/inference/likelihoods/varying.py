@@ -34,6 +34,15 @@ class VaryingLikelihood(FilterLikelihood):
         pairs = progress(zip(self._each, self._modes, strict=True), "Placing the runs", len(self.runs))
         return np.sum([run_effects(model, own.inputs, values, start).deviances for own, start in pairs], axis=0)
 
+    def log_densities(self, model: StateSpaceModel) -> Array:
+        """Those at each run's own values. Its last row also bears the cost of its effects, so the sum is exact."""
+        found = []
+        for own, run in zip(self._each, self.runs, strict=True):
+            rows, whole = own.log_densities(placed(model, run)), run_effects(model, own.inputs, model.repeated(1))
+            rows[np.flatnonzero(~np.isnan(rows))[-1:]] -= whole.deviances[0] / 2 + np.nansum(rows)
+            found.append(rows)
+        return np.concatenate(found)
+
     def standardized_residuals(self, model: StateSpaceModel) -> Array:
         models = [placed(model, run) for run in self.runs]
         return np.vstack([own.standardized_residuals(each) for own, each in zip(self._each, models, strict=True)])

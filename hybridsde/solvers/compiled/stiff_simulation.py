@@ -11,6 +11,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
 from hybridsde.solvers.compiled.filter_program import FilterProgram
+from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import compiled
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, spans
 from hybridsde.solvers.compiled.stiff import predict_stiff
@@ -32,8 +33,11 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
     rates = np.stack([(change + a) / dt, (b - a) / dt**2, -b / dt**3], axis=1)
     paths = np.empty((len(grid.t), *members.starts.T.shape))
     paths[0] = members.starts.T
+    jumps = (model.jumps.places, model.jumps.table(model.values_of(model.jumps, members.values)))
     for first, last in progress(spans(grid.substeps, _COST * len(members.starts)), "Simulating"):
-        _advance(dynamics, forcing, rates, grid.substeps, first, last, rng, paths)
+        _advance(
+            dynamics, jumps if model.jumps.states else None, forcing, rates, grid.substeps, first, last, rng, paths
+        )
     is_finite = np.logical_and.accumulate(np.isfinite(paths).all(axis=1, keepdims=True))
     return np.moveaxis(np.where(is_finite, paths, np.nan), -1, 0)
 
@@ -41,6 +45,7 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
 @compiled
 def _advance(
     dynamics: Dynamics,
+    jumps: tuple[Array, Array] | None,
     forcing: Array,
     rates: Array,
     substeps: Array,
@@ -57,11 +62,15 @@ def _advance(
             for lane in range(lanes):
                 paths[k + 1, i, lane] = paths[k, i, lane]
         for substep in range(substeps[k]):
+            if jumps is not None:  # half of them at each end of the substep
+                draw_jumps(jumps[0], jumps[1], h / 2, rng, paths[k + 1])
             covariance.fill(0)
             begin, length, credit = np.full(lanes, substep * h), np.full(lanes, h), np.full(1, _CREDIT)
             predict_stiff(dynamics, forcing[k], rates[k], begin, length, 1, paths[k + 1], covariance, unkept, credit)
             if not dynamics.is_certain:
                 _add_draw(covariance, rng, paths[k + 1])
+            if jumps is not None:
+                draw_jumps(jumps[0], jumps[1], h / 2, rng, paths[k + 1])
 
 
 @compiled

@@ -152,15 +152,20 @@ class Objective:
         self, values: Array, iterations: int = 60, give_up_above: float = np.inf, tolerance: float = 0.02
     ) -> Minimum:
         """Descend until under `tolerance` is left to gain, or there is no prospect of getting below `give_up_above`."""
-        quadratic, settled = self.quadratic(values), not len(values)
+        quadratic, settled, overshot = self.quadratic(values), not len(values), False
         for _ in range(iterations if np.isfinite(quadratic.deviance) and not settled else 0):
             step = self.step(values, quadratic)
             promise = quadratic.promise(step)
             if (settled := promise < tolerance) or quadratic.deviance - 10 * promise > give_up_above:
                 break
-            after = self.quadratic(trial := self.moved(values, step))
-            if after.deviance > quadratic.deviance - promise / 4:
-                trial, after = self._fall_back(values, quadratic, trial, after)
+            # After one full step that disappoints, the next is judged by its deviance alone, which costs far less.
+            trial = self.moved(values, step)
+            after = None if overshot else self.quadratic(trial)
+            reached = after.deviance if after else self.deviances(trial[None])[0]
+            if overshot := reached > quadratic.deviance - promise / 4:
+                shorter = self._fall_back(values, quadratic, reached)
+                trial, after = (trial, after) if shorter is None else (shorter, None)
+            after = after or self.quadratic(trial)
             gain = quadratic.deviance - after.deviance
             if gain > 0:
                 values, quadratic = trial, after
@@ -168,14 +173,14 @@ class Objective:
                 break
         return Minimum(values, quadratic, bool(settled))
 
-    def _fall_back(self, values: Array, here: Quadratic, trial: Array, after: Quadratic) -> tuple[Array, Quadratic]:
-        """The best of `trial` and of shorter or damped steps, with its quadratic."""
+    def _fall_back(self, values: Array, here: Quadratic, reached: float) -> Array | None:
+        """The values after the best shorter or damped step. None if the full step, which `reached` that, is better."""
         for options in _FALLBACKS:
             steps = {damping: self.step(values, here, damping) for damping in {damping for damping, _ in options}}
             rows = np.array([self.moved(values, length * steps[damping]) for damping, length in options])
             deviances = self.deviances(rows)
-            if deviances.min() < min(after.deviance, here.deviance):
-                return rows[deviances.argmin()], self.quadratic(rows[deviances.argmin()])
-            if after.deviance < here.deviance:
+            if deviances.min() < min(reached, here.deviance):
+                return rows[deviances.argmin()]
+            if reached < here.deviance:
                 break
-        return trial, after
+        return None

@@ -24,7 +24,7 @@ from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
-from hybridsde.inference.selection.by_likelihood import select_terms
+from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, select_terms
 from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
@@ -59,7 +59,7 @@ def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
     blank, scales = blank_model(white, runs)
     whole = FilterFit(white, runs, scales)
     starts = FilterFit(white, _first_rows(runs, _PILOT_ROWS), scales).starts(blank)
-    found = [best for start in starts if np.isfinite((best := whole.maximise(start.model)).criterion)]
+    found = [best for start in starts if np.isfinite((best := whole.before_search(start.model)).criterion)]
     # A start that suits the first rows may not suit the rest.
     found = found or [whole.maximise(whole.starts(blank)[0].model)]
     doubts: list[str] = []
@@ -111,6 +111,13 @@ class FilterFit:
     def maximise(self, model: StateSpaceModel) -> Optimum:
         """The best values near those of `model`."""
         return self.scoring(model).maximise(model)
+
+    def before_search(self, model: StateSpaceModel) -> Optimum:
+        """Like `maximise`, but only a few steps if there are terms to search among, since the search goes on."""
+        library = self.problem.library
+        if np.any(library.allowed & ~library.kept):
+            return self.scoring(model).maximise(model, TRIAL_ITERATIONS)
+        return self.maximise(model)
 
     def starts(self, blank: StateSpaceModel) -> list[Optimum]:
         """The best start and any that rival it, each with its treatment of the inputs and a stable substep."""
@@ -201,10 +208,16 @@ class FilterFit:
         return scoring.maximise(model, 20, tolerance=tolerance)._replace(settled=best.settled)
 
     def select(self, best: Optimum) -> tuple[Optimum, Selection]:
-        """Choose the terms, under a substep that is short enough for them."""
-        best, selection = select_terms(self.scoring(best.model), best)
-        while (finer := self._refined(best.model)) is not best.model:
-            best, selection = select_terms(self.scoring(finer), self.maximise(finer))
+        """Choose the terms, under a substep that is short enough for them.
+
+        The substep is checked first too, since under one that is too long the search fits the solver's error.
+        """
+        finer = self._refined(best.model)
+        while True:
+            start = best if finer is best.model else self.before_search(finer)
+            best, selection = select_terms(self.scoring(finer), start)
+            if best.model is finer or (finer := self._refined(best.model)) is best.model:
+                break
         if not np.isfinite(best.criterion):
             raise FitError(_DIVERGED)
         return best, selection

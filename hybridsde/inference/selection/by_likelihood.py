@@ -15,7 +15,8 @@ from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
 from hybridsde.model.model import StateSpaceModel
 
-_ROUNDS = 12
+TRIAL_ITERATIONS = 12  # a set of terms that converges slowly is mostly wrong, and the next round offers a better
+_ROUNDS = 20
 _PROPOSALS = 3
 _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislead
 
@@ -23,10 +24,9 @@ _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislea
 def select_terms(scoring: FisherScoring, start: Optimum) -> tuple[Optimum, Selection]:
     """Choose the terms by the problem's method. All begin with the search, since the filter needs a sparse start."""
     problem, count = scoring.problem, scoring.likelihood.count
-    full, support = _largest_support(scoring, start.model), scoring.support(start.model)
-    if np.any(support & ~full):
-        start = scoring.maximise(scoring.with_support(start.model, support & full))
-    best, path = _search(scoring, start, full)
+    full = _largest_support(scoring, start.model)
+    # Under a conserved quantity the start may have terms that simpler ones could replace. The search does that.
+    best, path = _search(scoring, start, full | scoring.support(start.model))
     if problem.select == "search":
         return best, Selection(scoring.support(best.model), path)
     whole = scoring.maximise(scoring.with_support(best.model, full))
@@ -53,23 +53,38 @@ def _largest_support(scoring: FisherScoring, model: StateSpaceModel) -> Array:
 
 
 def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum, Path]:
-    tried = {scoring.support(best.model).tobytes(): best}
+    """Each round takes the first proposal that is better. When none is, the best is fitted to the end."""
+    tried, finished = {scoring.support(best.model).tobytes(): best}, None
     wide = scoring.with_support(best.model, full).drift  # made once, so that its tape is too
-    for _ in range(_ROUNDS if np.any(full & ~scoring.problem.library.kept) else 0):
+    for rounds_left in reversed(range(_ROUNDS if np.any(full & ~scoring.problem.library.kept) else 0)):
         model = scoring.with_support(best.model, full, wide)
         landscape = _Landscape(scoring, model, scoring.objective(model).quadratic(model.values))
-        for support in landscape.proposals():
-            if (key := support.tobytes()) not in tried:
-                tried[key] = scoring.maximise(landscape.start_for(support), give_up_above=best.criterion)
+        is_exact = _is_at_floor(scoring, best.model)  # then more terms can only fit the solver's error
+        for support in landscape.proposals() if rounds_left else []:
+            if (key := support.tobytes()) not in tried and not (
+                is_exact and support.sum() > len(best.model.drift.terms)
+            ):
+                tried[key] = scoring.maximise(landscape.start_for(support), TRIAL_ITERATIONS, best.criterion)
+                if not np.isfinite(tried[key].criterion):  # the leap was too far, so add the new terms from zero
+                    both = scoring.with_support(best.model, support | scoring.support(best.model))
+                    tried[key] = scoring.maximise(both, TRIAL_ITERATIONS, best.criterion)
                 if tried[key].criterion < best.criterion:
                     best = tried[key]
                     break
         else:
-            break
+            if best.settled or is_exact or best is finished:
+                break
+            best = finished = tried[scoring.support(best.model).tobytes()] = scoring.maximise(best.model)
     finite = [found for found in tried.values() if np.isfinite(found.criterion)]
     path: Path = [{"terms": float(len(found.model.drift.terms)), "criterion": found.criterion} for found in finite]
     supports = [scoring.support(found.model) for found in finite]
     return best, name_rivals(path, scoring.problem.library, scoring.support(best.model), supports.__getitem__)
+
+
+def _is_at_floor(scoring: FisherScoring, model: StateSpaceModel) -> bool:
+    """Whether the model has noise, and all of it is about the least that a fit may assume."""
+    sds = model.space.is_sd
+    return bool(sds.any() and np.all(model.values[sds] ** 2 <= 10 * scoring.scales.floors(model.space)[sds]))
 
 
 class _Landscape:

@@ -1,7 +1,6 @@
-"""The likelihood fit that a series and its options call for, and `auto`'s choice of likelihood."""
+"""The likelihood fit that a series and its options call for."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +9,10 @@ from threadpoolctl import threadpool_limits
 from hybridsde.api.options import Options
 from hybridsde.api.specification import given_parts
 from hybridsde.data.blocks import blocks
-from hybridsde.data.checks import isolated_spike
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import ConfigError, FitError, listing
+from hybridsde.inference.auto import fit_auto, fit_filtered
 from hybridsde.inference.closed_form import fit_closed_form
 from hybridsde.inference.library import MAX_TERMS, Library, build_library
 from hybridsde.inference.problem import Estimate, Problem
@@ -21,12 +20,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.variables import Variables
 
-_USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
-_FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
-_MEASURABLE = 4  # standard errors of an sd, which are 2 of its variance
 _QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic G, in up to four variables
-_TORCH_COST = 100  # of a row of the filter, against the compiled one
-_AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
 def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
@@ -57,9 +51,9 @@ def fit_problem(problem: Problem, runs: list[Run], options: Options) -> Estimate
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         reason = options.filter_reason or _law_needs_filter(problem, options)
         if options.likelihood == "filter" or reason:
-            found = _by_filter(problem, runs, options, reason or Estimate.reason, steps)
+            found = fit_filtered(problem, runs, steps, reason or Estimate.reason)
         elif options.likelihood == "auto":
-            found = _auto(problem, runs, increments, options, steps)
+            found = fit_auto(problem, runs, increments, steps)
         else:
             found = fit_closed_form(problem, increments, options.likelihood)
     if not all(np.isfinite(part).all() for part in (found.model.values, found.model.covariance, found.deviance)):
@@ -84,59 +78,6 @@ def _variance_terms(variables: Variables, options: Options, steps: int) -> Libra
     sizes = {degree: math.comb(visible + degree, degree) for degree in (1, 2, 4)}
     most = {1: math.inf, 2: min(MAX_TERMS / 2, steps / 5), 4: min(_QUARTIC_TERMS, steps / 20)}
     return build_library(variables, max(n for n in sizes if sizes[n] <= most[n]), steps, options.terms)
-
-
-def _auto(problem: Problem, runs: list[Run], increments: Increments, options: Options, steps: int) -> Estimate:
-    """The closed forms, unless the data or their residuals call for the filter."""
-    gaps = f"only {len(increments):,} of about {steps:,} steps join two complete rows"
-    if len(increments) < _USABLE * steps and not _obstacle(problem, runs):
-        return _by_filter(problem, runs, options, gaps, steps)
-    closed = fit_closed_form(problem, increments, "auto")
-    obstacle = _obstacle(problem, runs) if closed.rough or steps < _FEW_STEPS else None
-    if closed.rough and not obstacle:
-        try:
-            return _better(closed, _by_filter(problem, runs, options, closed.rough, steps))
-        except FitError as failure:
-            obstacle = f"it failed. {failure}"
-    if closed.rough:
-        warning = (
-            f"The data needs the filter, because {closed.rough}. {closed.likelihood} was used instead, and may give "
-            f"false terms, biased coefficients and too large a G. The filter was not used because {obstacle}"
-        )
-        return replace(closed, doubts=(*closed.doubts, warning))
-    if steps < _FEW_STEPS and not obstacle:
-        with suppress(FitError):
-            found = _by_filter(problem, runs, options, "it finds measurement error", steps)
-            model, sds = found.model, found.model.space.has_role("measurement_sd")
-            return found if np.any(model.values[sds] > _MEASURABLE * model.errors[sds]) else closed
-    return closed
-
-
-def _better(closed: Estimate, filtered: Estimate) -> Estimate:
-    """The filter's fit, unless Euler steps made the data: that is not the sampled process that it assumes."""
-    comparable = closed.likelihood == "euler" and closed.count == filtered.count
-    return closed if comparable and closed.criterion < filtered.criterion else filtered
-
-
-def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
-    """Why `auto` cannot use the filter."""
-    d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
-    lanes = values + 2 * d
-    rows = sum(map(len, runs)) * (1 if problem.known.is_symbolic else _TORCH_COST)
-    if rows * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
-        return (
-            "the problem is too large for it. Lower degree, use fewer rows or states, or insist with likelihood=filter."
-        )
-    if spike := isolated_spike(runs, problem.known.variables.measured):
-        return f"{spike}, far outside the rest. If that is an outlier or a code for a missing value, replace it by NaN."
-    return None
-
-
-def _by_filter(problem: Problem, runs: list[Run], options: Options, reason: str, steps: int) -> Estimate:
-    from hybridsde.inference.filtering.fit import fit_by_filter  # Numba is slow to import
-
-    problem.require_steps(steps, "are measured")
-    return replace(fit_by_filter(problem, runs), reason=reason)
 
 
 def physics_doubts(model: StateSpaceModel, options: Options) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from hybridsde.model.parameters import ParameterSpace
 _LARGEST_FACTOR = 20  # by which a variance, or a value on a logarithmic scale, changes in one step
 _NOISE_RIDGE = 1e-3  # holds a part of the noise that the data says nothing about
 _REVIVAL = 1e-5
-_PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
+PROCESS_FLOOR = 1e-9  # of the variance of the data's steps: below it lies the solver's own error
 _MEASUREMENT_FLOOR = 1e-12
 # The damping and the length of the steps to try if a full one disappoints, and then if none of those helps.
 _FALLBACKS = (
@@ -65,7 +65,7 @@ class NoiseScales:
 
     def floors(self, space: ParameterSpace) -> Array:
         """The least variance for each standard deviation, and zero for the rest."""
-        shares = np.where(space.has_role("measurement_sd"), _MEASUREMENT_FLOOR, _PROCESS_FLOOR) * space.is_sd
+        shares = np.where(space.has_role("measurement_sd"), _MEASUREMENT_FLOOR, PROCESS_FLOOR) * space.is_sd
         return shares * self._of(space, np.zeros(len(space)))
 
     def units(self, space: ParameterSpace, values: Array) -> Array:

@@ -15,12 +15,15 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import numpy as np
+import torch
 
 from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
+from hybridsde.api.distillation import distill
 from hybridsde.api.result import FitResult
 from hybridsde.api.running import run
 from hybridsde.data.run import Run, as_series
 from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
+from hybridsde.training.objectives import pac_penalty
 from hybridsde.training.update import updated
 
 _MANY_RUNS = 40  # from here on, the data is split by runs, and each run is one unit of the bound
@@ -115,7 +118,7 @@ def certify(
         risk, mean_risk = map(by_unit, forecast_misses(model, windows, tolerance, paths, rng).T)
         upper, n = kl_inverse(risk, sampling), len(units)
         bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
-        paper = upper + math.sqrt((kl + math.log(4 * math.sqrt(n) / delta)) / (2 * n))
+        paper = upper + float(pac_penalty(torch.tensor(kl, dtype=torch.float64), n, delta))
         certified = wrap(replace(prior, model=model))
         found.append(
             Certificate(
@@ -130,18 +133,21 @@ def certify(
                 persistence,
                 kl,
                 n,
-                _assumption(n, by_runs),
+                _assumption(n, by_runs) + _given_terms(result),
             )
         )
     return min(found, key=lambda certificate: certificate.bound)
 
 
 def _prior(result: FitResult, runs: list[Run]) -> FitResult:
+    """Repeat on `runs` alone every choice that the data has made for `result`."""
     # The user's callbacks and loggers belong to their own run.
     trainer = {key: value for key, value in result.options.trainer.items() if key not in ("callbacks", "logger")}
     options = replace(result.options, trainer=trainer, out=None, delay={})  # the runs' inputs are delayed already
+    origin, half = result.info.origin or {}, as_series(runs, result.model.measured, result.variables.inputs)
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
-        prior = run(as_series(runs, result.variables.measured, result.variables.inputs), options)
+        prior = run(half, replace(options, **origin.get("options", {})))
+        prior = distill(prior, half, **origin["distill"]) if "distill" in origin else prior
     for warning in caught or []:
         warn(f"In the certificate's fit to half the data: {warning.message}")
     return prior
@@ -161,6 +167,13 @@ def _units(by_run: list[list[Window]], by_runs: bool) -> list[list[Window]]:
         return [own[:: -(-len(own) // _WINDOWS_PER_RUN)] for own in by_run if own][:_MOST_WINDOWS]
     windows = [window for own in by_run for window in own]
     return [[window] for window in windows[:: -(-len(windows) // _MOST_WINDOWS)]]
+
+
+def _given_terms(result: FitResult) -> str:
+    """Say what the bound assumes of terms that the user gave, which it cannot choose again."""
+    given = (result.info.origin or {}).get("options", result.options.settings())
+    is_given = any(given.get(key) for key in ("terms", "keep", "forbid"))
+    return " It also assumes that terms, keep and forbid were not chosen by looking at this data." * is_given
 
 
 def _assumption(units: int, by_runs: bool) -> str:

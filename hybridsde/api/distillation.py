@@ -10,7 +10,7 @@ from hybridsde.api.diagnosis import context_of
 from hybridsde.api.estimation import fit_problem, problem_of
 from hybridsde.api.options import Options
 from hybridsde.api.pipeline import assemble, finish, issue_warnings
-from hybridsde.api.refitting import sparse_options
+from hybridsde.api.refitting import sparse_options, with_origin
 from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError
@@ -49,4 +49,4 @@ def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
     found = replace(wide if improves else plain, reason=result.info.reason)
     distilled = finish(assemble(series, runs, options, found))
     issue_warnings(distilled)
-    return distilled
+    return with_origin(distilled, result, distill={"terms": None if terms is None else Options(terms=terms).terms})

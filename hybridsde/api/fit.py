@@ -121,6 +121,14 @@ class Fit:
         """The drift at the states `x`, as an (n, d) array."""
         return prediction.drift(self.result, x, t, inputs)
 
+    def drift_sd(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
+        """The standard deviation of `drift(x)` that the data leaves, as an (n, d) array.
+
+        It holds the errors of the parameters, of the coefficients and of any residual, but not the chance that a
+        term is missing from a model without a residual.
+        """
+        return prediction.drift_sd(self.result, x, t, inputs)
+
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
         return prediction.diffusion(self.result, x, t, inputs)
@@ -314,7 +322,7 @@ class Fit:
 
         Args:
             kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
-                `forecast`, `shares`, `selection`, `phase`, `potential` or `spectrum`.
+                `forecast`, `shares`, `selection`, `phase`, `potential`, `spectrum` or `network`.
             state: by default the first. `phase` draws it against the next.
             series: by default the fit's own data.
         """

@@ -24,6 +24,7 @@ class FitInfo:
         run_parameters: as in an `Estimate`.
         path: the sets of terms that selection tried.
         findings: the fields of each `Finding`.
+        origin: if the terms were chosen from another fit, the options that this has replaced, and any `distill`.
         held_out: the run, and the first and last row, of each stretch that training held out.
     """
 
@@ -48,6 +49,7 @@ class FitInfo:
     findings: list[tuple[str, str, bool]] | None = None
     held_out: list[tuple[int, int, int]] | None = None
     scored: int | None = None
+    origin: dict[str, Any] | None = None
 
     @property
     def seed(self) -> int:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from hybridsde.analysis.dependence import Dependence, dependences
 from hybridsde.analysis.derived import plots
 from hybridsde.analysis.derived.autonomous import AutonomousModel
 from hybridsde.analysis.derived.spectra import Spectrum, model_spectrum
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
+from hybridsde.analysis.report.network import plot_residual
 from hybridsde.api.diagnosis import context_of
 from hybridsde.api.result import FitResult
 from hybridsde.api.scoring import HeldOut, held_out_forecasts
@@ -21,7 +23,7 @@ from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_choice
 
 OF_MEASURED = ("simulation", "density", "autocorrelation", "spectrum", "residuals", "residual_correlation", "forecast")
-KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection", "phase", "potential")
+KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection", "phase", "potential", "network")
 _SHOWN_FORECASTS = 5
 _FEWEST_ROWS = 16  # for a spectrum
 
@@ -66,6 +68,9 @@ class Plotter:
 
     def draw(self, kind: str, axes: Axes, state: str | None) -> None:
         """Draw the plot `kind` of one state, by default the first that it applies to."""
+        if kind == "network":
+            self.draw_network(axes, state)
+            return
         names = self.result.variables.states
         choices = self.result.model.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else names
         usual = choices[0] if kind == "phase" else self.states_of(kind)[0]
@@ -102,6 +107,19 @@ class Plotter:
         if not self.has_potential:
             raise ConfigError("A drift of several states has in general no potential. Plot 'phase'.")
         plots.potential(axes, self.dynamics, self.context.steps, self.result.variables.order - 1)
+
+    def draw_network(self, axes: Axes, state: str | None, rank: int = 0) -> None:
+        """Draw one state's residual along the variable of this `rank` among those that it depends on."""
+        states = [self.result.variables.states[each.state] for each in self.dependences]
+        if not states:
+            raise ConfigError("This fit has no built-in residual network to plot. See what print(fit) shows.")
+        own = self.dependences[states.index(require_choice("state", states[0] if state is None else state, states))]
+        plot_residual(axes, self.result.model, self.context.steps.points, own.state, own.variables[rank])
+
+    @cached_property
+    def dependences(self) -> list[Dependence]:
+        """What each state's built-in residual depends on."""
+        return dependences(self.result.model)
 
     @property
     def has_spectrum(self) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from hybridsde.analysis import uncertainty
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array, as_floats
@@ -25,6 +26,15 @@ def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     found = result.model.drift_at(points_of(result.variables, x, t, inputs, result.model.drift.uses_time)).T
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
         warn(f"The drift is undefined or infinite at {undefined} of the {len(found)} states.")
+    return found
+
+
+def drift_sd(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
+    """The standard deviation of the drift at the states `x`, as an array (n, d)."""
+    points = points_of(result.variables, x, t, inputs, result.model.drift.with_undetected.uses_time)
+    found = uncertainty.drift_sd(result.model, points).T
+    if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
+        warn(f"The drift's error is undefined or infinite at {undefined} of the {len(found)} states.")
     return found
 
 

@@ -1,5 +1,6 @@
 """The options for fitting a result's data again, as posteriors, distillation and held-out forecasts do."""
 
+from dataclasses import replace
 from typing import Any
 
 from hybridsde.api.options import TRAINING, Options
@@ -9,6 +10,7 @@ from hybridsde.symbolic.notation import to_text
 
 # Every other option describes the data or the model's parts, and so holds for a refit too.
 _NOT_CARRIED = {"model", "select", "threshold", "latent", "out", "overwrite", *TRAINING}
+_CHOSEN_BY_DATA = ("degree", "terms", "keep", "forbid", "library", "likelihood")
 
 
 def sparse_options(result: FitResult, **changes: Any) -> Options:
@@ -23,3 +25,10 @@ def options_with_terms(result: FitResult, terms: list[Term]) -> Options:
     keep = {state: [to_text(term.expression) for term in terms if term.state == i] for i, state in enumerate(states)}
     forbid = {state: ["1"] for state in states if "1" not in keep[state]}
     return sparse_options(result, degree=0, terms=(), keep=keep, forbid=forbid)
+
+
+def with_origin(derived: FitResult, parent: FitResult, **how: Any) -> FitResult:
+    """Record the options from before the data chose the terms of `derived`, so that a certificate can choose again."""
+    settings = parent.options.settings()
+    origin = parent.info.origin or {"options": {key: settings[key] for key in _CHOSEN_BY_DATA if key in settings}}
+    return replace(derived, info=replace(derived.info, origin=origin | how))

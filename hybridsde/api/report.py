@@ -28,6 +28,7 @@ from hybridsde.errors import listing
 from hybridsde.files import as_yaml
 
 _MOST_STATES, _MOST_FIXED_POINTS = 4, 12
+_MOST_VARIABLES = 3
 _COVERAGE_ERRORS = 4  # more than a normal's, since a few poor forecasts give the coverage a long tail
 
 
@@ -94,9 +95,12 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         yield section("Spectrum", note, ["spectrum"])
     yield section(
         "Drift and noise against binned estimates",
-        "The data's means in bins of one variable, ± two standard errors, and the model's means in the same bins.",
+        "The data's means in bins of one variable, ± two standard errors, and the model's means in the same bins, "
+        "with a 90% band for the drift.",
         ["drift"] if plotter.result.variables.remembering else ["drift", "noise"],
     )
+    if plotter.dependences:
+        yield _network_section(plotter)
     yield section(
         "Residuals",
         "They should follow the line, and their correlations stay near the band.",
@@ -156,6 +160,26 @@ def _fixed_point_cells(dynamics: AutonomousModel, states: Array) -> list[list[st
         barrier = ["" if np.isnan(row[-2]) else with_error(*row[-2:])] if d == 1 else []
         rows.append([*places, row[2 * d], rates, *barrier])
     return [[*dynamics.names, "Stability", "Eigenvalues", *["Barrier"] * (d == 1)], *rows] if rows else []
+
+
+def _network_section(plotter: Plotter) -> Section:
+    """Each state's residual along the variables that matter most, with a table of all that it depends on."""
+    names, shown = plotter.result.variables.names, plotter.dependences[:_MOST_STATES]
+    columns = min(max(len(each.variables) for each in shown), _MOST_VARIABLES)
+    figure = grid(len(shown), columns, 5 * columns if columns < _MOST_VARIABLES else 12)
+    for row, each in enumerate(shown):
+        for rank, axes in enumerate(figure.axes[row * columns : (row + 1) * columns]):
+            if rank < len(each.variables):
+                plotter.draw_network(axes, names[each.state], rank)
+            else:
+                axes.set_axis_off()
+    table = [["Drift of", "Depends on", "Length scale", "ln Bayes factor"]]
+    table += [[names[each.state], *each.cells(names)] for each in plotter.dependences]
+    note = (
+        "What the equations leave to the network, along one variable with the others at their medians. The band "
+        "holds 90%, and the ticks mark the data. A term can trade a constant or a slope with the network."
+    )
+    return Section("The network", note, [figure], table)
 
 
 def _without_data(result: FitResult) -> Iterator[Section]:

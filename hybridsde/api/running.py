@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridsde.api import pipeline
 from hybridsde.api.options import Options
-from hybridsde.api.refitting import options_with_terms
+from hybridsde.api.refitting import options_with_terms, with_origin
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_folder import open_run_folder
 from hybridsde.data.series import Series
@@ -42,5 +42,5 @@ def run(
 
 def refit_with_terms(result: FitResult, series: Series, terms: list[Term], **facts: Any) -> FitResult:
     """A sparse fit like `result`, with exactly these terms. `facts` go into its `FitInfo`."""
-    found = run(series, options_with_terms(result, terms))
+    found = with_origin(run(series, options_with_terms(result, terms)), result)
     return replace(found, info=replace(found.info, reason=result.info.reason, **facts))

@@ -1,6 +1,7 @@
 """A fit as text."""
 
 from hybridsde.analysis import tables, writing
+from hybridsde.analysis.dependence import dependences
 from hybridsde.api.result import FitResult
 from hybridsde.errors import listing
 
@@ -15,7 +16,7 @@ def describe(result: FitResult) -> str:
 
 
 def remarks(result: FitResult) -> list[str]:
-    """Sentences on what was looked for and not found, which the equations alone would not tell."""
+    """Sentences on what was looked for and what was found, which the equations alone would not tell."""
     model, info, found = result.model, result.info, []
     learned = zip(model.variables.states, model.variables.learned, model.drift.expressions, strict=True)
     bare = [name for name, is_learned, row in learned if is_learned and row == 0]
@@ -28,4 +29,9 @@ def remarks(result: FitResult) -> list[str]:
         found.append(f"No jumps were found in {listing(model.jumps.absent, 5)}.")
     if (info.settings or {}).get("memory") and not model.variables.remembering:
         found.append("No memory was found in the noise.")
+    for each in dependences(model):
+        variables, _, factor = each.cells(model.variables.names)
+        found.append(f"network_{model.variables.names[each.state]} depends on {variables} (ln Bayes factor {factor}).")
+    if not model.drift.residuals and "log_evidence" in (info.training or {}):
+        found.append("The evidence calls for nothing beyond these equations.")
     return found

@@ -25,7 +25,7 @@ from hybridsde.model.physics import KnownDrift
 PILOT_STEPS = 50_000
 _LAW_STEPS = 200_000
 _LAW_ROUNDS = 2  # of fitting the law to the residuals, and the drift under its weights
-_EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
+EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
 
 
 def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
@@ -58,12 +58,12 @@ def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -
 
 
 def _choose(trapezoid_lead: float) -> tuple[str, str]:
-    if trapezoid_lead < -_EULER_MARGIN:
+    if trapezoid_lead < -EULER_MARGIN:
         return (
             "euler",
             f"the data looks made by Euler steps (its criterion is lower by {-trapezoid_lead:,.0f})",
         )
-    if trapezoid_lead > _EULER_MARGIN:
+    if trapezoid_lead > EULER_MARGIN:
         return "trapezoid", f"it fits better than euler (its criterion is lower by {trapezoid_lead:,.0f})"
     return "trapezoid", "euler fits about as well, and is less accurate for a continuous process"
 

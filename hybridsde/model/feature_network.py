@@ -20,11 +20,15 @@ class FeatureNetwork(nn.Module):
     """Trains each layer's posterior, its length scales and its prior's gain, and any warping layers.
 
     The posterior keeps the closed form's full covariance, and learns a factor on each column of its root.
+
+    Attributes:
+        precision: of the sines. Single precision is enough for gradients, and several times quicker.
     """
 
     def __init__(self, residual: FeatureResidual) -> None:
         super().__init__()
         self.variables, self.size = residual.variables, len(residual.mean)
+        self.precision, self._sizes = torch.float64, [len(layer.mean) for layer in residual.layers]
         self.layers = nn.ModuleList(map(_TrainedLayer, residual.layers))
         self.warp = residual.warp and _TrainedWarp(residual.warp)
 
@@ -36,21 +40,25 @@ class FeatureNetwork(nn.Module):
 
         `offset` (draws, values) is how far the drift's values lie from their estimate.
         """
-        sizes = [len(layer.mean) for layer in self._layers()]
-        normals = [None] * len(sizes) if normal is None else normal.split(sizes, dim=-1)
+        normals = [None] * len(self._sizes) if normal is None else normal.split(self._sizes, dim=-1)
         return torch.cat([layer.weights(own, offset) for layer, own in zip(self._layers(), normals, strict=True)], -1)
 
     def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         """Return the map from points (draws, n, variables) to drifts (draws, n, d) under these `weights`."""
-        blocks = weights.split([len(layer.mean) for layer in self._layers()], dim=-1)
-        parts = [(layer.state, layer.function(own)) for layer, own in zip(self._layers(), blocks, strict=True)]
+        layers, count = self._layers(), len(self.variables.states)
+        centre, placement = layers[0].centre, torch.eye(count).to(weights)[[layer.state for layer in layers]]
+        frequencies, phases, amplitudes, linear = map(
+            torch.cat, zip(*(each.about(centre) for each in layers), strict=True)
+        )
+        placement = placement.repeat_interleave(torch.tensor(self._sizes, device=weights.device), dim=0)
+        scaled = (weights * amplitudes)[..., None] * placement
+        slopes, levels = (frequencies.T * linear) @ scaled, (phases * linear)[None] @ scaled
+        waves, phases, scaled = (each.to(self.precision) for each in (frequencies.T, phases, scaled * ~linear[:, None]))
 
         def residual(points: Tensor) -> Tensor:
-            moved = self.warp(points) if self.warp else points
-            columns = [points.new_zeros(points.shape[:-1])] * len(self.variables.states)
-            for state, part in parts:
-                columns[state] = columns[state] + part(moved).to(points.dtype)
-            return torch.stack(columns, dim=-1)
+            centred = (self.warp(points) if self.warp else points) - centre
+            sines = torch.addmm(phases, centred.flatten(0, 1).to(self.precision), waves).sin()
+            return (sines.unflatten(0, centred.shape[:2]) @ scaled + (centred @ slopes + levels)).to(points.dtype)
 
         return residual
 
@@ -81,6 +89,7 @@ class _TrainedLayer(nn.Module):
     frequencies: Tensor
     phases: Tensor
     amplitudes: Tensor
+    linear: Tensor
     mean: Tensor
     root: Tensor
     coupling: Tensor
@@ -89,9 +98,7 @@ class _TrainedLayer(nn.Module):
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         features, self.state, self._start = layer.features, layer.state, layer
-        self._waves, self._lines = (np.flatnonzero(marks) for marks in (~features.linear, features.linear))
-        self._used = np.flatnonzero(features.frequencies.any(axis=0))
-        arrays = {name: getattr(features, name) for name in ("centre", "frequencies", "phases", "amplitudes")}
+        arrays = {name: getattr(features, name) for name in ("centre", "frequencies", "phases", "amplitudes", "linear")}
         arrays |= {name: getattr(layer, name) for name in ("mean", "root", "coupling", "length_scales")}
         for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array))
@@ -105,18 +112,10 @@ class _TrainedLayer(nn.Module):
         weights = self.mean + whitened @ self.root.T
         return weights if offset is None else weights + offset @ self.coupling.T
 
-    def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        frequencies, scaled = self._stretched()[:, self._used].T, (weights * self.amplitudes)[..., None]
-        waves, phases, of_waves = frequencies[:, self._waves], self.phases[self._waves], scaled[:, self._waves]
-        slope = frequencies[:, self._lines] @ scaled[:, self._lines]
-        level = (self.phases[self._lines] @ scaled[:, self._lines])[:, None]
-        centre = self.centre[self._used]
-
-        def layer(points: Tensor) -> Tensor:
-            centred = points[..., self._used] - centre
-            return ((centred @ waves + phases).sin() @ of_waves + centred @ slope + level)[..., 0]
-
-        return layer
+    def about(self, centre: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the frequencies, the phases about another `centre`, the amplitudes, and marks for the linear path."""
+        frequencies = self._stretched()
+        return frequencies, self.phases + frequencies @ (centre - self.centre), self.amplitudes, self.linear
 
     def kl(self) -> Tensor:
         log_widths, log_gain = _LOG_UNIT * self.log_widths, _LOG_UNIT * self.log_gain[0]

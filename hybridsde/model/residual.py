@@ -1,7 +1,7 @@
 """The built-in residual: a layer of sinusoids for each state, under a Gaussian posterior with full covariance."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -42,7 +42,8 @@ class Layer(NamedTuple):
         return float(np.linalg.norm(self.features(self.features.centre[:, None])))
 
 
-class Warp(NamedTuple):
+@dataclass(frozen=True)
+class Warp:
     """The layers before the features, for `network.depth` > 1: x + spread · MLP((x − centre) / spread).
 
     Each of the `matrices` ends in a row of biases, and all but the last are followed by tanh. A variable whose spread
@@ -97,6 +98,15 @@ class FeatureResidual(DriftTerm, saved_as="features"):
             ]
         )
 
+    def moved(self, offset: Array, normal: Array) -> "FeatureResidual":
+        """Centre the weights on the draw for these standard normals and this `offset` of the drift's values."""
+        normals = np.split(normal, np.cumsum([len(layer.mean) for layer in self.layers[:-1]], dtype=int))
+        layers = [
+            layer._replace(mean=layer.mean + layer.coupling @ offset + layer.root @ own)
+            for layer, own in zip(self.layers, normals, strict=True)
+        ]
+        return FeatureResidual(layers, self.variables, self.warp)
+
     def unwritten(self, points: Array, values: Array) -> Array:
         found, points = np.zeros((len(self.expressions), points.shape[1])), self._warped(points)
         for block in _blocks(points):
@@ -113,15 +123,19 @@ class FeatureResidual(DriftTerm, saved_as="features"):
                 found[:, layer.state, block] += layer.features.gradient(points[:, block], layer.mean)
         return found
 
-    def uncertainty(self, points: Array) -> tuple[Array, Array]:
-        """Return the residual's slopes (d, values, n) by the drift's values, and its variance (d, n) given those."""
-        shape, points = (len(self.expressions), points.shape[1]), self._warped(points)
-        slopes, variances = np.zeros((shape[0], self.layers[0].coupling.shape[1], shape[1])), np.zeros(shape)
+    def responses(self, points: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Yield each layer's state, and its slopes (·, n) by the drift's values and by its own standard normals."""
         for layer in self.layers:
-            features = layer.features(points)
-            slopes[layer.state] += (features @ layer.coupling).T
-            variances[layer.state] += np.square(features @ layer.root).sum(axis=1)
-        return slopes, variances
+            features = layer.features(self._warped(points))
+            yield layer.state, (features @ layer.coupling).T, (features @ layer.root).T
+
+    def alone(self, points: Array, state: int, covariance: Array) -> tuple[Array, Array]:
+        """Return the mean and the sd (n,) of one state's residual, for this covariance of the drift's values."""
+        variance = np.zeros(points.shape[1])
+        for own, by_values, by_normals in self.responses(points):
+            if own == state:
+                variance += np.square(by_normals).sum(axis=0) + np.sum(covariance @ by_values * by_values, axis=0)
+        return self.unwritten(points, np.empty(0))[state], np.sqrt(np.maximum(variance, 0))
 
     def figures(self) -> dict[str, float]:
         """Return each layer's evidence and the scales of its prior, by TensorBoard tag."""
@@ -138,7 +152,7 @@ class FeatureResidual(DriftTerm, saved_as="features"):
 
     def saved(self) -> Saved:
         layers = [layer._asdict() | {"features": asdict(layer.features)} for layer in self.layers]
-        return {"layers": layers, "warp": self.warp and self.warp._asdict()}
+        return {"layers": layers, "warp": self.warp and asdict(self.warp)}
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:

@@ -100,7 +100,8 @@ class HybridSDE(nn.Module):
         if self.form.terms:
             parts["sparse"] = lazily(lambda: sparse_part(self.form, values, self.placement))
         if self.network is not None:
-            weights = self.network.weights().expand(len(values), -1) if weights is None else weights
+            if weights is None:
+                weights = self.network.weights(None, values - self.centre).expand(len(values), -1)
             parts["network"] = lazily(partial(self.network.function, weights))
         drawn = (values,) if weights is None else (values, weights)
         can_fuse = self.external is None and isinstance(self.network, Network | None)

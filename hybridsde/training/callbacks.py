@@ -33,7 +33,7 @@ class Patience(EarlyStopping):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         """Set the patience. A run that had stopped stays stopped when it is resumed."""
         usual = max(_LEAST_PATIENCE, math.ceil(_PATIENCE_SHARE * planned_steps(trainer) / STEPS_PER_EPOCH))
-        self.patience = module.training_options.patience or usual
+        self.patience = module.training_options.patience or module.task.patience or usual
         trainer.should_stop |= self.wait_count >= self.patience
 
 

@@ -24,7 +24,6 @@ from hybridsde.training.windows import Batch
 
 _AVERAGING = 0.98
 _GRADIENT_NORM = TRAINER["gradient_clip_val"]
-_TOLERANCE = 3.0  # nats on held-out time: a smaller difference between two models may well be chance
 _PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
 
@@ -46,6 +45,9 @@ class TrainingModule(LightningModule):
     def hold(self, sde: HybridSDE) -> None:
         """Take `sde` as the model, and start its average and the counters."""
         self.sde = sde
+        # Known physics beside a residual that is switched off leaves nothing to train, which Lightning cannot run.
+        is_fixed = not any(parameter.requires_grad for parameter in sde.parameters())
+        self.idle = torch.nn.Parameter(torch.zeros(())) if is_fixed else 0.0
         self.best = copy.deepcopy(sde).requires_grad_(False)
         self.average = AveragedModel(self.best, avg_fn=_running_average)
         self.register_buffer("best_nats", torch.tensor(np.inf, dtype=torch.float64))
@@ -65,7 +67,13 @@ class TrainingModule(LightningModule):
         windows = self.assessor.windows
         rows = windows.trainable, self.assessor.validated_rows()
         self.source = WindowSource(
-            self.assessor.cut, *rows, task.length, self.assessor.draws, shares_windows, options.batch_size, seed
+            self.assessor.cut,
+            *rows,
+            task.length,
+            self.assessor.draws,
+            shares_windows,
+            options.batch_size or task.batch_size,
+            seed,
         )
         self.best_nats.fill_(self.assessor.validation(self.best, self._held_out_batch())[0] - task.margin)
 
@@ -115,7 +123,7 @@ class TrainingModule(LightningModule):
         generator = seeded_generator(self.seed, int(self.batches), self.global_rank, 1)
         self.batches += 1
         terms, length = self.objective(batch, generator), batch.targets.shape[2]
-        loss = -terms["objective"] / length
+        loss = -terms["objective"] / length + 0 * self.idle
         if self._trainer is not None:
             # A call of `log` costs a twentieth of a step, so the terms are logged once an epoch.
             for name, value in terms.items():
@@ -152,7 +160,7 @@ class TrainingModule(LightningModule):
 
     def _keep_if_better(self, nats: float) -> None:
         # Once training has helped, later weights are better unless held-out time clearly says otherwise.
-        if nats < self.best_nats + _TOLERANCE * bool(self.best_step or not self.task.margin):
+        if nats < self.best_nats + self.task.tolerance * bool(self.best_step or not self.task.margin):
             self.best.load_state_dict(self.averaged.state_dict())
             self.best_nats.clamp_(max=nats)
             self.best_step.copy_(self.steps)
@@ -166,7 +174,7 @@ class TrainingModule(LightningModule):
         scalars = dict(zip(names, sde.values().tolist(), strict=True))
         scalars |= {f"noise/{state}": size for state, size in zip(states, sde.noise_sizes().tolist(), strict=True)}
         scalars |= {f"share/{part}": share for part, share in self.assessor.shares(sde).items()}
-        return scalars | sde.figures()
+        return self.task.figures | scalars | sde.figures()
 
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
@@ -203,7 +211,7 @@ class TrainingModule(LightningModule):
             "best_step": int(self.best_step),
             "window": self.task.length * self.assessor.stride,
             "shares": self.assessor.shares(self.best),
-        }
+        } | {key: value for key, value in self.task.figures.items() if key == "log_evidence"}
 
 
 def _running_average(average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:

@@ -1,9 +1,11 @@
 """From a model in training back to the parts of a `StateSpaceModel`."""
 
 import copy
+from dataclasses import replace
 
 import torch
 
+from hybridsde.model.feature_network import FeatureNetwork
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_parts import ModuleTerm
 from hybridsde.model.network_term import with_network
@@ -17,6 +19,9 @@ def with_drift_of(model: StateSpaceModel, sde: HybridSDE) -> StateSpaceModel:
     model = model.with_values(model.drift, sde.values().cpu().numpy())
     if sde.network is None:
         return model
+    if isinstance(sde.network, FeatureNetwork):
+        residual = sde.network.fitted((sde.values() - sde.centre)[None])
+        return replace(model, drift=model.drift.with_residuals(residual, undetected=model.drift.undetected))
     network = copy.deepcopy(sde.network).cpu().requires_grad_(True)
     if isinstance(network, ModuleResidual):
         return model.with_parts(drift=model.drift.with_residuals(ModuleTerm(network, model.variables)))

@@ -1,7 +1,7 @@
 """What a mode gives the LightningModule to train, and the objective on one batch of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,10 @@ class Task:
         margin: the nats on held-out time by which training must beat the initial model to replace it.
         snapshot: from a state of `sde` to a `StateSpaceModel` on the CPU.
         finish: likewise for the result, given whether training changed it. It may take longer.
+        tolerance: the nats on held-out time within which a later model replaces the best so far.
+        batch_size: the windows in a step for each draw, unless the user or the usual rule sets them.
+        patience: likewise the validations without a kept model after which training stops.
+        figures: facts of the start to log at each validation, by TensorBoard tag.
     """
 
     sde: HybridSDE
@@ -35,6 +39,10 @@ class Task:
     margin: float
     snapshot: Callable[[HybridSDE], StateSpaceModel]
     finish: Callable[[HybridSDE, bool], StateSpaceModel] | None = None
+    tolerance: float = 3.0
+    batch_size: int | None = None
+    patience: int | None = None
+    figures: dict[str, float] = field(default_factory=dict)
 
     def objective(self, batch: Batch, kind: str, delta: float, generator: torch.Generator) -> dict[str, Tensor]:
         """The `objective` to maximise and its terms, each a scalar. `kind` is `pac_bayes` or `empirical_bayes`."""
@@ -70,7 +78,7 @@ class Task:
     def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
         """KL of the paths from the prior process, which has the same physics and the sparse terms' first fit."""
         added = {
-            "sparse": self.sde.field(values - self.sde.centre).parts.get("sparse"),
+            "sparse": self.sde.field(values - self.sde.centre, field.drawn[-1]).parts.get("sparse"),
             "network": field.parts.get("network"),
         }
         parts = {name: part for name, part in added.items() if part}

@@ -1,6 +1,7 @@
 """From a likelihood fit and its data to the task of training it, with the defaults that the data suggests."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,13 +15,12 @@ from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.problem import Estimate
+from hybridsde.model.feature_network import FeatureNetwork
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.network import Network
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
-from hybridsde.training.calibration import calibrated
 from hybridsde.training.options import NetworkOptions, TrainingOptions
 from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.task import Task
@@ -29,9 +29,12 @@ from hybridsde.training.windows import Windows, evenly
 _LONGEST_WINDOW = 10  # solver steps
 _SPREAD_IN_WINDOW = 0.15
 _EULER_SUBSTEPS = 4
-_FAINT = 1.25
+# The built-in residual starts near its optimum: the steps of all windows together, and the epochs to wait for a gain.
+_RESIDUAL_BATCH, _RESIDUAL_PATIENCE = 64, 3
 _LAW_STEPS = 100_000
-_MARGIN = 3.0  # nats on held-out time by which training must beat a likelihood fit of the whole drift
+
+
+Refit = Callable[[StateSpaceModel], StateSpaceModel]
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,14 @@ class Recipe:
         """Take them from all the options."""
         return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
-    def scaled_network(self, points: torch.Tensor, output_scale: torch.Tensor, fades: bool) -> Network:
-        """The residual, with its inputs scaled to the data's `points` (rows, variables)."""
-        inputs = points[:, : None if self.network.time else -1]
-        hidden = [self.network.width] * self.network.depth
-        network = Network([inputs.shape[1], *hidden, len(output_scale)], fades, self.seed)
-        network.scale_to(inputs, output_scale)
-        return network
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether training aims at the likelihood, and not at sampled paths or windows that the user has chosen."""
+        return self.rollout == "marginal" and self.training.window is None
+
+    def is_complete(self, model: StateSpaceModel) -> bool:
+        """Tell whether the evidence has switched the residual off, so that the likelihood fit is the result."""
+        return bool(self.network.width) and not model.drift.residuals and self.is_likelihood
 
 
 class Trained(NamedTuple):
@@ -67,18 +71,42 @@ class Trained(NamedTuple):
     held_out: list[tuple[Run, slice]]
 
 
-def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool) -> Task:
+def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, refit: Refit | None = None) -> Task:
     """The training that follows a likelihood fit.
 
-    Without `keeps_terms`, that fit only sets the step, the physics and the states to start from.
+    Any built-in residual is in that fit already. Without `keeps_terms`, any sparse terms are dropped.
+    `refit` solves for a trained residual's last layer in closed form.
     """
-    model = fitted.model if keeps_terms else fitted.model.without_terms()
+    model = fitted.model if keeps_terms or not fitted.model.drift.terms else fitted.model.without_terms()
     states = None
     if fitted.likelihood == "filter":
         states = plausible_states(fitted.model, runs, np.random.default_rng(recipe.seed))
     if recipe.rollout == "sampled" and model.euler_step is None and recipe.solver.name == "builtin":
         model = replace(model, euler_step=model.step / _EULER_SUBSTEPS)
-    return build_task(model, runs, recipe, keeps_terms, states)
+    task = build_task(model, runs, recipe, keeps_terms, states)
+    if recipe.network.width:
+        figures = model.drift.undetected.figures() if model.drift.undetected else {}
+        patience = _RESIDUAL_PATIENCE if recipe.is_likelihood and recipe.network.depth == 1 else None
+        task = replace(task, patience=patience, figures=figures | {"log_evidence": -fitted.criterion / 2})
+    if not isinstance(task.sde.network, FeatureNetwork):
+        return task
+    task.sde.network.precision = torch.float32
+    if refit is None or not recipe.is_likelihood:
+        return task
+    # The start has seen the held-out rows, so it cannot be compared there. It returns if its evidence is higher.
+    finish = partial(_refitted, fitted.model, task.snapshot, refit)
+    return replace(task, margin=-np.inf, tolerance=0.0, batch_size=_RESIDUAL_BATCH // task.length, finish=finish)
+
+
+def _refitted(
+    start: StateSpaceModel,
+    snapshot: Callable[[HybridSDE], StateSpaceModel],
+    refit: Refit,
+    best: HybridSDE,
+    trained: bool,
+) -> StateSpaceModel:
+    """Keep the features and the prior that training has learned, and give them their exact posterior on all rows."""
+    return refit(snapshot(best)) if trained else start
 
 
 def build_task(
@@ -99,16 +127,17 @@ def build_task(
     sde = HybridSDE(model)
     with torch.no_grad():
         sde.noise.copy_(assessor.amplitude(sde))
-        if recipe.network.width:
-            sde.network = _scaled_network(sde, windows, recipe, fitted)
     if recipe.rollout == "sampled":
         assessor.sample_paths(sde)
-    snapshot, finish = partial(_snapshot, model, assessor), partial(_finish, model, assessor, recipe.seed)
-    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, _MARGIN * fitted, snapshot, finish)
+    snapshot, finish = partial(_snapshot, model, assessor), partial(_finish, model, assessor)
+    margin = np.inf if fitted and recipe.is_complete(model) else 0.0
+    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, margin, snapshot, finish)
 
 
 def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
     """The steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
+    if model.drift.feature_residual and not assessor.smoothed:
+        return 1  # single steps are the likelihood itself, and longer windows blur a local force
     variance_per_step = (model.amplitude**2).sum(axis=1) * assessor.windows.dt
     by_noise = np.min(
         (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
@@ -116,24 +145,6 @@ def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
     by_speed = _LONGEST_WINDOW * min(model.step / assessor.windows.dt, 1)
     # A smoothed start has already absorbed what happens next, so only later rows show what the drift lacks.
     return int(max(min(np.inf if assessor.smoothed else by_noise, round(by_speed)), 2))
-
-
-def _scaled_network(sde: HybridSDE, windows: Windows, recipe: Recipe, fitted: bool) -> Network:
-    """Inputs scaled to the data, and outputs to the drift that the other parts may have left."""
-    points, (left, noise) = windows.points(evenly(windows.trainable, 10_000)), _unexplained(sde, windows)
-    # A faint residual cannot be learned where data is thin, and is better left to the equations there.
-    fades = fitted and bool((left <= _FAINT * noise).all())
-    return recipe.scaled_network(points, left, fades)
-
-
-def _unexplained(sde: HybridSDE, windows: Windows) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each state, the RMS of the rates that `sde` leaves, averaged over a few steps; and the noise's part in it."""
-    rows = windows.trainable[:10_000]
-    steps = windows.points(rows + 1) - windows.points(rows)
-    rates = steps[:, : len(sde.noise)] / steps[:, -1:] - sde.drift(windows.points(rows))
-    means = rates.unfold(0, min(_LONGEST_WINDOW, len(rows)), 1).nanmean(-1)
-    noise = sde.noise.norm(dim=1) / np.sqrt(_LONGEST_WINDOW * windows.dt)
-    return torch.fmax((means**2).nanmean(0).sqrt(), noise) * torch.tensor(sde.variables.learned), noise
 
 
 @torch.no_grad()
@@ -149,9 +160,10 @@ def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> Sta
     return model
 
 
-def _finish(model: StateSpaceModel, assessor: Assessor, seed: int, best: HybridSDE, trained: bool) -> StateSpaceModel:
-    """The snapshot, with its noise from more of the data and its weights' spread calibrated."""
+def _finish(model: StateSpaceModel, assessor: Assessor, best: HybridSDE, trained: bool) -> StateSpaceModel:
+    """The snapshot, with its noise from more of the data; or `model` itself, if training has kept its start."""
+    if not trained and (best.network is None or model.drift.residuals):
+        return model
     best = copy.deepcopy(best)
     best.noise.copy_(assessor.amplitude(best, most=100_000))
-    model = _snapshot(model, assessor, best)
-    return calibrated(model, assessor.windows.stretches, seed) if model.drift.residuals and trained else model
+    return _snapshot(model, assessor, best)

@@ -1,6 +1,7 @@
 """Move a model's means towards further data, at a known cost in KL divergence."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from hybridsde.analysis.risk import Window
 from hybridsde.analysis.states import last_states
+from hybridsde.arrays import Array
 from hybridsde.data.run import with_unmeasured
 from hybridsde.inference.robust_loss import robust_squares
 from hybridsde.model.model import StateSpaceModel
@@ -25,7 +27,7 @@ def updated(prior: StateSpaceModel, windows: list[Window], rng: np.random.Genera
 
     Moving the means by z standard deviations costs ‖z‖²/2, and that is also the penalty here.
     """
-    network, misfit = copy.deepcopy(network_of(prior)), _Misfit(prior, windows, rng)
+    misfit = _Misfit(prior, windows, rng)
     z = torch.zeros(sum(misfit.sizes), dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.LBFGS([z], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
@@ -37,12 +39,23 @@ def updated(prior: StateSpaceModel, windows: list[Window], rng: np.random.Genera
     if len(z):
         optimiser.step(objective)
     of_values, of_weights = z.detach().nan_to_num().split(misfit.sizes)
-    if network:
-        network.mean.data += network.log_sd.data.exp() * of_weights.to(network.mean)
-    values = prior.drift_values + prior.root[: len(of_values), : len(of_values)] @ of_values.numpy()
+    offset = prior.root[: len(of_values), : len(of_values)] @ of_values.numpy()
+    values = prior.drift_values + offset
     if np.any(values != np.clip(values, *prior.drift.space.limits)):  # clipped, it would be another distribution
         return prior, 0.0
-    return with_network(prior.with_values(prior.drift, values), network), float(z.detach().square().nansum() / 2)
+    moved = _with_moved_residual(prior.with_values(prior.drift, values), offset, of_weights)
+    return moved, float(z.detach().square().nansum() / 2)
+
+
+def _with_moved_residual(model: StateSpaceModel, offset: Array, normal: Tensor) -> StateSpaceModel:
+    """Centre the residual's weights on the draw that `normal` gives, once the values have moved by `offset`."""
+    if residual := model.drift.feature_residual:
+        moved = residual.moved(offset, normal.numpy())
+        return replace(model, drift=model.drift.with_residuals(moved, undetected=model.drift.undetected))
+    if (network := copy.deepcopy(network_of(model))) is None:
+        return model
+    network.mean.data += network.log_sd.data.exp() * normal.to(network.mean)
+    return with_network(model, network)
 
 
 class _Misfit:
@@ -50,7 +63,7 @@ class _Misfit:
 
     def __init__(self, model: StateSpaceModel, windows: list[Window], rng: np.random.Generator) -> None:
         self.sde = sde = HybridSDE(model).requires_grad_(False)
-        self.sizes = [len(model.drift.free), len(sde.network.mean) if sde.network else 0]
+        self.sizes = [len(model.drift.free), sde.network.size if sde.network else 0]
         windows, means = windows[:: -(-len(windows) // _MOST_WINDOWS)], model.repeated(1)
         starts = np.vstack([last_states(model, window.history, means, rng).starts for window in windows])
         futures = [window.future[: _STEPS + 1] for window in windows]
@@ -66,7 +79,8 @@ class _Misfit:
 
     def __call__(self, z: Tensor) -> Tensor:
         sde, (of_values, of_weights) = self.sde, z[None].split(self.sizes, dim=1)
-        field = sde.field(sde.values(of_values), sde.network.weights(of_weights.float()) if sde.network else None)
+        values = sde.values(of_values)
+        field = sde.field(values, sde.network.weights(of_weights, values - sde.centre) if sde.network else None)
         paths = self.integrator.rollout(field, self.starts, self.forcing)[:, :, 1:]
         scores = ((self.targets - paths) / self.sds).nan_to_num(0, 0, 0)
         # A window counts each step's evidence about half its length times.

@@ -9,11 +9,14 @@ from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.analysis.diagnostics.statistics import binned_means
 from hybridsde.analysis.metrics import Trial
 from hybridsde.analysis.plots import DATA, MODEL, label, plot_band
+from hybridsde.analysis.uncertainty import drift_sd
 from hybridsde.arrays import Array
 from hybridsde.data.run import median_step
 
 _TRACE_ROWS = 3000
 _LAGS = 20
+_Z90 = 1.645
+_BAND_POINTS = 60  # in a bin
 _DECAYED, _DECAYS_SHOWN, _SWINGS = 0.3, 4, 6
 
 
@@ -75,6 +78,8 @@ def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
     label(axes, _name(context, along), "drift", _name(context, state))
     excess = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
     x, (fitted, added), (_, errors) = binned_means(steps.points[along], steps.drift[state], excess)
+    width = _Z90 * _binned_sd(context, state, steps.points[along], x)
+    axes.fill_between(x, fitted - width, fitted + width, color="C0", alpha=0.25, linewidth=0, label="90% band")
     axes.plot(x, fitted, **MODEL)
     axes.errorbar(x, fitted + added, 2 * errors, fmt=".", linewidth=0.8, **DATA)
 
@@ -177,6 +182,19 @@ def _among_replicas(axes: Axes, x: Array, curves: Array) -> None:
         axes.fill_between(x, *np.quantile(curves[1:], [0.05, 0.95], axis=0), color="C0", alpha=0.25, linewidth=0)
         axes.plot(x, curves[1:].mean(axis=0), linewidth=1.2, **MODEL)
     axes.plot(x, curves[0], linewidth=1.2, **DATA)
+
+
+def _binned_sd(context: DiagnosticContext, state: int, x: Array, centres: Array) -> Array:
+    """The sd of the drift's mean over the steps whose `x` is nearest to each of the `centres`."""
+    if not len(centres):
+        return centres
+    places = np.where(
+        np.isfinite(x + context.steps.drift[state]), np.searchsorted((centres[1:] + centres[:-1]) / 2, x), -1
+    )
+    groups = [np.flatnonzero(places == place) for place in range(len(centres))]
+    groups = [rows[:: len(rows) // _BAND_POINTS + 1] for rows in groups]
+    weights = np.repeat(np.diag([1 / max(len(rows), 1) for rows in groups]), list(map(len, groups)), axis=0)
+    return drift_sd(context.model, context.steps.points[:, np.concatenate(groups)], weights)[state]
 
 
 def _most_telling(points: Array, values: Array, own: int) -> int:

@@ -25,12 +25,12 @@ from hybridsde.inference.residual.posterior import Posterior, solve_posterior
 from hybridsde.model.drift import integration_step
 from hybridsde.model.features import Features
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.residual import FeatureResidual, Layer
+from hybridsde.model.residual import FeatureResidual, Layer, Warp
 from hybridsde.progress import progress
 
 _SEARCHED_STEPS, _SOLVED_STEPS = 20_000, 100_000  # for two states; fewer for more
 _FEWEST_STEPS = 3000
-_EVEN_ODDS = 1000  # steps. The residual pays ln n for its gain, as a term does for its coefficient.
+_EVEN_ODDS = 1500  # steps. The residual pays ln n for its gain, as a term does for its coefficient.
 _CHOICES, _ITERATIONS = 3, 8
 _MUCH = 0.1  # in −2 ln L for each step: a gain after which the prior is chosen again
 _SETTLED = 0.5  # in −2 ln L
@@ -39,11 +39,13 @@ _JOINT = 4  # up to so many variables, the kernel over all of them is among the 
 
 
 class Shape(NamedTuple):
-    """What the user has asked for: the frequencies of a kernel, whether it may read t, and whether terms remain."""
+    """What the user has asked for: the `network` options, whether sparse terms remain, and the seed."""
 
     width: int
+    depth: int
     with_time: bool
     keeps_terms: bool
+    seed: int
 
 
 class _Iterate(NamedTuple):
@@ -61,7 +63,7 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
     for attempt in range(_CHOICES):
         choices, active = fitter.choose(best.model)
         is_absent = not any(len(choice.features) for choice in choices)
-        found = None if is_absent and shape.keeps_terms else fitter.settle(best.model, choices, active)
+        found = None if is_absent and shape.keeps_terms else fitter.settle(best.model, fitter.priors(choices), active)
         if not attempt:
             last = choices
         if found is None or found.criterion > best.criterion + _WORSE * (not attempt):
@@ -78,6 +80,23 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
         selection=replace(estimate.selection, support=support),
         deviance=best.deviance,
         criterion=best.criterion,
+    )
+
+
+def refit_last_layer(
+    problem: Problem, estimate: Estimate, runs: list[Run], trained: StateSpaceModel
+) -> StateSpaceModel:
+    """Solve for the posterior on all rows again, under the features and the prior that training has learned."""
+    residual = trained.drift.feature_residual
+    assert residual is not None
+    fitter = _Fitter(problem, estimate, runs, Shape(0, 1, True, True, 0))
+    active = fitter.candidates.at(trained, fitter.domain.centre[:, None]).active
+    found = fitter.settle(trained, residual.layers, active, residual.warp)
+    if found is None or found.criterion > estimate.criterion + _WORSE:
+        return estimate.model
+    drift = found.model.drift
+    return replace(
+        found.model, drift=drift.with_residuals(*drift.residuals, undetected=estimate.model.drift.undetected)
     )
 
 
@@ -98,9 +117,10 @@ class _Fitter:
         self, likelihood: LinearisedLikelihood, model: StateSpaceModel
     ) -> tuple[Linearisation, Coefficients, Array]:
         """Return the linearisation, the other unknowns, and the model's residual (d, n) as the steps average it."""
-        linearisation = likelihood.linearise(model)
+        linearisation, own = likelihood.linearise(model), model.drift.feature_residual
+        linearisation = replace(linearisation, warp=own.warp if own else None)
         residual = np.zeros((len(self.variables.states), linearisation.points.shape[1]))
-        for layer in model.drift.feature_residual.layers if model.drift.feature_residual else []:
+        for layer in own.layers if own else []:
             residual[layer.state] += linearisation.expected(layer.features) @ layer.mean
         return linearisation, self.candidates.at(model, linearisation.points), residual
 
@@ -153,17 +173,18 @@ class _Fitter:
         ]
         return [Kernel.over(group, 1) for group in [*groups, visible if len(visible) <= _JOINT else ()] if group]
 
-    def settle(self, model: StateSpaceModel, choices: list[Choice], active: Array) -> _Iterate | None:
-        """Take Gauss–Newton steps under these priors. Returns None if even the first one fails."""
-        drift, kept = self.candidates.drift(active), None
+    def settle(
+        self, model: StateSpaceModel, priors: list[Layer], active: Array, warp: Warp | None = None
+    ) -> _Iterate | None:
+        """Take Gauss–Newton steps with the features of these layers. Returns None if even the first one fails."""
+        drift, kept, by_state = self.candidates.drift(active), None, {layer.state: layer.features for layer in priors}
+        features = [by_state.get(state, self.empty) for state in range(len(self.variables.states))]
         for _ in range(_ITERATIONS):
             try:
                 linearisation, coefficients, residual = self.linearise(self.solved, model)
-                posterior = solve_posterior(
-                    linearisation, coefficients._replace(active=active), residual, [each.features for each in choices]
-                )
-                layers = self._layers(choices, posterior)
-                whole = drift.with_residuals(*[FeatureResidual(layers, self.variables)] * bool(layers))
+                posterior = solve_posterior(linearisation, coefficients._replace(active=active), residual, features)
+                layers = [layer._replace(**posterior.layers[layer.state]._asdict()) for layer in priors]
+                whole = drift.with_residuals(*[FeatureResidual(layers, self.variables, warp)] * bool(layers))
                 model = model.with_parts(drift=whole).with_values(whole, posterior.values, posterior.covariance)
                 model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
             except (FitError, np.linalg.LinAlgError):
@@ -177,15 +198,16 @@ class _Fitter:
                 break
         return kept
 
-    def _layers(self, choices: list[Choice], posterior: Posterior) -> list[Layer]:
+    def priors(self, choices: list[Choice]) -> list[Layer]:
+        """Make a layer, at its prior, for each state that has features."""
         layers = []
-        for state, (choice, weights) in enumerate(zip(choices, posterior.layers, strict=True)):
-            scales = np.full(len(self.domain.spread), np.inf)
+        for state, choice in enumerate(choices):
+            scales, size = np.full(len(self.domain.spread), np.inf), len(choice.features)
             for variable, octave in (pair for kernel in choice.kernels for pair in kernel.octaves):
                 scales[variable] = min(scales[variable], 2.0**octave * self.domain.spread[variable])
-            if len(choice.features):
-                layers.append(Layer(state, choice.features, *weights, scales, choice.log_bayes_factor))
-        return layers
+            weights = np.zeros(size), np.eye(size), np.zeros((size, 0))
+            layers.append(Layer(state, choice.features, *weights, scales, choice.log_bayes_factor))
+        return [layer for layer in layers if len(layer.features)]
 
     def _scored(self, model: StateSpaceModel, cost: float) -> _Iterate:
         likelihood = Method(self.estimate.likelihood, self.estimate.likelihood_settings).on(model, self.runs)
@@ -218,7 +240,18 @@ class _Fitter:
             if drift.residuals
             else model.step
         )
+        if drift.feature_residual and self.shape.depth > 1:
+            deep = FeatureResidual(drift.feature_residual.layers, self.variables, self._idle_warp())
+            drift = drift.with_residuals(deep, undetected=undetected)
         return replace(model, drift=drift, step=step)
+
+    def _idle_warp(self) -> Warp:
+        """Make the layers that `network.depth` asks for. Until they are trained, they change nothing."""
+        rng, count, width = np.random.default_rng(self.shape.seed), len(self.domain.spread), self.shape.width
+        sizes = [count, *[width] * (self.shape.depth - 2)]
+        matrices = [rng.normal(size=(size + 1, width)) / np.sqrt(size + 1) for size in sizes]
+        spread = self.domain.spread * np.isin(range(count), self.domain.visible)
+        return Warp(self.domain.centre, spread, [*matrices, np.zeros((width + 1, count))])
 
 
 def _degrees_of_freedom(model: StateSpaceModel, posterior: Posterior) -> Array:

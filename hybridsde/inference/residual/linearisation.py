@@ -32,6 +32,7 @@ class Linearisation:
             is not taken for a force.
         start_covariance, step_covariance: (d, d), the typical uncertainty of the state at a step's start, and what
             the step adds to it.
+        warp: any layers that points pass before the features.
     """
 
     points: Array
@@ -42,6 +43,7 @@ class Linearisation:
     negligible: Array
     start_covariance: Array
     step_covariance: Array
+    warp: Callable[[Array], Array] | None = None
 
     @classmethod
     def of_transitions(
@@ -72,7 +74,9 @@ class Linearisation:
         """Average `features` over each step's uncertain path, as (n, features)."""
         start, step = features.variances(self.start_covariance) / 2, features.variances(self.step_covariance) / 2
         step = np.maximum(step, 1e-12)
-        return features.scaled(np.exp(-start) * -np.expm1(-step) / step)(self.points, precision)
+        return features.scaled(np.exp(-start) * -np.expm1(-step) / step)(
+            self.warp(self.points) if self.warp else self.points, precision
+        )
 
 
 class Coefficients(NamedTuple):

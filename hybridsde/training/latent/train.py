@@ -16,6 +16,7 @@ from hybridsde.model.codec import LatentSDE
 from hybridsde.model.decoder import Decoder
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.network import Network
 from hybridsde.model.network_term import with_network
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.sde import HybridSDE
@@ -43,7 +44,7 @@ def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_ter
     sde = LatentSDE(model)
     sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
     if recipe.network.width:
-        sde.network = recipe.scaled_network(points, _unexplained(sde, runs, points), fades=True)
+        sde.network = _perceptron(recipe, points, _unexplained(sde, runs, points))
     integrator = Integrator(model.step, "rk4", model.held_inputs)
     assessor = LatentAssessor(start, integrator, model, recipe.rollout, stride)
     assessor.draws = recipe.training.draws or assessor.draws
@@ -51,6 +52,14 @@ def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_ter
         raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
     snapshot = cast(Callable[[HybridSDE], StateSpaceModel], partial(_snapshot, model))
     return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, 0.0, snapshot)
+
+
+def _perceptron(recipe: Recipe, points: Tensor, output_scale: Tensor) -> Network:
+    """Make the residual, with its inputs scaled to the data's `points` (rows, variables)."""
+    inputs, hidden = points[:, : None if recipe.network.time else -1], [recipe.network.width] * recipe.network.depth
+    network = Network([inputs.shape[1], *hidden, len(output_scale)], True, recipe.seed)
+    network.scale_to(inputs, output_scale)
+    return network
 
 
 @torch.no_grad()

@@ -1,0 +1,27 @@
+"""The shape of a built-in residual."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from hybridsde.analysis.plots import MODEL, label
+from hybridsde.arrays import Array
+from hybridsde.model.model import StateSpaceModel
+
+_Z90 = 1.645
+_MARGIN = 0.1  # of the data's range, on either side
+_TICKS = 200
+
+
+def plot_residual(axes: Axes, model: StateSpaceModel, points: Array, state: int, along: int) -> None:
+    """Draw one state's residual and its 90% band along one variable, with the others at their medians in `points`."""
+    residual, names, seen = model.drift.feature_residual, model.variables.names, points[along]
+    assert residual is not None
+    line = np.tile(np.nanmedian(points, axis=1)[:, None], 300)
+    low, high = np.nanmin(seen), np.nanmax(seen)
+    line[along] = np.linspace(low - _MARGIN * (high - low), high + _MARGIN * (high - low), line.shape[1])
+    mean, sd = residual.alone(line, state, model.covariance_of(model.drift))
+    axes.fill_between(line[along], mean - _Z90 * sd, mean + _Z90 * sd, alpha=0.25, linewidth=0, label="90% band")
+    axes.plot(line[along], mean, **MODEL)
+    ticks = np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen))))
+    axes.plot(ticks, 0 * ticks + 0.02, "k|", markersize=4, alpha=0.4, transform=axes.get_xaxis_transform())
+    label(axes, names[along], f"network_{names[state]}")

@@ -1,0 +1,53 @@
+"""The uncertainty of a model's drift."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.network_term import network_of
+
+_BLOCK = 2048  # points at a time
+_DRAWS = 256  # of a network whose uncertainty has no closed form
+
+
+def drift_sd(model: StateSpaceModel, points: Array, groups: Array | None = None) -> Array:
+    """Return the posterior sd (d, n) of the drift at points (variables, n).
+
+    It is linear in the errors of the physics parameters, the coefficients and the residual's last layer. With
+    `groups` (n, k), the result is (d, k): the sd of the drift's sum over the points under each column of weights.
+    """
+    with np.errstate(all="ignore"):
+        if groups is not None:
+            return np.sqrt(_variance(model, points, lambda rows: rows @ groups))
+        blocks = np.array_split(points, -(-points.shape[1] // _BLOCK) or 1, axis=1)
+        return np.sqrt(np.hstack([_variance(model, block, lambda rows: rows) for block in blocks]))
+
+
+def _variance(model: StateSpaceModel, points: Array, summed: Callable[[Array], Array]) -> Array:
+    """Sum the squares of the drift's responses (·, n) to independent standard normals, after they are `summed`."""
+    drift, count = model.drift.with_undetected, len(model.drift.free)
+    slopes = np.zeros((len(drift.expressions), count, points.shape[1]))
+    for part in drift.parts:
+        if part.free:
+            slopes[:, drift.space.index(part.free)] += part.slopes_at(points, model.values_of(part))
+    variance = summed(np.zeros((len(slopes), points.shape[1])))
+    if drift.feature_residual:
+        for state, by_values, by_normals in drift.feature_residual.responses(points):
+            slopes[state] += by_values
+            variance[state] += np.square(summed(by_normals)).sum(axis=0)
+    elif drift.residuals:
+        variance += summed(_sampled(model, points)).var(axis=0, ddof=1)
+    return variance + np.square(model.root[:count, :count].T @ summed(slopes)).sum(axis=1)
+
+
+def _sampled(model: StateSpaceModel, points: Array) -> Array:
+    """Return a perceptron or a user's module (draws, d, n) under draws of its weights, the same each time."""
+    import torch
+
+    network, generator = network_of(model), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        weights, rows = network.weights(torch.randn(_DRAWS, network.size, generator=generator)), torch.tensor(points.T)
+        drifts = [network.function(part)(rows.expand(len(part), -1, -1)) for part in weights.split(16)]
+    return torch.cat(drifts).mT.numpy()

@@ -1,0 +1,68 @@
+"""The stage of `model=hybrid` and `model=neural` between the sparse fit and training: the residual in closed form."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from hybridsde.api.estimation import fit_problem, problem_of
+from hybridsde.api.options import Options
+from hybridsde.data.increments import Increments
+from hybridsde.data.run import Run
+from hybridsde.errors import ConfigError, FitError, FitWarning
+from hybridsde.inference.closed_form import EULER_MARGIN, PILOT_STEPS
+from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.quadrature import EndCorrection
+from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_layer
+from hybridsde.inference.residuals import Residuals
+from hybridsde.model.model import StateSpaceModel
+
+
+def with_residual(
+    estimate: Estimate, runs: list[Run], options: Options
+) -> tuple[Estimate, Callable[[StateSpaceModel], StateSpaceModel]]:
+    """Add the built-in residual to a sparse fit, if the evidence calls for one. `model=neural` drops the terms.
+
+    Returns that fit, and a function that solves for the last layer again once Lightning has trained the features.
+    """
+    with warnings.catch_warnings(action="ignore", category=FitWarning):  # the sparse fit has issued them
+        problem = problem_of(estimate.model.variables, runs, options)
+    found = _fitted(problem, estimate, runs, options)
+    return found, partial(_refitted, problem, found, runs)
+
+
+def _refitted(problem: Problem, estimate: Estimate, runs: list[Run], trained: StateSpaceModel) -> StateSpaceModel:
+    with threadpool_limits(1, "blas"):
+        return refit_last_layer(problem, estimate, runs, trained)
+
+
+def _fitted(problem: Problem, estimate: Estimate, runs: list[Run], options: Options) -> Estimate:
+    """The misfit of the terms alone can mislead `likelihood=auto`, so that choice is checked again."""
+    network = options.network
+    shape = Shape(network.width, network.depth, network.time, options.has_terms, options.seed)
+
+    def refit(likelihood: str, reason: str) -> Estimate:
+        sparse = fit_problem(problem, runs, replace(options, likelihood=likelihood))
+        return fit_residual(problem, replace(sparse, reason=reason, doubts=estimate.doubts), runs, shape)
+
+    with threadpool_limits(1, "blas"):
+        found = fit_residual(problem, estimate, runs, shape)
+        if options.likelihood != "auto" or options.delay or estimate.rough or not found.model.drift.residuals:
+            return found
+        with suppress(FitError, ConfigError):
+            if found.likelihood == "euler":
+                other = refit("trapezoid", "euler fits no better, once the residual is in")
+                found = other if other.criterion < found.criterion + EULER_MARGIN else found
+            if found.likelihood == "trapezoid" and (reason := _roughness(found, runs)):
+                found = refit("filter", reason)
+    return found
+
+
+def _roughness(found: Estimate, runs: list[Run]) -> str | None:
+    """Say why the data needs the filter, if the residuals of a fit by the trapezoid show that it does."""
+    sample = replace(Increments.along(runs), held_inputs=found.model.held_inputs).thinned(PILOT_STEPS)
+    correction = EndCorrection(found.model, sample.whole(), found.likelihood_settings.get("lag", 0.0))
+    return Residuals(found.model, sample, found.likelihood, correction).roughness()

@@ -14,6 +14,7 @@ import torch
 from hybridsde.api import pipeline, storage
 from hybridsde.api.fit_info import signature
 from hybridsde.api.options import Options
+from hybridsde.api.residual import untrainable
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_folder import RunFolder
@@ -49,13 +50,13 @@ class ResultModule(TrainingModule):
         """The module for `data`, after the likelihood fit from which training starts."""
         return cls(**options).prepare(data)
 
-    def prepare(self, data: SDEDataModule) -> Self:
-        """Make the likelihood fit and the model, unless that is done, and tell `data` how to cut its windows."""
+    def prepare(self, data: SDEDataModule, before: pipeline.Prefit | None = None) -> Self:
+        """Make the likelihood fit and the model, unless that is done or given as `before`, and set up `data`."""
         if not isinstance(data, SDEDataModule):
             raise DataError(f"Expected an SDEDataModule, not {type(data).__name__}. Use hs.SDEDataModule(series).")
         options = _with_options_of(data, self.options, settled=self._series is not None)
         if self._series is None:
-            self._build(data.series, options)
+            self._build(data.series, options, before)
         elif data.series is not self._series and not _is_same(data.series, self._series):
             raise DataError(
                 "This module was made from other data. Use hs.SDEModule.from_data with this data; to start from what "
@@ -64,11 +65,13 @@ class ResultModule(TrainingModule):
         data.serve(self.source)
         return self
 
-    def _build(self, series: Series, options: Options) -> None:
+    def _build(self, series: Series, options: Options, before: pipeline.Prefit | None) -> None:
         learned = self.state_dict() if hasattr(self, "sde") else None
         with one_thread():
-            self._prefit = pipeline.prefit(series, options)
-            assert self._prefit.task is not None
+            self._prefit = before or pipeline.prefit(series, options)
+            if self._prefit.task is None:
+                reason = untrainable(self._prefit.estimate.model, options)
+                raise ConfigError(f"Lightning cannot train this model, because {reason}. Use hs.fit.")
             self.assign(self._prefit.task, options.objective, options.training, options.seed)
         self.options, self._series = options, series
         self.save_hyperparameters(self._settings())
@@ -169,8 +172,12 @@ class ResultModule(TrainingModule):
 def train(kind: type[ResultModule], series: Series, options: Options, folder: RunFolder | None) -> FitResult:
     """What `hs.fit` does for a trained model: the public objects, in a Trainer made from `options.trainer`."""
     check_trainer(options.trainer)
+    with one_thread():
+        before = pipeline.prefit(series, options)
+    if before.task is None:
+        return pipeline.finish(pipeline.assemble(series, before.runs, options, before.estimate), before.library)
     data = SDEDataModule(series)
-    module = kind(options).prepare(data)
+    module = kind(options).prepare(data, before)
     run_trainer(module, data, options.trainer, folder.begin() if folder else None)
     return module.cpu().result()
 

@@ -221,7 +221,10 @@ class Options(Section):
         if isinstance(self.observe, Observation) and (self.error != "normal" or self.exposure or self.measurement_sd):
             raise ConfigError("An Observation brings its own errors. Leave out error, exposure and measurement_sd.")
         for name in (name for name in OF_THE_EXPERIMENT if self.is_trained and not self.is_default(name)):
-            raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
+            if name == "vary" or self.model == "latent":
+                raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
+            if self.network_module is not None or self.network.depth > 1:
+                raise ConfigError(f"{name} needs the built-in residual at network.depth=1, which needs no training.")
         if self.model == "latent" and self.modules.keys() - {"physics"}:
             raise ConfigError("model=latent takes no network or noise module, since it finds its own states.")
         if self.model == "physics" and self.physics is None:

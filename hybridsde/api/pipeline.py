@@ -62,10 +62,12 @@ def prefit(series: Series, options: Options) -> Prefit:
     runs = estimate.model.input_curve.acting_in(runs)
     if not options.is_trained:
         return Prefit(runs, estimate, library, None)
-    from hybridsde.api.residual import with_residual  # Numba and torch are slow to import
+    from hybridsde.api.residual import untrainable, with_residual  # Numba and torch are slow to import
     from hybridsde.training.train import Recipe, task_of
 
     estimate, refit = with_residual(estimate, runs, options) if options.network.width else (estimate, None)
+    if untrainable(estimate.model, options):
+        return Prefit(runs, estimate, library, None)
     task = task_of(estimate, runs, Recipe.of(options), options.has_terms, refit)
     if options.network_module is not None or options.noise_module is not None:
         from hybridsde.training.user_modules import with_modules

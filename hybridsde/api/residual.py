@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import fit_problem, problem_of
-from hybridsde.api.options import Options
+from hybridsde.api.options import OF_THE_EXPERIMENT, Options
+from hybridsde.api.result import FitResult
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
-from hybridsde.errors import ConfigError, FitError, FitWarning
+from hybridsde.errors import ConfigError, FitError, FitWarning, listing
 from hybridsde.inference.closed_form import EULER_MARGIN, PILOT_STEPS
-from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.quadrature import EndCorrection
 from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_layer
 from hybridsde.inference.residuals import Residuals
@@ -30,8 +32,35 @@ def with_residual(
     """
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # the sparse fit has issued them
         problem = problem_of(estimate.model.variables, runs, options)
+    model = estimate.model
+    if shared := {each for part in model.parts[1:] for each in part.free} & set(model.drift.free):
+        raise ConfigError(
+            f"The drift shares {listing(sorted(each.name for each in shared))} with another part, which a residual "
+            "cannot allow for. Fix that parameter, or use model=sparse or physics."
+        )
     found = _fitted(problem, estimate, runs, options)
     return found, partial(_refitted, problem, found, runs)
+
+
+def untrainable(model: StateSpaceModel, options: Options) -> str | None:
+    """Say why Lightning's windows cannot serve for `model`, if they cannot. Its closed form is then the result."""
+    if options.modules.keys() - {"physics"} or not options.network.width:
+        return None
+    for name in (name for name in OF_THE_EXPERIMENT if not options.is_default(name)):
+        return f"its windows cannot follow {name}"
+    if options.noise == "none":
+        return "its windows need process noise"
+    return "its solver cannot take the steps of a stiff model" if model.stiff else None
+
+
+def refitted_to(result: FitResult, runs: list[Run]) -> StateSpaceModel | None:
+    """Return the model with its terms and its residual's features, but fitted to `runs`; None if that fails."""
+    model, info = result.model, result.info
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        problem = problem_of(model.variables, runs, result.options)
+    facts = Selection(problem.library.kept), info.likelihood, info.count, np.inf, np.inf
+    found = _refitted(problem, Estimate(model, *facts, likelihood_settings=info.likelihood_settings), runs, model)
+    return None if found is model else found
 
 
 def _refitted(problem: Problem, estimate: Estimate, runs: list[Run], trained: StateSpaceModel) -> StateSpaceModel:

@@ -49,6 +49,11 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
     if not result.was_fitted_to(runs):
         return _forecast(result.model, whole, "The model was fitted to other data.", True)
     kept, held = split_held_out(runs, result.options.training.held_out)
+    if held and result.model.drift.feature_residual:
+        from hybridsde.api.residual import refitted_to  # Numba is slow to import
+
+        if result.model.is_compiled and (model := refitted_to(result, kept)):
+            return _forecast(model, held, "The same terms and features were fitted again without these rows.", True)
     if result.info.held_out:
         how = "Training held these rows out, though they chose when to stop, and "
         if not result.is_latent:

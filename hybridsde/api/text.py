@@ -32,6 +32,9 @@ def remarks(result: FitResult) -> list[str]:
     for each in dependences(model):
         variables, _, factor = each.cells(model.variables.names)
         found.append(f"network_{model.variables.names[each.state]} depends on {variables} (ln Bayes factor {factor}).")
-    if not model.drift.residuals and "log_evidence" in (info.training or {}):
+    is_untrained = info.model in ("hybrid", "neural") and not info.training
+    if not model.drift.residuals and (is_untrained or "log_evidence" in (info.training or {})):
         found.append("The evidence calls for nothing beyond these equations.")
+    elif is_untrained:
+        found.append("The network is the closed form's: Lightning cannot train a model of this kind.")
     return found

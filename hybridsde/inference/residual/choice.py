@@ -71,6 +71,7 @@ def choose_prior(
         scores = evidence.scores(evidence.profile(features), beside)
         level = _typical_level(scores)
         if chance <= 0.5:
+            support = contest.best_support_alone()
             if chance > _NEGLIGIBLE and len(parts) > 1:  # the average of the priors with it and without
                 parts.append(features.scaled(scores.gains[level] * np.sqrt(chance)))
             elif chance > _NEGLIGIBLE:
@@ -129,6 +130,10 @@ class _Contest:
         """Return the most probable kernel."""
         totals = self._totals()
         return min(totals, key=totals.__getitem__)
+
+    def best_support_alone(self) -> Subset:
+        """Return the most probable support without a further component."""
+        return min(self._supports, key=lambda each: _total(self._evidence.scores(self._evidence.plain, each)))
 
     def log_bayes_factor(self) -> float:
         """Compare a residual with none. The kernels that were not scored count as the least of those that were.

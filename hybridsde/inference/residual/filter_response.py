@@ -1,68 +1,83 @@
 """How a Kalman filter's innovations respond to a change of the drift, with its gains held fixed.
 
 A change g of state i's drift over a step moves the predicted mean by about Δt (I + Φ)/2 eᵢ g. The update keeps the
-share P⁺ (P⁻)⁻¹ of any such move, and the next step carries that on. This is the augmented filter of de Jong (1991).
-Everything is read from the recorded moments, so it holds for any observation.
+share I − K H of any such move, and the next step carries that on. This is the augmented Kalman filter.
 """
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.inference.residual.linearisation import Linearisation
-from hybridsde.solvers.compiled.filter import Moments
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.kernel import compiled
-
-_LEAST_VARIANCE = 1e-12  # of a direction of the predicted state, with each state in its own standard deviations
-_LEAST_SHARE = 1e-9  # of a direction's variance that an update removes, below which it has measured nothing
+from hybridsde.solvers.smoother import FilterPass
 
 
-def filter_linearisation(
-    moments: Moments, points: Array, dt: Array, measurements: Array, process: Array
-) -> Linearisation:
-    """Linearise a filter's likelihood.
-
-    Args:
-        points, dt: (variables, rows) the midpoint of the step that leads to each row, and its length; 0 at a restart.
-        measurements: for each row, how many are scored.
-        process: G Gᵀ, (d, d).
-    """
-    d, most = len(process), max(min(int(measurements.max()), moments.mean.shape[1]), 1)
-    root, inverse_root = _roots(moments.predicted)
-    remaining = inverse_root @ moments.covariance @ inverse_root.mT
-    shares, directions = np.linalg.eigh(np.eye(root.shape[1]) - remaining)
-    shares, directions = shares[:, : -most - 1 : -1], directions[:, :, : -most - 1 : -1].mT @ inverse_root
-    seen = (np.arange(most) < measurements[:, None]) & (shares > _LEAST_SHARE)
-    roots = np.sqrt(np.where(seen, shares, 1))
-    whitening = np.ascontiguousarray(directions * (roots * seen)[..., None])
-    innovations = (directions @ (moments.mean - moments.predicted_mean)[..., None])[..., 0] / roots
-    kept = np.eye(root.shape[1]) - moments.predicted @ whitening.mT @ whitening
+def filter_linearisation(model: StateSpaceModel, found: FilterPass) -> Linearisation:
+    """Linearise the likelihood of one pass of the filter."""
+    (inputs, moments, innovations), d = found, len(model.variables.states)
+    errors, variances = innovations.errors, innovations.variances
+    if not model.observation.is_normal:
+        with np.errstate(all="ignore"):
+            values = model.values_of(model.observation)[None]
+            errors, variances = model.observation.as_normal(inputs.measured, innovations, values)
+    seen, identity = inputs.scored, np.eye(moments.mean.shape[1])
+    variances = np.where(seen, variances[..., 0], 1)
+    whitening, kept = _updates(_signal_slopes(model, found) * seen[..., None], moments.predicted, variances)
+    dt = np.where(inputs.substeps > 0, np.roll(inputs.change[:, -1], 1), 0)
     carried = np.ascontiguousarray(moments.transition @ np.roll(kept, 1, axis=0))
-    pushes = (moments.transition + np.eye(root.shape[1])) * (dt / 2)[:, None, None]
+    pushes = (moments.transition + identity) * (dt / 2)[:, None, None]
 
     def respond(state: int, changes: Array) -> Array:
         rows = np.empty((int(seen.sum()), changes.shape[1]))
         _respond(carried, pushes[:, :, state].copy(), whitening, seen, np.ascontiguousarray(changes), rows)
         return rows
 
-    stepped = dt > 0
     return Linearisation(
-        points,
+        _midpoints(model, found, dt),
         respond,
-        residuals=np.tile(innovations[seen], (d, 1)),
+        residuals=np.tile(errors[..., 0][seen] / np.sqrt(variances[seen]), (d, 1)),
         coupling=np.ones((d, d)),
         count=int(seen.sum()),
         negligible=np.zeros(d),
-        start_covariance=_typical(np.roll(moments.covariance, 1, axis=0)[stepped, :d, :d]),
-        step_covariance=process * np.median(dt[stepped]),
+        start_covariance=_typical(np.roll(moments.covariance, 1, axis=0)[dt > 0, :d, :d]),
+        step_covariance=model.amplitude @ model.amplitude.T * np.median(dt[dt > 0]),
     )
 
 
-def _roots(covariances: Array) -> tuple[Array, Array]:
-    """Return L with L Lᵀ = P, and its inverse, for covariances that may be singular and in any units."""
-    units = np.sqrt(np.einsum("kii->ki", covariances).clip(1e-300))[..., None]
-    sizes, directions = np.linalg.eigh(np.clip(covariances / units / units.mT, -1, 1))
-    roots = np.sqrt(np.maximum(sizes, _LEAST_VARIANCE))[:, None]
-    return units * directions * roots, (directions / roots / units).mT
+def _signal_slopes(model: StateSpaceModel, found: FilterPass) -> Array:
+    """Return H (rows, columns, states), at the predicted means."""
+    (rows, size), columns = found.moments.mean.shape, found.inputs.scored.shape[1]
+    points = np.hstack([found.moments.predicted_mean, found.inputs.forcing]).T
+    slopes = FilterProgram.of(model).sensing(points, model.values)[columns:]
+    return np.nan_to_num(slopes.T.reshape(rows, columns, size), posinf=0, neginf=0)
+
+
+def _updates(slopes: Array, covariance: Array, variances: Array) -> tuple[Array, Array]:
+    """Follow a move of the predicted mean through each row's scalar updates, whose innovations have `variances`.
+
+    Returns the matrices that give the move of each standardised prediction, and of the filtered mean.
+    """
+    kept, whitening = np.tile(np.eye(covariance.shape[1]), (len(covariance), 1, 1)), np.empty_like(slopes)
+    for column in range(slopes.shape[1]):
+        row, sd = slopes[:, column : column + 1], np.sqrt(variances[:, column])[:, None, None]
+        gain, whitening[:, column : column + 1] = covariance @ row.mT / sd, row @ kept / sd
+        kept, covariance = kept - gain @ whitening[:, column : column + 1], covariance - gain @ gain.mT
+    return whitening, kept
+
+
+def _midpoints(model: StateSpaceModel, found: FilterPass, dt: Array) -> Array:
+    """Return the expected midpoint (variables, rows) of the step that leads to each row; any other at a restart."""
+    (inputs, moments, _), own = found, slice(len(model.variables.states))
+    forcing, change = (np.roll(rows, 1, axis=0) for rows in (inputs.forcing, inputs.change))
+    starts = np.hstack([np.roll(moments.mean[:, own], 1, axis=0), forcing]).T
+    ends = np.hstack([moments.predicted_mean[:, own], forcing + change]).T
+    middles = (starts + ends) / 2
+    with np.errstate(all="ignore"):  # a path bends away from its chord
+        bends = (model.drift_at(starts) - model.drift_at(ends)) * dt / 8
+    middles[own] += np.nan_to_num(bends, posinf=0, neginf=0)
+    return np.where(dt > 0, middles, middles[:, [np.argmax(dt > 0)]])
 
 
 def _typical(covariances: Array) -> Array:

@@ -90,18 +90,7 @@ class _ByFilter:
         self._scales, self.count = blank_model(problem, runs)[1], self._likelihood.count
 
     def linearise(self, model: StateSpaceModel) -> Linearisation:
-        inputs, moments, _ = filtered(replace(model, step=self._substep), self._runs)
-        own, stepped = slice(len(model.variables.states)), (inputs.substeps > 0)[:, None]
-        forcing, change = (np.roll(rows, 1, axis=0) for rows in (inputs.forcing, inputs.change))
-        starts = np.hstack([np.roll(moments.mean[:, own], 1, axis=0), forcing])
-        ends = np.hstack([moments.predicted_mean[:, own], forcing + change])
-        middles, dt = (starts + ends) / 2, np.where(stepped[:, 0], change[:, -1], 0)
-        with np.errstate(all="ignore"):  # a path bends away from its chord
-            bends = (model.drift_at(starts.T) - model.drift_at(ends.T)).T * dt[:, None] / 8
-            middles[:, own] += np.where(np.isfinite(model.drift_at(middles.T).T + bends), bends, 0)
-        middles = np.where(stepped, middles, middles[np.argmax(stepped)])
-        scored, process = inputs.scored.sum(axis=1) * stepped[:, 0], model.amplitude @ model.amplitude.T
-        return filter_linearisation(moments, middles.T, dt, scored, process)
+        return filter_linearisation(model, filtered(replace(model, step=self._substep), self._runs))
 
     def fit_noise(self, model: StateSpaceModel, degrees_of_freedom: Array) -> StateSpaceModel:
         count, likelihood = len(model.drift.free), self._likelihood

@@ -1,5 +1,6 @@
 # @package _global_
 # The candidate terms, and how they are selected.
+library: auto          # polynomial; wide, for laws such as sin(x) or x/(K + x); auto takes wide if it clearly wins
 degree: 3              # the highest degree of the candidate monomials
 terms: []              # more candidate terms, such as [sin(x),cos(x)]
 keep: {}               # terms forced in, by state, such as keep.y=[x]

@@ -49,6 +49,11 @@ def as_text(model: StateSpaceModel) -> list[str]:
     ]
 
 
+def drift_as_text(model: StateSpaceModel) -> list[str]:
+    """Each state's drift alone, as in `as_text`."""
+    return [drift for _, drift, _ in _rows(model, notation.to_text)]
+
+
 def as_latex(model: StateSpaceModel) -> str:
     """The printed equations as an `aligned` environment, with the values of the parameters that they name."""
     write = notation.to_latex

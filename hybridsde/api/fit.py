@@ -346,7 +346,7 @@ class Fit:
         return file
 
     def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
-        """Fit sparse terms again, adding those of a wider library, or of `terms`, that improve the criterion."""
+        """Fit sparse terms again, by `library="wide"` or with further `terms`, starting from this fit's drift."""
         from hybridsde.api.distillation import distill
 
         self.result.require_measured_states("distilling")

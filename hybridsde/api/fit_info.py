@@ -26,6 +26,9 @@ class FitInfo:
         findings: the fields of each `Finding`.
         origin: if the terms were chosen from another fit, the options that this has replaced, and any `distill`.
         held_out: the run, and the first and last row, of each stretch that training held out.
+        library: a sentence on why the terms are polynomial or not, if a wider library was considered.
+        runners_up: unlike equations that fit about as well. Each has the `state`, its `drift`, how its `criterion`
+            compares, the `place` near the data where it differs most, and both drifts `there`.
     """
 
     model: str
@@ -50,6 +53,8 @@ class FitInfo:
     held_out: list[tuple[int, int, int]] | None = None
     scored: int | None = None
     origin: dict[str, Any] | None = None
+    library: str | None = None
+    runners_up: list[dict[str, str]] | None = None
 
     @property
     def seed(self) -> int:
@@ -60,7 +65,7 @@ class FitInfo:
         """Lines that say how the model was fitted."""
         likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
         if not self.training:
-            return [likelihood]
+            return [likelihood, *filter(None, [self.library])]
         facts = self.training
         kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
         trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."

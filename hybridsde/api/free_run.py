@@ -7,6 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import fit_problem, problem_of
+from hybridsde.api.laws import refuse_laws, with_laws
 from hybridsde.api.options import MOST_HIDDEN, Options
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import by_column
@@ -31,6 +32,9 @@ def fit_runs(variables: Variables, runs: list[Run], options: Options) -> tuple[E
         with threadpool_limits(1, "blas"):
             return _learn_hidden(variables, runs, options), None
     problem = problem_of(variables, runs, options)
+    if (options.horizon or 1) == 1 and not options.delay:
+        return with_laws(problem, runs, _one_step(problem, runs, options), options), problem.library
+    refuse_laws(problem, options, "delay" if options.delay else "horizon")
     if (options.horizon or 1) == 1:
         return _with_delays(
             lambda acting: _one_step(problem, acting, options), variables, runs, options

@@ -130,6 +130,7 @@ class Options(Section):
     model: str = option(choice("sparse", "physics", "neural", "hybrid", "latent"))
     physics: Physics | None = option(_physics)
 
+    library: str = option(choice("auto", "polynomial", "wide"))
     degree: int = option(integer(0))
     terms: list[str] = option(texts)
     keep: dict[str, list[str]] = option(texts_by_state)
@@ -250,6 +251,10 @@ class Options(Section):
         if self.threshold is not None and self.select != "threshold":
             raise IdleOptionError(
                 "threshold has no effect without select=threshold. Add that, or remove it.", "threshold"
+            )
+        if self.library == "wide" and (not self.has_terms or self.model == "latent" or self.learns_hidden):
+            raise IdleOptionError(
+                "library=wide needs model=sparse or hybrid, without learned hidden states.", "library"
             )
         for name in ("terms", "keep", "forbid"):
             if not self.has_terms and getattr(self, name):

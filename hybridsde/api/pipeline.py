@@ -117,6 +117,8 @@ def assemble(
         settings=options.settings(),
         signature=signature(runs),
         path=_best_visits(estimate.selection.path),
+        library=estimate.library,
+        runners_up=list(estimate.runners_up),
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
     return FitResult(trained.model if trained else estimate.model, info, series, options)

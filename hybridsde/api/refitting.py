@@ -3,8 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+import sympy
+
 from hybridsde.api.options import TRAINING, Options
 from hybridsde.api.result import FitResult
+from hybridsde.inference.library import degree_of
 from hybridsde.model.drift_terms import Term
 from hybridsde.symbolic.notation import to_text
 
@@ -16,7 +19,19 @@ _CHOSEN_BY_DATA = ("degree", "terms", "keep", "forbid", "library", "likelihood")
 def sparse_options(result: FitResult, **changes: Any) -> Options:
     """The options of a sparse fit with the physics, candidates and likelihood of `result`, and these `changes`."""
     carried = {name: getattr(result.options, name) for name in Options.names() if name not in _NOT_CARRIED}
-    return Options.of(carried | {"likelihood": result.info.likelihood} | changes)
+    if result.options.library != "polynomial" or result.model.drift.constants:
+        carried["terms"] = list(dict.fromkeys([*carried["terms"], *_beyond_library(result)]))
+    return Options.of(carried | {"likelihood": result.info.likelihood, "library": "polynomial"} | changes)
+
+
+def _beyond_library(result: FitResult) -> list[str]:
+    """The terms that the wide search found, with numbers in place of their constants."""
+    model = result.model
+    numbers = {c.symbol: sympy.Float(model.values[model.space.index([c])[0]]) for c in model.drift.constants}
+    terms = [term.expression.xreplace(numbers) for term in model.drift.terms]
+    kept = {text for texts in result.options.keep.values() for text in texts}
+    found = [to_text(term) for term in terms if degree_of(term, result.variables) > result.options.degree]
+    return [text for text in found if text not in kept]
 
 
 def options_with_terms(result: FitResult, terms: list[Term]) -> Options:

@@ -183,6 +183,14 @@ def _network_section(plotter: Plotter) -> Section:
 
 
 def _without_data(result: FitResult) -> Iterator[Section]:
+    if runners_up := result.info.runners_up:
+        keys = {"state": "State", "drift": "Drift", "criterion": "Criterion", "place": "Measure near", "there": "There"}
+        yield Section(
+            "Runners-up",
+            "These equations fit about as well as the chosen one. Data from the place named would tell them apart; "
+            "the last column has the runner-up's drift there against the chosen one's.",
+            table=[list(keys.values()), *([each[key] for key in keys] for each in runners_up)],
+        )
     if result.info.path and result.info.model != "neural":
         figure = grid(1, 1)
         figure.subplots_adjust(right=0.55)

@@ -20,6 +20,8 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     `given` holds only what the user set.
     """
     given = {key: _as_plain_containers(value) for key, value in given.items()}
+    if given.keys() & {"degree", "terms", "select"}:  # whoever sets these has a library in mind
+        given.setdefault("library", "polynomial")
     built = build_targets(given, given.get("seed", group_defaults("common")["seed"]))
     recipes = {key: given[key] for key in built}
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:

@@ -74,6 +74,7 @@ class FitResult:
         if isinstance(saved.get("observe"), str):  # the name of a user's own kind
             of_model["observe"] = self.model.observation
         own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
+        saved = {"library": "polynomial"} | saved  # as it was before that option
         return Options.of(
             {name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS}
             | own

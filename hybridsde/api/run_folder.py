@@ -66,7 +66,7 @@ def _repeats_older_run(folder: Path, series: Series, options: Options) -> bool:
         saved = read_files(folder, math.inf)[0]["record"]["settings"]
         if saved.keys() >= options.settings().keys() or (folder / FINGERPRINT).read_text() != _digest(series, saved):
             return False
-        return Options.of(saved).settings() == options.settings()
+        return Options.of({"library": options.library} | saved).settings() == options.settings()
     except (OSError, ValueError, KeyError, AttributeError):
         return False
 

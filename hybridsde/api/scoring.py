@@ -2,16 +2,18 @@
 
 import hashlib
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 from hybridsde.analysis.metrics import Trial, forecast_windows, summary
-from hybridsde.api.estimation import estimate
+from hybridsde.api.estimation import fit_problem, problem_of
 from hybridsde.api.refitting import options_with_terms
 from hybridsde.api.result import FitResult
 from hybridsde.data.held_out import Stretch, split_held_out, without_rows
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, FitError, FitWarning
+from hybridsde.inference.selection.wide.refit import fit_again, owns_constants
 from hybridsde.model.model import StateSpaceModel
 
 _SEED = 0  # not the fit's, so that two fits differ by their models and not by their random paths
@@ -74,7 +76,10 @@ def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stret
     try:
         if result.info.likelihood != "filter":
             with warnings.catch_warnings(action="ignore", category=FitWarning):
-                return estimate(result.variables, kept, options_with_terms(result, model.drift.terms)).model
+                options = options_with_terms(result, [t for t in model.drift.terms if not owns_constants(t, model)])
+                fit = partial(fit_problem, runs=kept, options=options)
+                problem = problem_of(result.variables, kept, options)
+                return (fit_again(problem, fit, model) if model.drift.constants else fit(problem)).model
         if not model.is_compiled:
             return None
         from hybridsde.inference.filtering.refit import refit_from_optimum

@@ -6,13 +6,15 @@ from hybridsde.api.result import FitResult
 from hybridsde.errors import listing
 
 _RELAXATIONS_SHOWN = 20  # that data must span before selection keeps a linear term
+_RUNNER_UP = "Runner-up ({criterion}): d{state} = ({drift}) dt. It differs most near {place}: {there}."
 
 
 def describe(result: FitResult) -> str:
     """The equations, the parameters that they do not show, and how they were fitted."""
     shown = tables.unprinted_parameters(result.model)
     estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
-    return "\n".join([*writing.as_text(result.model), *estimates, *remarks(result), *result.info.method()])
+    runners_up = [_RUNNER_UP.format_map(each) for each in result.info.runners_up or []]
+    return "\n".join([*writing.as_text(result.model), *estimates, *remarks(result), *result.info.method(), *runners_up])
 
 
 def remarks(result: FitResult) -> list[str]:

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +17,7 @@ from hybridsde.errors import ConfigError, listing, warn
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
-from hybridsde.symbolic.parser import MAX_EXPONENT, parse
+from hybridsde.symbolic.parser import MAX_EXPONENT, NAME, parse
 from hybridsde.symbolic.tape import Tape
 
 MAX_TERMS = 2000
@@ -30,6 +32,7 @@ class Library:
     Attributes:
         degrees: of each term, rising. A user's own term counts as degree 1.
         allowed, kept: the largest and the smallest support.
+        with_constants: the user's terms that have constants to fit. Only the wide search can choose them.
     """
 
     variables: Variables
@@ -37,6 +40,7 @@ class Library:
     degrees: Array
     allowed: Array
     kept: Array
+    with_constants: Sequence[Expr] = ()
 
     @cached_property
     def tape(self) -> Tape:
@@ -75,7 +79,8 @@ def build_library(
     """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`."""
     if (given := len(terms) + sum(map(len, (keep or {}).values()))) > MAX_TERMS:
         raise ConfigError(f"terms and keep list {given:,} terms, and the limit is {MAX_TERMS:,}. List fewer.")
-    own = [_term(text, variables, "terms") for text in terms]
+    parsed = list(dict.fromkeys(_term(text, variables, "terms") for text in terms))
+    own = [term for term in parsed if term.free_symbols <= set(variables.symbols)]
     kept, forbidden = _by_state(keep, variables, "keep"), _by_state(forbid, variables, "forbid")
     carried = -1 if degree is None else _carried_degree(variables, degree, len(own), steps)
     degrees = _monomials(variables, carried)
@@ -98,17 +103,40 @@ def build_library(
             raise ConfigError(
                 f"In forbid: {to_text(term)!r} is not a candidate. They are: {listing(map(to_text, ordered))}."
             )
-    return Library(variables, ordered, np.array([degrees[term] for term in ordered]), allowed, required)
+    with_constants = [term for term in parsed if not term.free_symbols <= set(variables.symbols)]
+    return Library(variables, ordered, np.array([degrees[term] for term in ordered]), allowed, required, with_constants)
 
 
 def _term(text: str, variables: Variables, option: str) -> Expr:
     try:
         term = parse(text, variables.names)
     except ConfigError as error:
-        raise ConfigError(f"In {option}: {error}") from None
+        if (term := _with_constants(text, variables)) is None:
+            raise ConfigError(f"In {option}: {error}") from None
+        if option != "terms":
+            remedy = " To keep a term with constants, write it as physics." * (option == "keep")
+            raise ConfigError(f"In {option}: {error}{remedy}") from None
     if term.is_zero:
         raise ConfigError(f"In {option}: {text!r} is zero. Remove it.")
     return sympy.S.One if term.is_number else term.as_coeff_Mul()[1]  # the fit supplies the factor
+
+
+def _with_constants(text: str, variables: Variables) -> Expr | None:
+    """The term, if its unknown names can only be constants.
+
+    A name that resembles a variable's, or that merely scales or shifts the term, is more likely a slip.
+    """
+    names = set(re.findall(NAME, re.sub("`[^`]*`", " ", text))) - {*variables.names, "pi"}
+    try:
+        term = parse(text, [*variables.names, *names])
+    except ConfigError:
+        return None
+    constants, lower_case = term.free_symbols - set(variables.symbols), [name.lower() for name in variables.names]
+    outside = sympy.Mul.make_args(term) + sympy.Add.make_args(term)
+    if any(part.free_symbols and part.free_symbols <= constants for part in outside):
+        return None
+    slips = (len(each.name) > 1 and get_close_matches(each.name.lower(), lower_case, cutoff=0.75) for each in constants)
+    return None if any(slips) else term
 
 
 def _by_state(given: Mapping[str, Sequence[str]] | None, variables: Variables, option: str) -> list[Term]:
@@ -127,6 +155,13 @@ def _monomials(variables: Variables, degree: int) -> dict[Expr, int]:
         for order in range(degree + 1)
         for factors in itertools.combinations_with_replacement(visible, order)
     }
+
+
+def degree_of(term: Expr, variables: Variables) -> float:
+    """The degree of a monomial in the states and inputs; infinite for any other term."""
+    if not _is_monomial(term, variables):
+        return math.inf
+    return 0 if term == 1 else int(sum(term.as_powers_dict().values()))
 
 
 def _is_monomial(term: Expr, variables: Variables) -> bool:

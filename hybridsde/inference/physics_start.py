@@ -30,6 +30,8 @@ _LARGEST_PROJECTED_LIBRARY = 200
 def starting_values(problem: Problem, increments: Increments) -> list[Array]:
     """One start from the physics alone, and one with the library free to take what the physics lacks."""
     known = problem.known
+    if problem.start:
+        return [problem.start.physics]
     if known.linear.all() or not known.is_symbolic:  # a module brings its own start
         return [known.space.neutral]
     sample = increments.thinned(_SAMPLE).whole()

@@ -1,7 +1,7 @@
 """What a likelihood fit is asked, and what it answers."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,18 @@ from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
 
 Path = list[dict[str, Any]]  # for each set of terms: its size, its criterion, any setting, and a close rival's name
+
+
+class Start(NamedTuple):
+    """Values to start a fit from, in place of a search for them: of the physics' parameters, and of a support.
+
+    `like` is a fit of the same data with other terms, which supplies the rest.
+    """
+
+    physics: Array
+    support: Array
+    coefficients: Array
+    like: StateSpaceModel
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Problem:
     jumps: bool = False
     white: "Problem | None" = None
     vary: tuple[str, ...] = ()
+    start: Start | None = None
 
     @property
     def noisy(self) -> Array:
@@ -93,6 +106,7 @@ class Estimate:
         run_parameters: for each parameter that varies, its value in each run, and then those values' errors.
         rough: why the data needs the filter, if a closed form finds that it does.
         likelihood_settings: with which a `Method` makes the same likelihood again.
+        library, runners_up: as in a `FitInfo`.
     """
 
     model: StateSpaceModel
@@ -107,3 +121,5 @@ class Estimate:
     run_parameters: dict[str, list[list[float]]] | None = None
     rough: str | None = None
     likelihood_settings: dict[str, float] = field(default_factory=dict)
+    library: str | None = None
+    runners_up: tuple[dict[str, str], ...] = ()

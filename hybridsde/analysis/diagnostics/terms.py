@@ -10,6 +10,7 @@ import sympy
 from scipy.special import chdtrc, chdtri
 from sympy import Expr
 
+from hybridsde.analysis.diagnostics.probes import wide_terms
 from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation, is_harmful
 from hybridsde.analysis.diagnostics.statistics import CHANCE, variance_ratio
 from hybridsde.analysis.diagnostics.subject import Subject
@@ -18,7 +19,6 @@ from hybridsde.arrays import Array
 from hybridsde.errors import listing
 from hybridsde.inference.least_squares import outside, span, unit_columns
 from hybridsde.inference.library import Library
-from hybridsde.inference.selection.wide_library import wide_terms
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape

@@ -122,6 +122,8 @@ class FilterFit:
     def starts(self, blank: StateSpaceModel) -> list[Optimum]:
         """The best start and any that rival it, each with its treatment of the inputs and a stable substep."""
         blank = replace(blank, step=substeps.first_step(blank, self.likelihood(blank), self.dt))
+        longest = self.problem.start.like.step if self.problem.start else np.inf
+        blank = replace(blank, step=min(blank.step, longest))
         moving = any(np.any(np.diff(run.filled_inputs(), axis=0)) for run in self.runs)
         if needs_search(self.problem):
             found = self._searched(blank)
@@ -143,7 +145,7 @@ class FilterFit:
             raise FitError(_DIVERGED)
         stable = [substeps.with_stable_step(each.model, self.likelihood(each.model), self.dt) for each in found]
         return [
-            each._replace(model=model)
+            each._replace(model=replace(model, step=min(model.step, longest)))
             for each, model in zip(found, stable, strict=True)
             if each.criterion < found[0].criterion + 2 * optima.RIVAL
         ]

@@ -81,6 +81,8 @@ def _with_stated_extent(model: StateSpaceModel, runs: list[Run]) -> StateSpaceMo
 
 def needs_search(problem: Problem) -> bool:
     """Whether no regression can give a start: with hidden states, or for physics alone from a stated start."""
+    if problem.start:
+        return False
     is_indirect = bool(problem.initial.stated or problem.observation.space.is_named.any())
     return bool(problem.known.variables.hidden) or (is_indirect and not problem.library.terms)
 
@@ -108,6 +110,13 @@ def _weak_form_fits(
 ) -> list[tuple[StateSpaceModel, list[Array]]]:
     """Regressions with both sides averaged over windows, at each degree cap: for each support, a model and values."""
     problem, library = scoring.problem, scoring.problem.library
+    if start := problem.start:
+        model = scoring.with_support(replace(blank, extent=start.like.extent), start.support)
+        model = model.with_values(model.drift, np.append(start.physics, start.coefficients))
+        others = [each for each in model.space.parameters if each in start.like.space and each not in model.drift.space]
+        earlier = model.values.copy()
+        earlier[model.space.index(others)] = start.like.values[start.like.space.index(others)]
+        return [(model, [earlier, np.where(model.space.is_sd, model.values, earlier)])]
     compress, groups = Compressor(problem), {library.kept.tobytes(): (blank, [blank.values])}
     caps = np.unique(np.append(library.degrees, 1).clip(1))
     capped = [replace(library, allowed=library.allowed & (library.degrees <= cap) | library.kept) for cap in caps]

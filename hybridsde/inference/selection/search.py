@@ -41,6 +41,11 @@ def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Ar
     return landscape.scores or {best: 0.0}
 
 
+def descend(candidates: Candidates, target: Array, deviance: Callable[[Array], Array], start: Subset) -> Subset:
+    """The subset that the best moves lead to from `start`, under the score of `search`."""
+    return _Landscape(candidates, target, deviance).descend(start, np.ones(len(candidates.degrees), dtype=bool))
+
+
 def inclusion(candidates: Candidates, target: Array) -> Array:
     """For each column, its share of exp(−(residual sum of squares + penalties)/2), summed over subsets.
 
@@ -72,10 +77,14 @@ class _Landscape:
         unit = unit_columns(candidates.columns)[0]
         self.columns = unit - given @ (given.T @ unit)
         self.target = target - given @ (given.T @ target)
-        self.usable = independent(candidates.columns, candidates.given)
+        self.candidates = candidates
         self.penalties = candidates.penalties
         self.deviance = deviance
         self.scores: dict[Subset, float] = {}
+
+    @cached_property
+    def usable(self) -> Array:
+        return independent(self.candidates.columns, self.candidates.given)
 
     def pruned(self, permitted: Array) -> Subset:
         """All permitted columns, less the weakest until few enough are left to descend from."""

@@ -1,4 +1,4 @@
-"""Candidates beyond the monomials, at round scales that suit the data."""
+"""Fixed functions beyond the monomials, at round scales that suit the data, against which to test residuals."""
 
 from itertools import combinations
 

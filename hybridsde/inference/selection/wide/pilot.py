@@ -1,0 +1,142 @@
+"""From the data and a first fit to one regression for each state whose drift may be learned."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Increments
+from hybridsde.data.run import Run, end_to_end
+from hybridsde.inference.library import Library
+from hybridsde.inference.selection.wide.projection import Offer, Regression
+from hybridsde.inference.selection.wide.shapes import Extent
+from hybridsde.inference.selection.wide.terms import Charges
+from hybridsde.inference.selection.wide.weak_form import WeakForm, inherited_variances, trace_path
+
+MOST_STEPS = 40_000
+_ENOUGH_STEPS = 6000
+_STRIDE_MOTION = 0.1  # of a state's spread: rows are skipped only while it moves less than this between them
+_PIECES = 20
+_MOST_VARIABLES = 6
+_FEWEST_ROWS = 12
+
+
+class Pilot(NamedTuple):
+    """What the search takes from a first fit. Its functions map points (variables, n) to arrays.
+
+    Attributes:
+        states: for each of the `runs`, its estimate of the states from the rows up to each; NaN where there is none.
+        columns: for each state that a column of the runs shows, that column.
+        support: the library's terms that it has.
+        drift, physics: the whole drift, and the physics' part of it, (states, n).
+        physics_slopes: the physics by each of its free parameters, (states, parameters, n).
+        variances: of the process noise, (states, n), each up to a factor.
+        step, euler: the longest step with which to integrate it, and whether the data was made by Euler steps.
+        held_inputs: whether an input keeps its value until the next row.
+        is_rough: whether it needed the filter.
+        steps: the n of its criterion.
+    """
+
+    runs: list[Run]
+    states: list[Array]
+    columns: Mapping[int, int]
+    support: Array
+    drift: Callable[[Array], Array]
+    physics: Callable[[Array], Array]
+    physics_slopes: Callable[[Array], Array]
+    variances: Callable[[Array], Array]
+    step: float
+    euler: bool
+    held_inputs: bool
+    is_rough: bool
+    steps: int
+
+
+class Sample:
+    """The rows of the data that the search reads, and the regressions that they give along any drift."""
+
+    def __init__(self, library: Library, pilot: Pilot, most: int = MOST_STEPS) -> None:
+        """At most `most` steps are read."""
+        self.library, self.pilot, self.euler = library, pilot, pilot.euler
+        data, estimated = _rows(pilot.runs, pilot.states, most)
+        self.data = end_to_end(data)
+        self.steps = replace(Increments.along(estimated), held_inputs=pilot.held_inputs)
+        self.extents: list[Extent] = []
+
+    @property
+    def points(self) -> Array:
+        """Those of the last path, (variables, n)."""
+        return np.array([extent.values for extent in self.extents])
+
+    def regressions(
+        self, drift: Callable[[Array], Array], mixes: Mapping[int, tuple[float, float]]
+    ) -> dict[int, Regression]:
+        """By state, along the path of `drift`. A state with too few rows has none.
+
+        `mixes` are those of the weak forms of an earlier pass, if there was one.
+        """
+        library, pilot, variables = self.library, self.pilot, self.library.variables
+        if len(self.steps) < _FEWEST_ROWS:
+            return {}
+        path = trace_path(self.steps, drift, pilot.step, self.euler, variables.order)
+        self.euler = not path.shares.any()
+        jitters = np.pad(path.jitter, (0, len(variables.inputs) + 1))
+        extents = [Extent.of(values, jitter) for values, jitter in zip(path.points, jitters, strict=True)]
+        # The constants that have been found refer to the first origins.
+        self.extents = [
+            replace(new, origin=old.origin) for new, old in zip(extents, self.extents or extents, strict=True)
+        ]
+        physics, slopes = (np.nan_to_num(part(path.points)) for part in (pilot.physics, pilot.physics_slopes))
+        variances, penalties = pilot.variances(path.points), library.penalties(pilot.steps)
+        errors = inherited_variances(path, drift) if mixes or pilot.is_rough else np.zeros((len(path.jitter), 1))
+        usable = [j for j, name in enumerate(variables.names[:-1]) if name not in variables.hidden and extents[j].sd]
+        uses = np.zeros((len(library.terms), len(variables.names)), dtype=bool)
+        for row, term in zip(uses, library.terms, strict=True):
+            row[[variables.names.index(symbol.name) for symbol in term.free_symbols]] = True
+        table, regressions = np.nan_to_num(library.tape(path.points), copy=False, posinf=0, neginf=0), {}
+        for state in np.flatnonzero(variables.learned).tolist():
+            seen = state - len(variables.measured) * (variables.order - 1)  # a velocity is seen through its position
+            if seen not in pilot.columns:
+                continue
+            measured = self.data.values[:, pilot.columns[seen]]
+            form = WeakForm.of(path, self.data.t, measured, state, variables.order, variances[state], errors[state])
+            if len(form) < _FEWEST_ROWS:
+                continue
+            form = form.with_mix(mixes[state]) if mixes else form
+            chosen = _relevant(usable, [state, seen], uses[pilot.support[state]].sum(axis=0))
+            foreign = np.delete(uses, [*chosen, -1], axis=1).any(axis=1)
+            places = np.flatnonzero(library.allowed[state] & ~library.kept[state] & (pilot.support[state] | ~foreign))
+            # A shape of a variable could imitate the variable itself, where the user has forbidden that.
+            forbidden = {term for term, may in zip(library.terms, library.allowed[state], strict=True) if not may}
+            chosen = [j for j in chosen if variables.symbols[j] not in forbidden]
+            given, degrees = np.vstack([slopes[state], table[library.kept[state]]]), library.degrees[places]
+            offer = Offer(places, table[places], penalties[places], degrees, physics[state], given, chosen)
+            regressions[state] = Regression(form, offer, self.extents, Charges(pilot.steps, len(usable)))
+        return regressions
+
+
+def _relevant(usable: list[int], own: list[int], uses: Array) -> list[int]:
+    """The variables of a state's shapes: all if they are few, else its own and those that its polynomial uses most."""
+    if len(usable) <= _MOST_VARIABLES:
+        return usable
+    ranked = sorted((j for j in usable if j in own or uses[j]), key=lambda j: (j not in own, -uses[j]))
+    return sorted(ranked[:_MOST_VARIABLES])
+
+
+def _rows(runs: list[Run], states: list[Array], most: int) -> tuple[list[Run], list[Run]]:
+    """The same rows of the data and of the estimated states: thinned if finely sampled, and then cut to `most`."""
+    rows, head = sum(map(len, runs)), max(states, key=len)[:MOST_STEPS]
+    stride = 1
+    with np.errstate(all="ignore"):
+        while rows // (2 * stride) >= _ENOUGH_STEPS and len(head) > 100 * stride and not runs[0].inputs.shape[1]:
+            moves = np.nanmean((head[2 * stride :] - head[: -2 * stride]) ** 2, axis=0) / np.nanvar(head, axis=0)
+            if not moves.max() < _STRIDE_MOTION**2:
+                break
+            stride *= 2
+    length = max(map(len, runs)) if rows // stride <= most else most // _PIECES * stride
+    pieces = [(i, slice(at, at + length, stride)) for i, run in enumerate(runs) for at in range(0, len(run), length)]
+    pieces = pieces[:: -(-rows // stride // most)]
+    data = [runs[i][part] for i, part in pieces]
+    return data, [replace(run, values=states[i][part]) for run, (i, part) in zip(data, pieces, strict=True)]

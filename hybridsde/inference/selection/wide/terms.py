@@ -1,0 +1,151 @@
+"""Terms of the wide search: a monomial times shapes; their values, their expressions and their charges."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import sympy
+from sympy import Expr
+
+from hybridsde.arrays import Array
+from hybridsde.inference.selection.wide.shapes import SATURATION, Extent, Shape
+from hybridsde.symbolic.functions import call
+
+_COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
+_NEAR_POLE = 1e-3  # of the typical size of a denominator
+_ROUND_VALUE = 1.0  # the charge of a constant that is fixed at a round value other than 1
+_REUSE = 2.0  # the charge of a factor that another term has already paid for
+
+
+class Factor(NamedTuple):
+    """A shape of these variables, with values for its constants. Equal factors share their constants.
+
+    Attributes:
+        variables: rows of the points.
+        bounds: of each constant. They are equal if it is fixed.
+    """
+
+    shape: Shape
+    variables: tuple[int, ...]
+    values: tuple[float, ...] = ()
+    bounds: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def free(self) -> list[int]:
+        """The places of the constants that are fitted."""
+        return [j for j, (low, high) in enumerate(self.bounds) if low < high]
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What is left when the fitted values are ignored."""
+        return self.shape, self.variables, tuple(low if low == high else None for low, high in self.bounds)
+
+    @property
+    def on_bound(self) -> bool:
+        """Whether a constant has run to where the shape turns into another."""
+        return any(not self.bounds[j][0] < self.values[j] < self.bounds[j][1] for j in self.free)
+
+    def fixed(self, place: int, value: float) -> Self:
+        """With one constant held at `value`."""
+        values, bounds = list(self.values), list(self.bounds)
+        values[place], bounds[place] = value, (value, value)
+        return self._replace(values=tuple(values), bounds=tuple(bounds))
+
+    def at(self, extents: Sequence[Extent], slopes: bool = False) -> Array:
+        """Array (1, points) of its values; with `slopes`, a further row for each constant."""
+        origins = [extents[j].origin * self.shape.shifted for j in self.variables]
+        points = np.array([extents[j].values - origin for j, origin in zip(self.variables, origins, strict=True)])
+        table = (self.shape.slope_tape if slopes else self.shape.tape)(points, self.values)
+        if self.shape.is_own:  # the catalogue's bounds keep its poles away; a user's term is undefined near one
+            below = self.shape.denominator_tape(points, self.values)
+            crosses = np.any(below * below[:, :1] <= 0)
+            if crosses or np.any(np.abs(below).min(axis=1) < _NEAR_POLE * np.median(np.abs(below), axis=1)):
+                table[:] = np.nan
+        return table
+
+    def expression(self, symbols: Sequence[Expr], extents: Sequence[Extent], constants: Mapping[int, Expr]) -> Expr:
+        """In the variables' `symbols`, with `constants` standing for the free ones."""
+        arguments = [symbols[j] - _number(extents[j].origin * self.shape.shifted) for j in self.variables]
+        numbers = [constants.get(j, _number(value)) for j, value in enumerate(self.values)]
+        written = self.shape.expression.xreplace(dict(zip(self.shape.symbols, arguments + numbers, strict=True)))
+        if self.shape.is_own:  # a user's term stays as it was written
+            return written
+        # A power needs its abs only where the data may be negative, and the exponent is not even.
+        bare = {call("abs", symbols[j]): symbols[j] for j in self.variables}
+        exponent = numbers[-1] if numbers else sympy.S.Half
+        amounts = all(extents[j].amount for j in self.variables) and exponent.is_Integer
+        plain = exponent.is_even or amounts or all(extents[j].positive for j in self.variables)
+        return written.xreplace(bare) if plain else written
+
+
+class Term(NamedTuple):
+    """The product of the variables listed in `monomial`, in rising order, and of `factors`."""
+
+    monomial: tuple[int, ...]
+    factors: tuple[Factor, ...] = ()
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What is left when the fitted values are ignored."""
+        return self.monomial, frozenset(factor.form for factor in self.factors)
+
+    def replaced(self, changes: Mapping[Factor, Factor]) -> Self:
+        """With each factor that is a key of `changes` exchanged."""
+        return self._replace(factors=tuple(changes.get(factor, factor) for factor in self.factors))
+
+    def monomial_at(self, extents: Sequence[Extent]) -> Array:
+        """The values of the monomial alone."""
+        return math.prod((extents[j].values for j in self.monomial), start=np.ones(len(extents[0].values)))
+
+    def at(self, extents: Sequence[Extent]) -> Array:
+        """Its values at the points."""
+        return math.prod((factor.at(extents)[0] for factor in self.factors), start=self.monomial_at(extents))
+
+
+def distinct_factors(terms: Iterable[Term]) -> list[Factor]:
+    """In the order of their first use."""
+    return list(dict.fromkeys(factor for term in terms for factor in term.factors))
+
+
+class Charges(NamedTuple):
+    """What terms with shapes cost in −2 ln L, on the scale of `Library.penalties`.
+
+    Each coefficient and each fitted constant costs BIC's ln n. Naming a monomial or a shape among m costs 2 ln m.
+    """
+
+    steps: int
+    variables: int
+
+    def of_degree(self, degree: int) -> float:
+        """Of a coefficient and a monomial."""
+        as_simple = math.comb(self.variables + degree, degree)
+        return math.log(self.steps) + 2 * math.log(as_simple) + 2 * max(degree - 1, 0)
+
+    def of_factor(self, factor: Factor) -> float:
+        """Of naming a shape and its variables, and of its constants."""
+        choices = _COMMON_SHAPES * max(math.comb(self.variables, len(factor.variables)), 1)
+        choices = self.variables + 2 if factor.shape.is_own else choices  # as a user's term without constants
+        rounded = sum(low == high != 1 for low, high in factor.bounds)
+        constants = len(factor.free) * math.log(self.steps) + rounded * _ROUND_VALUE
+        return 2 * math.log(choices) + factor.shape.rarity + constants
+
+    def of_terms(self, terms: Sequence[Term]) -> float:
+        """Of terms with shapes. A factor is charged in full only once.
+
+        A term always costs more than the monomial that it would be if its shapes were straight lines.
+        """
+        total, paid = 0.0, set[Factor]()
+        for term in terms:
+            # The x of x/(K + x) is part of the shape, which is a little likelier than its mirror image 1/(K + x).
+            saturates = any(f.shape is SATURATION and f.variables[0] in term.monomial for f in term.factors)
+            degree = len(term.monomial) - saturates
+            named = sum(_REUSE if factor in paid else self.of_factor(factor) for factor in term.factors)
+            straight = self.of_degree(degree + len(term.factors)) + _REUSE * bool(term.factors)
+            total += max(self.of_degree(degree) + named, straight) - saturates
+            paid.update(term.factors)
+        return total
+
+
+def _number(value: float) -> Expr:
+    return sympy.Integer(int(value)) if value == int(value) and abs(value) < 1e15 else sympy.Float(value)

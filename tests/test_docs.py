@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import hybridsde as hs
+from hybridsde.cli.main import main
 from tests.cases import FINDINGS, assert_parameters, coefficients, lorenz, sampled
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +54,7 @@ def folder(tmp_path_factory):
     files = {
         "run.csv": (lorenz(n=1500, dt=0.01), 3),
         "positions.csv": (sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=1500), 1),
+        "oscillator.csv": (sampled({"x": "y", "y": "(1 - x**2)*y - x"}, noise=0.5, dt=0.05, n=800), 2),
         "rates.csv": (sampled({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, dt=0.1, n=1500), 1),
     }
     for name, (series, columns) in files.items():
@@ -65,6 +67,16 @@ def folder(tmp_path_factory):
 def test_a_code_block_runs_without_a_warning(code, folder, monkeypatch):
     monkeypatch.chdir(folder)
     exec(code, {})
+
+
+def test_the_hydra_example_runs(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    page = (ROOT / "docs" / "lightning.md").read_text(encoding="utf-8")
+    config, commands = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("yaml", "sh"))
+    Path("ude.yaml").write_text(config)
+    fitting, forecasting = (line.split()[1:] for line in commands.splitlines())
+    assert main([*fitting, "trainer.max_steps=5"]) == main(forecasting) == 0
+    assert len(pd.read_csv("runs/ude/forecast.csv")) >= 50
 
 
 @pytest.fixture

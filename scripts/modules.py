@@ -1,0 +1,135 @@
+"""A user's own torch modules and Trainer, against the built-in ways.
+
+python -m scripts.modules [--seeds 5] [trainer] [spring] [network] [noise]
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+import hybridsde as hs
+from hybridsde.datasets.system import System
+from scripts.trials import in_parallel, print_table
+
+SPRING = System({"x": "v", "v": "-4*x - 0.5*v"}, noise=[0, 1], dt=0.1, n=6000)
+VAN_DER_POL = System({"x": "y", "y": "1.5*(1 - x**2)*y - x"}, noise=0.3, start=[2, 0], dt=0.02, n=3000)
+BUMPY_NOISE = System({"x": "-x"}, noise="0.4 + 0.5*tanh(2*x)**2", dt=0.05, n=6000)
+OTHER_UNITS, OTHER_ORIGIN, OTHER_CLOCK = np.array([1e-6, 1e4]), 30, 1e3
+Rows = Iterator[dict[str, Any]]
+
+
+class Spring(nn.Module):
+    """Starts at half the true stiffness."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stiffness, self.damping = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(0.2))
+
+    def forward(self, h: torch.Tensor) -> torch.Tensor:
+        return torch.stack([h[:, 1], -self.stiffness * h[:, 0] - self.damping * h[:, 1]], dim=-1)
+
+
+def perceptron(d: int, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(d, 64), nn.Tanh(), nn.Linear(64, d))
+
+
+def with_error(series: hs.Series, share: float, seed: int) -> hs.Series:
+    """The series with a measurement error of `share` of the first state's spread."""
+    x = series.values[0]
+    error = share * x[:, 0].std() * np.random.default_rng(seed).standard_normal(x.shape)
+    return hs.Series(x + error, t=series.t[0], names=series.names)
+
+
+def relative_error(found: np.ndarray, truth: np.ndarray) -> float:
+    return float(np.linalg.norm(found - truth) / np.linalg.norm(truth))
+
+
+def trainer_trial(seed: int) -> float:
+    """The largest difference between the weights from `hs.fit` and from a plain Trainer."""
+    series, options = replace(VAN_DER_POL, seed=seed).sample(), {"model": "neural", "seed": seed}
+    data = hs.SDEDataModule(series)
+    module = hs.SDEModule.from_data(data, network=perceptron(2, seed), **options)
+    quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    pl.Trainer(max_steps=100, accelerator="cpu", enable_model_summary=False, **quiet).fit(module, data)
+    fit = hs.fit(series, network=perceptron(2, seed), trainer={"max_steps": 100}, **options)
+    pairs = zip(fit.sde.parameters(), module.to_fit().sde.parameters(), strict=True)
+    return max(float((a - b).detach().abs().max()) for a, b in pairs if a.numel())
+
+
+def spring_trial(seed: int) -> tuple[float, float, float]:
+    """The stiffness, its standard error, and the CPU seconds."""
+    series, began = with_error(replace(SPRING, seed=seed).sample(), 1 / 3, seed), time.process_time()
+    fit = hs.fit(series, model="physics", physics=hs.Physics(Spring(), trainable=True))
+    value, error = fit.parameters.loc["stiffness"]
+    return value, error, time.process_time() - began
+
+
+def network_trial(kind: str, seed: int) -> tuple[float, float]:
+    """The RMS drift error on a fresh run over the true drift's RMS, and the CPU seconds."""
+    x, fresh = (replace(VAN_DER_POL, seed=each).sample().values[0] for each in (seed, seed + 10_000))
+    units, origin, clock = (OTHER_UNITS, OTHER_ORIGIN, OTHER_CLOCK) if kind == "other units" else (1, 0, 1)
+    options, began = {} if kind == "built-in" else {"network": perceptron(2, seed)}, time.process_time()
+    fit = hs.fit(hs.Series((x + origin) * units, dt=0.02 * clock), model="neural", seed=seed, **options)
+    truth = VAN_DER_POL.model.drift_at(np.vstack([fresh.T, 0 * fresh[:, 0]])).T
+    return relative_error(fit.drift((fresh + origin) * units) * clock / units, truth), time.process_time() - began
+
+
+def noise_trial(kind: str, share: float, seed: int) -> tuple[float, float]:
+    """The RMS error of G on a fresh run over the RMS of G, and the CPU seconds."""
+    series = with_error(replace(BUMPY_NOISE, seed=seed).sample(), share, seed)
+    fresh, began = replace(BUMPY_NOISE, seed=seed + 10_000).sample().values[0], time.process_time()
+    fit = hs.fit(series, noise=perceptron(1, seed) if kind == "nn.Sequential" else kind, seed=seed)
+    return relative_error(fit.diffusion(fresh)[:, 0], 0.4 + 0.5 * np.tanh(2 * fresh) ** 2), time.process_time() - began
+
+
+def trainer(seeds: range, workers: int | None) -> Rows:
+    yield {"Largest difference in a weight": max(in_parallel(trainer_trial, [(seed,) for seed in seeds], workers))}
+
+
+def spring(seeds: range, workers: int | None) -> Rows:
+    for seed, (value, error, seconds) in enumerate(in_parallel(spring_trial, [(seed,) for seed in seeds], workers)):
+        yield {"Seed": seed, "Stiffness": f"{value:.3f} ± {error:.3f}", "CPU seconds": f"{seconds:.0f}"}
+
+
+def network(seeds: range, workers: int | None) -> Rows:
+    for kind in ("built-in", "nn.Sequential", "other units"):
+        yield {"Network": kind, **_summary(in_parallel(network_trial, [(kind, seed) for seed in seeds], workers))}
+
+
+def noise(seeds: range, workers: int | None) -> Rows:
+    for share in (0, 0.2):
+        for kind in ("state", "nn.Sequential"):
+            found = in_parallel(noise_trial, [(kind, share, seed) for seed in seeds], workers)
+            yield {"Measurement error": f"{share:.0%}", "Noise": kind, **_summary(found)}
+
+
+def _summary(trials: Iterator[tuple[float, float]]) -> dict[str, str]:
+    errors, seconds = np.transpose(list(trials))
+    return {
+        "Median error": f"{np.median(errors):.3f}",
+        "Each seed": ", ".join(f"{error:.3f}" for error in errors),
+        "CPU seconds": f"{np.median(seconds):.0f}",
+    }
+
+
+def main() -> None:
+    experiments = {"trainer": trainer, "spring": spring, "network": network, "noise": noise}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(experiments))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--workers", type=int)
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        print_table(experiments[name](range(arguments.seeds), arguments.workers))
+
+
+if __name__ == "__main__":
+    main()

@@ -41,7 +41,7 @@ from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOp
 MOST_HIDDEN = 12
 TRAINING = tuple(group_defaults("training"))
 OF_THE_EXPERIMENT = ("observe", "error", "exposure", "initial", "vary")
-_NOISES = ("diagonal", "scalar", "full", "state", "none")
+NOISES = ("diagonal", "scalar", "full", "state", "none")
 _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions")
 _NOT_WITH_LEARNED_STATES = (
     "model",
@@ -83,8 +83,8 @@ def _noise(_: str, given: Any) -> str | Physics:
     if isinstance(given, Mapping) and "equations" in given:
         require_known("key of the noise law", given, _PHYSICS_KEYS)
         return Physics(**given)
-    if not isinstance(given, Physics) and given not in _NOISES:
-        raise ConfigError(unknown("noise", given, _NOISES) + " Or write a law, in the form of physics.")
+    if not isinstance(given, Physics) and given not in NOISES:
+        raise ConfigError(unknown("noise", given, NOISES) + " Or write a law, in the form of physics.")
     return given
 
 

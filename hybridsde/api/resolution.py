@@ -19,9 +19,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
 
     `given` holds only what the user set.
     """
-    given = {key: _as_plain_containers(value) for key, value in given.items()}
-    if given.keys() & {"degree", "terms", "select"}:  # whoever sets these has a library in mind
-        given.setdefault("library", "polynomial")
+    given = with_implied({key: _as_plain_containers(value) for key, value in given.items()})
     built = build_targets(given, given.get("seed", group_defaults("common")["seed"]))
     recipes = {key: given[key] for key in built}
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:
@@ -34,6 +32,12 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
             recipes["physics"] = {**physics, "run": str(physics["run"])}
     options = Options.of(given | built)
     return replace(options, recipes=recipes) if recipes else options
+
+
+def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the options whose default depends on which others are `given`."""
+    has_library_in_mind = given.keys() & {"degree", "terms", "select"}
+    return ({"library": "polynomial"} if has_library_in_mind else {}) | dict(given)
 
 
 def _as_plain_containers(value: Any) -> Any:

@@ -16,6 +16,8 @@ from hybridsde.errors import DataError, FitError, FitWarning
 from hybridsde.inference.selection.wide.refit import fit_again, owns_constants
 from hybridsde.model.model import StateSpaceModel
 
+_LONGEST_HORIZON = 50
+_FEWEST_FORECASTS = 12  # about; a few long ones would compare models by chance
 _SEED = 0  # not the fit's, so that two fits differ by their models and not by their random paths
 
 
@@ -95,4 +97,5 @@ def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stret
 def _forecast(model: StateSpaceModel, stretches: list[Stretch], how: str, is_unseen: bool) -> HeldOut:
     spans = [(float(run.t[rows.start]), int(rows.stop - rows.start)) for run, rows in stretches]
     digest = hashlib.sha256(repr(spans).encode()).hexdigest()[:8]
-    return HeldOut(*forecast_windows(model, stretches, _SEED), how, is_unseen, digest)
+    horizon = min(max(sum(length for _, length in spans) // _FEWEST_FORECASTS, 1), _LONGEST_HORIZON)
+    return HeldOut(*forecast_windows(model, stretches, _SEED, horizon=horizon), how, is_unseen, digest)

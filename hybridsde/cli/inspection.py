@@ -8,6 +8,7 @@ from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
+from hybridsde.api.resolution import with_implied
 from hybridsde.cli.config import hydra_session, resolve_groups, sweep_jobs, with_defaults
 from hybridsde.cli.escape import unescaped
 from hybridsde.cli.jobs import given_configs
@@ -16,7 +17,11 @@ from hybridsde.files import as_yaml
 
 def config_text(which: str, paths: list[str], overrides: list[str], launcher: list[str]) -> str:
     """The `job` config, that of `hydra` itself, or `all`, as YAML. A sweep gives one document for each job."""
-    documents = [] if which == "hydra" else [as_yaml(with_defaults(each)) for each in given_configs(paths, overrides)]
+    documents = (
+        []
+        if which == "hydra"
+        else [as_yaml(with_defaults(with_implied(each))) for each in given_configs(paths, overrides)]
+    )
     if which != "job":
         first = sweep_jobs(overrides + launcher)[0]
         with hydra_session():

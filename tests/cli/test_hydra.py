@@ -10,7 +10,7 @@ import yaml
 from hydra import compose, initialize_config_module
 
 import hybridsde as hs
-from hybridsde.api.options import Options
+from hybridsde.api.options import NOISES, Options
 from hybridsde.api.resolution import resolve_options
 from hybridsde.config import all_defaults
 from tests.cases import exact_ou
@@ -61,6 +61,7 @@ def test_cfg_job_prints_defaults_and_overrides_and_fits_nothing(config):
     assert found["network"] == all_defaults()["network"] | {"depth": 2}
     assert (found["keep"], found["degree"], found["data"]) == ({"θ (°)": [1]}, 3, {"path": "absent.csv"})
     assert "network" not in config("model=sparse")
+    assert (config("")["library"], config("degree=3")["library"]) == ("auto", "polynomial")
     assert config("model=neural network._target_=a.B")["network"] == {"_target_": "a.B"}
     assert not list(Path().iterdir())
 
@@ -92,6 +93,11 @@ def test_a_group_in_the_command_beats_a_runs_config(config):
     found = config("experiment=old.yaml model=physics physics=lorenz noise=full data=lorenz")
     assert (found["model"], found["noise"], found["data"]["n"]) == ("physics", "full", 77)
     assert found["physics"]["equations"]["x"] == "sigma*(y - x)"
+
+
+def test_every_form_of_noise_is_a_member_of_its_group(command):
+    printed = command(f"fit noise={','.join(NOISES)} --multirun --cfg job")
+    assert tuple(job["noise"] for job in yaml.safe_load_all(printed)) == NOISES
 
 
 def test_null_chooses_no_member_of_a_group(config):

@@ -1,9 +1,9 @@
 """The walking benchmark: the four variants of Haußmann et al. (2021), our configuration, and the zero forecast.
 
-python -m scripts.mocap [--data FOLDER | mocap35.mat] [--part test] [--seeds 3] [--out runs/mocap] [TEXT ...]
+python -m scripts.mocap [--data FOLDER | mocap35.mat] [--part test] [--seeds 5] [--out runs/mocap] [TEXT ...]
 
 Each model sees 3 frames of a walk and forecasts the other 297. Without --data the walks are downloaded.
-With TEXT, only the rows whose names contain it are run. A stopped run resumes with the same command.
+With TEXT, only the rows whose names contain it are run.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import numpy as np
 import hybridsde as hs
 from hybridsde.analysis.metrics import Trial, forecast_metrics
 from hybridsde.analysis.plots import forecast_figure
+from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.config import configs
 from hybridsde.datasets.mocap.acclaim import read_amc, read_asf
 from hybridsde.datasets.mocap.animation import animate
@@ -31,13 +32,16 @@ DRAWN = ["rfemur_rx", "rtibia_rx", "rfoot_rx", "lhumerus_rx"]
 
 
 class Row(NamedTuple):
+    """`few` leaves only two of the training walks, beside the validation walks."""
+
     name: str
-    experiment: str
+    overrides: str
     published: float | None = None
+    few: bool = False
 
     @property
     def transfers(self) -> bool:
-        return self.experiment.endswith("_hybrid")
+        return any(word in self.overrides for word in ("_hybrid", "_transfer"))
 
 
 class Result(NamedTuple):
@@ -46,30 +50,41 @@ class Result(NamedTuple):
     trials: list[Trial]
 
 
+FEW = "trainer.max_steps=200 training.held_out=0.6"
 ROWS = [
-    Row("Ours", "mocap"),
-    Row("Ours, without pace", "mocap_no_pace"),
-    Row("E-Bayes", "mocap_e_bayes", 8.68),
-    Row("E-PAC-Bayes", "mocap_e_pac_bayes", 9.17),
-    Row("E-Bayes-Hybrid", "mocap_e_bayes_hybrid", 9.25),
-    Row("E-PAC-Bayes-Hybrid", "mocap_e_pac_bayes_hybrid", 7.84),
+    Row("Ours", "experiment=mocap"),
+    Row("Defaults", "data=mocap model=latent"),
+    Row("With transfer", "experiment=mocap_transfer"),
+    Row("Two walks", f"experiment=mocap {FEW}", few=True),
+    Row("Two walks, transfer", f"experiment=mocap_transfer {FEW}", few=True),
+    Row("Without pace", "experiment=mocap_no_pace"),
+    Row("E-Bayes", "experiment=mocap_e_bayes", 8.68),
+    Row("E-PAC-Bayes", "experiment=mocap_e_pac_bayes", 9.17),
+    Row("E-Bayes-Hybrid", "experiment=mocap_e_bayes_hybrid", 9.25),
+    Row("E-PAC-Bayes-Hybrid", "experiment=mocap_e_pac_bayes_hybrid", 7.84),
 ]
 
 
-def fitted(experiment: str, seed: int, data: Path | None, out: Path) -> hs.Fit:
-    (options,) = configs("fit", [f"experiment={experiment}"])
+def fitted(row: Row, seed: int, data: Path | None, out: Path) -> hs.Fit:
+    (options,) = configs("fit", rewrite(row.overrides.split()).overrides)
     if "physics" in options:
-        options["physics"]["run"] = out / f"mocap_others-{seed}"
-    return hs.fit(walks(data, options.pop("data")["part"]), seed=seed, out=out / f"{experiment}-{seed}", **options)
+        options["physics"]["run"] = out / "others"
+    series = walks(data, options.pop("data")["part"])
+    if row.few:
+        kept = [0, 1, *range(-len(FILES["validation"]), 0)]
+        series = hs.Series([series.values[k] for k in kept], t=[series.t[k] for k in kept], names=CHANNELS)
+    return hs.fit(series, seed=seed, **options)
 
 
-def pretrain(seed: int, data: Path | None, out: Path) -> None:
-    fitted("mocap_others", seed, data, out)
+def pretrain(data: Path | None, out: Path) -> None:
+    """Fit the other subjects' walks once, for all seeds."""
+    if not (out / "others").exists():
+        fitted(Row("Others", "experiment=mocap_others"), 0, data, out).save(out / "others")
 
 
 def trial(row: Row, seed: int, data: Path | None, out: Path, part: str) -> Result:
     began = time.process_time()
-    fit = fitted(row.experiment, seed, data, out)
+    fit = fitted(row, seed, data, out)
     seconds, scored = time.process_time() - began, walks(data, part)
     trials = [
         (fit.forecast(hs.Series(x[:SEEN], t=t[:SEEN], names=CHANNELS), t[SEEN:], seed=seed), x[SEEN:])
@@ -128,21 +143,22 @@ def main() -> None:
     parser.add_argument("text", nargs="*", default=[""])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--part", choices=["test", "validation"], default="test")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/mocap"))
     given = parser.parse_args()
     rows = [row for row in ROWS if any(text in row.name for text in given.text)]
     if not has_raw_files(given.data):
-        print("The animation and the hybrid rows need the raw files, and are left out.")
+        print("The animation and the rows with transfer need the raw files, and are left out.")
         rows = [row for row in rows if not row.transfers]
     if not rows:
         parser.error("no row is left to run")
+    given.out.mkdir(parents=True, exist_ok=True)
     try:
         walks(given.data)  # any download happens once, before the workers start
         if any(row.transfers for row in rows):
             walks(given.data, "others")
-            list(in_parallel(pretrain, [(seed, given.data, given.out) for seed in range(given.seeds)], given.workers))
+            list(in_parallel(pretrain, [(given.data, given.out)], given.workers))
         print_table(table(rows, given))
     except (hs.DataError, hs.ConfigError) as error:
         parser.exit(2, f"{error}\n")

@@ -177,7 +177,7 @@ def _network_section(plotter: Plotter) -> Section:
     table += [[names[each.state], *each.cells(names)] for each in plotter.dependences]
     note = (
         "What the equations leave to the network, along one variable with the others at their medians. The band "
-        "holds 90%, and the ticks mark the data. A term can trade a constant or a slope with the network."
+        "is the drift's 90% band, and the ticks mark the data. Terms can trade a constant or a slope with the network."
     )
     return Section("The network", note, [figure], table)
 

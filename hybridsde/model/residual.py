@@ -129,14 +129,6 @@ class FeatureResidual(DriftTerm, saved_as="features"):
             features = layer.features(self._warped(points))
             yield layer.state, (features @ layer.coupling).T, (features @ layer.root).T
 
-    def alone(self, points: Array, state: int, covariance: Array) -> tuple[Array, Array]:
-        """Return the mean and the sd (n,) of one state's residual, for this covariance of the drift's values."""
-        variance = np.zeros(points.shape[1])
-        for own, by_values, by_normals in self.responses(points):
-            if own == state:
-                variance += np.square(by_normals).sum(axis=0) + np.sum(covariance @ by_values * by_values, axis=0)
-        return self.unwritten(points, np.empty(0))[state], np.sqrt(np.maximum(variance, 0))
-
     def figures(self) -> dict[str, float]:
         """Return each layer's evidence and the scales of its prior, by TensorBoard tag."""
         found, names = {}, self.variables.names

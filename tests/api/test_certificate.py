@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -5,11 +7,12 @@ from scipy import stats
 
 import hybridsde as hs
 from hybridsde.analysis.risk import kl_inverse, windows_of
+from hybridsde.api.running import refit_with_terms
 from hybridsde.data.run import runs_of
 from hybridsde.model.network import Network
 from hybridsde.model.network_term import network_of, with_network
 from hybridsde.training.update import updated
-from tests.cases import blurred, exact_ou
+from tests.cases import blurred, exact_ou, sampled
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +72,17 @@ def test_one_rough_run_states_its_assumption_and_a_vacuous_bound():
 def test_what_is_refused(fit, arguments, error, message):
     with pytest.raises(error, match=message):
         fit.certificate(*arguments)
+
+
+def test_terms_that_were_chosen_on_all_rows_are_chosen_again_on_the_first_half(tmp_path):
+    """Only the second half has a sine in its drift, so a prior that has that term has seen the rows of the bound."""
+    halves = [sampled({"x": row}, n=3000, dt=0.05, seed=1).values[0] for row in ("-x", "-x + 6*sin(5*x)")]
+    series = hs.Series(np.vstack(halves), dt=0.05, names=["x"])
+    with warnings.catch_warnings(action="ignore", category=hs.FitWarning):
+        distilled = hs.fit(series, degree=1, likelihood="trapezoid").distill(["sin(5*x)"])
+        distilled.save(tmp_path)
+        certified = hs.load(tmp_path).certificate(1, 5, series=series).fit
+        refitted = refit_with_terms(distilled.result, series, distilled.result.model.drift.terms)
+        assert not refitted.info.origin["options"]["keep"]  # as after posterior.sparse
+    assert "sin(5*x)" in set(distilled.terms.term)
+    assert list(certified.terms.term) == ["x"] and not certified.result.options.terms

@@ -81,8 +81,10 @@ def test_training_changes_torch_and_numpy_alike():
         drift = network.function(network.weights())(points[None])[0].T
         np.testing.assert_allclose(drift, fitted.unwritten(POINTS, []), atol=1e-5)
         variances = network.function(network.weights(normal))(points.expand(4000, -1, -1)).var(0).T
-    sds = np.array([fitted.alone(POINTS, state, np.zeros((3, 3)))[1] for state in (0, 1)])
-    assert variances == pytest.approx(sds**2, rel=4 * np.sqrt(2 / 4000))
+    expected = np.zeros((2, 7))
+    for state, _, by_normals in fitted.responses(POINTS):
+        expected[state] += np.square(by_normals).sum(axis=0)
+    assert variances == pytest.approx(expected, rel=4 * np.sqrt(2 / 4000))
     gaussian, kl = torch.distributions.MultivariateNormal, 0
     for each in fitted.layers:
         posterior = gaussian(torch.tensor(each.mean), scale_tril=torch.tensor(each.root))

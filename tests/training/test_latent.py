@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hybridsde.api.options import Options
 from hybridsde.cli.config import configs
 from hybridsde.cli.main import main
 from hybridsde.data.run import runs_of
+from hybridsde.training.latent.coordinates import in_coordinates_of
 from hybridsde.training.latent.start import start_from
 from hybridsde.training.options import LatentOptions
 from tests import wide
@@ -97,6 +99,27 @@ def test_the_pace_is_measured_and_then_read_from_three_rows():
         h = fit.smooth(hs.Series(forecast.mean, t=forecast.t)).mean[0]
         turning = np.polyfit(forecast.t, np.unwrap(np.arctan2(*h.T)), 1)[0]
         assert abs(turning) == pytest.approx(wide.FREQUENCY * pace, rel=0.05)
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(0.1, True), (0.0, False)])
+def test_the_data_chooses_whether_runs_have_a_pace(spread, expected):
+    start = start_for(wide.rhythm(np.exp(spread * np.sin(np.arange(8)))), size=2)
+    assert (start.codec.pace is not None) == expected
+
+
+def test_an_encoder_of_other_channels_gives_way_to_one_that_agrees_with_it():
+    own = start_for(wide.rhythm([1] * 4), size=2)
+    source = copy.deepcopy(own.codec)
+    source.projection.copy_(
+        own.codec.projection.flip(1)
+        + 0.3 * torch.randn(own.codec.projection.shape, generator=torch.Generator().manual_seed(0))
+    )
+    with torch.no_grad():
+        found = in_coordinates_of(source, own.codec, own.windows)
+        states = [each.encode(own.windows.states[own.windows.trainable])[0].numpy() for each in (found, source)]
+    assert found.log_sd.numpy(force=True) == pytest.approx(own.codec.log_sd.numpy(force=True), abs=1e-6)
+    agreement = states[0].T @ states[1]  # at the best rotation it is symmetric and positive definite
+    assert agreement == pytest.approx(agreement.T) and np.linalg.eigvalsh(agreement).min() > 0
 
 
 def test_a_transferred_drift_brings_its_coordinates(fit, tmp_path):

@@ -16,6 +16,7 @@ _OCTAVES = range(-3, 5)  # a length scale is 2^octave standard deviations of its
 _USUAL_OCTAVE, _OCTAVE_SD = 0.5, 1.3
 _SMOOTHNESS = {0.75: 0.4, 2.5: 0.35, 50.0: 0.25}  # Matérn's ν, and its prior probability; 50 is nearly Gaussian
 _FURTHER_VARIABLE = 0.5  # the prior odds of depending on one variable more
+_FEWEST_FREQUENCIES = 16
 _SLOPE = 0.5  # of the linear path, in gains for each length scale or standard deviation, whichever is longer
 
 
@@ -113,7 +114,7 @@ class Kernel:
     def features(self, domain: Domain, width: int) -> Features:
         """Approximate it by a sine and a cosine at `width` frequencies; by half as many for one variable."""
         variables, scales = self.variables, 2.0 ** np.array([octave for _, octave in self.octaves])
-        count = max(width // 2, 1) if len(variables) == 1 else width
+        count = max(width // 2, min(width, _FEWEST_FREQUENCIES)) if len(variables) == 1 else width
         standard, amplitudes = _spectrum(len(variables), 2 * self.smoothness, count)
         frequencies = np.zeros((count, len(domain.centre)))
         frequencies[:, variables] = standard / (scales * domain.spread[variables])
@@ -134,9 +135,10 @@ def _spectrum(dimensions: int, degrees_of_freedom: float, count: int) -> tuple[A
     """Sample a Student-t spectrum evenly. Returns frequencies (count, dimensions) and their amplitudes.
 
     In few dimensions a few low frequencies suffice, while precise data needs the tail. So the tail is sampled more
-    densely than its share, at amplitudes that are smaller to match.
+    densely than its share, at amplitudes that are smaller to match. Its very last stratum is left out: one far
+    frequency for so wide a band would show as a ripple.
     """
-    remaining, power = 1 - (np.arange(count) + 0.5) / count, 1 + min(0.4 * degrees_of_freedom, 2) / dimensions
+    remaining, power = 1 - (np.arange(count) + 0.5) / (count + 1), 1 + min(0.4 * degrees_of_freedom, 2) / dimensions
     radii = np.sqrt(dimensions * fdtri(dimensions, degrees_of_freedom, 1 - remaining**power))
     shares = remaining ** (power - 1)
     return radii[:, None] * _directions(dimensions, count), np.sqrt(shares / shares.sum())

@@ -85,7 +85,7 @@ def test_the_posterior_is_that_of_generalised_least_squares(correlation):
     linearisation, coefficients, increments, terms = problem(covariance)
     coefficients = coefficients._replace(active=np.array([1, 0, 0, 0, 1, 1], dtype=bool))
     domain = Domain.of(linearisation.points, False)
-    features = [Kernel.over((0,), 0).features(domain, 6), Features.empty(domain.centre)]
+    features = [Kernel.over((0,), 0).features(domain, 3), Features.empty(domain.centre)]
     found = solve_posterior(linearisation, coefficients, np.zeros((2, ROWS)), features)
     design = np.zeros((2, ROWS, 9))
     design[0, :, 0], design[1, :, 1:3], design[0, :, 3:] = 1, terms[:, 1:], linearisation.expected(features[0])

@@ -17,14 +17,20 @@ from hybridsde.model.model import StateSpaceModel
 
 
 def with_laws(
-    problem: Problem, runs: list[Run], first: Estimate, options: Options, guide: StateSpaceModel | None = None
+    problem: Problem,
+    runs: list[Run],
+    first: Estimate,
+    options: Options,
+    guide: StateSpaceModel | None = None,
+    as_sparse: bool = False,
 ) -> Estimate:
     """The polynomial fit `first`, or a better one from the library that the options name.
 
-    `guide` is a model whose drift the search should start from.
+    `guide` is a model whose drift the search should start from. `as_sparse` reads `auto` as `model=sparse` does.
     """
-    # Under `auto`, a trained model leaves to its residual what the polynomial lacks.
-    library = "polynomial" if options.library == "auto" and options.model != "sparse" else options.library
+    # Under `auto`, a trained model starts from the polynomial; `api.residual` sets a wider law against its residual.
+    is_sparse = as_sparse or options.model == "sparse"
+    library = "polynomial" if options.library == "auto" and not is_sparse else options.library
     if library == "polynomial" and not problem.library.with_constants:
         return first
     obstacles = {

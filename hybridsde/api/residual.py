@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import fit_problem, problem_of
+from hybridsde.api.laws import with_laws
 from hybridsde.api.options import OF_THE_EXPERIMENT, Options
 from hybridsde.api.result import FitResult
 from hybridsde.data.increments import Increments
@@ -22,11 +23,16 @@ from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_lay
 from hybridsde.inference.residuals import Residuals
 from hybridsde.model.model import StateSpaceModel
 
+_LAYER_COST = 10  # in −2 ln L: about what the priors of a kernel and a gain charge
+
 
 def with_residual(
     estimate: Estimate, runs: list[Run], options: Options
 ) -> tuple[Estimate, Callable[[StateSpaceModel], StateSpaceModel]]:
     """Add the built-in residual to a sparse fit, if the evidence calls for one. `model=neural` drops the terms.
+
+    A law from the wide library cannot be displaced as a power can. So the polynomial and the law each get a residual,
+    and the criterion chooses.
 
     Returns that fit, and a function that solves for the last layer again once Lightning has trained the features.
     """
@@ -39,7 +45,17 @@ def with_residual(
             "cannot allow for. Fix that parameter, or use model=sparse or physics."
         )
     found = _fitted(problem, estimate, runs, options)
+    if options.has_terms and options.library == "auto" and not (options.delay or options.is_for_horizon):
+        lawful = with_laws(problem, runs, estimate, options, as_sparse=True)
+        if lawful.model.drift.terms != estimate.model.drift.terms:
+            found = min(_fitted(problem, lawful, runs, options), found, key=_cost)
     return found, partial(_refitted, problem, found, runs)
+
+
+def _cost(found: Estimate) -> float:
+    """Return the criterion, with the price of choosing each layer's kernel and gain."""
+    residual = found.model.drift.feature_residual
+    return found.criterion + (_LAYER_COST * len(residual.layers) if residual else 0)
 
 
 def untrainable(model: StateSpaceModel, options: Options) -> str | None:
@@ -79,7 +95,10 @@ def _fitted(problem: Problem, estimate: Estimate, runs: list[Run], options: Opti
 
     with threadpool_limits(1, "blas"):
         found = fit_residual(problem, estimate, runs, shape)
-        if options.likelihood != "auto" or options.delay or estimate.rough or not found.model.drift.residuals:
+        is_plain = not options.delay and all(
+            term.expression in problem.library.terms for term in estimate.model.drift.terms
+        )
+        if options.likelihood != "auto" or estimate.rough or not (is_plain and found.model.drift.residuals):
             return found
         with suppress(FitError, ConfigError):
             if found.likelihood == "euler":

@@ -36,7 +36,8 @@ def remarks(result: FitResult) -> list[str]:
         found.append(f"network_{model.variables.names[each.state]} depends on {variables} (ln Bayes factor {factor}).")
     is_untrained = info.model in ("hybrid", "neural") and not info.training
     if not model.drift.residuals and (is_untrained or "log_evidence" in (info.training or {})):
-        found.append("The evidence calls for nothing beyond these equations.")
+        has_failed = any("fit of the network failed" in doubt for doubt in info.doubts)
+        found += ["The evidence calls for nothing beyond these equations."] * (not has_failed)
     elif is_untrained:
         found.append("The network is the closed form's: Lightning cannot train a model of this kind.")
     return found

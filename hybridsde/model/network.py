@@ -1,4 +1,4 @@
-"""The Bayesian neural residual f_θ: a perceptron with independent Gaussian weights."""
+"""A perceptron with independent Gaussian weights: the networks of `model=latent`, and formats 1 and 2."""
 
 import math
 from collections.abc import Callable

@@ -36,6 +36,10 @@ _MUCH = 0.1  # in −2 ln L for each step: a gain after which the prior is chose
 _SETTLED = 0.5  # in −2 ln L
 _WORSE = 20  # a rise of −2 ln L that shows the linearisation to have failed
 _JOINT = 4  # up to so many variables, the kernel over all of them is among the starts
+_FAILED = (
+    "The evidence points to a force beyond these equations, but the fit of the network failed, so it was left out. "
+    "Sample faster, or give more of the physics."
+)
 
 
 class Shape(NamedTuple):
@@ -58,7 +62,8 @@ class _Iterate(NamedTuple):
 
 def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: Shape) -> Estimate:
     """Return `estimate` with the residual that the evidence calls for; without one, its values are as they were."""
-    fitter = _Fitter(problem, estimate, runs, shape)
+    fitter, doubts = _Fitter(problem, estimate, runs, shape), estimate.doubts
+    fitter.charge_for_laws()
     best = _Iterate(estimate.model, estimate.deviance, estimate.criterion if shape.keeps_terms else np.inf)
     for attempt in range(_CHOICES):
         choices, active = fitter.choose(best.model)
@@ -67,6 +72,7 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
         if not attempt:
             last = choices
         if found is None or found.criterion > best.criterion + _WORSE * (not attempt):
+            doubts += (_FAILED,) * (not attempt and not is_absent)
             break
         gain, best, last = abs(best.deviance - found.deviance), found, choices
         if gain < _MUCH * estimate.count:
@@ -78,6 +84,7 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
         estimate,
         model=fitter.finish(best.model, last),
         selection=replace(estimate.selection, support=support),
+        doubts=doubts,
         deviance=best.deviance,
         criterion=best.criterion,
     )
@@ -111,7 +118,19 @@ class _Fitter:
         if estimate.count > few:
             self.solved = linearised_likelihood(problem, estimate, runs, many)
         self.domain = Domain.of(self.searched.linearise(estimate.model).points, shape.with_time)
-        self.empty = Features.empty(self.domain.centre)
+        self.empty, self.surcharge = Features.empty(self.domain.centre), 0.0
+
+    def charge_for_laws(self) -> None:
+        """Carry over from the sparse fit's criterion what its terms from outside the library cost."""
+        model, estimate = self.estimate.model, self.estimate
+        if self.shape.keeps_terms:
+            active = self.candidates.at(model, self.domain.centre[:, None]).active
+            self.surcharge = estimate.criterion - estimate.deviance - self._cost(model, active)
+
+    def _cost(self, model: StateSpaceModel, active: Array) -> float:
+        """Return what the criterion adds to −2 ln L for the terms, the priors and any noise law."""
+        of_noise = model.noise.extra_parameters() * np.log(self.estimate.count)
+        return float(self.candidates.penalty(active) + model.space.prior_deviance(model.values) + of_noise)
 
     def linearise(
         self, likelihood: LinearisedLikelihood, model: StateSpaceModel
@@ -189,7 +208,7 @@ class _Fitter:
                 model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
             except (FitError, np.linalg.LinAlgError):
                 break
-            found = self._scored(model, posterior.complexity + self.candidates.penalty(active))
+            found = self._scored(model, posterior.complexity + self._cost(model, active) + self.surcharge)
             if not found.criterion < (kept.criterion + _WORSE if kept else np.inf):
                 break
             is_settled = kept is not None and abs(found.criterion - kept.criterion) < _SETTLED
@@ -213,40 +232,37 @@ class _Fitter:
         likelihood = Method(self.estimate.likelihood, self.estimate.likelihood_settings).on(model, self.runs)
         with np.errstate(all="ignore"):
             deviance = float(likelihood.deviances(model, model.repeated(1))[0])
-        cost += model.space.prior_deviance(model.values) + model.noise.extra_parameters() * np.log(self.estimate.count)
-        return _Iterate(model, deviance, deviance + float(cost))
+        return _Iterate(model, deviance, deviance + cost)
 
     def finish(self, model: StateSpaceModel, choices: list[Choice]) -> StateSpaceModel:
-        """Add the residual that the data could not rule out, and shorten the step as far as the drift needs."""
-        linearisation, coefficients, residual = self.linearise(self.searched, model)
+        """Add the residual that the data could not rule out and any deeper layers, and shorten the step as needed."""
+        linearisation, coefficients, _ = self.linearise(self.searched, model)
+        residuals, step = model.drift.residuals, model.step
+        if own := model.drift.feature_residual:
+            step = integration_step(model.drift, model.drift_values, linearisation.points, step)
+            residuals = [FeatureResidual(own.layers, self.variables, self._idle_warp())]
+        undetected = self._undetected(linearisation, coefficients, choices)
+        return replace(model, drift=model.drift.with_residuals(*residuals, undetected=undetected), step=step)
+
+    def _undetected(
+        self, linearisation: Linearisation, coefficients: Coefficients, choices: list[Choice]
+    ) -> FeatureResidual | None:
+        """Make layers of mean zero, with the second moment of weights that are there only with some probability."""
         held = coefficients._replace(active=coefficients.active & False, values=0 * coefficients.values)
-        posterior = solve_posterior(linearisation, held, 0 * residual, [choice.undetected for choice in choices])
-        layers = []
+        nothing = np.zeros((len(choices), linearisation.points.shape[1]))
+        posterior = solve_posterior(linearisation, held, nothing, [choice.undetected for choice in choices])
+        layers, scales = [], np.full_like(self.domain.spread, np.inf)
         for state, (choice, (mean, root, _)) in enumerate(zip(choices, posterior.layers, strict=True)):
             if len(choice.undetected):
-                # The second moment about zero of weights that are there with this probability, and else are zero.
                 root = np.sqrt(choice.probability) * cholesky(root @ root.T + np.outer(mean, mean), lower=True)
-                coupling, scales = (
-                    np.zeros((len(mean), len(model.drift.free))),
-                    np.full_like(self.domain.spread, np.inf),
-                )
-                layers.append(
-                    Layer(state, choice.undetected, 0 * mean, root, coupling, scales, choice.log_bayes_factor)
-                )
-        undetected = FeatureResidual(layers, self.variables) if layers else None
-        drift = model.drift.with_residuals(*model.drift.residuals, undetected=undetected)
-        step = (
-            integration_step(drift, model.drift_values, linearisation.points, model.step)
-            if drift.residuals
-            else model.step
-        )
-        if drift.feature_residual and self.shape.depth > 1:
-            deep = FeatureResidual(drift.feature_residual.layers, self.variables, self._idle_warp())
-            drift = drift.with_residuals(deep, undetected=undetected)
-        return replace(model, drift=drift, step=step)
+                weights = 0 * mean, root, np.zeros((len(mean), coefficients.active.sum()))
+                layers.append(Layer(state, choice.undetected, *weights, scales, choice.log_bayes_factor))
+        return FeatureResidual(layers, self.variables) if layers else None
 
-    def _idle_warp(self) -> Warp:
+    def _idle_warp(self) -> Warp | None:
         """Make the layers that `network.depth` asks for. Until they are trained, they change nothing."""
+        if self.shape.depth == 1:
+            return None
         rng, count, width = np.random.default_rng(self.shape.seed), len(self.domain.spread), self.shape.width
         sizes = [count, *[width] * (self.shape.depth - 2)]
         matrices = [rng.normal(size=(size + 1, width)) / np.sqrt(size + 1) for size in sizes]

@@ -107,9 +107,13 @@ def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[st
     drift, digits = model.drift, _digits_needed(model.covariance_of(model.drift))
     values = [_rounded(value, count) for value, count in zip(model.drift_values, digits, strict=True)]
     numbers = dict(zip(drift.symbols, values, strict=True))
+    of_constants = dict(zip(drift.symbols[: drift.coefficients.start], digits, strict=False))
     parts = [[_tidied(row)] for row in drift.known.as_written()[0]]
     for term, coefficient in zip(drift.terms, values[drift.coefficients], strict=True):
-        parts[term.state].append(coefficient * term.expression.xreplace(numbers))
+        inner = [count for symbol, count in of_constants.items() if term.expression.has_free(symbol)]
+        written = coefficient * term.expression.xreplace(numbers)
+        # SymPy multiplies constants out, which would print sixteen digits.
+        parts[term.state].append(_tidied(written, max(inner) + 1) if inner else written)
     names = [write(symbol) for symbol in drift.variables.symbols[: len(parts)]]
     return [
         (
@@ -162,9 +166,9 @@ def _rounded(value: float, digits: int) -> sympy.Float:
     return sympy.Float(float(f"{value:.{digits}g}"))
 
 
-def _tidied(expression: Expr) -> Expr:
+def _tidied(expression: Expr, digits: int = 8) -> Expr:
     """Products of rounded numbers would otherwise print with sixteen digits."""
-    return expression.xreplace({number: _rounded(float(number), 8) for number in expression.atoms(sympy.Float)})
+    return expression.xreplace({number: _rounded(float(number), digits) for number in expression.atoms(sympy.Float)})
 
 
 def _sum(parts: list[str]) -> str:

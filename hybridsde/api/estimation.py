@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,8 +15,9 @@ from hybridsde.data.run import Run, median_step
 from hybridsde.errors import ConfigError, FitError, listing
 from hybridsde.inference.auto import fit_auto, fit_filtered
 from hybridsde.inference.closed_form import fit_closed_form
-from hybridsde.inference.library import MAX_TERMS, Library, build_library
+from hybridsde.inference.library import MAX_TERMS, Library, build_library, far_origins
 from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.selection.solver_error import without_solver_error
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.variables import Variables
@@ -28,7 +30,8 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
     known, law, observation, initial = given_parts(variables, options, median_step(runs))
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else _measured_steps(runs)
     degree = None if options.model == "physics" or not variables.measured else options.degree
-    library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid)
+    origins = far_origins(variables, runs)
+    library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid, origins)
     wanted = _variance_terms(variables, options, steps) if options.noise == "state" else law
     kind = "diagonal" if wanted else options.noise
     selection = (options.select, options.threshold, options.seed)
@@ -47,6 +50,12 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
 
 
 def fit_problem(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+    """Select the terms and fit them, by the likelihood that the options call for."""
+    fit = partial(_by_likelihood, runs=runs, options=options)
+    return without_solver_error(problem, runs, fit(problem), fit)
+
+
+def _by_likelihood(problem: Problem, runs: list[Run], options: Options) -> Estimate:
     increments, steps = Increments.along(runs), _measured_steps(runs)
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         reason = options.filter_reason or _law_needs_filter(problem, options)

@@ -26,6 +26,7 @@ class FitInfo:
         findings: the fields of each `Finding`.
         origin: if the terms were chosen from another fit, the options that this has replaced, and any `distill`.
         held_out: the run, and the first and last row, of each stretch that training held out.
+        conserved: the linear relations that hold among the columns of the data.
         library: a sentence on why the terms are polynomial or not, if a wider library was considered.
         runners_up: unlike equations that fit about as well. Each has the `state`, its `drift`, how its `criterion`
             compares, the `place` near the data where it differs most, and both drifts `there`.
@@ -53,6 +54,7 @@ class FitInfo:
     held_out: list[tuple[int, int, int]] | None = None
     scored: int | None = None
     origin: dict[str, Any] | None = None
+    conserved: list[str] | None = None
     library: str | None = None
     runners_up: list[dict[str, str]] | None = None
 

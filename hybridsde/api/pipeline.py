@@ -19,6 +19,7 @@ from hybridsde.api.result import FitResult
 from hybridsde.api.specification import variables_of
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable
+from hybridsde.data.conserved import linear_relations
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import warn
@@ -117,6 +118,7 @@ def assemble(
         settings=options.settings(),
         signature=signature(runs),
         path=_best_visits(estimate.selection.path),
+        conserved=[] if options.model == "latent" else list(map(str, linear_relations(series))),
         library=estimate.library,
         runners_up=list(estimate.runners_up),
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,

@@ -51,7 +51,7 @@ def report_of(
     others = [Finding("", message) for message in info.doubts if message not in found_before]
     facts = [f"Data: {data.describe()}." if data else "Without its data, this report lacks the plots that need it."]
     plotter = Plotter(result, None, held_out, quick=True)
-    sections = [*(_with_data(plotter, findings) if data else []), *_without_data(result)]
+    sections = [*_runners_up(result), *(_with_data(plotter, findings) if data else []), *_without_data(result)]
     parameters = tables.parameters(result.model)
     return page(
         title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
@@ -182,7 +182,7 @@ def _network_section(plotter: Plotter) -> Section:
     return Section("The network", note, [figure], table)
 
 
-def _without_data(result: FitResult) -> Iterator[Section]:
+def _runners_up(result: FitResult) -> Iterator[Section]:
     if runners_up := result.info.runners_up:
         keys = {"state": "State", "drift": "Drift", "criterion": "Criterion", "place": "Measure near", "there": "There"}
         yield Section(
@@ -191,6 +191,9 @@ def _without_data(result: FitResult) -> Iterator[Section]:
             "the last column has the runner-up's drift there against the chosen one's.",
             table=[list(keys.values()), *([each[key] for key in keys] for each in runners_up)],
         )
+
+
+def _without_data(result: FitResult) -> Iterator[Section]:
     if result.info.path and result.info.model != "neural":
         figure = grid(1, 1)
         figure.subplots_adjust(right=0.55)

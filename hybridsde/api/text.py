@@ -27,6 +27,8 @@ def remarks(result: FitResult) -> list[str]:
         found.append(
             f"No drift was found for {listing(bare, 5)}. A relaxation time above about {longest:.2g} would not show."
         )
+    if info.conserved:
+        found.append(f"Conserved in the data: {'; '.join(info.conserved)}.")
     if model.jumps.absent:
         found.append(f"No jumps were found in {listing(model.jumps.absent, 5)}.")
     if (info.settings or {}).get("memory") and not model.variables.remembering:

@@ -6,12 +6,12 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.blocks import ROWS, blocks
+from hybridsde.data.conserved import linear_relations
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import DataError, listing, warn
 
 _FEWEST_STEPS = 8
-_SAMPLE_ROWS = 5000
 _SPIKE = 10
 
 
@@ -45,28 +45,17 @@ def _varies(column: Array) -> bool:
 
 
 def _check_independent(series: Series) -> None:
-    """Refuse a column that copies another in any units, and warn of one that several others determine."""
-    stride = sum(map(len, series.values)) // _SAMPLE_ROWS + 1
-    runs = zip(series.values, *series.inputs.values(), strict=True)
-    sample = np.concatenate([np.column_stack([part[::stride] for part in run]) for run in runs])
-    sample = sample[~np.isnan(sample).any(axis=1)]
-    if len(sample) <= sample.shape[1] + 2:
-        return
-    varying = np.ptp(sample, axis=0) > 0
-    names = np.array([*series.names, *series.inputs])[varying]
-    centred = sample[:, varying] - sample[:, varying].mean(axis=0)
-    centred /= np.abs(centred).max(axis=0)
-    unit = centred / np.linalg.norm(centred, axis=0)
-    for first, second in np.argwhere(np.triu(np.abs(unit.T @ unit), 1) > 1 - 1e-12):
-        raise DataError(
-            f"Columns {listing(names[[first, second]].tolist())} are duplicates, up to scale and offset, "
-            "so no fit can tell them apart. Leave one of them out."
-        )
-    _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
-    if len(sizes) and sizes[-1] < 1e-6:
+    """Refuse a column that is a copy of another, and warn of sums that are conserved."""
+    for relation in linear_relations(series):
+        has_input = not series.inputs.keys().isdisjoint(relation.names)
+        if len(relation.names) == 2 and (has_input or (relation.total == 0 and relation.weights[1] < 0)):
+            raise DataError(
+                f"Columns {listing(relation.names)} are duplicates, up to scale and offset, "
+                "so no fit can tell them apart. Leave one of them out."
+            )
         warn(
-            f"Columns {listing(names[np.abs(directions[-1]) > 1e-3].tolist())} are linearly dependent, so "
-            "the equations are not unique. Leave one of them out."
+            f"Columns {listing(relation.names)} are linearly dependent: {relation} is conserved. So the equations are "
+            "not unique. The fit takes the shortest, which hold only where that sum has this value."
         )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hybridsde.arrays import Array
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
@@ -52,6 +53,14 @@ def fit_filtered(problem: Problem, runs: list[Run], steps: int, reason: str) -> 
 
 def _better(closed: Estimate, filtered: Estimate, increments: Increments) -> Estimate:
     """The fit with the lower criterion, after the prior cost that `_case_for_filter` gives the filter."""
+    # Among models that are exact to the noise floor the likelihood says nothing, and the shorter one is the law.
+    is_exact = (
+        np.all(np.sum(filtered.model.amplitude**2, axis=1) <= 10 * _floors(increments)) and filtered.model.is_exact
+    )
+    if is_exact and len(filtered.model.drift.terms) < len(closed.model.drift.terms):
+        return replace(
+            filtered, reason=closed.rough or f"it fits exactly, and with fewer terms than {closed.likelihood}"
+        )
     reason, cost = _case_for_filter(closed, filtered)
     # Criteria of different rows cannot be compared, so there the case for the filter decides alone.
     lead = _floored_criterion(closed, increments) - filtered.criterion if closed.count == filtered.count else 0
@@ -77,10 +86,15 @@ def _floored_criterion(closed: Estimate, increments: Increments) -> float:
     On data without noise, enough terms fit any rule down to rounding. Under one floor both fits reach it, and the
     shorter equation wins.
     """
-    steps = increments.thinned(PILOT_STEPS).whole()
-    floors = PROCESS_FLOOR * np.mean(steps.rate**2 * steps.dt, axis=1)
+    floors = _floors(increments)
     shares = np.clip(np.sum(closed.model.amplitude**2, axis=1) / np.maximum(floors, 1e-300), 1e-300, 1)
     return closed.criterion + closed.count * float(np.sum(shares - 1 - np.log(shares)))
+
+
+def _floors(increments: Increments) -> Array:
+    """The least variance of each state's process noise that the filter assumes."""
+    steps = increments.thinned(PILOT_STEPS).whole()
+    return PROCESS_FLOOR * np.mean(steps.rate**2 * steps.dt, axis=1)
 
 
 def _obstacle(problem: Problem, runs: list[Run]) -> str | None:

@@ -13,16 +13,19 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, listing, warn
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
-from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.notation import as_number, round_within, to_text
 from hybridsde.symbolic.parser import MAX_EXPONENT, NAME, parse
 from hybridsde.symbolic.tape import Tape
 
 MAX_TERMS = 2000
 _STEPS_PER_TERM = 3
 _USUAL_DEGREE = 3
+_FAR = 500  # spreads between zero and the mean
+_SAMPLE_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Library:
         degrees: of each term, rising. A user's own term counts as degree 1.
         allowed, kept: the largest and the smallest support.
         with_constants: the user's terms that have constants to fit. Only the wide search can choose them.
+        dispersion: multiplies the penalties, where the rows are not independent evidence.
     """
 
     variables: Variables
@@ -41,6 +45,7 @@ class Library:
     allowed: Array
     kept: Array
     with_constants: Sequence[Expr] = ()
+    dispersion: float = 1.0
 
     @cached_property
     def tape(self) -> Tape:
@@ -50,7 +55,7 @@ class Library:
         """What each term costs in −2 ln L: BIC's ln n, 2 ln m for naming it among the m terms as simple as
         itself, and 2 for each degree past the first, which gives a close call to the lower degree."""
         as_simple = np.searchsorted(self.degrees, self.degrees, side="right")
-        return np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0)
+        return self.dispersion * (np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0))
 
     @cached_property
     def _places(self) -> dict[Expr, int]:
@@ -75,15 +80,21 @@ def build_library(
     terms: Sequence[str] = (),
     keep: Mapping[str, Sequence[str]] | None = None,
     forbid: Mapping[str, Sequence[str]] | None = None,
+    origins: Mapping[Expr, Expr] | None = None,
 ) -> Library:
-    """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`."""
+    """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`.
+
+    In monomials past the first degree, each variable in `origins` is measured from its origin.
+    """
     if (given := len(terms) + sum(map(len, (keep or {}).values()))) > MAX_TERMS:
         raise ConfigError(f"terms and keep list {given:,} terms, and the limit is {MAX_TERMS:,}. List fewer.")
     parsed = list(dict.fromkeys(_term(text, variables, "terms") for text in terms))
     own = [term for term in parsed if term.free_symbols <= set(variables.symbols)]
     kept, forbidden = _by_state(keep, variables, "keep"), _by_state(forbid, variables, "forbid")
     carried = -1 if degree is None else _carried_degree(variables, degree, len(own), steps)
-    degrees = _monomials(variables, carried)
+    monomials, shifts = _monomials(variables, carried), {x: x - origin for x, origin in (origins or {}).items()}
+    shifted = {term: term.xreplace(shifts) for term, order in monomials.items() if shifts and order > 1}
+    degrees = {shifted.get(term, term): order for term, order in monomials.items()}
     degrees |= {term: min(degrees.get(term, 1), 1) for term in own}
     shared = set(degrees)
     degrees |= {term: 1 for _, term in kept if term not in degrees}
@@ -97,7 +108,7 @@ def build_library(
     for state, term in forbidden:
         if (state, term) in kept:
             raise ConfigError(f"{to_text(term)!r} is in both keep and forbid. Remove it from one.")
-        if term in degrees:
+        if (term := term if term in degrees else shifted.get(term, term)) in degrees:
             allowed[state, ordered.index(term)] = False
         elif not _is_monomial(term, variables):
             raise ConfigError(
@@ -105,6 +116,18 @@ def build_library(
             )
     with_constants = [term for term in parsed if not term.free_symbols <= set(variables.symbols)]
     return Library(variables, ordered, np.array([degrees[term] for term in ordered]), allowed, required, with_constants)
+
+
+def far_origins(variables: Variables, runs: list[Run]) -> dict[Expr, Expr]:
+    """A round number within the data, for each column so far from zero that its powers are alike to rounding error."""
+    stride = sum(map(len, runs)) // _SAMPLE_ROWS + 1
+    sample = np.vstack([np.hstack([run.values[::stride], run.inputs[::stride]]) for run in runs[:_SAMPLE_ROWS]])
+    origins = {}
+    for name, column in zip((*variables.columns, *variables.inputs), sample.T, strict=True):
+        column = column[~np.isnan(column)]
+        if name in variables.names and len(column) and abs(column.mean()) > _FAR * column.std() > 0:
+            origins[sympy.Symbol(name)] = as_number(round_within(column.mean(), column.std()))
+    return origins
 
 
 def _term(text: str, variables: Variables, option: str) -> Expr:

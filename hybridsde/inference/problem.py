@@ -106,6 +106,7 @@ class Estimate:
         run_parameters: for each parameter that varies, its value in each run, and then those values' errors.
         rough: why the data needs the filter, if a closed form finds that it does.
         likelihood_settings: with which a `Method` makes the same likelihood again.
+        dispersion: that of the `Library` under which the terms were selected.
         library, runners_up: as in a `FitInfo`.
     """
 
@@ -121,5 +122,6 @@ class Estimate:
     run_parameters: dict[str, list[list[float]]] | None = None
     rough: str | None = None
     likelihood_settings: dict[str, float] = field(default_factory=dict)
+    dispersion: float = 1.0
     library: str | None = None
     runners_up: tuple[dict[str, str], ...] = ()

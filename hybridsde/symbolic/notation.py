@@ -28,6 +28,16 @@ class _Text(StrPrinter):
         return repr(float(number)).removesuffix(".0")
 
 
+def round_within(value: float, tolerance: float) -> float:
+    """The number with the fewest digits within `tolerance` of `value`."""
+    return next(short for digits in range(17) if abs((short := float(f"{value:.{digits}e}")) - value) <= tolerance)
+
+
+def as_number(value: float) -> Expr:
+    """`value` as an expression. A whole number is an integer, as the parser reads it."""
+    return sympy.Integer(int(value)) if value == int(value) and abs(value) < 1e15 else sympy.Float(value)
+
+
 def to_text(expression: Expr) -> str:
     return _Text().doprint(expression)
 

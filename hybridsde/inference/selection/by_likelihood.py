@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.least_squares import independent
+from hybridsde.inference.least_squares import independent, unit_columns
 from hybridsde.inference.optimiser import Quadratic
 from hybridsde.inference.problem import Path, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
@@ -18,6 +18,10 @@ from hybridsde.model.model import StateSpaceModel
 TRIAL_ITERATIONS = 12  # a set of terms that converges slowly is mostly wrong, and the next round offers a better
 _ROUNDS = 20
 _PROPOSALS = 3
+_ALIKE = (1e-2, 1e-4)  # of a drift: the differences that rewriting it may make
+_MOST_REWRITTEN = 150  # terms in the library
+_STACK = 3
+_NEARLY_EXACT = 1e4  # times the floor of a variance
 _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislead
 
 
@@ -25,8 +29,19 @@ def select_terms(scoring: FisherScoring, start: Optimum) -> tuple[Optimum, Selec
     """Choose the terms by the problem's method. All begin with the search, since the filter needs a sparse start."""
     problem, count = scoring.problem, scoring.likelihood.count
     full = _largest_support(scoring, start.model)
-    # Under a conserved quantity the start may have terms that simpler ones could replace. The search does that.
-    best, path = _search(scoring, start, full | scoring.support(start.model))
+    if np.any(scoring.support(start.model) & ~full):
+        start = scoring.maximise(_rewritten(scoring, start.model, full, min(_ALIKE)))
+    best, path = _search(scoring, start, full)
+    # On clean data a stack of terms can stand in for a few, and the quadratic shows no way from the one to the other.
+    for tolerance in _ALIKE if len(problem.library.terms) <= _MOST_REWRITTEN else ():
+        short = _rewritten(scoring, best.model, problem.library.allowed, tolerance)
+        has, had = scoring.support(short), scoring.support(best.model)
+        if has.sum() < had.sum() and (np.any(has & ~had) or has.sum() <= had.sum() - _STACK):
+            # Where the noise is at its floor, the shorter of two exact models wins, whatever their likelihoods.
+            is_clean = _is_at_floor(scoring, best.model, _NEARLY_EXACT)
+            found = scoring.maximise(short, give_up_above=np.inf if is_clean else best.criterion)
+            if found.criterion < best.criterion or (is_clean and _is_at_floor(scoring, found.model)):
+                best, path = _search(scoring, found, full := _largest_support(scoring, found.model))
     if problem.select == "search":
         return best, Selection(scoring.support(best.model), path)
     whole = scoring.maximise(scoring.with_support(best.model, full))
@@ -41,15 +56,50 @@ def select_terms(scoring: FisherScoring, start: Optimum) -> tuple[Optimum, Selec
 
 
 def _largest_support(scoring: FisherScoring, model: StateSpaceModel) -> Array:
-    """Judged on the terms themselves: finite differences are too rough to show an exact dependence."""
+    """As many terms as are independent on the data, those of `model` first.
+
+    They are judged on their values, since finite differences are too rough to show an exact dependence. Under a
+    conserved sum, dependent terms would pull the filter's state back to that sum, and so seem to be needed.
+    """
+    library, support, has = scoring.problem.library, scoring.problem.library.kept.copy(), scoring.support(model)
+    terms, given = _values(scoring, model)
+    for state in range(len(support)):
+        optional = np.flatnonzero(library.allowed[state] & ~library.kept[state])
+        optional = optional[np.argsort(~has[state, optional], kind="stable")]
+        support[state, optional] = independent(terms[:, optional], given[state])
+    return support
+
+
+def _values(scoring: FisherScoring, model: StateSpaceModel) -> tuple[Array, list[Array]]:
+    """The library's terms near the data, (points, terms); and for each state what is always in its drift."""
     library, points = scoring.problem.library, scoring.likelihood.typical_points(model)
     terms = np.nan_to_num(library.tape(points)).T
     slopes = np.nan_to_num(model.drift.known.slopes_at(points, model.physics_values))
-    support = library.kept.copy()
-    for state, own in enumerate(slopes):
-        optional = library.allowed[state] & ~library.kept[state]
-        support[state, optional] = independent(terms[:, optional], np.hstack([own.T, terms[:, library.kept[state]]]))
-    return support
+    return terms, [np.hstack([own.T, terms[:, kept]]) for own, kept in zip(slopes, library.kept, strict=True)]
+
+
+def _rewritten(scoring: FisherScoring, model: StateSpaceModel, permitted: Array, tolerance: float) -> StateSpaceModel:
+    """`model` with the cheapest of the `permitted` terms that give about the same drift on the data."""
+    library, terms = scoring.problem.library, _values(scoring, model)[0]
+    table, count = np.zeros(permitted.shape), scoring.likelihood.count
+    table[scoring.support(model)] = model.coefficients
+    support, penalties = library.kept.copy(), library.penalties(count)
+    for state, target in enumerate(table @ terms.T):
+        optional, floor = (
+            np.flatnonzero(permitted[state] & ~library.kept[state]),
+            tolerance**2 * (target @ target) + 1e-300,
+        )
+        candidates = Candidates(
+            terms[:, optional], penalties[optional], library.degrees[optional], terms[:, library.kept[state]]
+        )
+        scores = search(candidates, target, lambda misfit, floor=floor: count * np.log1p(misfit / floor))  # type: ignore[misc]
+        support[state, optional[list(min(scores, key=scores.__getitem__))]] = True
+        unit, lengths = unit_columns(terms[:, support[state]])
+        table[state, support[state]] = np.linalg.lstsq(unit, target)[0] / lengths
+    other = scoring.with_support(model, support)
+    values = other.values.copy()
+    values[other.drift.coefficients] = table[support]
+    return other.at(values)
 
 
 def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum, Path]:
@@ -81,10 +131,10 @@ def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum
     return best, name_rivals(path, scoring.problem.library, scoring.support(best.model), supports.__getitem__)
 
 
-def _is_at_floor(scoring: FisherScoring, model: StateSpaceModel) -> bool:
+def _is_at_floor(scoring: FisherScoring, model: StateSpaceModel, factor: float = 10) -> bool:
     """Whether the model has noise, and all of it is about the least that a fit may assume."""
     sds = model.space.is_sd
-    return bool(sds.any() and np.all(model.values[sds] ** 2 <= 10 * scoring.scales.floors(model.space)[sds]))
+    return bool(sds.any() and np.all(model.values[sds] ** 2 <= factor * scoring.scales.floors(model.space)[sds]))
 
 
 class _Landscape:

@@ -11,6 +11,7 @@ from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import DEPENDENT, independent, span, unit_columns
 
 _LARGEST_BACKWARD_START = 24
+_MOST_PAIRED = 150
 _EXPLORED = 200
 _NEGLIGIBLE = 20  # above the best score
 
@@ -30,7 +31,8 @@ def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Ar
     """Subsets of the columns, in the order visited, with `deviance(residual sum of squares)` plus their penalties.
 
     The descent to the lowest restarts at each degree cap: from nothing, from the best so far, and from the
-    columns that matter in the fit to them all.
+    columns that matter in the fit to them all. A long result is then challenged from the best pair of columns, since
+    among nearly dependent columns many can stand in for a few, and no single move leads from the many to the few.
     """
     landscape = _Landscape(candidates, target, deviance)
     best: Subset = frozenset()
@@ -38,6 +40,8 @@ def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Ar
         permitted = candidates.degrees <= cap
         starts = dict.fromkeys([best, frozenset(), landscape.pruned(permitted)])
         best = min((landscape.descend(start, permitted) for start in starts), key=landscape.scores.__getitem__)
+    if len(best) > 2 and len(candidates.degrees) <= _MOST_PAIRED:
+        landscape.descend(landscape.best_pair(), permitted)
     return landscape.scores or {best: 0.0}
 
 
@@ -94,6 +98,16 @@ class _Landscape:
             strongest = np.argsort(-np.abs(_own_directions(factor[:, :-1]) @ factor[:, -1]))
             members = members[strongest[: max(_LARGEST_BACKWARD_START, len(members) * 2 // 3)]]
         return frozenset(members.tolist())
+
+    def best_pair(self) -> Subset:
+        """The two columns that together leave least of the target."""
+        gram, along = self.columns.T @ self.columns, self.target @ self.columns
+        squares = gram.diagonal()
+        volumes = np.outer(squares, squares) - gram**2
+        gains = np.outer(along**2, squares) + np.outer(squares, along**2) - 2 * gram * np.outer(along, along)
+        distinct = np.triu(volumes > 1e-12, 1)
+        gains = np.where(distinct, gains, 0) / np.where(distinct, volumes, 1)
+        return frozenset(divmod(int(gains.argmax()), len(gram)) if gains.any() else ())
 
     def descend(self, subset: Subset, permitted: Array) -> Subset:
         best = None

@@ -148,8 +148,8 @@ class Beam:
         old, residuals = self.regression, self.regression.residuals(self.ranked[0])
         correlation = residuals[1:] @ residuals[:-1] / max(residuals @ residuals, 1e-300)
         repeats = min((1 + correlation) / (1 - correlation), len(residuals) / _FEWEST_INDEPENDENT)
-        if repeats > 2:
-            self.move_to(Regression(old.form, old.offer, old.extents, old.charges, old.dispersion * repeats))
+        if (dispersion := old.dispersion_at(self.ranked[0]) * repeats) > 2 * old.dispersion:
+            self.move_to(Regression(old.form, old.offer, old.extents, old.charges, dispersion))
             self.follow(1)
 
     @property

@@ -229,11 +229,11 @@ class _Contest:
         return entry.estimate.criterion - other.estimate.criterion - deviance * (1 - 1 / dispersion)
 
     def _rivals(self, winner: _Entry) -> list[Rival]:
-        """The close entries whose drift is unlike the winner's, and unlike that of a closer one."""
+        """The close entries whose drift is unlike the winner's, and unlike those before. The polynomial leads."""
         rivals: list[Rival] = []
         drift = winner.estimate.model.drift_at(self.points)
         shown = {state: [drift[state]] for state in winner.choice}
-        for entry in sorted(self.entries, key=lambda entry: self._behind(entry, winner)):
+        for entry in [self.polynomial, *sorted(self.entries[1:], key=lambda entry: self._behind(entry, winner))]:
             model, behind = entry.estimate.model, self._behind(entry, winner)
             other = model.drift_at(self.points)
             for state in self._differing(entry.choice, winner.choice) if behind < CLEAR_WIN else ():

@@ -36,7 +36,7 @@ class Pilot(NamedTuple):
         step, euler: the longest step with which to integrate it, and whether the data was made by Euler steps.
         held_inputs: whether an input keeps its value until the next row.
         is_rough: whether it needed the filter.
-        steps: the n of its criterion.
+        steps, dispersion: the n of its criterion, and the factor on its penalties.
     """
 
     runs: list[Run]
@@ -52,6 +52,7 @@ class Pilot(NamedTuple):
     held_inputs: bool
     is_rough: bool
     steps: int
+    dispersion: float
 
 
 class Sample:
@@ -113,7 +114,8 @@ class Sample:
             chosen = [j for j in chosen if variables.symbols[j] not in forbidden]
             given, degrees = np.vstack([slopes[state], table[library.kept[state]]]), library.degrees[places]
             offer = Offer(places, table[places], penalties[places], degrees, physics[state], given, chosen)
-            regressions[state] = Regression(form, offer, self.extents, Charges(pilot.steps, len(usable)))
+            dispersion = max(pilot.dispersion * len(form) / pilot.steps, 1)
+            regressions[state] = Regression(form, offer, self.extents, Charges(pilot.steps, len(usable)), dispersion)
         return regressions
 
 

@@ -112,6 +112,7 @@ def pilot_of(problem: Problem, runs: list[Run], first: Estimate, most_rows: int)
         held_inputs=model.held_inputs,
         is_rough=first.likelihood == "filter",
         steps=first.count,
+        dispersion=first.dispersion,
     )
 
 

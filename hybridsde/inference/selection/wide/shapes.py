@@ -12,6 +12,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.notation import round_within
 from hybridsde.symbolic.parser import parse
 from hybridsde.symbolic.tape import Tape
 
@@ -45,7 +46,7 @@ class Extent:
     def of(cls, values: Array, jitter: float) -> Self:
         """From the variable's values, and the size of its noise in one step."""
         mean, sd = float(values.mean()), float(values.std())
-        origin = round(mean, -int(np.floor(np.log10(sd)))) if abs(mean) > _FAR * sd > 0 else 0.0
+        origin = round_within(mean, sd) if abs(mean) > _FAR * sd > 0 else 0.0
         return cls(values, values.min(), values.max(), sd, np.hypot(mean, sd), max(3 * jitter, sd / 50), origin)
 
     @property

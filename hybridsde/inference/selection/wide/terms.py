@@ -11,10 +11,12 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.inference.selection.wide.shapes import SATURATION, Extent, Shape
 from hybridsde.symbolic.functions import call
+from hybridsde.symbolic.notation import as_number
 
 _COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
 _NEAR_POLE = 1e-3  # of the typical size of a denominator
 _ROUND_VALUE = 1.0  # the charge of a constant that is fixed at a round value other than 1
+_OVER_MONOMIAL = 1.5
 _REUSE = 2.0  # the charge of a factor that another term has already paid for
 
 
@@ -66,8 +68,8 @@ class Factor(NamedTuple):
 
     def expression(self, symbols: Sequence[Expr], extents: Sequence[Extent], constants: Mapping[int, Expr]) -> Expr:
         """In the variables' `symbols`, with `constants` standing for the free ones."""
-        arguments = [symbols[j] - _number(extents[j].origin * self.shape.shifted) for j in self.variables]
-        numbers = [constants.get(j, _number(value)) for j, value in enumerate(self.values)]
+        arguments = [symbols[j] - as_number(extents[j].origin * self.shape.shifted) for j in self.variables]
+        numbers = [constants.get(j, as_number(value)) for j, value in enumerate(self.values)]
         written = self.shape.expression.xreplace(dict(zip(self.shape.symbols, arguments + numbers, strict=True)))
         if self.shape.is_own:  # a user's term stays as it was written
             return written
@@ -133,7 +135,8 @@ class Charges(NamedTuple):
     def of_terms(self, terms: Sequence[Term]) -> float:
         """Of terms with shapes. A factor is charged in full only once.
 
-        A term always costs more than the monomial that it would be if its shapes were straight lines.
+        A term always costs more than a monomial that it could imitate: a cubic, as sin(x) − x is, or what it would be
+        if its shapes were straight lines.
         """
         total, paid = 0.0, set[Factor]()
         for term in terms:
@@ -141,11 +144,7 @@ class Charges(NamedTuple):
             saturates = any(f.shape is SATURATION and f.variables[0] in term.monomial for f in term.factors)
             degree = len(term.monomial) - saturates
             named = sum(_REUSE if factor in paid else self.of_factor(factor) for factor in term.factors)
-            straight = self.of_degree(degree + len(term.factors)) + _REUSE * bool(term.factors)
-            total += max(self.of_degree(degree) + named, straight) - saturates
+            imitated = self.of_degree(max(degree + len(term.factors), 3)) + _OVER_MONOMIAL if term.factors else 0
+            total += max(self.of_degree(degree) + named, imitated) - saturates
             paid.update(term.factors)
         return total
-
-
-def _number(value: float) -> Expr:
-    return sympy.Integer(int(value)) if value == int(value) and abs(value) < 1e15 else sympy.Float(value)

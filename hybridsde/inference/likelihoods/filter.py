@@ -172,6 +172,9 @@ class FilterLikelihood:
         curved[: len(drift.known.free)] = ~drift.known.linear | bool(model.initial.stated)
         curved = np.flatnonzero(curved)
         nudges[curved] = np.minimum(nudges[curved], 1e-5 * sizes[curved] + 1e-6 * nudges[curved])
+        # Beside a rate that is far faster than the steps, a nudge that suits the steps would be lost to rounding.
+        least = _RELATIVE_NUDGE if model.stiff else 1e-3 * _RELATIVE_NUDGE
+        nudges[: drift.coefficients.start] = np.maximum(nudges, least * sizes)[: drift.coefficients.start]
         is_free = model.space.limits[0] <= 0  # on a logarithmic scale, no effect means that the likelihood is flat
         guessed[len(drift.free) :] &= is_free[len(drift.free) :]
         guessed[: len(drift.free)] = False

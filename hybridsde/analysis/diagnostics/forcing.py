@@ -34,19 +34,13 @@ class _Signal(NamedTuple):
 
 def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
     """Add trends, steps and sinusoids one at a time, while each is beyond chance."""
-    basis, found = regression.base, list[_Signal]()
-    for _ in range(_MOST_SIGNALS):
-        left = outside(basis, regression.residuals)
-        signals = [*_trend(regression), *_step(regression, left, basis), *_line(regression, left)]
-        options = [(signal, (signal.rows * regression.weights).T) for signal in signals]
-        gains = [np.sum((span(outside(basis, columns)).T @ left) ** 2) - signal.hurdle for signal, columns in options]
-        signal, columns = options[int(np.argmax(gains))]
-        if max(gains) < 0 or regression.evidence(columns, basis) < signal.hurdle:
-            break
-        basis = span(np.hstack([basis, columns]))
+    found = list[_Signal]()
+    while len(found) < _MOST_SIGNALS and (signal := _next_signal(regression, found)):
         found.append(signal)
     if not found:
         return
+    for k in range(len(found) - 1):  # the earlier ones were placed without the later
+        found[k] = _next_signal(regression, found[:k] + found[k + 1 :]) or found[k]
     columns = (np.vstack([signal.rows for signal in found]) * regression.weights).T
     gain, share = regression.effect(columns)
     if is_harmful(share, gain / len(columns)):
@@ -59,6 +53,19 @@ def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
             f"Leaving that out moves the drift by about {share:.0%}. {remedy}, or give the cause as an input."
         )
         yield Explanation(Finding("time_dependence", message), gain - _SEARCH_COST * len(found), columns)
+
+
+def _next_signal(regression: DriftRegression, found: list[_Signal]) -> _Signal | None:
+    """The signal that gains most beside those `found`, if that is beyond chance."""
+    basis = regression.base
+    if found:
+        basis = span(np.hstack([basis, *((signal.rows * regression.weights).T for signal in found)]))
+    left = outside(basis, regression.residuals)
+    signals = [*_trend(regression), *_step(regression, left, basis), *_line(regression, left, basis)]
+    options = [(signal, (signal.rows * regression.weights).T) for signal in signals]
+    gains = [np.sum((span(outside(basis, columns)).T @ left) ** 2) - signal.hurdle for signal, columns in options]
+    signal, columns = options[int(np.argmax(gains))]
+    return signal if max(gains) > 0 and regression.evidence(columns, basis) > signal.hurdle else None
 
 
 def _unit_root_cost(regression: DriftRegression) -> float:
@@ -88,7 +95,7 @@ def _step(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_S
         yield _Signal(f"a step at t = {time}", [term], rows, hurdle)
 
 
-def _line(regression: DriftRegression, left: Array) -> Iterator[_Signal]:
+def _line(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_Signal]:
     """The frequency that stands highest above its neighbours. Sums on a grid allow gaps, uneven steps and runs."""
     t, weighted = regression.subject.steps.points[-1], left * regression.weights
     if (step := np.median(np.abs(np.diff(t)))) == 0 or (np.ptp(t) > _SPARSE * step * len(t) and _is_flat(weighted)):
@@ -112,7 +119,7 @@ def _line(regression: DriftRegression, left: Array) -> Iterator[_Signal]:
     best = float(peak * spacing)
     for width in (spacing, spacing / 4, spacing / 16):
         tried = best + width * np.linspace(-1, 1, 9)
-        best = tried[np.argmax([_line_gain(regression, left, rate * centred) for rate in tried])]
+        best = tried[np.argmax([_line_gain(regression, left, basis, rate * centred) for rate in tried])]
     rate = _rounded(best, 0.01 / np.ptp(t))
     rows = np.array([np.sin(float(rate) * centred), np.cos(float(rate) * centred)])
     hurdle += _unit_root_cost(regression) / 2
@@ -125,11 +132,11 @@ def _is_flat(values: Array) -> bool:
     if len(pieces) < _PIECE / 2:
         return False
     power = np.mean(np.abs(fft.rfft(pieces, 2 * _PIECE)) ** 2, axis=0)
-    return bool(power.max() < np.median(power) * (1 + 6 / np.sqrt(len(pieces))))
+    return bool(power.max() < np.median(power) * (1 + 5 / np.sqrt(len(pieces))))
 
 
-def _line_gain(regression: DriftRegression, left: Array, phases: Array) -> float:
-    columns = outside(regression.base, (np.array([np.sin(phases), np.cos(phases)]) * regression.weights).T)
+def _line_gain(regression: DriftRegression, left: Array, basis: Array, phases: Array) -> float:
+    columns = outside(basis, (np.array([np.sin(phases), np.cos(phases)]) * regression.weights).T)
     moments = columns.T @ left
     return float(moments @ np.linalg.lstsq(columns.T @ columns, moments)[0])
 
@@ -209,7 +216,7 @@ def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanatio
         share = np.sqrt(moved / max(regression.drift @ regression.drift, moved, 1e-300))
         if chance < CHANCE / len(candidates) and share > _RUNS_DIFFER:
             is_named = name in regression.sensitivities
-            found.append((gain - 2 * seen + 4 * is_named, name, share, slope * shifts[runs]))
+            found.append((_gain_by_run(regression, slope) - 2 * seen + 4 * is_named, name, share, slope * shifts[runs]))
     if found:
         gain, name, share, column = max(found, key=lambda entry: entry[0])
         what = repr(name) if name in regression.sensitivities else f"its {name}"
@@ -221,3 +228,12 @@ def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanatio
             f"One fit to them all describes none, and its standard errors are too small. {remedy}."
         )
         yield Explanation(Finding("runs_differ", message), gain, column[:, None])
+
+
+def _gain_by_run(regression: DriftRegression, slope: Array) -> float:
+    """What a coefficient of `slope` for each run gains, with the shared values fitted again."""
+    runs, table = regression.subject.run_of_step, np.column_stack([regression.base, regression.residuals])
+    lengths = np.maximum(np.bincount(runs, slope**2), 1e-300)
+    rest = table - np.column_stack([(np.bincount(runs, slope * each) / lengths)[runs] * slope for each in table.T])
+    left = outside(span(rest[:, :-1][:, np.linalg.norm(rest[:, :-1], axis=0) > 1e-6]), rest[:, -1])
+    return float(regression.residuals @ regression.residuals - left @ left)

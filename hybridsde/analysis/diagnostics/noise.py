@@ -77,11 +77,15 @@ def _remedy_for_runs(subject: Subject, column: int) -> str:
 
 def _remedy(subject: Subject, column: int, along: int) -> str:
     """The sensor is to blame if most of a residual is its error, and that grows with what it reads."""
-    steps, names, name = subject.steps, subject.variables.names, subject.measured[column]
-    if steps.measurement_share[column] > 0.5 and subject.options.get("error") in (None, "normal"):
-        level, sizes = np.abs(steps.points[names.index(name) if name in names else along]), steps.standardized[column]
-        if np.nanmean(sizes[level > np.median(level)] ** 2) > np.nanmean(sizes[level <= np.median(level)] ** 2):
+    steps, names, error = subject.steps, subject.variables.names, subject.options.get("error", "normal")
+    if steps.measurement_share[column] > 0.5:
+        # The row before stands for the level, since it owes nothing to this row's error.
+        level, squares = np.abs(subject.column(column)[steps.rows - 1]), steps.standardized[column] ** 2
+        is_high = level > np.nanmedian(level)
+        if error == "normal" and np.nanmean(squares[is_high]) > np.nanmean(squares[~is_high]):
             return "error=poisson, or error=negative_binomial" if subject.is_whole_numbers else "error=proportional"
+        if subject.options.get("noise") == "none":
+            return "error=student, or look for a fault of the equations there"
     if names[along] == "t":
         return "a law of your own under noise=, that uses t"
     return "another law under noise=" if subject.has_noise_law else "noise=state, or a law of your own"

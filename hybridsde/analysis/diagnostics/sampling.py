@@ -39,7 +39,7 @@ def too_short(regression: DriftRegression) -> Iterator[Finding]:
         yield Finding(
             "too_short",
             f"No drift that depends on {name!r} was found, but the data is too short to rule one out: it may relax "
-            f"within a time of {1 / fastest:.2g}. Record for at least {50 / fastest:.2g} in all. If you know that it "
+            f"within a time of {float(f'{1 / fastest:.2g}'):g}. Record for at least {float(f'{50 / fastest:.1g}'):g} in all. If you know that it "
             f"relaxes, try keep={ {name: ['1', name]} }.",
             serious=False,
         )

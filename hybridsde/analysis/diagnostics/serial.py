@@ -43,7 +43,9 @@ def correlated_residuals(
         rest = outside(basis, past)
         moments, scaled = rest.T @ residuals, rest * residuals[:, None]
         evidence = moments @ np.linalg.lstsq(scaled.T @ scaled, moments, rcond=1e-9)[0]
-        if chdtrc(past.shape[1], evidence) > CHANCE / len(subject.measured):
+        # A sensor shows at the first lag alone, where a test of its own has more power.
+        chance = min(chdtrc(past.shape[1], evidence), chdtrc(1, moments[0] ** 2 / np.sum(scaled[:, 0] ** 2)))
+        if chance > CHANCE / 2 / len(subject.measured):
             continue
         weights = _telling_weights(rest, residuals)
         predictable = np.sqrt(moments @ weights / (residuals @ residuals))

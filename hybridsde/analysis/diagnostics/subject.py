@@ -41,6 +41,11 @@ class Subject:
         """The run in which each step lies."""
         return np.searchsorted(self.run_starts, self.steps.rows, side="right") - 1
 
+    def column(self, column: int) -> Array:
+        """A measured column through all runs, as far as the steps reach."""
+        last = self.run_of_step.max(initial=0)
+        return np.concatenate([run.values[:, column] for run in self.runs[: last + 1]]) if last else self.runs[0].values[:, column]
+
     def values_near(self, step: int, column: int, offsets: list[int]) -> Array:
         """A column's values at `offsets` rows from the end of a step; NaN beyond its run."""
         run = self.run_of_step[step]

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from hybridsde.analysis.risk import Window, forecast_windows
 from hybridsde.analysis.states import recent
+from hybridsde.analysis.windows import Window, window_paths
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
@@ -55,7 +55,7 @@ def _column_factors(model: StateSpaceModel, windows: list[Window], seed: int) ->
     """For each column, the factor on the paths' own spread that would make its bands hold."""
     columns, errors, variances = len(model.measured), [], []
     with np.errstate(all="ignore"):
-        for i, paths in forecast_windows(model, windows, _PATHS, np.random.default_rng(seed)):
+        for i, paths in window_paths(model, windows, _PATHS, np.random.default_rng(seed)):
             later = slice(paths.shape[1] // 2, None)
             whole = paths[~np.isnan(paths[:, -1, 0]), later, :columns]
             if len(whole) > 2:

@@ -22,6 +22,7 @@ def starts_for(x0: Array, paths: int, t: Array) -> Array:
 
 
 def require_room(paths: int, times: int, states: int) -> None:
+    """Refuse an array of paths that would not fit in memory."""
     if paths * times * states > MAX_VALUES:
         raise ConfigError(
             f"{paths:,} paths at {times:,} times need {8e-9 * paths * times * states:,.0f} GB, and the limit is "
@@ -47,6 +48,7 @@ def grid_for(
 
 
 def report_divergence(paths: Array, t: Array) -> None:
+    """Warn of those of `paths` (paths, times, d) that became NaN, and say when the first did."""
     lost = np.isnan(paths[:, :, 0])
     if lost[:, -1].any():
         warn(

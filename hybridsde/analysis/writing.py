@@ -26,6 +26,7 @@ class Symbolic(NamedTuple):
 
 
 def as_sympy(model: StateSpaceModel) -> Symbolic:
+    """The states, the drift and G as matrices, at full precision. Jumps are left out."""
     written = map(notation.to_sympy, model.drift.written(model.drift_values))
     return Symbolic(
         sympy.Matrix(model.variables.symbols[: len(model.variables.states)]),

@@ -17,7 +17,8 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from hybridsde.analysis.risk import Window, forecast_misses, kl_inverse, misses, windows_of
+from hybridsde.analysis.risk import forecast_misses, kl_inverse, misses
+from hybridsde.analysis.windows import Window, windows_of
 from hybridsde.api.distillation import distill
 from hybridsde.api.result import FitResult
 from hybridsde.api.running import run

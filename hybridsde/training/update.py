@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hybridsde.analysis.risk import Window
 from hybridsde.analysis.states import last_states
+from hybridsde.analysis.windows import Window
 from hybridsde.arrays import Array
 from hybridsde.data.run import with_unmeasured
 from hybridsde.inference.robust_loss import robust_squares

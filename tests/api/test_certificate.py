@@ -6,7 +6,8 @@ import torch
 from scipy import stats
 
 import hybridsde as hs
-from hybridsde.analysis.risk import kl_inverse, windows_of
+from hybridsde.analysis.risk import kl_inverse
+from hybridsde.analysis.windows import windows_of
 from hybridsde.api.running import refit_with_terms
 from hybridsde.data.run import runs_of
 from hybridsde.model.network import Network

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import hybridsde as hs
@@ -17,6 +18,31 @@ def test_a_fault_gives_its_finding_and_advice(name):
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_fit_has_no_finding(name):
     assert trial(name, seed=0)[0] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["A periodic force", "A step in the mean", "Noises that correlate by 0.8", "Sixty jumps"]
+)
+def test_following_the_advice_mends_the_fit(name):
+    assert trial(name, seed=1)[2]
+
+
+def test_a_jump_is_placed_in_its_run():
+    runs = [exact_ou(n=500, seed=seed).values[0] for seed in range(3)]
+    runs[1][200:] += 5 * np.exp(-0.05 * np.arange(300))[:, None]
+    (finding,) = hs.fit(hs.Series(runs, dt=0.05), likelihood="trapezoid").diagnose()
+    assert "t = 10 in run 2" in finding.message
+
+
+def test_bands_that_do_not_cover_are_found():
+    louder = hs.Series(exact_ou(seed=1).values[0] * 1.6, dt=0.05)
+    assert "poor_coverage" in [finding.code for finding in hs.fit(exact_ou()).diagnose(louder)]
+
+
+def test_the_ice_core_switches_more_often_than_its_fit(real_data):
+    table = pd.read_csv(real_data / "ngrip.csv", comment="#").query("27_000 <= Age_BP <= 59_500")[::-1]
+    fit = hs.fit(hs.Series(-np.log(table.Ca.to_numpy()), t=-table.Age_BP.to_numpy() / 1000), library="polynomial")
+    assert any("values 34 times" in finding.message for finding in fit.diagnose())
 
 
 def test_a_serious_finding_is_a_warning_with_a_next_step_and_is_saved(tmp_path):

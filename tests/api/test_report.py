@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import hybridsde as hs
 from hybridsde.analysis.report.mathml import typeset
+from hybridsde.analysis.report.page import grid
 from hybridsde.api.plotting import KINDS
 from hybridsde.cli.main import main
 from hybridsde.symbolic.parser import parse
@@ -126,3 +127,30 @@ def test_other_modes_have_their_report(model, tmp_path):
     page = Page(tmp_path / "report.html")
     assert len(page.sources) >= 5
     assert ("Training held these rows out" in page.text) == (model == "hybrid")
+
+
+def test_the_datas_curves_are_of_all_runs_and_span_the_decay():
+    """The later half of the runs lies elsewhere, and there are more than the checks simulate."""
+    runs = [exact_ou(n=1000, dt=0.2, seed=seed).values[0] + 5 * (seed >= 15) for seed in range(30)]
+    with pytest.warns(hs.FitWarning):
+        fit = hs.fit(hs.Series(runs, dt=0.2), degree=1, likelihood="trapezoid")
+    x, density = fit.plot("density", Figure().subplots()).lines[-1].get_data()
+    assert density[x > 2.5].sum() / density.sum() == pytest.approx(0.5, abs=0.01)
+    lags, _ = hs.fit(exact_ou(n=30_000)).plot("autocorrelation", Figure().subplots()).lines[-1].get_data()
+    assert 3 < lags[-1] < 8
+
+
+def test_the_selection_names_its_rivals(lorenz_fit):
+    labels = lorenz_fit.plot("selection", Figure().subplots()).get_legend_handles_labels()[1]
+    assert labels[0] == "chosen"
+    assert len(labels) == 6
+    assert all(re.fullmatch(r"\+[\d.]+ +d[xyz]: with .*", label) for label in labels[1:])
+
+
+def test_long_labels_stay_within_the_figure():
+    name, figure = "displacement of the cantilever tip along the track (m)", grid(1, 3)
+    fit = hs.fit(hs.Series(exact_ou(n=1000).values[0] * 1e-3, dt=0.05, names=[name]))
+    for axes, kind in zip(figure.axes, ["residual_correlation", "drift", "density"], strict=True):
+        box = fit.plot(kind, axes).get_tightbbox()
+        assert figure.bbox.contains(*box.min)
+        assert figure.bbox.contains(*box.max)

@@ -12,7 +12,7 @@ from hybridsde.analysis.diagnostics import checks, simulated, terms
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
-from hybridsde.analysis.risk import forecast_windows, spread_windows
+from hybridsde.analysis.windows import spread_windows, window_paths
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.inference.library import Library
@@ -71,9 +71,11 @@ class DiagnosticContext:
     def findings(self, library: Library | None) -> list[Finding]:
         """Run every check. `library` holds the candidates, if terms were selected among them."""
         model, is_filtered = self.model, self.method.likelihood == "filter"
-        subject = Subject(
-            model.variables, model.measured, self.runs, self.steps, is_filtered, self.options, self._sensitivities
+        has_laws = self.options.get("library") in ("auto", "wide") and not all(
+            term.expression.is_polynomial() for term in model.drift.terms
         )
+        facts = (is_filtered, self.options, self._sensitivities, has_laws)
+        subject = Subject(model.variables, model.measured, self.runs, self.steps, *facts)
         with np.errstate(all="ignore"):
             found = checks.overriding(subject) or self._findings(subject, library)
         return [_beside_counts(finding) for finding in found] if subject.is_whole_numbers else found
@@ -99,7 +101,7 @@ class DiagnosticContext:
         windows = spread_windows(
             self.model, self.runs, horizon, _WINDOWS if self.model.is_compiled else _WINDOWS_IN_TORCH
         )
-        forecasts = forecast_windows(self.model, windows, _PATHS, np.random.default_rng(self.seed))
+        forecasts = window_paths(self.model, windows, _PATHS, np.random.default_rng(self.seed))
         return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]
 
     def _sensitivities(self, state: int, points: Array) -> dict[str, Array]:

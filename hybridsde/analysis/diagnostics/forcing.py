@@ -45,7 +45,10 @@ def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
     gain, share = regression.effect(columns)
     if is_harmful(share, gain / len(columns)):
         terms, options_given = [term for signal in found for term in signal.terms], regression.subject.options
-        remedy = f"Try terms={[*options_given.get('terms', []), *terms]}"
+        remedy = (
+            f"Try terms={[*options_given.get('terms', []), *terms]}"
+            + " with library=wide" * regression.subject.has_laws
+        )
         if options_given.get("model") in ("physics", "neural"):
             remedy = f"Add {' and '.join(terms)} to the physics, each times a parameter"
         message = (

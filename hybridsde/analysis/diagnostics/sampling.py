@@ -10,6 +10,7 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.inference.least_squares import outside, span
 
 _HORIZON = 50  # steps
+_ENOUGH = 50  # relaxation times, which give the rate to a fifth
 _HARMFUL = 1.0  # relaxations within that horizon, over which a random walk's band is half as wide again
 
 
@@ -36,10 +37,11 @@ def too_short(regression: DriftRegression) -> Iterator[Finding]:
     information, step = column @ column, np.median(np.abs(np.diff(subject.steps.t)))
     fastest = (2 * np.sqrt(information) - column @ regression.residuals) / max(information, 1e-300)
     if fastest * step * _HORIZON > _HARMFUL:
+        time = float(f"{1 / fastest:.2g}")
         yield Finding(
             "too_short",
             f"No drift that depends on {name!r} was found, but the data is too short to rule one out: it may relax "
-            f"within a time of {float(f'{1 / fastest:.2g}'):g}. Record for at least {float(f'{50 / fastest:.1g}'):g} in all. If you know that it "
+            f"within a time of {time:g}. Record for at least {_ENOUGH * time:g} in all. If you know that it "
             f"relaxes, try keep={ {name: ['1', name]} }.",
             serious=False,
         )

@@ -21,6 +21,7 @@ class Subject:
         measured: the names of the columns of `runs`.
         options: those that the fit was given, so that no finding advises one again.
         sensitivities: from a state and points (variables, n) to the drift's slope by each fitted value, by name.
+        has_laws: whether a search of the wide library found terms, which naming terms alone would switch off.
     """
 
     variables: Variables
@@ -30,6 +31,7 @@ class Subject:
     is_filtered: bool
     options: Mapping[str, Any]
     sensitivities: Callable[[int, Array], dict[str, Array]]
+    has_laws: bool = False
 
     @cached_property
     def run_starts(self) -> Array:
@@ -44,7 +46,11 @@ class Subject:
     def column(self, column: int) -> Array:
         """A measured column through all runs, as far as the steps reach."""
         last = self.run_of_step.max(initial=0)
-        return np.concatenate([run.values[:, column] for run in self.runs[: last + 1]]) if last else self.runs[0].values[:, column]
+        return (
+            np.concatenate([run.values[:, column] for run in self.runs[: last + 1]])
+            if last
+            else self.runs[0].values[:, column]
+        )
 
     def values_near(self, step: int, column: int, offsets: list[int]) -> Array:
         """A column's values at `offsets` rows from the end of a step; NaN beyond its run."""

@@ -82,9 +82,10 @@ def _remedy(
     for degree in range(options.get("degree", 3) + 1, candidates.degrees.max() + 1):
         if test.together(candidates.table[np.flatnonzero(candidates.degrees <= degree)]) > _ENOUGH * explained:
             return f"Try degree={degree}"
+    others = "model=hybrid" if options.get("library") == "wide" else "library=wide, or model=hybrid"
     if best and to_text(best[0]) not in options.get("terms", []):
-        return f"Try terms={[*options.get('terms', []), to_text(best[0])]}, or library=wide, or model=hybrid"
-    return "Try library=wide, or model=hybrid"
+        return f"Try terms={[*options.get('terms', []), to_text(best[0])]}, or {others}"
+    return f"Try {others}"
 
 
 class _ScoreTest:

@@ -11,6 +11,7 @@ _D = Markup('<mspace width="0.17em"/><mi mathvariant="normal">d</mi>')
 
 
 def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
+    """For each state, the pieces of its equation."""
     symbols = model.variables.symbols[: len(model.variables.states)]
     rows = zip(symbols, writing.unwritten(model), writing.diffusion(model, True), strict=True)
     sides = [

@@ -15,10 +15,12 @@ _TIMES = Markup('<mspace width="0.17em"/>')
 
 
 def tag(name: str, *content: str) -> Markup:
+    """An element around `content`, whose plain text is escaped."""
     return Markup("<{0}>{1}</{0}>").format(name, Markup().join(content))
 
 
 def bracketed(content: Markup, left: str = "(", right: str = ")") -> Markup:
+    """`content` between brackets that grow with it."""
     return tag("mrow", tag("mo", left), content, tag("mo", right))
 
 
@@ -30,6 +32,7 @@ def estimate(value: float, error: float) -> Markup:
 
 
 def typeset(expression: Expr) -> Markup:
+    """An expression as MathML."""
     if expression.is_Symbol or expression is sympy.pi:
         return _name(str(expression))
     if expression.could_extract_minus_sign() and not expression.is_Add:
@@ -58,6 +61,7 @@ def typeset(expression: Expr) -> Markup:
 
 
 def factor(expression: Expr) -> Markup:
+    """As `typeset`, but with a sum in brackets."""
     return bracketed(typeset(expression)) if expression.is_Add else typeset(expression)
 
 

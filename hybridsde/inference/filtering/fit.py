@@ -34,7 +34,7 @@ from hybridsde.progress import progress
 from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
-_PILOT_ROWS, _MEMORY_ROWS = 3000, 20_000
+_PILOT_ROWS, _MEMORY_ROWS, _JUMP_ROWS = 3000, 20_000, 40_000
 _CLEARLY_BETTER = 100  # in the criterion
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
@@ -185,7 +185,7 @@ class FilterFit:
     def completed(self, best: Optimum) -> tuple[Optimum, Selection]:
         """From an optimum with a constant G: select the terms, and bring in the problem's noise and variation."""
         if self.problem.jumps:
-            best = add_jumps(self.scoring(best.model), self.likelihood(best.model), best)
+            best = self._with_jumps(best)
         best, selection = self.select(best)
         if best.model.variables.inputs and not best.model.held_inputs:
             smooth = self.maximise(replace(best.model, smooth_inputs=True))
@@ -200,6 +200,14 @@ class FilterFit:
         if self.problem.vary:
             best, selection = self.select(self._with_variation(best))
         return self._polished(self._without_readout_noise(best), selection), selection
+
+    def _with_jumps(self, best: Optimum) -> Optimum:
+        """Long data is searched in its first rows, and as a whole only for the states that show no jumps there."""
+        if sum(map(len, self.runs)) > 2 * _JUMP_ROWS:
+            pilot = FilterFit(self.problem, _first_rows(self.runs, _JUMP_ROWS), self.scales)
+            found = add_jumps(pilot.scoring(best.model), pilot.likelihood(best.model), pilot.maximise(best.model))
+            best = self.maximise(found.model) if found.model.jumps.states else best
+        return add_jumps(self.scoring(best.model), self.likelihood(best.model), best)
 
     def _polished(self, best: Optimum, selection: Selection) -> Optimum:
         """Go on where little data makes the likelihood so flat that the usual tolerance leaves the values open."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
+from hybridsde.inference.filtering.uncertainty import standard_errors
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.scoring import FisherScoring, Optimum
 from hybridsde.model.jumps import Jumps
@@ -15,6 +16,7 @@ from hybridsde.model.observation import Observation
 from hybridsde.progress import progress
 
 _MOST_A_STEP = 0.7
+_EVIDENT = 8  # standard errors of a rate
 _CHANCES = (0.002, 0.02, 0.15)  # of a jump in a step
 _SHARES = (0.15, 0.6, 0.95)  # of the variance of the steps
 _LEANINGS = (-0.9, 0.05, 0.9)  # a jump's mean, in its RMS
@@ -34,8 +36,10 @@ def require_plain_sensors(observation: Observation) -> None:
 
 
 def add_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
-    """From a fit with a constant G and no jumps, add those that lower the criterion, one state after another."""
-    for name in progress(_candidates(best.model), "Looking for jumps"):
+    """From a fit with a constant G, add the jumps that lower the criterion, one state after another."""
+    for name in progress(
+        [name for name in _candidates(best.model) if name not in best.model.jumps.states], "Looking for jumps"
+    ):
         model = _jumping(likelihood, best.model, [*best.model.jumps.states, name])
         start = scoring.best_of(model, _starts(model, name, likelihood.dt))[0]
         found = scoring.maximise(start, give_up_above=best.criterion + _cost(likelihood))
@@ -46,7 +50,12 @@ def add_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimu
 def prune_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
     """Drop the jumps that only stood in for the terms or the noise law that have been found since."""
     best = scoring.maximise(_jumping(likelihood, best.model, list(best.model.jumps.states)))
-    for name in list(best.model.jumps.states):
+    evident = (
+        best.model.values_of(best.model.jumps) > _EVIDENT * standard_errors(best)[best.model.index(best.model.jumps)]
+    )
+    for name in [
+        name for name, is_evident in zip(best.model.jumps.states, evident[::3], strict=True) if not is_evident
+    ]:
         model = _jumping(likelihood, best.model, [other for other in best.model.jumps.states if other != name])
         found = scoring.maximise(model, give_up_above=best.criterion + _cost(likelihood))
         best = found if found.criterion < best.criterion + _cost(likelihood) else best

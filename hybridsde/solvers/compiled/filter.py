@@ -66,8 +66,8 @@ class Filter:
         self.inputs, self.observation, self.of_observation = inputs, observation, model.values_of(observation, values)
         self.mean, self.covariance = np.zeros((program.size, lanes)), np.zeros((program.size, program.size, lanes))
         self.moments = Moments.empty(len(inputs.measured) * recording, program.size)
-        self.jumps = JumpInputs.of(model, values, inputs)
-        self._rows = (self.jumps.without_own(inputs.measured), *inputs[1:6], inputs.bends)
+        self._jumps = JumpInputs.of(model, values, inputs)
+        self._rows = (self._jumps.without_own(inputs.measured), *inputs[1:6], inputs.bends)
         self._exposure = np.array(observation.exposure_time(self.of_observation), dtype=float)
         self._prior = _Prior(
             _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else extents),
@@ -85,21 +85,24 @@ class Filter:
             *(np.zeros_like(self.mean), np.zeros((4, lanes)), bool(program.direct.min() < 0)),
         )
 
-    def innovations(self, first: int, last: int) -> Innovations:
-        """Read the rows from `first` up to `last`, which must follow those read before."""
+    def innovations(self, first: int, last: int, as_normal: bool = False) -> Innovations:
+        """Read the rows from `first` up to `last`, which must follow those read before.
+
+        `as_normal` is as in `JumpInputs`.
+        """
         found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
         parts = (self._dynamics, self._sensing, self._prior, self._exposure, self._credit)
-        jumps = self.jumps if len(self.jumps.places) else None
+        jumps = self._jumps._replace(as_normal=as_normal) if len(self._jumps.places) else None
         _run(*parts, jumps, self._rows, first, self.mean, self.covariance, found, tuple(self.moments))
         return Innovations(*np.moveaxis(found, 1, 0))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
         """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
-        found, scored = self.innovations(first, last), self.inputs.scored[first:last]
+        found, scored = self.innovations(first, last, as_normal=True), self.inputs.scored[first:last]
         with np.errstate(all="ignore"):
             scaled, normal = self.inputs.measured[first:last], self.observation.is_normal
             errors, variances = found[:2] if normal else self.observation.as_normal(scaled, found, self.of_observation)
-        return self.jumps.as_normal(first, found, errors)[scored], variances[scored]
+        return errors[scored], variances[scored]
 
 
 def _by_lane(rows: Array) -> Array:

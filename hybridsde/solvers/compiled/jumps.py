@@ -7,7 +7,7 @@ mixture of normals, and the state after it is too, which the filter replaces by 
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import exprel, ndtr, ndtri
+from scipy.special import exprel, ndtr, ndtri, softmax
 
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
@@ -26,6 +26,7 @@ class JumpInputs(NamedTuple):
         noise: the variance of each one's measurement error, (states, lanes).
         measured: (rows, states); NaN where there is no value, and at a restart, which the plain update takes.
         spans, fading: the time since the state was last measured, and the share of a jump in it that is left.
+        as_normal: whether to report, for each error, the one to which a normal gives the mixture's density.
     """
 
     places: Array
@@ -35,6 +36,7 @@ class JumpInputs(NamedTuple):
     measured: Array
     spans: Array
     fading: Array
+    as_normal: bool = False
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array, inputs: FilterInputs) -> Self:
@@ -49,8 +51,9 @@ class JumpInputs(NamedTuple):
             span[known[1:]] = np.diff(t[known]) * ~np.isnan(column[known[1:]])
         noise = observation.variance_function(model.values_of(observation, values))[0][columns]
         arrays = (noise, measured, spans, exprel(np.minimum(spans * jumps.slopes, 1)))
+        noise, measured, spans, fading = (np.array(each, dtype=float, order="C") for each in arrays)
         table = jumps.table(model.values_of(jumps, values))
-        return cls(jumps.places, columns, table, *(np.array(each, dtype=float, order="C") for each in arrays))
+        return cls(jumps.places, columns, table, noise, measured, spans, fading)
 
     def without_own(self, measured: Array) -> Array:
         """The filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
@@ -60,37 +63,30 @@ class JumpInputs(NamedTuple):
         rest[:, self.columns] = np.where(np.isnan(self.measured), measured[:, self.columns], np.nan)
         return rest
 
-    def as_normal(self, first: int, found: Innovations, errors: Array) -> Array:
-        """`errors` (rows, columns, lanes), changed so that a normal without jumps gives them the mixture's density."""
-        if len(self.columns):
-            errors = errors.copy()
-            errors[:, self.columns] = self._summary(first, found)[0]
-        return errors
-
     def probabilities(self, found: Innovations) -> Array:
         """For each row, state and lane, the probability that it jumped since its last measurement."""
-        return self._summary(0, found)[1]
+        weights, scores, sds = self._components(found)
+        with np.errstate(divide="ignore"):
+            return 1 - softmax(np.log(weights / sds) - scores**2 / 2, axis=-1)[..., 0]
 
     def standardized(self, found: Innovations, residuals: Array) -> Array:
         """`residuals` (rows, columns, lanes), with normal quantiles of the mixture's distribution where states jump."""
         if not len(self.columns):
             return residuals
-        errors, residuals = found.errors[:, self.columns], residuals.copy()
-        weights, counts = np.empty((2, *errors.shape, _COUNTS))
-        _fill_poisson(self.spans[..., None] * self.table[0], weights, counts)
-        means, sds = (self.fading[..., None, None] * each[..., None] for each in self.table[1:])
-        variances = found.variances[:, self.columns, :, None] + counts * sds**2
-        # From the nearer tail, whose probability does not round to 1.
-        sides = np.where(errors > 0, -1, 1)
-        tails = np.sum(weights * ndtr(sides[..., None] * (errors[..., None] - counts * means) / np.sqrt(variances)), -1)
+        (weights, scores, _), residuals = self._components(found), residuals.copy()
+        sides = np.where(scores[..., 0] > 0, -1, 1)  # the nearer tail's probability does not round to 1
+        tails = np.sum(weights * ndtr(sides[..., None] * scores), axis=-1)
         residuals[:, self.columns] = sides * ndtri(np.clip(tails, 1e-300, 1 - 1e-16))
         return residuals
 
-    def _summary(self, first: int, found: Innovations) -> Array:
-        errors, variances = (np.ascontiguousarray(each[:, self.columns]) for each in found[:2])
-        summary = np.empty((2, *errors.shape))
-        _summarise(self, first, errors, variances, summary)
-        return summary
+    def _components(self, found: Innovations) -> tuple[Array, Array, Array]:
+        """For each count of jumps, on a last axis: its prior probability, the error in its sds, and that sd."""
+        errors, variances = (each[:, self.columns, :, None] for each in found[:2])
+        weights, counts = np.empty((2, *errors.shape[:-1], _COUNTS))
+        _fill_poisson(self.spans[..., None] * self.table[0], weights, counts)
+        means, sizes = (self.fading[..., None, None] * each[..., None] for each in self.table[1:])
+        sds = np.sqrt(variances + counts * sizes**2)
+        return weights, (errors - counts * means) / sds, sds
 
 
 @compiled
@@ -134,14 +130,6 @@ def _posterior(jumps: JumpInputs, k: int, j: int, lane: int, error: float, varia
 
 
 @compiled
-def _summarise(jumps: JumpInputs, first: int, errors: Array, variances: Array, summary: Array) -> None:
-    work = np.empty((4, _COUNTS))
-    for k, j, lane in np.ndindex(errors.shape):
-        square = _posterior(jumps, first + k, j, lane, float(errors[k, j, lane]), float(variances[k, j, lane]), work)
-        summary[0, k, j, lane], summary[1, k, j, lane] = np.sqrt(square * variances[k, j, lane]), 1 - work[0, 0]
-
-
-@compiled
 def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array, found: Array, moments: tuple) -> None:
     """Take in row `k` of the states that jump. `found` gets their innovations as if there were no jump.
 
@@ -154,7 +142,9 @@ def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array,
             noise, signal = jumps.noise[j, lane], covariance[state, state, lane]
             error, variance = value - mean[state, lane], signal + noise
             found[0, column, lane], found[1, column, lane], found[2, column, lane] = error, variance, signal
-            _posterior(jumps, k, j, lane, error, variance, work)
+            square = _posterior(jumps, k, j, lane, error, variance, work)
+            if jumps.as_normal:
+                found[0, column, lane] = np.sqrt(square * variance)
             pull, second, precision, kept, count = 0.0, 0.0, 0.0, 0.0, 0.0
             for c in range(_COUNTS):
                 pull += work[0, c] * work[2, c] * work[3, c]

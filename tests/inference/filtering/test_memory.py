@@ -35,7 +35,7 @@ def test_a_linear_drift_takes_the_shorter_time_and_names_the_other(tmp_path):
 
 def test_bounds_on_the_rate_choose_the_long_memory():
     physics = hs.Physics({"x": "-k*x"}, {"k": None}, bounds={"k": (0.7, None)})
-    fit = hs.fit(hs.Series(remembering(2, 3, n=10_000), dt=0.05), model="physics", physics=physics, memory=1)
+    fit = hs.fit(hs.Series(remembering(2, 3), dt=0.05), model="physics", physics=physics, memory=1)
     assert_parameters(fit, {"k": 1, "memory_time[x]": 3, "G[x]": 1}, errors=3)
 
 

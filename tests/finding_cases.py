@@ -216,7 +216,11 @@ FAULTY = {
         of(RELAXATION, system={"x": "0.05*t - x"}), "time_dependence", "terms=['t']", has_rate(1, 1)
     ),
     "A periodic force": Case(
-        of(RELAXATION, system={"x": "0.8*sin(1.3*t + 1) - x"}), "time_dependence", "period of 4.8", has_rate(1, 1)
+        of(RELAXATION, system={"x": "0.8*sin(1.3*t + 1) - x"}),
+        "time_dependence",
+        "period of 4.8",
+        has_rate(1, 1),
+        {"library": "polynomial"},
     ),
     "A step in the mean": Case(
         of(RELAXATION, system={"x": "sign(t - 90) - x"}), "time_dependence", "sign(t - ", has_rate(1, 1)
@@ -226,6 +230,7 @@ FAULTY = {
         "time_dependence",
         "period of 0.1428",
         has_rate(1, 1),
+        {"library": "polynomial"},
     ),
     "Noise 0.9 √x": Case(
         of(SQUARE_ROOT),
@@ -263,6 +268,7 @@ FAULTY = {
         "heavy_tails",
         "unwrap",
         lambda fit: abs(fit.drift([3.0])[0, 0] - 1) < 0.15,
+        {"degree": 1},
         mend=lambda series: hs.Series(np.unwrap(series.values[0], axis=0), t=series.t[0]),
     ),
     "Three relaxation times of data": Case(drawn(lambda rng: hs.Series(relaxing(rng, 60), dt=0.05)), "too_short"),

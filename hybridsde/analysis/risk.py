@@ -1,6 +1,5 @@
 """The share of forecast steps that miss a tolerance, on windows of data, and bounds on its expectation."""
 
-
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import rel_entr

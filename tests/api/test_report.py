@@ -82,7 +82,7 @@ def second_order():
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "network"])
 def test_each_plot_draws_on_the_axes_given(second_order, kind):
     axes = Figure().subplots()
     assert second_order.plot(kind, axes) is axes

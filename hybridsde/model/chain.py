@@ -22,6 +22,9 @@ class StateChain(KnownDrift, saved_as="state_chain"):
         rows = [link * hidden for link, hidden in zip(links, variables.symbols[size - len(links) :], strict=False)]
         DriftTerm.__init__(self, rows + [sympy.S.Zero] * (size - len(links)), [], variables)
 
+    def as_written(self) -> tuple[list[sympy.Expr], dict[str, sympy.Expr]]:
+        return list(self.expressions), {}
+
     def saved(self) -> Saved:
         return {"links": self.links}
 

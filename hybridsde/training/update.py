@@ -13,7 +13,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import with_unmeasured
 from hybridsde.inference.robust_loss import robust_squares
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.network_term import network_of, with_network
+from hybridsde.model.network_term import NetworkTerm, network_of
 from hybridsde.model.sde import HybridSDE
 from hybridsde.solvers.torch.rollout import Integrator
 
@@ -55,7 +55,9 @@ def _with_moved_residual(model: StateSpaceModel, offset: Array, normal: Tensor) 
     if (network := copy.deepcopy(network_of(model))) is None:
         return model
     network.mean.data += network.log_sd.data.exp() * normal.to(network.mean)
-    return with_network(model, network)
+    (term,) = model.drift.residuals
+    assert isinstance(term, NetworkTerm)  # or its kind for a user's module
+    return model.with_parts(drift=model.drift.with_residuals(type(term)(network, model.variables)))
 
 
 class _Misfit:

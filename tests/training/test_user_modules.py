@@ -141,3 +141,10 @@ def test_the_command_line_builds_a_module_and_reopens_only_what_it_names(tmp_pat
 def test_bad_modules_are_named(options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(exact_ou(n=600), **{"model": "neural"} | options)
+
+
+def test_a_certificate_keeps_the_users_module():
+    fit = hs.fit(exact_ou(n=600), model="neural", network=perceptron(), trainer={"max_steps": 2})
+    certificate = fit.certificate(1.0, 2)
+    assert certificate.risk < certificate.bound < 1
+    assert isinstance(certificate.fit.sde.network.module, nn.Sequential)

@@ -90,7 +90,7 @@ def with_fitted_law(
 
     floors = np.repeat(floor[noisy] ** 2, points.shape[1])
     likelihood = VarianceLikelihood(law.space, variance, slopes, increments[noisy].ravel() ** 2, floors)
-    values, quadratic, _ = min(map(likelihood.maximise, starts), key=lambda found: found.quadratic.deviance)
+    values, quadratic, _, _ = min(map(likelihood.maximise, starts), key=lambda found: found.quadratic.deviance)
     if not np.isfinite(quadratic.deviance):
         raise FitError("The noise law is undefined or overflows on the data. Check its divisions and exponentials.")
     covariance = np.empty((0, 0))
@@ -120,7 +120,7 @@ class _Polynomial:
 
     def refit(self, _: Trial | None, support: Array, starts: Array) -> Trial:
         likelihood, coefficients = self._likelihood(self.columns[:, support]), np.zeros(len(support))
-        values, quadratic, _settled = likelihood.maximise(starts[likelihood.deviances(starts).argmin()])
+        values, quadratic = likelihood.maximise(starts[likelihood.deviances(starts).argmin()])[:2]
         coefficients[support] = values
         return Trial(coefficients, quadratic.deviance, dispersion(likelihood.standardized_residuals(values)))
 

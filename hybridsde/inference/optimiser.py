@@ -47,11 +47,12 @@ class Quadratic(NamedTuple):
 
 
 class Minimum(NamedTuple):
-    """Where the optimiser stopped, the quadratic there with the priors' rows, and whether it had `settled`."""
+    """Where the optimiser stopped, the quadratic there with the priors' rows, whether it had `settled`, and when."""
 
     values: Array
     quadratic: Quadratic
     settled: bool
+    iterations: int
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,9 @@ class Objective:
     ) -> Minimum:
         """Descend until under `tolerance` is left to gain, or there is no prospect of getting below `give_up_above`."""
         quadratic, settled, overshot = self.quadratic(values), not len(values), False
-        for _ in range(iterations if np.isfinite(quadratic.deviance) and not settled else 0):
+        taken = 0
+        while taken < iterations and np.isfinite(quadratic.deviance) and not settled:
+            taken += 1
             step = self.step(values, quadratic)
             promise = quadratic.promise(step)
             if (settled := promise < tolerance) or quadratic.deviance - 10 * promise > give_up_above:
@@ -169,9 +172,8 @@ class Objective:
             gain = quadratic.deviance - after.deviance
             if gain > 0:
                 values, quadratic = trial, after
-            if settled := gain < tolerance / 4:
-                break
-        return Minimum(values, quadratic, bool(settled))
+            settled = gain < tolerance / 4
+        return Minimum(values, quadratic, bool(settled), taken)
 
     def _fall_back(self, values: Array, here: Quadratic, reached: float) -> Array | None:
         """The values after the best shorter or damped step. None if the full step, which `reached` that, is better."""

@@ -85,12 +85,14 @@ class Selection:
 
     Attributes:
         ridge: shaped like the support: 1/sd of a normal prior that shrinks each coefficient towards zero.
+        is_abandoned: whether the search ran out of its allowance of work.
     """
 
     support: Array
     path: Path = field(default_factory=list)
     threshold: float | None = None
     ridge: Array | None = None
+    is_abandoned: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Optimum(NamedTuple):
     quadratic: Quadratic
     criterion: float
     settled: bool
+    iterations: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,5 @@ class FisherScoring:
         """It stops early once the criterion has no prospect of getting below `give_up_above`."""
         penalty = self.penalty(model)
         found = self.objective(model).minimise(model.values, iterations, give_up_above - penalty, tolerance)
-        return Optimum(model.at(found.values), found.quadratic, found.quadratic.deviance + penalty, found.settled)
+        criterion = found.quadratic.deviance + penalty
+        return Optimum(model.at(found.values), found.quadratic, criterion, found.settled, found.iterations)

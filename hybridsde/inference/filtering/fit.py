@@ -24,7 +24,7 @@ from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
-from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, select_terms
+from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, Patience, select_terms
 from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
@@ -40,6 +40,8 @@ _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
 _DRAWS = 384
 _SEARCH_ROWS = 20_000  # the starts of a search, times the rows that each reads
+_SEARCH_WORK = 1e7  # rows times substeps times values, in fits of terms that gain little
+_SEARCH_PASSES = 150
 _MOST_RIVALS = 3
 _PRECISION = 1e-7  # of −2 ln L for each measurement, which fixes the estimates' digits however few those are
 _FIRST_EFFECT = 0.3  # of a parameter's size
@@ -48,7 +50,10 @@ _DIVERGED = (
     "The filter diverged. Remove outliers or try error=student, give the physics priors or bounds, guard its roots as "
     "in sqrt(max(x, 0)), or lower degree."
 )
-_UNSETTLED = "The filter's fit did not settle, so the data may not determine this model. Give priors or bounds."
+_UNSETTLED = (
+    "The filter's fit did not settle, so the data may not determine this model. Give priors, bounds or fewer "
+    "candidate terms, or sample more finely."
+)
 
 
 def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
@@ -213,6 +218,8 @@ class FilterFit:
         """Go on where little data makes the likelihood so flat that the usual tolerance leaves the values open."""
         model, scoring = best.model, replace(self.scoring(best.model), ridge=selection.ridge)
         tolerance = _PRECISION * self.likelihood(model).measurements
+        if selection.is_abandoned:
+            return best
         if best.quadratic.promise(scoring.objective(model).step(model.values, best.quadratic)) < tolerance:
             return best
         return scoring.maximise(model, 20, tolerance=tolerance)._replace(settled=best.settled)
@@ -222,15 +229,28 @@ class FilterFit:
 
         The substep is checked first too, since under one that is too long the search fits the solver's error.
         """
-        finer = self._refined(best.model)
-        while True:
+        patience, selection = self._patience(), None
+        while selection is None or not patience.is_spent:
+            finer = self._refined(best.model)
             start = best if finer is best.model else self.before_search(finer)
-            best, selection = select_terms(self.scoring(finer), start)
-            if best.model is finer or (finer := self._refined(best.model)) is best.model:
+            if not np.isfinite(start.criterion):
+                start = best
+            if selection is not None and start is best:
                 break
+            checked = best.model
+            best, selection = select_terms(self.scoring(start.model), start, patience)
+            if best.model is checked:
+                break
+        if patience.is_spent:
+            best, selection = best._replace(settled=False), replace(selection, is_abandoned=True)
         if not np.isfinite(best.criterion):
             raise FitError(_DIVERGED)
         return best, selection
+
+    def _patience(self) -> Patience:
+        """Some seconds of work, or a number of passes over the whole library if that is more."""
+        passes = _SEARCH_PASSES * (self.problem.library.allowed.sum() + len(self.problem.known.free))
+        return Patience(max(_SEARCH_WORK / sum(map(len, self.runs)), passes) / self.dt)
 
     def _refined(self, model: StateSpaceModel) -> StateSpaceModel:
         """`model` with a shorter substep if that matters, or with implicit steps if it has become stiff."""

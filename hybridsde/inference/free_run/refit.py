@@ -23,7 +23,7 @@ def maximise(likelihood: ScoredLikelihood, model: StateSpaceModel, scales: Noise
         return likelihood.quadratic(model.at(values), scales.units(model.space, values))
 
     objective = Objective(model.space, partial(likelihood.deviances, model), quadratic, scales)
-    values, found, settled = objective.minimise(model.values, steps)
+    values, found, settled, _ = objective.minimise(model.values, steps)
     return Optimum(model.at(values), found, found.deviance, settled)
 
 
@@ -41,7 +41,7 @@ def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> O
 
     space = ParameterSpace(model.space.parameters[j] for j in np.flatnonzero(moving))
     objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, scales)
-    row, found, settled = objective.minimise(model.values[moving], 25, tolerance=0.5)
+    row, found, settled, _ = objective.minimise(model.values[moving], 25, tolerance=0.5)
     return Optimum(model.at(whole(row)), found, found.deviance, settled)
 
 

@@ -106,7 +106,7 @@ class _ByFilter:
 
         space = ParameterSpace(model.space.parameters[count:])
         objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, self._scales)
-        values, found, settled = objective.minimise(model.values[count:], _NOISE_ITERATIONS, tolerance=0.5)
+        values, found, settled, _ = objective.minimise(model.values[count:], _NOISE_ITERATIONS, tolerance=0.5)
         if not np.isfinite(found.deviance):
             return model
         # Only the noise's block of this covariance is used; the drift's comes from the residual's own posterior.

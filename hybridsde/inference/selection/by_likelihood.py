@@ -1,6 +1,6 @@
 """Term selection by scoring: search the quadratic approximation, and confirm on the likelihood itself."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,13 +25,33 @@ _NEARLY_EXACT = 1e4  # times the floor of a variance
 _DAMPINGS = (0, 1e-3, 1e-2, 0.1)  # far from its point, the quadratic may mislead
 
 
-def select_terms(scoring: FisherScoring, start: Optimum) -> tuple[Optimum, Selection]:
+@dataclass
+class Patience:
+    """The work that a search may still spend on fits that gain little, so that it ends even where nothing fits.
+
+    An iteration costs the number of values over the substep, as a pass of the filter does.
+    """
+
+    left: float = np.inf
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the search must stop."""
+        return self.left < 0
+
+    def charge(self, found: Optimum, before: Optimum, count: int) -> None:
+        """Pay for `found`, unless it improves on `before` by a unit for each of the `count` rows."""
+        if not found.criterion < before.criterion - count:
+            self.left -= found.iterations * len(found.model.values) / found.model.step
+
+
+def select_terms(scoring: FisherScoring, start: Optimum, patience: Patience | None = None) -> tuple[Optimum, Selection]:
     """Choose the terms by the problem's method. All begin with the search, since the filter needs a sparse start."""
     problem, count = scoring.problem, scoring.likelihood.count
-    full = _largest_support(scoring, start.model)
+    full, patience = _largest_support(scoring, start.model), patience or Patience()
     if np.any(scoring.support(start.model) & ~full):
         start = scoring.maximise(_rewritten(scoring, start.model, full, min(_ALIKE)))
-    best, path = _search(scoring, start, full)
+    best, path = _search(scoring, start, full, patience)
     # On clean data a stack of terms can stand in for a few, and the quadratic shows no way from the one to the other.
     for tolerance in _ALIKE if len(problem.library.terms) <= _MOST_REWRITTEN else ():
         short = _rewritten(scoring, best.model, problem.library.allowed, tolerance)
@@ -41,7 +61,7 @@ def select_terms(scoring: FisherScoring, start: Optimum) -> tuple[Optimum, Selec
             is_clean = _is_at_floor(scoring, best.model, _NEARLY_EXACT)
             found = scoring.maximise(short, give_up_above=np.inf if is_clean else best.criterion)
             if found.criterion < best.criterion or (is_clean and _is_at_floor(scoring, found.model)):
-                best, path = _search(scoring, found, full := _largest_support(scoring, found.model))
+                best, path = _search(scoring, found, full := _largest_support(scoring, found.model), patience)
     if problem.select == "search":
         return best, Selection(scoring.support(best.model), path)
     whole = scoring.maximise(scoring.with_support(best.model, full))
@@ -102,7 +122,7 @@ def _rewritten(scoring: FisherScoring, model: StateSpaceModel, permitted: Array,
     return other.at(values)
 
 
-def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum, Path]:
+def _search(scoring: FisherScoring, best: Optimum, full: Array, patience: Patience) -> tuple[Optimum, Path]:
     """Each round takes the first proposal that is better. When none is, the best is fitted to the end."""
     tried, finished = {scoring.support(best.model).tobytes(): best}, None
     wide = scoring.with_support(best.model, full).drift  # made once, so that its tape is too
@@ -110,25 +130,33 @@ def _search(scoring: FisherScoring, best: Optimum, full: Array) -> tuple[Optimum
         model = scoring.with_support(best.model, full, wide)
         landscape = _Landscape(scoring, model, scoring.objective(model).quadratic(model.values))
         is_exact = _is_at_floor(scoring, best.model)  # then more terms can only fit the solver's error
+        most_terms = len(best.model.drift.terms) if is_exact else np.inf
         for support in landscape.proposals() if rounds_left else []:
-            if (key := support.tobytes()) not in tried and not (
-                is_exact and support.sum() > len(best.model.drift.terms)
-            ):
-                tried[key] = scoring.maximise(landscape.start_for(support), TRIAL_ITERATIONS, best.criterion)
-                if not np.isfinite(tried[key].criterion):  # the leap was too far, so add the new terms from zero
-                    both = scoring.with_support(best.model, support | scoring.support(best.model))
-                    tried[key] = scoring.maximise(both, TRIAL_ITERATIONS, best.criterion)
+            if (key := support.tobytes()) not in tried and support.sum() <= most_terms and not patience.is_spent:
+                tried[key] = _trial(scoring, landscape.start_for(support), best)
+                patience.charge(tried[key], best, scoring.likelihood.count)
                 if tried[key].criterion < best.criterion:
                     best = tried[key]
                     break
         else:
-            if best.settled or is_exact or best is finished:
+            if best.settled or is_exact or best is finished or patience.is_spent:
                 break
-            best = finished = tried[scoring.support(best.model).tobytes()] = scoring.maximise(best.model)
+            finished = tried[scoring.support(best.model).tobytes()] = scoring.maximise(best.model)
+            patience.charge(finished, best, scoring.likelihood.count)
+            best = finished
     finite = [found for found in tried.values() if np.isfinite(found.criterion)]
     path: Path = [{"terms": float(len(found.model.drift.terms)), "criterion": found.criterion} for found in finite]
     supports = [scoring.support(found.model) for found in finite]
     return best, name_rivals(path, scoring.problem.library, scoring.support(best.model), supports.__getitem__)
+
+
+def _trial(scoring: FisherScoring, start: StateSpaceModel, best: Optimum) -> Optimum:
+    """A short fit from `start`. If that leap diverges, its new terms are added to those of `best`, from zero."""
+    found = scoring.maximise(start, TRIAL_ITERATIONS, best.criterion)
+    if np.isfinite(found.criterion):
+        return found
+    both = scoring.with_support(best.model, scoring.support(start) | scoring.support(best.model))
+    return scoring.maximise(both, TRIAL_ITERATIONS, best.criterion)
 
 
 def _is_at_floor(scoring: FisherScoring, model: StateSpaceModel, factor: float = 10) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import hybridsde as hs
 from hybridsde.cli.main import main
 from tests.cases import FINDINGS, assert_parameters, coefficients, lorenz, sampled
 
@@ -99,6 +98,7 @@ def test_the_lynx_and_hare(example):
 
 
 @pytest.mark.filterwarnings(FINDINGS)
-def test_the_cascaded_tanks(example):
-    with pytest.warns(hs.FitWarning, match="correlate"):  # as they must, with the sensor's error overstated
-        assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.757
+def test_the_cascaded_tanks(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.396  # the best published baseline
+    assert Path("tanks.png").exists()

@@ -2,12 +2,14 @@
 
 python docs/examples/cascaded_tanks.py cascaded_tanks.csv
 
-The file is the cascaded tanks benchmark of Schoukens et al., with the columns uEst, yEst, uVal and yVal.
+The file is the cascaded tanks benchmark of Schoukens et al., with the columns uEst, yEst, uVal and yVal. The picture
+goes to tanks.png.
 """
 
 import sys
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import hybridsde as hs
 
@@ -30,15 +32,22 @@ physics = hs.Physics(
         **{"share": (0.5, 0.3), "idle": (0, 1), "empty": (0, 2)},
     },
 )
-# The sensor is far better than 0.5. But a filter that trusts it corrects the model at every step, and then the fit
-# serves short forecasts. Trusting it less fits the free run; 0.5 was best for that on the estimation record.
-fit = hs.fit(record("Est"), model="physics", physics=physics, hidden=["upper"], measurement_sd=0.5)
+# The model is to run free for a whole record, so it is fitted for that.
+fit = hs.fit(record("Est"), model="physics", physics=physics, hidden=["upper"], horizon=1000)
 print(fit)
 
-# The first 5 levels give the state to start from. After that the model sees only the pump.
+# The first 50 levels give the state to start from. After that the model sees only the pump.
 check = record("Val")
 t, level, pump = check.t[0], check.values[0][:, 0], check.inputs["pump"][0]
-start = hs.Series(level[:5], t=t[:5], names=["lower"], inputs={"pump": pump[:5]})
-free_run = fit.forecast(start, t[5:], inputs={"pump": pump[5:]}).mean[:, 0]
-rmse = np.sqrt(np.mean((free_run - level[5:]) ** 2))
+start = hs.Series(level[:50], t=t[:50], names=["lower"], inputs={"pump": pump[:50]})
+forecast = fit.forecast(start, t[50:], inputs={"pump": pump[50:]})
+rmse = np.sqrt(np.mean((forecast.mean[:, 0] - level[50:]) ** 2))
 print(f"Free-run RMSE on the validation record: {rmse:.3f}")
+
+figure = Figure(figsize=(8, 3), layout="constrained")
+axes = figure.subplots(subplot_kw={"xlabel": "Time (s)", "ylabel": "Level of the lower tank (V)"})
+axes.fill_between(forecast.t, *forecast.quantile([0.05, 0.95])[..., 0], alpha=0.3, label="90% band")
+axes.plot(forecast.t, forecast.mean[:, 0], label="Free run")
+axes.plot(t, level, "k", linewidth=0.8, label="Measured")
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
+figure.savefig("tanks.png", dpi=110)

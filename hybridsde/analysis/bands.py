@@ -1,4 +1,4 @@
-"""Scale the process noise until a model's 90% bands hold at a horizon."""
+"""A model's forecasts of its own data up to a horizon: their error, and the noise with which their bands hold."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
 
 _HISTORY = 30  # rows
-_MOST_WINDOWS, _MOST_ROWS = 150, 20_000
+_MOST_WINDOWS, _MOST_ROWS = 60, 20_000
 _PATHS = 24
 _Z90 = 1.645 * 1.06  # the band's half-width in sds, and for the error of a mean and an sd from so few paths
 _FACTORS = np.geomspace(0.1, 10, 93)
@@ -36,6 +36,22 @@ def with_bands_that_hold(model: StateSpaceModel, runs: list[Run], horizon: int, 
         scale[model.index(noise)] = noise.values_for(_state_factors(model, factors)[:, None] * noise.present)
         model = replace(model, values=scale * model.values, covariance=np.outer(scale, scale) * model.covariance)
     return model
+
+
+def forecast_error(model: StateSpaceModel, runs: list[Run], horizon: int, seed: int) -> float:
+    """The squared error of the mean forecast up to `horizon`, as a geometric mean over the columns."""
+    windows, columns, squares = _spread_windows(model, runs, horizon), len(model.measured), []
+    with np.errstate(all="ignore"):
+        for i, paths in window_paths(model, windows, _PATHS, np.random.default_rng(seed)):
+            measured = windows[i].future.values[1:]
+            # The means of two halves of the paths are independent, so the product of their errors has no bias.
+            first, second = (measured - half[..., :columns].mean(axis=0) for half in np.split(paths, 2))
+            both = np.nan_to_num([first * second, (first**2 + second**2) / 2], nan=np.inf)
+            squares.append(np.where(np.isnan(measured), 0, both).mean(axis=1))
+        if not squares:
+            return np.inf
+        unbiased, plain = np.mean(squares, axis=0)
+        return float(np.prod(np.fmax(unbiased, plain / 2) ** (1 / columns)))  # wild paths must not cancel
 
 
 def _spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int) -> list[Window]:

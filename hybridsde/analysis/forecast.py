@@ -1,6 +1,6 @@
 """Forecasts from the end of a measured history."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,11 @@ def forecast(
     past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.step))
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
     grid = grid_for(model, times, signals, as_fitted=True)
+    if model.smooth_inputs:  # one spline through the past and the future, since each alone must guess where they meet
+        bends = model.input_curve.bends(
+            np.append(history.t[:first], times), np.vstack([history.filled_inputs()[:first], signals])
+        )
+        history, grid = replace(history[: first + 1], bends=bends[: first + 1]), grid._replace(bends=bends[first:])
     members = last_states(model, history, values, rng)
     paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng)[:, -len(t) :]
     if np.isnan(paths[:, -1]).all():

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
+from hybridsde.model.chain import StateChain
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import Parameter
 from hybridsde.symbolic.notation import to_text
@@ -30,8 +31,9 @@ def parameters(model: StateSpaceModel) -> pd.DataFrame:
 
 def unprinted_parameters(model: StateSpaceModel) -> pd.DataFrame:
     """Those of `parameters` that the printed equations do not show as mere numbers."""
-    of_noise = set(model.noise.parameters)
-    return _table(model, [p for p in _named(model) if not (p in of_noise and is_size_of_noise(p))])
+    of_noise, is_learned = set(model.noise.parameters), isinstance(model.drift.known, StateChain)
+    named = [p for p in _named(model) if p.generated or not is_learned]  # a learned bend's weights mean nothing alone
+    return _table(model, [p for p in named if not (p in of_noise and is_size_of_noise(p))])
 
 
 def is_size_of_noise(parameter: Parameter) -> bool:

@@ -78,6 +78,6 @@ def _paths(model: StateSpaceModel, windows: list[Window], count: int, rng: np.ra
     shares = zip(windows, np.split(values, len(windows)), strict=True)
     each = [last_states(model, window.history, own, rng) for window, own in shares]
     members = Members(np.vstack([own.starts for own in each]), np.vstack([own.values for own in each]))
-    grid = grid_for(model, first.t, first.filled_inputs(), as_fitted=True)
+    grid = grid_for(model, first.t, first.filled_inputs(), as_fitted=True)._replace(bends=first.bends)
     paths = Ensemble(model, uncertain=True).measurements(members, grid, rng)[:, 1:]
     return paths.reshape(len(windows), count, *paths.shape[1:])

@@ -22,6 +22,7 @@ from hybridsde.model.variables import Variables
 Fitter = Callable[[list[Run]], Estimate]
 
 _START_ROWS = 4000
+_CLEARLY = 0.03
 _DRIVEN_HORIZON, _UNDRIVEN_HORIZON = 200, 10  # rows, for learned hidden states
 
 
@@ -44,12 +45,35 @@ def fit_runs(variables: Variables, runs: list[Run], options: Options) -> tuple[E
 
     if not problem.known.is_symbolic:
         raise ConfigError("horizon cannot run physics that is a torch module or has a network. Write it as equations.")
+    length = max(map(len, runs)) if problem.initial.stated else 1000  # stated values hold only where a run begins
     start = _with_delays(
-        lambda acting: fit_problem(problem, stretches(acting, _START_ROWS, 1000), options), variables, runs, options
+        lambda acting: fit_problem(problem, stretches(acting, _START_ROWS, length), options), variables, runs, options
     )
+    if start.model.stiff:
+        raise ConfigError("horizon takes explicit steps, and this model is stiff. Leave horizon out.")
     with threadpool_limits(1, "blas"):
         found = fit_for_horizon(problem, start.model.input_curve.acting_in(runs), start.model, options.horizon or 1)
+    # Where noise spreads the paths widely, their mean is no path of the drift, and the likelihood may forecast better.
+    acting = found.model.input_curve.acting_in(runs)
+    if forecasts_better(start, found, acting, options, margin=_CLEARLY):
+        found = _with_delays(lambda acting: fit_problem(problem, acting, options), variables, runs, options)
+        found = replace(found, reason=f"{found.reason}; a drift fitted to runs without noise forecasts worse")
     return found, problem.library
+
+
+def forecasts_better(estimate: Estimate, rival: Estimate, runs: list[Run], options: Options, margin: float = 0) -> bool:
+    """Whether `estimate` forecasts `runs` better than `rival` over the horizon, by a `margin` of the squared error.
+
+    It must not be far worse well beyond the horizon either, as a model that drifts off slowly would be.
+    """
+    from hybridsde.analysis.bands import forecast_error
+
+    def is_within(factor: float, horizon: int) -> bool:
+        own, other = (forecast_error(each.model, runs, horizon, options.seed) for each in (estimate, rival))
+        return own < factor * other
+
+    horizon = _horizon(estimate.model.variables, options)
+    return is_within(1 - margin, horizon) and is_within(4, 20 * horizon)
 
 
 def with_bands_for_horizon(result: FitResult) -> FitResult:
@@ -98,14 +122,14 @@ def _learn_hidden(variables: Variables, runs: list[Run], options: Options) -> Es
 
     def linear(acting: list[Run]) -> Estimate:
         learner = HiddenFit(variables, sds, acting, horizon)
-        return learner.fit.estimate(learner.linear(counts), nothing, _bic_penalty)
+        return learner.estimate(learner.linear(counts), nothing, _bic_penalty)
 
     model = _with_delays(linear, variables, runs, options).model if options.delay else None
     learner = HiddenFit(variables, sds, model.input_curve.acting_in(runs) if model else runs, horizon)
     model = learner.with_bends(model or learner.linear(counts), np.random.default_rng(options.seed))
     if not options.is_for_horizon:
         return learner.by_filter(model, nothing, _bic_penalty)
-    return learner.fit.estimate(learner.fit.polish(model, steps=5), nothing, _bic_penalty)
+    return learner.estimate(learner.polish(model, steps=5), nothing, _bic_penalty)
 
 
 def _bic_penalty(model: StateSpaceModel, support: Array, count: int) -> float:

@@ -240,9 +240,10 @@ class Options(Section):
                     "own. Remove it, or name the hidden states and give their physics."
                 )
         for name in (name for name in OF_THE_EXPERIMENT if self.is_for_horizon and not self.is_default(name)):
-            raise ConfigError(
-                f"{name} cannot go with horizon, which fits the plain errors of forecasts. Remove either."
-            )
+            if name not in ("observe", "initial") or isinstance(self.observe, Observation):
+                raise ConfigError(
+                    f"{name} cannot go with horizon, which fits the plain errors of forecasts. Remove either."
+                )
         if self.is_for_horizon and self.noise not in ("diagonal", "scalar", "full", "none"):
             raise ConfigError("horizon scales a constant G until the bands hold. Remove the noise law, or horizon.")
 

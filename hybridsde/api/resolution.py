@@ -30,7 +30,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         built["physics"] = Physics(sde_of(saved.model), gamma=physics.get("gamma"))
         if built["physics"].module is not None:  # which a config cannot hold as equations
             recipes["physics"] = {**physics, "run": str(physics["run"])}
-    options = Options.of(given | built)
+    options = _with_horizon_windows(Options.of(given | built))
     return replace(options, recipes=recipes) if recipes else options
 
 
@@ -38,6 +38,15 @@ def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """Add the options whose default depends on which others are `given`."""
     has_library_in_mind = given.keys() & {"degree", "terms", "select"}
     return ({"library": "polynomial"} if has_library_in_mind else {}) | dict(given)
+
+
+def _with_horizon_windows(options: Options) -> Options:
+    """Train on windows as long as the horizon, unless their length is given."""
+    if not (options.is_trained and options.horizon and options.horizon > 1):
+        return options
+    if options.model == "latent":
+        return replace(options, latent=replace(options.latent, horizon=options.latent.horizon or options.horizon))
+    return replace(options, training=replace(options.training, window=options.training.window or options.horizon))
 
 
 def _as_plain_containers(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """What inputs do between their samples, and how a delay shifts them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,11 +41,14 @@ class InputCurve(NamedTuple):
     smooth: bool = False
     delays: tuple[float, ...] = ()
 
-    def bends(self, t: Array, inputs: Array) -> Array:
-        """Return the `spline_bends` (n, 2, m + 1) of the inputs and of time; with no rows unless they are smooth."""
+    def bends(self, t: Array, inputs: Array, known: Array | None = None) -> Array:
+        """Return the `spline_bends` (n, 2, m + 1) of the inputs and of time; with no rows unless they are smooth.
+
+        Those that are `known` from a longer run are better near the ends, where a spline has to guess.
+        """
         if not self.smooth:
             return np.zeros((0, 2, inputs.shape[1] + 1))
-        return np.pad(spline_bends(t, inputs), [(0, 0), (0, 0), (0, 1)])
+        return np.pad(spline_bends(t, inputs), [(0, 0), (0, 0), (0, 1)]) if known is None else known
 
     def at(self, times: Array, t: Array, inputs: Array) -> Array:
         """Read the inputs at other `times`. Outside `t` they keep their first or last value."""
@@ -84,5 +88,7 @@ class InputCurve(NamedTuple):
         return Run(history.t, history.values, acting[: len(history)]), acting[past:]
 
     def acting_in(self, runs: list[Run]) -> list[Run]:
-        """Return the runs with their inputs as they act."""
-        return [Run(run.t, run.values, self.acting(run.t, run.inputs)) for run in runs] if any(self.delays) else runs
+        """Return the runs with their inputs as they act, and with any bends for stretches that are cut from them."""
+        if any(self.delays):
+            runs = [Run(run.t, run.values, self.acting(run.t, run.inputs)) for run in runs]
+        return [replace(run, bends=self.bends(run.t, run.filled_inputs())) for run in runs] if self.smooth else runs

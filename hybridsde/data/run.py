@@ -15,17 +15,23 @@ from hybridsde.errors import DataError, listing
 
 @dataclass(frozen=True)
 class Run:
-    """Arrays (n,), (n, states) and (n, inputs)."""
+    """Arrays (n,), (n, states) and (n, inputs).
+
+    Attributes:
+        bends: those of a spline through the inputs, if they are known from the longer run that this was cut from.
+    """
 
     t: Array
     values: Array
     inputs: Array
+    bends: Array | None = None
 
     def __len__(self) -> int:
         return len(self.t)
 
     def __getitem__(self, rows: slice) -> Self:
-        return type(self)(self.t[rows], self.values[rows], self.inputs[rows])
+        bends = None if self.bends is None or getattr(rows, "step", 0) is not None else self.bends[rows]
+        return type(self)(self.t[rows], self.values[rows], self.inputs[rows], bends)
 
     def filled_inputs(self) -> Array:
         """Return the inputs, with their gaps bridged by straight lines."""

@@ -54,7 +54,7 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
     if model.initial.stated:
         starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
     data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
-    bends = np.concatenate([model.input_curve.bends(run.t, run.filled_inputs()) for run in whole])
+    bends = np.concatenate([model.input_curve.bends(run.t, run.filled_inputs(), run.bends) for run in whole])
     scored = counts & ~np.isnan(measured)
     return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, bends)
 

@@ -27,7 +27,9 @@ def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
         return
     model = replace(model, euler_step=None)
     try:
-        likelihood = RolloutLikelihood(model, stretches(runs, _ROWS, 3 * horizon), horizon)
+        likelihood = RolloutLikelihood(
+            model, stretches(runs, _ROWS, max(map(len, runs)) if model.initial.stated else 3 * horizon), horizon
+        )
     except FitError:
         return
     before = likelihood.mean_squares(model, model.repeated(1))[:, 0]

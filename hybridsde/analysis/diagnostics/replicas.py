@@ -62,7 +62,7 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
     for run in _stretches(runs, model.is_exact, budget, effort * _MOST_RUNS):
         substeps = grid_for(model, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
-        grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)
+        grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)._replace(bends=run.bends)
         own = placed(model, run)
         start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
         paths = Ensemble(own).measurements(Members.at_means(own, np.tile(start, (_REPLICAS, 1))), grid, rng)

@@ -6,19 +6,22 @@ enters every state's drift, or one sensor. Since it grows only linearly, no free
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 
 import numpy as np
 import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run, median_step
-from hybridsde.errors import DataError, FitError
+from hybridsde.data.run import Run
+from hybridsde.errors import FitError
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.free_run.bounded import stays_bounded
 from hybridsde.inference.free_run.horizon import HorizonFit, Penalty
-from hybridsde.inference.free_run.refit import maximise
-from hybridsde.inference.free_run.subspace import subspace_fit
+from hybridsde.inference.free_run.refit import stretches
+from hybridsde.inference.free_run.subspace import LinearModel, chain_of_lags, column_rates, subspace_fit
 from hybridsde.inference.least_squares import outside, span
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood
@@ -34,16 +37,22 @@ from hybridsde.model.parameters import Parameter
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 from hybridsde.progress import progress
+from hybridsde.solvers.smoother import filtered
 from hybridsde.symbolic.functions import call
 
 _MOST_BENDS = 4
 _DIRECTIONS = 12
 _STRIDES = (1, 3)
 _STEPS = 30
-_WEIGHT_SD = 100  # of a bend's weight on a variable, in inverse spreads: only to keep it finite
+_EXTENT_ROWS = 3000
+_TRIAL_WORK = 1e6  # rows times values times trials, for the bends in the drift that get a few steps each
+_STRENGTH_SD = 0.5  # of a bend's coefficient, in the usual size of its state's rate
+_WEIGHT_SD = 2  # of a bend's weight on a variable, in inverse spreads
+_MIXED = 0.1  # the factor on that sd for an input in a bend of the states, and the reverse
+_ROWS_PER_VALUE = 50
 
 
-class HiddenFit:
+class HiddenFit(HorizonFit):
     """Learns hidden states beside the measured ones, for forecasts of `horizon` rows.
 
     Args:
@@ -52,8 +61,28 @@ class HiddenFit:
     """
 
     def __init__(self, measured: Variables, sds: Sequence[float | None], runs: list[Run], horizon: int) -> None:
-        self.measured, self.sds, self.runs, self.dt = measured, sds, runs, median_step(runs)
-        self.fit = HorizonFit(runs, horizon, NoiseScales())
+        super().__init__(runs, horizon, NoiseScales())
+        self.measured, self.sds = measured, sds
+        self._pace = float(column_rates(self.sample).mean())
+
+    def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Also move the hidden states' extent to where they now are, and the scales of the noise with it."""
+        states = filtered(model, stretches(self.sample, _EXTENT_ROWS, 500)).moments.mean
+        centre, spread = np.median(states, axis=0), np.ptp(np.quantile(states, [0.16, 0.84], axis=0), axis=0) / 2
+        model = replace(model, extent=np.stack([centre, np.where(spread > 0, spread, model.extent[1])]))
+        # A noise is large if it moves its state by the state's spread in a step.
+        sizes = [*model.extent[1] ** 2 / self.dt, *model.observation.first_values(self.sample) ** 2]
+        self.scales = NoiseScales(dict(zip([*model.noise.symbols, *model.observation.symbols], sizes, strict=True)))
+        return super().with_noise(model)
+
+    def ridge(self, model: StateSpaceModel) -> Array:
+        """A bend is expected to change its state's rate by a part of that rate's usual size."""
+        ridge, spread = np.zeros(len(model.space)), model.extent[1]
+        ridge[model.drift.coefficients] = [
+            0 if term.expression.is_Atom else 1 / (_STRENGTH_SD * self._pace * spread[term.state])
+            for term in model.drift.terms
+        ]
+        return ridge
 
     def linear(self, counts: list[int]) -> StateSpaceModel:
         """Return the best linear model among these `counts` of hidden states, tried until two more do not pay."""
@@ -70,24 +99,19 @@ class HiddenFit:
         return best
 
     def _linear_fits(self, hidden: int) -> Iterator[StateSpaceModel]:
-        """One from each subspace fit. That on every third row sees slow modes better."""
-        for stride in _STRIDES:
-            with suppress(FitError, np.linalg.LinAlgError, *([DataError] * (stride > 1 or hidden > 1))):
-                model = self._from_subspace(hidden, stride)
-                self._set_scales(model)
-                model = self.fit.with_noise(model)
-                for _ in range(2):
-                    found = maximise(self.fit.likelihood(model), model, self.fit.scales, _STEPS // 2)
-                    model = self.fit.with_noise(found.model)
-                if np.isfinite(found.criterion):
-                    yield model
+        """One from each start. A subspace fit can fail where the inputs are very smooth, and plain lags then do."""
+        size = len(self.measured.states) + hidden
+        starts = [partial(subspace_fit, self.sample, size, stride) for stride in _STRIDES]
+        for start in [*starts, partial(chain_of_lags, self.sample, size)]:
+            with suppress(FitError, np.linalg.LinAlgError):
+                yield self.with_noise(self.lengthen(self.with_noise(self._model_of(start(), hidden))))
 
-    def _from_subspace(self, hidden: int, stride: int) -> StateSpaceModel:
+    def _model_of(self, linear: LinearModel, hidden: int) -> StateSpaceModel:
         names, columns = self.measured.names, len(self.measured.states)
         prefix = _unused("h", names)
         variables = Variables.of(names[:columns], self.measured.inputs, 1, [f"{prefix}{i + 1}" for i in range(hidden)])
         symbols, d = variables.symbols, columns + hidden
-        a, b, c, extent = subspace_fit(self.fit.sample, d, stride)
+        a, b, c, extent = linear
         known = StateChain([float(a[i, i + columns]) for i in range(hidden)], variables)
         found = {Term(i, u): b[i, j] for i in range(d) for j, u in enumerate(symbols[d:-1])}
         found |= {
@@ -109,50 +133,56 @@ class HiddenFit:
         model = model.with_values(sensors, sensors.first_values(self.runs))
         return model.with_values(noise, 0.1 * extent[1] * np.sqrt(np.abs(np.linalg.eigvals(a)).mean()))
 
-    def _set_scales(self, model: StateSpaceModel) -> None:
-        """A noise is large if it moves its state by the state's spread in a step."""
-        sizes = dict(zip(model.noise.symbols, model.extent[1] ** 2 / self.dt, strict=True))
-        first = model.observation.first_values(self.runs) ** 2
-        self.fit.scales = NoiseScales(sizes | dict(zip(model.observation.symbols, first, strict=True)))
-
     def _is_better(self, model: StateSpaceModel, rival: StateSpaceModel) -> bool:
-        """Compare by BIC, with the larger of the two numbers of independent errors."""
-        likelihoods = [self.fit.likelihood(each) for each in (model, rival)]
-        count = max(likelihood.count for likelihood in likelihoods)
+        """Compare by AIC, which aims at forecasts, with the mean of the two numbers of independent errors."""
+        likelihoods = [self.likelihood(each) for each in (model, rival)]
+        count = np.mean([likelihood.count for likelihood in likelihoods])
         own, other = (
-            count * np.log(likelihood.mean_squares(each, each.repeated(1))).sum() + np.log(count) * _size(each)
+            count * np.log(likelihood.mean_squares(each, each.repeated(1))).sum() + 2 * _size(each)
             for likelihood, each in zip(likelihoods, (model, rival), strict=True)
         )
         return bool(own < other)
 
     def with_bends(self, model: StateSpaceModel, rng: np.random.Generator) -> StateSpaceModel:
-        """Add the bend that helps most, in the drift or in a sensor, for as long as one pays for itself."""
-        self._set_scales(model)
-        model = self.fit.choose_input_curve(model)
+        """Add the bend that helps most, in the drift or in a sensor, while the data can carry more. Return the best."""
+        best = model = self.choose_input_curve(self.with_noise(model))
+        rows, prefix = sum(map(len, self.runs)) * len(self.sds), _unused("w", self.measured.names)
         for number in progress(range(1, _MOST_BENDS + 1), "Adding nonlinearities"):
-            likelihood, name = self.fit.likelihood(model), _unused("w", self.measured.names) + str(number)
-            starts = [_drift_bend(model, likelihood, name, rng), _sensor_bend(model, likelihood, name)]
-            trials = [maximise(likelihood, start, self.fit.scales, _STEPS // 4) for start in starts]
-            trials.sort(key=lambda trial: trial.criterion + np.log(likelihood.count) * _size(trial.model))
-            for trial in trials:
-                with suppress(FitError):
-                    found = self.fit.with_noise(trial.model)
-                    found = self.fit.with_noise(
-                        maximise(self.fit.likelihood(found), found, self.fit.scales, _STEPS).model
-                    )
-                    if self._is_better(found, model) and stays_bounded(found, self.runs):
-                        model = found
-                        break
-            else:
+            bent = self._with_bend(model, f"{prefix}{number}", rng)
+            if bent is None or (number > 1 and _size(bent) > rows / _ROWS_PER_VALUE):
                 break
-            if number == 1:
-                model = self.fit.choose_input_curve(model)
-        return model
+            model = self.choose_input_curve(bent) if number == 1 else bent
+            if self._is_better(model, best):
+                best = model
+            elif _size(model) > _size(best) + 2 * len(model.variables.names):  # about two bends in vain
+                break
+        return best
+
+    def _with_bend(self, model: StateSpaceModel, name: str, rng: np.random.Generator) -> StateSpaceModel | None:
+        """Try several bends in the drift briefly. Fit the best of them and a sensor's, and keep the better."""
+        likelihood = self.likelihood(model)
+        found: list[StateSpaceModel] = []
+        affordable = _TRIAL_WORK / (len(likelihood.targets) * _size(model))
+        starts = islice(_drift_bends(model, likelihood, name, rng), int(np.clip(affordable, 2, 6)))
+        trials = [self.maximise(likelihood, start, _STEPS if affordable > 20 else _STEPS // 3) for start in starts]
+        in_drift = [trial.model for trial in sorted(trials, key=lambda trial: trial.criterion)[:3]]
+        sensor = self.maximise(likelihood, _sensor_bend(model, likelihood, name), _STEPS // 3).model
+        for candidates in (in_drift, [sensor] * self._is_better(sensor, model)):
+            found += islice(filter(None, map(self._settled, candidates)), 1)
+        return found[-1] if len(found) == 2 and self._is_better(found[1], found[0]) else next(iter(found), None)
+
+    def _settled(self, model: StateSpaceModel) -> StateSpaceModel | None:
+        """Fit the model under its own gains. Returns None unless its free run then stays bounded."""
+        with suppress(FitError):
+            model = self.with_noise(model)
+            model = self.with_noise(self.maximise(self.likelihood(model), model, _STEPS).model)
+            return model if stays_bounded(model, self.runs) else None
+        return None
 
     def by_filter(self, model: StateSpaceModel, selection: Selection, penalty: Penalty) -> Estimate:
         """Finish by the filter's likelihood, for a fit that is to be good one step ahead."""
         likelihood = FilterLikelihood(model, self.runs)
-        best = maximise(likelihood, model, self.fit.scales)
+        best = self.maximise(likelihood, model)
         deviance = float(likelihood.deviances(best.model, best.model.repeated(1))[0])
         return Estimate(
             *(with_covariance(best, likelihood.measurements, 1), selection, "filter", likelihood.count, deviance),
@@ -184,15 +214,15 @@ def _gains(likelihood: RolloutLikelihood, wide: StateSpaceModel, groups: list[Ar
     return [np.sum((span(outside(basis, quadratic.design[:, own])).T @ quadratic.target) ** 2) for own in groups]
 
 
-def _drift_bend(
+def _drift_bends(
     model: StateSpaceModel, likelihood: RolloutLikelihood, name: str, rng: np.random.Generator
-) -> StateSpaceModel:
-    """Add a bend at zero strength, along the most promising of each variable and some random directions."""
+) -> Iterator[StateSpaceModel]:
+    """Add a bend at zero strength along each variable and some random directions, the most promising first."""
     points, drift = likelihood.typical_points(model)[:-1], model.drift
     symbols, d, spreads = model.variables.symbols[:-1], len(drift.expressions), points.std(axis=1) + 1e-300
-    sizes, axes = np.linalg.eigh(np.cov(points / spreads[:, None]))
-    random = rng.standard_normal((_DIRECTIONS, len(sizes))) / np.sqrt(sizes.clip(0) + 1e-2) @ axes.T
-    weights = np.vstack([np.eye(len(sizes)), random]) / spreads
+    sizes, axes = np.linalg.eigh(np.cov(points[:d] / spreads[:d, None]))
+    random = rng.standard_normal((_DIRECTIONS, d)) / np.sqrt(sizes.clip(0) + 1e-2) @ axes.T
+    weights = np.vstack([np.eye(len(spreads)), np.pad(random, [(0, 0), (0, len(spreads) - d)])]) / spreads
     weights *= 2 / ((weights @ points).std(axis=1, keepdims=True) + 1e-300)
     levels = np.array([np.quantile(z, rng.uniform(0.2, 0.8)) for z in weights @ points])
     rows = np.column_stack([weights, -levels])
@@ -203,13 +233,14 @@ def _drift_bend(
     candidates = [term for row in rows.tolist() for term in terms(row)]
     wide = model.with_parts(drift=drift.with_terms([*drift.terms, *candidates], drift.constants))
     groups = np.split(wide.drift.coefficients.stop - len(candidates) + np.arange(len(candidates)), len(rows))
-    best = rows[np.argmax(_gains(likelihood, wide, groups))]
-    sds = [*(_WEIGHT_SD / spreads), np.inf]
-    constants = [
-        Parameter(f"{name}_{j}", float(value), sd) for j, (value, sd) in enumerate(zip(best, sds, strict=True))
-    ]
-    own = terms([constant.symbol for constant in constants])
-    return model.with_parts(drift=drift.with_terms([*drift.terms, *own], [*drift.constants, *constants]))
+    is_state = np.arange(len(spreads)) < d
+    for row in rows[np.argsort(_gains(likelihood, wide, groups))[::-1]]:
+        sds = [*(_WEIGHT_SD / spreads * np.where(is_state == row[:d].any(), 1, _MIXED)), np.inf]
+        constants = [Parameter(f"{name}_{j}", 0, float(sd)) for j, sd in enumerate(sds)]
+        own = terms([constant.symbol for constant in constants])
+        bent = model.with_parts(drift=drift.with_terms([*drift.terms, *own], [*drift.constants, *constants]))
+        bent.values[bent.space.index(constants)] = row
+        yield bent
 
 
 def _sensor_bend(model: StateSpaceModel, likelihood: RolloutLikelihood, name: str) -> StateSpaceModel:

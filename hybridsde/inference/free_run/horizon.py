@@ -16,7 +16,7 @@ from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
-from hybridsde.inference.scoring import FisherScoring
+from hybridsde.inference.scoring import FisherScoring, Optimum, ScoredLikelihood
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.model import StateSpaceModel
@@ -25,7 +25,7 @@ from hybridsde.progress import progress
 Penalty = Callable[[StateSpaceModel, Array, int], float]
 
 _SEARCH_ROWS, _FINAL_ROWS = 12_000, 200_000
-_MOST_COUNTED = 1000  # independent errors, with which a term must lower their RMS by about 1%
+_MOST_COUNTED = 250  # independent errors, with which a term must lower their RMS by about 3%
 _SHORTEST_RUNG = 8
 _MOST_SUBSTEPS = 16
 _ROUNDS = 3
@@ -36,7 +36,7 @@ _DIVERGED = (
 
 def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:
     """From a one-step fit, lengthen the forecasts by degrees, and then select the terms for those of `horizon` rows."""
-    fit = HorizonFit(runs, horizon, blank_model(problem, runs)[1])
+    fit = HorizonFit(runs, horizon, blank_model(problem, runs)[1], whole=bool(problem.initial.stated))
     model = fit.lengthen(replace(start, euler_step=None))
     for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
         before, model = model, fit.choose_input_curve(fit.refine_step(fit.with_noise(model)))
@@ -51,17 +51,28 @@ def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, h
 
 
 class HorizonFit:
-    """The stages of a fit by the rollout likelihood. All but the last two work on a sample of the runs."""
+    """The stages of a fit by the rollout likelihood. All but the last two work on a sample of the runs.
 
-    def __init__(self, runs: list[Run], horizon: int, scales: NoiseScales) -> None:
+    That is of `whole` runs if asked, as it must be where initial values are stated.
+    """
+
+    def __init__(self, runs: list[Run], horizon: int, scales: NoiseScales, whole: bool = False) -> None:
         self.horizon, self.scales, self.dt = min(horizon, max(map(len, runs)) - 1), scales, median_step(runs)
-        length = max(3 * self.horizon, 1500)
+        length = max(map(len, runs)) if whole else max(3 * self.horizon, 1500)
         self.sample, self.runs = (stretches(runs, rows, length) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
         self._all_runs = runs
 
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
         """The rollout likelihood of the sample, with the gains of `model`."""
         return RolloutLikelihood(model, self.sample, horizon or self.horizon, _MOST_COUNTED)
+
+    def ridge(self, model: StateSpaceModel) -> Array:
+        """For each value, 1/sd of a further prior that shrinks it towards zero."""
+        return np.zeros(len(model.space))
+
+    def maximise(self, likelihood: ScoredLikelihood, model: StateSpaceModel, steps: int = 60) -> Optimum:
+        """Fit the values, in at most so many `steps`."""
+        return maximise(likelihood, model, self.scales, steps, self.ridge(model))
 
     def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
         """Fit the noise again, since it sets the gains with which a forecast reads its history."""
@@ -73,12 +84,12 @@ class HorizonFit:
         rungs = [self.horizon // 4**k for k in range(12) if k == 0 or self.horizon // 4**k >= _SHORTEST_RUNG]
         for horizon in progress(rungs[::-1], "Lengthening the forecasts"):
             likelihood = self.likelihood(model, horizon)
-            found = maximise(likelihood, model, self.scales, 30)
+            found = self.maximise(likelihood, model, 30)
             if not np.isfinite(found.criterion):
-                found = maximise(likelihood, self._linearised(model, likelihood), self.scales, 30)
+                found = self.maximise(likelihood, self._linearised(model, likelihood), 30)
             if not np.isfinite(found.criterion):
                 raise FitError(_DIVERGED)
-            model = found.model
+            model = self.with_noise(found.model) if horizon < self.horizon else found.model
         return model
 
     def _linearised(self, model: StateSpaceModel, likelihood: RolloutLikelihood) -> StateSpaceModel:
@@ -116,14 +127,14 @@ class HorizonFit:
                 trial = replace(model, held_inputs=held, smooth_inputs=smooth)
                 likelihood = self.likelihood(trial)
                 likelihood.count = count
-                found = maximise(likelihood, trial, self.scales, 6)
+                found = self.maximise(likelihood, trial, 6)
                 criteria[found.model] = found.criterion + zero_order_hold_cost(inputs, held) + SMOOTH_COST * smooth
         return min(criteria, key=criteria.__getitem__)
 
     def polish(self, model: StateSpaceModel, steps: int = 30) -> StateSpaceModel:
         """Fit the values to all the runs."""
         model = self.refine_step(self.with_noise(model))
-        found = maximise(RolloutLikelihood(model, self.runs, self.horizon), model, self.scales, steps)
+        found = self.maximise(RolloutLikelihood(model, self.runs, self.horizon), model, steps)
         if not np.isfinite(found.criterion):
             raise FitError(_DIVERGED)
         return found.model
@@ -131,7 +142,7 @@ class HorizonFit:
     def estimate(self, model: StateSpaceModel, selection: Selection, penalty: Penalty) -> Estimate:
         """The model with its noise and its covariance, and with the filter's likelihood, which compares with any."""
         noise = fit_noise(model, self.runs, self.scales)
-        model = rollout_covariance(noise, RolloutLikelihood(noise.model, self.runs, self.horizon))
+        model = rollout_covariance(noise, RolloutLikelihood(noise.model, self.runs, self.horizon), self.ridge(model))
         likelihood = FilterLikelihood(model, self._all_runs)
         deviance = float(likelihood.deviances(model, model.repeated(1))[0])
         return Estimate(

@@ -16,20 +16,27 @@ from hybridsde.model.parameters import ParameterSpace
 _NOISE_ROWS = 3000
 
 
-def maximise(likelihood: ScoredLikelihood, model: StateSpaceModel, scales: NoiseScales, steps: int = 60) -> Optimum:
+def maximise(
+    likelihood: ScoredLikelihood,
+    model: StateSpaceModel,
+    scales: NoiseScales,
+    steps: int = 60,
+    ridge: Array | float = 0.0,
+) -> Optimum:
     """Fit all the values, in at most so many `steps`. The criterion charges nothing for the terms."""
 
     def quadratic(values: Array) -> Quadratic:
         return likelihood.quadratic(model.at(values), scales.units(model.space, values))
 
-    objective = Objective(model.space, partial(likelihood.deviances, model), quadratic, scales)
+    objective = Objective(model.space, partial(likelihood.deviances, model), quadratic, scales, ridge)
     values, found, settled, _ = objective.minimise(model.values, steps)
     return Optimum(model.at(values), found, found.deviance, settled)
 
 
 def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> Optimum:
     """Fit the noise and the measurement error by the filter, with the drift held. The quadratic is in those alone."""
-    likelihood, moving = FilterLikelihood(model, stretches(runs, _NOISE_ROWS, 500)), ~shapes_forecasts(model)
+    sample = stretches(runs, _NOISE_ROWS, max(map(len, runs)) if model.initial.stated else 500)
+    likelihood, moving = FilterLikelihood(model, sample), ~shapes_forecasts(model)
 
     def whole(rows: Array) -> Array:
         values = np.tile(model.values, (*rows.shape[:-1], 1))
@@ -39,6 +46,8 @@ def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> O
     def quadratic(row: Array) -> Quadratic:
         return likelihood.quadratic(model.at(whole(row)), scales.units(model.space, whole(row)), moving)
 
+    if not moving.any():
+        return Optimum(model, Quadratic(0.0, np.empty((0, 0)), np.empty(0)), 0.0, True)
     space = ParameterSpace(model.space.parameters[j] for j in np.flatnonzero(moving))
     objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, scales)
     row, found, settled, _ = objective.minimise(model.values[moving], 25, tolerance=0.5)

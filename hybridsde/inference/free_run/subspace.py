@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged, median_step
-from hybridsde.errors import DataError
+from hybridsde.errors import FitError
 from hybridsde.inference.least_squares import outside, span
 
 _FASTEST = 2.0  # radians or e-folds a sample
@@ -42,6 +42,27 @@ def subspace_fit(runs: list[Run], size: int, stride: int = 1) -> LinearModel:
     return _canonical_form(a, b, sensing, states[0], centre)
 
 
+def chain_of_lags(runs: list[Run], size: int) -> LinearModel:
+    """A start that takes only time scales from the data: each column is a sum of lags around its own rate of change."""
+    table = np.concatenate([np.hstack([run.values, run.inputs]) for run in runs])
+    columns = runs[0].values.shape[1]
+    owners, spread = np.arange(size) % columns, np.nanstd(table[:, :columns], axis=0)
+    rates = column_rates(runs)[owners] * np.geomspace(0.5, 2, size)
+    sensing = spread[:, None] * (owners == np.arange(columns)[:, None]) * np.sqrt(columns / size)
+    states = np.sqrt(size) * np.vstack([np.eye(size), -np.eye(size)])
+    undriven = np.zeros((size, table.shape[1] - columns))
+    return _canonical_form(-np.diag(rates), undriven, sensing, states, np.nanmean(table, axis=0))
+
+
+def column_rates(runs: list[Run]) -> Array:
+    """How fast each column moves by its own spread, judged over the rows in which it moves by about half of that."""
+    tables, dt = [bridged(run.t, run.values) for run in runs], median_step(runs)
+    spread, lags = np.nanstd(np.concatenate(tables), axis=0), 2 ** np.arange(int(np.log2(max(map(len, runs)) / 2)) + 1)
+    moves = np.array([np.nanstd(np.concatenate([t[lag:] - t[:-lag] for t in tables]), axis=0) for lag in lags]) / spread
+    chosen = np.where((moves > 0.5).any(axis=0), (moves > 0.5).argmax(axis=0), len(lags) - 1)
+    return moves[chosen, np.arange(len(spread))] / (lags[chosen] * dt)
+
+
 def _resampled(run: Run, dt: float) -> Array:
     times = np.arange(run.t[0], run.t[-1] + dt / 100, dt)
     return np.column_stack([np.interp(times, run.t, c) for c in bridged(run.t, np.hstack([run.values, run.inputs])).T])
@@ -52,7 +73,7 @@ def _canonical_states(tables: list[Array], columns: int, size: int) -> tuple[Arr
     rows, width = sum(map(len, tables)), tables[0].shape[1]
     lags = min(max(20, 2 * size), rows // (12 * width), max(map(len, tables)) // 3)
     if lags * columns <= size:
-        raise DataError(f"Too few rows to learn {size} states. Record more or longer runs, or lower hidden.")
+        raise FitError(f"Too few rows to learn {size} states. Record more or longer runs, or lower hidden.")
     windows = np.concatenate([sliding_window_view(t, 2 * lags, axis=0) for t in tables if len(t) >= 2 * lags])
     past, next_past = (windows[:, :, k : lags + k].reshape(len(windows), -1) for k in (0, 1))
     applied = span(windows[:, columns:, lags:].reshape(len(windows), -1))
@@ -60,7 +81,7 @@ def _canonical_states(tables: list[Array], columns: int, size: int) -> tuple[Arr
     known = outside(applied, past)
     variates = future @ np.linalg.svd(future.T @ span(known), full_matrices=False)[0][:, :size]
     if variates.shape[1] < size:
-        raise DataError(f"The data shows only {variates.shape[1]} states. Lower hidden.")
+        raise FitError(f"The data shows only {variates.shape[1]} states. Lower hidden.")
     reading = np.linalg.lstsq(known, variates, rcond=1e-8)[0]
     return np.stack([past @ reading, next_past @ reading]), windows[:, :, lags]
 

@@ -13,10 +13,10 @@ from hybridsde.model.model import StateSpaceModel
 _BLOCK = 4  # times the rows over which the errors are correlated
 _PRIOR_BLOCKS = 5
 _DRAWS = 32
-_RIDGES = (1e-16, *10.0 ** np.arange(-12, 1))
+_DAMPINGS = (1e-16, *10.0 ** np.arange(-12, 1))
 
 
-def rollout_covariance(noise: Optimum, likelihood: RolloutLikelihood) -> StateSpaceModel:
+def rollout_covariance(noise: Optimum, likelihood: RolloutLikelihood, ridge: Array) -> StateSpaceModel:
     """Return the model of `noise`, which `fit_noise` found, with the covariance of all its values.
 
     That of the drift is a sandwich, H⁻¹ S H⁻¹. S comes from the gradients summed over long blocks of the rows that
@@ -25,11 +25,11 @@ def rollout_covariance(noise: Optimum, likelihood: RolloutLikelihood) -> StateSp
     model, moving = noise.model, shapes_forecasts(noise.model)
     hessian, spread = _hessian_and_spread(model, likelihood)
     units = np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1))
-    prior = np.diag(1 / (model.space.sd[moving] * units) ** 2)
+    prior = np.diag((model.space.sd**-2 + ridge**2)[moving] / units**2)
     hessian, spread = (each / np.outer(units, units) + prior for each in (hessian, spread))
     covariance = np.zeros_like(model.covariance)
-    for ridge in _RIDGES:
-        inverse = np.linalg.inv(hessian + ridge * np.eye(len(units)))
+    for damping in _DAMPINGS:
+        inverse = np.linalg.inv(hessian + damping * np.eye(len(units)))
         covariance[np.ix_(moving, moving)] = (own := inverse @ spread @ inverse.T) / np.outer(units, units)
         if _draws_behave(replace(model, covariance=covariance), likelihood, np.sum(hessian * own)):
             break

@@ -172,8 +172,15 @@ class RolloutLikelihood:
 
 
 def can_roll_out(model: StateSpaceModel) -> bool:
-    """Whether the model's drift and signals are formulas in the state at one moment."""
-    return model.drift.is_symbolic and model.observation.is_symbolic and not model.observation.averaged
+    """Whether explicit steps of formulas give the model's forecasts, with the same values in every run."""
+    observation, is_plain = model.observation, not (model.stiff or model.jumps.states or model.variation.varying)
+    return (
+        is_plain
+        and model.drift.is_symbolic
+        and observation.is_symbolic
+        and observation.is_normal
+        and not observation.averaged
+    )
 
 
 def shapes_forecasts(model: StateSpaceModel) -> Array:

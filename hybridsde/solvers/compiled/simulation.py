@@ -32,6 +32,7 @@ class TimeGrid(NamedTuple):
     inputs: Array
     substeps: Array
     scheme: str = "rk4"
+    bends: Array | None = None  # of smooth inputs, if they are known as in a `Run`
 
 
 class Members(NamedTuple):
@@ -57,7 +58,7 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
     if model.held_inputs:
         change[:, 0, :-1] = 0
     elif model.smooth_inputs:
-        change[:, 1:] = model.input_curve.bends(grid.t, grid.inputs)[:-1]
+        change[:, 1:] = model.input_curve.bends(grid.t, grid.inputs, grid.bends)[:-1]
     paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
     paths[:, 0] = starts
     blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]

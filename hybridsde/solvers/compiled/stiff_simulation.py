@@ -29,7 +29,11 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
     if model.held_inputs:
         change[:, :-1] = 0
     is_smooth = model.smooth_inputs and not model.held_inputs
-    a, b = np.moveaxis(model.input_curve.bends(grid.t, grid.inputs)[:-1], 1, 0) if is_smooth else (0, 0 * change)
+    a, b = (
+        np.moveaxis(model.input_curve.bends(grid.t, grid.inputs, grid.bends)[:-1], 1, 0)
+        if is_smooth
+        else (0, 0 * change)
+    )
     rates = np.stack([(change + a) / dt, (b - a) / dt**2, -b / dt**3], axis=1)
     paths = np.empty((len(grid.t), *members.starts.T.shape))
     paths[0] = members.starts.T

@@ -41,6 +41,8 @@ def with_laws(
     for obstacle in filter(obstacles.get, obstacles):
         refuse_laws(problem, options, obstacle)
         return first
+    if library == "auto" and first.selection.is_abandoned and not problem.library.with_constants:
+        return replace(first, library="Library: polynomial, because its search did not settle; library=wide goes on.")
     with threadpool_limits(1, "blas"):
         outcome = search_laws(problem, runs, first, partial(fit_problem, runs=runs, options=options), library, guide)
     runners_up = tuple(_runner_up(outcome.estimate.model, rival) for rival in outcome.rivals)

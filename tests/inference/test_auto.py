@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import hybridsde as hs
-from tests.cases import coefficients
+from tests.cases import blurred, coefficients, exact_ou
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 
@@ -36,3 +36,11 @@ def test_data_made_by_euler_steps_is_still_recognised():
     fit = hs.fit(hs.Series(np.array(rows), dt=0.05))
     assert "Likelihood: euler" in str(fit)
     assert coefficients(fit) == pytest.approx({("x", "y"): 1, ("y", "x"): -1, ("y", "y"): 1, ("y", "x**2*y"): -1})
+
+
+def test_a_search_that_runs_out_of_work_ends_with_a_warning(monkeypatch):
+    monkeypatch.setattr("hybridsde.inference.filtering.fit._SEARCH_WORK", 1)
+    monkeypatch.setattr("hybridsde.inference.filtering.fit._SEARCH_PASSES", 0)
+    with pytest.warns(hs.FitWarning, match="did not settle"):
+        fit = hs.fit(blurred(exact_ou(n=600), 0.3))
+    assert "library=wide goes on" in str(fit)

@@ -123,8 +123,6 @@ class _Contest:
         if margin and finalists.score(search, choice) >= finalists.score(search, self.polynomial.choice):
             return Outcome(self.first)
         best = self._better(self.polynomial, choice)
-        if margin and best is self.polynomial and self.first.selection.is_abandoned:
-            return Outcome(self.first)  # nothing fits this data, and each further refit would be as slow
         for state, equation in progress(self._alternatives(choice), "Refitting the finalists"):
             base = choice if best is self.polynomial else best.choice
             if not (base[state].shaped and base[state].shapes < equation.shapes):  # not the best with a term added

@@ -61,13 +61,13 @@ def measured(flow: dict[str, Any], sampling: Sampling, seed: int) -> tuple[Syste
     return system, hs.Series(values + errors, dt=system.dt, names=names)
 
 
-def trial(name: str, flow: dict[str, Any], sampling: Sampling, seed: int) -> dict[str, Any] | None:
+def trial(name: str, flow: dict[str, Any], sampling: Sampling, seed: int, library: str) -> dict[str, Any] | None:
     system, series = measured(flow, sampling, seed)
     if series is None:
         return None
     began, true = time.process_time(), set(true_coefficients(system))
     try:
-        found = set(coefficients(hs.fit(series)))
+        found = set(coefficients(hs.fit(series, library=library)))
     except hs.FitError:
         found = set()
     return {
@@ -78,9 +78,9 @@ def trial(name: str, flow: dict[str, Any], sampling: Sampling, seed: int) -> dic
     }
 
 
-def table(file: Path, seeds: range, workers: int | None) -> Iterator[dict[str, object]]:
+def table(file: Path, seeds: range, library: str, workers: int | None) -> Iterator[dict[str, object]]:
     flows = json.loads(file.read_text(encoding="utf-8"))
-    jobs = [(*flow, sampling, seed) for sampling in SAMPLINGS for flow in flows.items() for seed in seeds]
+    jobs = [(*flow, sampling, seed, library) for sampling in SAMPLINGS for flow in flows.items() for seed in seeds]
     stream = in_parallel(trial, jobs, workers)
     for sampling in SAMPLINGS:
         results = list(islice(stream, len(flows) * len(seeds)))

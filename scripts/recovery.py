@@ -1,6 +1,6 @@
 """How often the default fit finds precisely the true terms of a simulated system.
 
-python -m scripts.recovery [--seeds 20] [--first-seed 0] [TEXT ...]
+python -m scripts.recovery [--seeds 20] [--first-seed 0] [--library auto] [TEXT ...]
 python -m scripts.recovery --flows flows.json [--seeds 1]
 
 With TEXT, only the cases whose names contain it are run. "short runs" and "scaling" name two further tables.
@@ -75,14 +75,14 @@ CASES = [
 ]
 
 
-def trial(name: str, seed: int) -> dict[str, Any]:
+def trial(name: str, seed: int, library: str) -> dict[str, Any]:
     (case,) = (case for case in CASES if case.name == name)
     rng = np.random.default_rng([seed, 1])
     start = np.add(case.system.start, rng.normal(size=3)) if case.system.noise == 0 else case.system.start
     system = replace(case.system, seed=seed, start=start)  # without noise, only the start tells seeds apart
     series = case.measure(system.sample(), rng)
     began = time.process_time()
-    fit = hs.fit(series, **case.options)
+    fit = hs.fit(series, library=library, **case.options)
     seconds = time.process_time() - began
     given = {("x", "x_dot")}  # by `order=2`
     true, found = set(true_coefficients(system)) - given, set(coefficients(fit))
@@ -149,15 +149,18 @@ def main() -> None:
     parser.add_argument("--flows", type=Path)
     parser.add_argument("--seeds", type=int)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--library", default="auto")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + (arguments.seeds or (1 if arguments.flows else 20)))
     if arguments.flows:
-        print_table(flows.table(arguments.flows, seeds, arguments.workers))
+        print_table(flows.table(arguments.flows, seeds, arguments.library, arguments.workers))
         return
     cases = [case for case in CASES if any(text in case.name for text in arguments.text)]
     if cases:
-        stream = in_parallel(trial, [(case.name, seed) for case in cases for seed in seeds], arguments.workers)
+        stream = in_parallel(
+            trial, [(case.name, seed, arguments.library) for case in cases for seed in seeds], arguments.workers
+        )
         print_table(summary(case, pd.DataFrame(list(islice(stream, len(seeds))))) for case in cases)
     for name, table in {"short runs": short_runs, "scaling": scaling}.items():
         if any(text in name for text in arguments.text):

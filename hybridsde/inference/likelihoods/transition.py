@@ -30,7 +30,7 @@ class TransitionLikelihood:
 
     def __init__(self, model: StateSpaceModel, runs: list[Run], rule: str, lag: float = 0.0) -> None:
         self.rule, self.increments = rule, replace(Increments.along(runs), held_inputs=model.held_inputs)
-        self.correction = None
+        self.correction, self.corrects_volume = None, True
         if rule == "trapezoid":
             self.correction = EndCorrection(model, self.increments.thinned(_CORRECTION_STEPS).whole(), lag)
 
@@ -59,7 +59,7 @@ class TransitionLikelihood:
     def _log_volumes(self, model: StateSpaceModel, chunk: Chunk) -> Array:
         """With the end correction's share, (rate Δt)²/12 a step, which adds up where likelihoods are compared."""
         plain, d = log_volumes(model, chunk, self.rule), len(chunk.rate)
-        if self.correction is None or d > _MOST_STATES_NUDGED:
+        if self.correction is None or not self.corrects_volume or d > _MOST_STATES_NUDGED:
             return plain
         nudges, at_end, slopes = _NUDGE * np.where(model.extent[1] > 0, model.extent[1], 1), self.correction(chunk), []
         for state, nudge in enumerate(nudges):

@@ -1,6 +1,7 @@
 """Choose one state's prior and terms by their evidence, and average over the kernels that come close."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ _COMPONENTS = 2  # sums of kernels, for forces in separate variables or at separ
 _EXPANSIONS = 12  # the most kernels whose neighbours are scored
 _CLOSE = 2.0  # in −2 ln: the neighbours of a kernel so close to the best are scored too
 _FEWEST_KERNELS = 12  # after so many, only the best kernel's neighbours are
+_PROMISING = 6  # the variables of the best starts, which alone are tried as further ones
 _HOPELESS = -5.0  # 2 ln of a Bayes factor, below which no further kernels are tried
 _FURTHER_LOG_ODDS = -0.5  # of a second component, at the most
 _NEGLIGIBLE = 0.05  # the probability of a component that is not even averaged in
@@ -61,6 +63,7 @@ def choose_prior(
             parts.append(features.scaled(scores.gains[level]))
             evidence = evidence.beside(features, level)
     undetected, probability = parts[0], 0.0
+    log_odds = min(log_odds, 0) if support else log_odds  # a tie goes to the terms that were found
     for component in range(_COMPONENTS if domain.visible else 0):
         contest = _Contest(evidence, domain, width, support)
         contest.explore([*hints, *(Kernel.over((variable,), 0) for variable in domain.visible)])
@@ -105,11 +108,16 @@ class _Contest:
         self._evidence, self._domain, self._width = evidence, domain, width
         self._supports = list(dict.fromkeys([support, frozenset(), *evidence.proposals(evidence.plain, 0)]))
         self._profiles: dict[Kernel, Profile] = {}
+        self._log_priors: dict[Kernel, float] = {}
         self._deviances: dict[Kernel, list[float]] = {}
 
     def explore(self, starts: list[Kernel]) -> None:
         """Search best first. Whenever another kernel leads, terms are selected beside it."""
         self._add(starts)
+        ranked = [
+            variable for kernel in sorted(starts, key=self._totals().__getitem__) for variable in kernel.variables
+        ]
+        promising = replace(self._domain, visible=tuple(dict.fromkeys(ranked))[:_PROMISING])
         expanded, leaders = set[Kernel](), set[Kernel]()
         while len(expanded) < _EXPANSIONS:
             if (best := self.best()) not in leaders:
@@ -124,7 +132,7 @@ class _Contest:
             if not waiting:
                 return
             expanded.add(kernel := min(waiting, key=totals.__getitem__))
-            self._add(list(kernel.neighbours(self._domain)))
+            self._add(list(kernel.neighbours(promising)))
 
     def best(self) -> Kernel:
         """Return the most probable kernel."""
@@ -146,7 +154,7 @@ class _Contest:
         refunds = np.outer([kernel.odd for kernel in self._deviances], np.maximum(penalties[0] - penalties, 0))
         refunds *= not self._evidence.is_linear(self._supports[0])
         joint = np.logaddexp.reduce(-(np.array(list(self._deviances.values())) + refunds) / 2, axis=1)
-        priors = np.array([kernel.log_prior(self._domain) for kernel in self._deviances])
+        priors = np.array(list(self._log_priors.values()))
         others = np.log(max(1 - np.exp(priors).sum(), 1e-12)) + (joint - priors).min()
         return float(np.logaddexp.reduce(np.append(joint, others)) - np.logaddexp.reduce(-np.array(plain) / 2))
 
@@ -177,6 +185,7 @@ class _Contest:
     def _add(self, kernels: list[Kernel]) -> None:
         for kernel in kernels:
             if kernel not in self._profiles:
+                self._log_priors[kernel] = kernel.log_prior(self._domain)
                 self._profiles[kernel] = self._evidence.profile(kernel.features(self._domain, self._width))
                 self._deviances[kernel] = [self._deviance(kernel, support) for support in self._supports]
 
@@ -191,4 +200,4 @@ class _Contest:
                     deviances.append(self._deviance(other, proposal))
 
     def _deviance(self, kernel: Kernel, support: Subset) -> float:
-        return _total(self._evidence.scores(self._profiles[kernel], support)) - 2 * kernel.log_prior(self._domain)
+        return _total(self._evidence.scores(self._profiles[kernel], support)) - 2 * self._log_priors[kernel]

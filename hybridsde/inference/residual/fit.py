@@ -14,6 +14,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.inference.likelihoods.likelihood import Method
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.residual.candidates import TermCandidates
 from hybridsde.inference.residual.choice import Choice, choose_prior
@@ -32,7 +33,7 @@ _SEARCHED_STEPS, _SOLVED_STEPS = 20_000, 100_000  # for two states; fewer for mo
 _FEWEST_STEPS = 3000
 _EVEN_ODDS = 1500  # steps. The residual pays ln n for its gain, as a term does for its coefficient.
 _CHOICES, _ITERATIONS = 3, 8
-_MUCH = 0.1  # in −2 ln L for each step: a gain after which the prior is chosen again
+_MUCH = 0.1  # in −2 ln L for each step and pair of states: a gain after which the prior is chosen again
 _SETTLED = 0.5  # in −2 ln L
 _WORSE = 20  # a rise of −2 ln L that shows the linearisation to have failed
 _JOINT = 4  # up to so many variables, the kernel over all of them is among the starts
@@ -75,7 +76,7 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
             doubts += (_FAILED,) * (not attempt and not is_absent)
             break
         gain, best, last = abs(best.deviance - found.deviance), found, choices
-        if gain < _MUCH * estimate.count:
+        if gain < _MUCH * estimate.count * max(sum(len(each.features) > 0 for each in choices) / 2, 1):
             break
     if not np.isfinite(best.criterion):
         raise FitError("The fit of the network diverged. Sample faster, give known physics, or use model=hybrid.")
@@ -230,6 +231,8 @@ class _Fitter:
 
     def _scored(self, model: StateSpaceModel, cost: float) -> _Iterate:
         likelihood = Method(self.estimate.likelihood, self.estimate.likelihood_settings).on(model, self.runs)
+        if isinstance(likelihood, TransitionLikelihood):
+            likelihood.corrects_volume = False  # as in the sparse fit's criterion; it would cost a pass for each state
         with np.errstate(all="ignore"):
             deviance = float(likelihood.deviances(model, model.repeated(1))[0])
         return _Iterate(model, deviance, deviance + cost)

@@ -17,6 +17,7 @@ _KNEE = 0.1  # of a formula's starting value: above it a step of training multip
 _INITIAL_SD = 3e-3
 _WEIGHT_DECAY = 0.15  # of a full prior, as for the built-in perceptron
 _LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
+_SLOW = 0.01  # of the usual unit, for a weight on which a fitted start relies
 _FLOOR = 1e-3  # of the noise's size over the data
 _NUDGE = 1e-3  # of a state's spread
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
@@ -31,6 +32,7 @@ class ScaledModule(nn.Module):
     `unit * sinh(start + mean)`, so that they can move by orders of magnitude, and through zero.
     """
 
+    first: Tensor
     start: Tensor
     unit: Tensor
     centre: Tensor
@@ -42,6 +44,7 @@ class ScaledModule(nn.Module):
         self.is_formula = is_formula(module)
         self.user = UserModule(module, variables, role, double=self.is_formula)
         values, d = self.user.values(), len(variables.states)
+        self.register_buffer("first", values.clone())
         if self.is_formula:
             unit = _KNEE * values.abs().where(values != 0, 1)
             values = (values / unit).asinh()
@@ -75,7 +78,7 @@ class ScaledModule(nn.Module):
     def untrained(self) -> nn.Module:
         """A copy of the user's module with its first weights."""
         user = copy.deepcopy(self.user)
-        user.assign(self._parameters_at(torch.zeros_like(self.mean)))
+        user.assign(self.first)
         for name in user.shapes:
             user.module.get_parameter(name).requires_grad_()
         return user.module
@@ -112,13 +115,41 @@ class ScaledModule(nn.Module):
 
 
 class ModuleResidual(ScaledModule):
-    """f_θ for a user's module. In the trained coordinates its weights are N(mean, sd²), and their prior N(0, 1)."""
+    """f_θ for a user's module, with independent Gaussian weights: N(`mean`, sd²) in the trained coordinates.
+
+    Their prior is N(0, 1) there, unless the evidence has chosen one.
+    """
+
+    prior_mean: Tensor
+    prior_sd: Tensor
+    has_chosen_prior: Tensor
 
     def __init__(self, module: nn.Module, variables: Variables) -> None:
         super().__init__(module, variables, "network")
         if not len(self.mean):
             raise ConfigError("The network module has nothing to train. Unfreeze it, or give it as physics.")
         self.log_sd = nn.Parameter(torch.full_like(self.mean, math.log(_INITIAL_SD)))
+        self.register_buffer("prior_mean", torch.zeros_like(self.start))
+        self.register_buffer("prior_sd", torch.ones_like(self.start))
+        self.register_buffer("has_chosen_prior", torch.tensor(False))
+
+    @torch.no_grad()
+    def started_at(self, is_fitted: Tensor, weights: Tensor, sds: Tensor, prior_sds: Tensor) -> Self:
+        """A copy whose weights that `is_fitted` marks are N(`weights`, `sds`²), under the prior N(0, `prior_sds`²).
+
+        Those sds become the units of training. The other weights keep their prior, and move slowly.
+        """
+        other = copy.deepcopy(self)
+        other.unit *= _SLOW
+        other.prior_sd /= _SLOW
+        other.log_sd.sub_(math.log(_SLOW))
+        fitted = {"start": weights, "unit": sds, "prior_mean": -weights / sds, "prior_sd": prior_sds / sds}
+        for name, values in (fitted | {"log_sd": 0 * sds}).items():
+            getattr(other, name)[is_fitted] = values.to(self.start)
+        other.has_chosen_prior.fill_(True)
+        other.gain.fill_(1)  # type: ignore[union-attr]
+        other.constrain()
+        return other
 
     @property
     def size(self) -> int:
@@ -137,12 +168,26 @@ class ModuleResidual(ScaledModule):
 
     def kl(self) -> Tensor:
         """KL(q(θ) ‖ p(θ))."""
-        return kl_divergence(Normal(self.mean, self.log_sd.exp(), False), Normal(0, 1, False)).sum()
+        return kl_divergence(
+            Normal(self.mean, self.log_sd.exp(), False), Normal(self.prior_mean, self.prior_sd, False)
+        ).sum()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """The gain only serves to start from zero, so after a fitted start it stays at 1."""
+        super().requires_grad_(requires_grad)
+        if self.gain is not None and self.has_chosen_prior:
+            self.gain.requires_grad_(False)
+        return self
+
+    def log_prior(self) -> Tensor:
+        """Under a prior that the evidence chose, −KL, which makes the objective a bound on that evidence."""
+        return -self.kl() if self.has_chosen_prior else super().log_prior()
 
     def constrain(self) -> None:
-        """Also cap the weights' spread."""
+        """Also cap the weights' spread, unless the evidence chose their prior."""
         super().constrain()
-        self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
+        if not self.has_chosen_prior:
+            self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
 
 
 class ModuleDiffusion(ScaledModule):

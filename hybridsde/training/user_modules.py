@@ -10,12 +10,14 @@ from torch import Tensor
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError
+from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_parts import ModuleNoise
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
 from hybridsde.model.sde import HybridSDE
 from hybridsde.training.filter_assessment import FilterAssessor, NoiseGains
+from hybridsde.training.network_start import start_by_evidence
 from hybridsde.training.task import Task
 from hybridsde.training.train import Recipe
 from hybridsde.training.windows import Windows, evenly
@@ -24,6 +26,7 @@ _POINTS = 10_000
 _AVERAGED_STEPS = 10
 _MARGIN = 3.0  # nats on held-out time by which a residual must beat a likelihood fit of the whole drift
 _MATCHING_STEPS, _MATCHING_RATE = 200, 0.2  # a parameter can then move by a factor of e²⁰
+_STARTED_PATIENCE = 3
 _ROUGH_WINDOW, _EXACT_WINDOW = 4, 2
 
 
@@ -34,27 +37,52 @@ def with_modules(
 
     A residual on exact data is trained on rollouts. Everything else is trained through the filter.
     """
-    windows, margin = task.assessor.windows, _MARGIN * (keeps_terms and noise is None)
-    points = windows.points(evenly(windows.trainable, _POINTS))
+    windows = task.assessor.windows
+    points, is_started = windows.points(evenly(windows.trainable, _POINTS)), False
     if network is not None:
-        residual = ModuleResidual(network, fitted.model.variables)
+        task.sde.network = residual = ModuleResidual(network, fitted.model.variables)
         residual.scale_to(points, _missing_drift(task.sde, windows))
-        task.sde.network = residual
-    if noise is None and fitted.likelihood != "filter":
-        return replace(task, margin=margin, finish=None)
+        is_started = _start(residual, fitted, runs, recipe, keeps_terms)
+    if noise is not None or fitted.likelihood == "filter":
+        task = _through_filter(task, fitted, runs, recipe, noise, points)
+    else:
+        with torch.no_grad():
+            task.sde.noise.copy_(task.assessor.amplitude(task.sde))
+        # Near the optimum, single steps are the likelihood itself, and longer windows only blur it.
+        task = replace(task, length=1 if is_started and recipe.is_likelihood else task.length, finish=None)
+    if noise is not None:
+        return task
+    if is_started:  # training goes on only while held-out rows say that it helps
+        return replace(task, margin=-np.inf, tolerance=0.0, patience=_STARTED_PATIENCE)
+    return replace(task, margin=_MARGIN * keeps_terms)
+
+
+def _through_filter(task: Task, fitted: Estimate, runs: list[Run], recipe: Recipe, noise: Any, points: Tensor) -> Task:
+    """`task` scored by the filter's likelihood, with G and the measurement error trained too."""
     _require_filter_serves(fitted.model, recipe)
     with torch.no_grad():
         model = task.snapshot(task.sde)
     if noise is not None:
         model = _with_noise_module(model, noise, points)
     sde = HybridSDE(model)
+    if not isinstance(sde.network, ModuleResidual):  # the likelihood has fitted this drift already, to all the rows
+        sde.requires_grad_(False)
+        sde.noise_module.requires_grad_(True)  # type: ignore[union-attr]
     sde.gains = NoiseGains(model)
-    windows = _filter_windows(model, runs, windows, recipe.training.held_out)
+    windows = _filter_windows(model, runs, task.assessor.windows, recipe.training.held_out)
     assessor = FilterAssessor(model, fitted.model, runs, windows)
     assessor.draws = task.assessor.draws
     length = recipe.training.window or (_EXACT_WINDOW if assessor.is_complete else _ROUGH_WINDOW)
     length = min(length, int(windows.remaining[windows.trainable].max()))
-    return Task(sde, assessor, assessor.integrator, length, margin, assessor.snapshot)
+    return Task(sde, assessor, assessor.integrator, length, 0.0, assessor.snapshot)
+
+
+def _start(residual: ModuleResidual, fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool) -> bool:
+    """Start `residual` by the evidence of the likelihood that `fitted` used, and tell whether that was done."""
+    likelihood = Method(fitted.likelihood, fitted.likelihood_settings).on(fitted.model, runs)
+    base = fitted.model if keeps_terms else fitted.model.without_terms()
+    is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
+    return start_by_evidence(residual, base, likelihood.steps(fitted.model), likelihood.steps, is_held_out, keeps_terms)
 
 
 def _require_filter_serves(model: StateSpaceModel, recipe: Recipe) -> None:

@@ -68,7 +68,9 @@ class FilterAssessor(Assessor):
         integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
         super().__init__(windows, integrator, model, smoothed=True)
         self.model, self.runs = model, runs
-        self.parts = replace(FilterModel.of(model, model.repeated(1)), takes_euler_steps=scheme == "euler")
+        self.parts = replace(
+            FilterModel.of(model, model.repeated(1)), unwritten=[], takes_euler_steps=scheme == "euler"
+        )
         self.is_complete = model.is_exact and not windows.targets.isnan().any()
         self.register_buffer("moments", _filtered_moments(start, runs), persistent=not self.is_complete)
         self.register_buffer("error_basis", _error_basis(model), persistent=False)

@@ -9,6 +9,8 @@ import torch
 
 import hybridsde as hs
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
+from tests.model.test_module_physics import Spring
+from tests.training.test_user_modules import perceptron
 
 PROGRAM = """
 import json, os, sys
@@ -52,3 +54,19 @@ def test_a_gpu_learns_what_the_cpu_does(sd, options, tmp_path):
     hs.fit(series, trainer={"max_steps": 100, "accelerator": "gpu"}, out=tmp_path, **options)
     difference = hs.load(tmp_path).drift(states) - cpu.drift(states)
     assert np.sqrt(np.mean(difference**2)) < 0.05 * np.sqrt(np.mean(cpu.drift(states) ** 2))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.filterwarnings(FINDINGS)
+@pytest.mark.parametrize("sd", [0, 0.05])
+def test_a_gpu_trains_a_users_modules_as_the_cpu_does(sd):
+    series = blurred(sampled({"x": "v", "v": "-4*x - 2*tanh(3*v)"}, noise=[0.3, 1], n=1000, dt=0.05), sd)
+    spring, states = Spring(), series.values[0][::50]
+    spring.offset = torch.zeros(2)  # a plain tensor, which torch itself would leave on the CPU
+    spring.register_forward_hook(lambda module, _, drift: drift + module.offset)
+    options = {"model": "neural", "physics": hs.Physics(spring, trainable=True), "network": perceptron(2)}
+    options |= {"noise": perceptron(2), "measurement_sd": sd} if sd else {}
+    cpu, gpu = (hs.fit(series, trainer={"max_steps": 60, "accelerator": each}, **options) for each in ("cpu", "gpu"))
+    for part in ("drift", "diffusion"):
+        expected, found = (getattr(fit, part)(states) for fit in (cpu, gpu))
+        assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)

@@ -174,11 +174,9 @@ def _curvature(at: Tensor, d: int) -> Tensor:
 
 def _in_torch(part: DriftTerm, values: Tensor) -> Part:
     """The unwritten share of `part`, for rows of its `values`. If it has none, all lanes are one call of NumPy's."""
-    if part.free:
-        return part.module.function(values)
+    return part.module.function(values) if part.free else partial(_by_numpy, part)
 
-    def for_all_lanes(points: Tensor) -> Tensor:
-        found = part.unwritten(points.flatten(0, 1).numpy().T, np.empty(0))
-        return torch.from_numpy(found.T).unflatten(0, points.shape[:2])
 
-    return for_all_lanes
+def _by_numpy(part: DriftTerm, points: Tensor) -> Tensor:
+    found = part.unwritten(points.flatten(0, 1).numpy().T, np.empty(0))
+    return torch.from_numpy(found.T).unflatten(0, points.shape[:2])

@@ -53,7 +53,7 @@ def with_modules(
     if noise is not None:
         return task
     if is_started:  # training goes on only while held-out rows say that it helps
-        return replace(task, margin=-np.inf, tolerance=0.0, patience=_STARTED_PATIENCE)
+        return replace(task, margin=0.0, tolerance=0.0, patience=_STARTED_PATIENCE)
     return replace(task, margin=_MARGIN * keeps_terms)
 
 

@@ -49,8 +49,8 @@ def fit():
 
 def test_a_network_learns_the_drift_in_any_units(fit):
     assert relative_error(fit.drift(GRID), -3 * np.tanh(2 * GRID)) < 0.2
-    scaled = hs.fit(hs.Series(1e-5 * (SERIES.values[0] + 40), dt=50), model="neural", network=perceptron(), **BRIEF)
-    assert relative_error(scaled.drift(1e-5 * (GRID + 40)) * 1e8, fit.drift(GRID).ravel()) < 0.01
+    scaled = hs.fit(hs.Series(1e-5 * SERIES.values[0], dt=50), model="neural", network=perceptron(), **BRIEF)
+    assert relative_error(scaled.drift(1e-5 * GRID) * 1e8, fit.drift(GRID).ravel()) < 0.01
 
 
 def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():
@@ -79,10 +79,20 @@ def test_it_reopens_given_a_fresh_module_and_refuses_another(fit, tmp_path):
             hs.load(tmp_path, network=module)
 
 
-def test_a_network_is_trained_through_the_filter_on_rough_data():
-    rough = hs.fit(blurred(SERIES, 0.15), model="neural", network=perceptron(), likelihood="filter", **BRIEF)
-    assert relative_error(rough.drift(GRID), -3 * np.tanh(2 * GRID)) < 0.25
-    assert rough.measurement_sd.item() == pytest.approx(0.15, rel=0.15)
+def test_a_network_does_not_mind_an_origin_far_from_the_data():
+    moved = hs.fit(hs.Series(SERIES.values[0] + 1e4, dt=0.05), model="neural", network=perceptron(), degree=1, **BRIEF)
+    assert relative_error(moved.drift(GRID + 1e4), -3 * np.tanh(2 * GRID)) < 0.2
+
+
+def test_on_rough_data_a_network_finds_the_curvature_that_a_line_misses():
+    """It takes some 6,000 rows for the curvature to show under this error."""
+    clean = sampled({"x": "-3*tanh(2*x)"}, noise=1, dt=0.05, n=6000, seed=1)
+    series, x = blurred(clean, 0.15), clean.values[0][:, 0]
+    line = hs.fit(series, likelihood="filter", degree=1)
+    found = hs.fit(series, model="neural", network=perceptron(), likelihood="filter", **BRIEF)
+    errors = [relative_error(each.drift(x), -3 * np.tanh(2 * x)) for each in (found, line)]
+    assert errors[0] < 0.8 * errors[1]
+    assert found.measurement_sd.item() == pytest.approx(0.15, rel=0.15)
 
 
 def test_a_network_learns_the_diffusion():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridsde.analysis.paths import grid_for
+from hybridsde.analysis.paths import grid_for, is_runaway
 from hybridsde.analysis.states import last_row, last_states
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
@@ -13,6 +13,8 @@ from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.schemes import Solver
+
+_RUNAWAY = 1e6  # spreads from the median path
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,18 @@ def forecast(
         history, grid = replace(history[: first + 1], bends=bends[: first + 1]), grid._replace(bends=bends[first:])
     members = last_states(model, history, values, rng)
     paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng)[:, -len(t) :]
+    _end_runaways(paths, model, history)
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
     return Forecast(t, model.observation.reported, paths)
+
+
+def _end_runaways(paths: Array, model: StateSpaceModel, history: Run) -> None:
+    """Set to NaN the rest of each path that is on its way to infinity: finite as it is, it would decide the mean."""
+    sizes = dict(zip(model.measured, np.nan_to_num(np.abs(history.values[-1000:])).max(axis=0), strict=True))
+    sizes |= dict(zip(model.variables.states, np.abs(model.extent).sum(axis=0), strict=True))
+    least = np.array([sizes.get(name, np.inf) for name in model.observation.reported])
+    is_large = (np.abs(paths) > _RUNAWAY / 2 * least).any()  # mostly not, which saves the quantiles
+    if is_large and len(finite := np.flatnonzero(np.isfinite(paths[:, -1]).all(axis=1))):
+        which, times = np.nonzero(np.logical_or.accumulate(is_runaway(paths[finite], least, _RUNAWAY), axis=1))
+        paths[finite[which], times] = np.nan

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from hybridsde.analysis.forecast import Forecast, forecast
+from hybridsde.analysis.paths import is_runaway
 from hybridsde.analysis.states import recent
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, with_unmeasured
@@ -45,9 +46,7 @@ def surviving_paths(trials: list[Trial]) -> list[tuple[Array, Array]]:
     for (prediction, _), values in zip(trials, measured, strict=True):
         paths = prediction.paths[np.isfinite(prediction.paths).all(axis=(1, 2))]
         if len(paths):
-            low, median, high = np.quantile(paths, [0.25, 0.5, 0.75], axis=0)
-            spread = np.maximum(data_spread, high - low)
-            paths = paths[((np.abs(paths - median) <= _RUNAWAY * spread) | (spread == 0)).all(axis=(1, 2))]
+            paths = paths[~is_runaway(paths, data_spread, _RUNAWAY).any(axis=1)]
         found.append((paths, values))
     return found
 

@@ -47,6 +47,17 @@ def grid_for(
     return TimeGrid(t, inputs, substep_counts(np.diff(t), step), scheme)
 
 
+def is_runaway(paths: Array, least_spread: Array, factor: float) -> Array:
+    """Mark (paths, times) where a finite path is `factor` spreads from the median path.
+
+    The spread is the paths' interquartile range, or `least_spread` (d,) if that is larger.
+    """
+    low, median, high = np.quantile(paths, [0.25, 0.5, 0.75], axis=0)
+    spread = np.maximum(least_spread, high - low)
+    with np.errstate(over="ignore"):
+        return ((np.abs(paths - median) > factor * spread) & (spread > 0)).any(axis=2)
+
+
 def report_divergence(paths: Array, t: Array) -> None:
     """Warn of those of `paths` (paths, times, d) that became NaN, and say when the first did."""
     lost = np.isnan(paths[:, :, 0])

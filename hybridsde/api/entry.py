@@ -24,27 +24,37 @@ def fit(series: Series, **options: Any) -> Fit:
             other, each on top of any physics. `physics` fits the physics alone. `latent` trains a drift on a small
             state behind many channels.
         physics: an `hs.Physics`.
+        library: `polynomial`; `wide`, for laws such as sin(x) or x/(K + x); or `auto`, which takes the wide one where
+            it clearly wins. Giving `degree`, `terms` or `select` makes the default `polynomial`.
         degree, terms: the candidates: monomials up to this degree, and a list of more terms.
         keep, forbid: `{state: [terms]}` forced in or out.
         likelihood: `auto`, `euler`, `trapezoid` or `filter`.
         select: `search`, `threshold`, `lasso`, `ridge`, `elastic_net` or `none`.
         threshold: the cut of `select="threshold"`; tuned unless given.
         noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
-            for each variance; or an `hs.Physics` whose equations give G's diagonal.
+            for each variance; `none` for an ODE; or an `hs.Physics` or a torch module that gives G's diagonal.
         measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
         order, hidden: 2 if only positions are measured; the names of states that only the physics knows, or
             how many states to learn without physics, or `auto`.
+        observe: `{column: expression}` for what the columns measure. States that none shows are hidden.
+        error: `normal`, `proportional`, `lognormal`, `student`, `poisson` or `negative_binomial`; or one a column.
+        exposure: the share of a step over which the sensor averages, or `fit`.
+        initial: `{state: number, expression or (mean, sd)}`, at the time under the key `t` or else at the first row.
+        vary: the names of the parameters that differ among the runs.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
         jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
-        network, trainer: mappings of `width`, `depth` and `time`; of the arguments of Lightning's Trainer.
+        network: a mapping of `width`, `depth` and `time`, or a torch module of your own.
+        trainer: a mapping of the arguments of Lightning's Trainer.
         training: a mapping of `lr`, `batch_size`, `window`, `draws`, `delta`, `patience`, `held_out`, `optimizer`
             and `scheduler`.
         latent: a mapping of `size`, `frames`, `drift`, `horizon` and `pace`.
         seed: for every random draw.
         out, overwrite: a folder for the results, and whether they may replace another run's.
+
+    A module, an optimiser, a scheduler, a callback or a logger may also be a mapping with Hydra's `_target_`.
 
     Raises:
         DataError, ConfigError, FitError: for bad data, a bad option, and a fit that failed.

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +12,13 @@ from hybridsde.analysis import tables, writing
 from hybridsde.analysis.finding import Finding
 from hybridsde.api import comparison, prediction
 from hybridsde.api.folder_guard import save_model
-from hybridsde.api.posterior import Posterior
+from hybridsde.api.posterior import Posterior, draws_for, with_draws
 from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
-from hybridsde.api.sampled import Sampled
 from hybridsde.api.text import describe
 from hybridsde.arrays import Array
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_choice, require_integer, warn
+from hybridsde.errors import ConfigError, require_integer, warn
 from hybridsde.files import write_together
 
 if TYPE_CHECKING:
@@ -173,17 +171,9 @@ class Fit:
         Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
         The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
         """
-        return prediction.forecast(self.result, history, t, paths, seed, inputs, solver, self._draws_of(posterior))
-
-    def _draws_of(self, posterior: "Posterior[Fit] | bool") -> Sampled | None:
-        if posterior is False or posterior is None:
-            return None
-        owner = self.result if posterior is True else posterior.result if isinstance(posterior, Posterior) else None
-        if owner is None or owner.draws is None or owner.variables != self.result.variables:
-            raise ConfigError(
-                "There are no posterior draws of this model. Call fit.posterior(), or hybridsde posterior RUN."
-            )
-        return owner.draws
+        return prediction.forecast(
+            self.result, history, t, paths, seed, inputs, solver, draws_for(self.result, posterior)
+        )
 
     def posterior(
         self,
@@ -204,18 +194,9 @@ class Fit:
             series: the data again, for a fit that was loaded.
         """
         self.result.require_measured_states("a posterior")
-        from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
-
         if self.result.draws is not None and all(given is None for given in (draws, chains, seed, terms)):
             return Posterior(self.result, Fit)
-        size = (
-            require_integer("draws", 1000 if draws is None else draws, 10),
-            require_integer("chains", 4 if chains is None else chains, 1),
-        )
-        which = require_choice("terms", terms or "selected", ["selected", "all"])
-        series = self.result.own_data(series, "the posterior")
-        runs, seed = self.result.runs_of(series), require_integer("seed", seed or 0, 0)
-        self.result = replace(self.result, series=series, draws=draw_posterior(self.result, runs, *size, which, seed))
+        self.result = with_draws(self.result, draws, chains, seed, terms, series)
         found = Posterior(self.result, Fit)
         for message in found.doubts():
             warn(message)
@@ -326,17 +307,9 @@ class Fit:
             state: by default the first. `phase` draws it against the next.
             series: by default the fit's own data.
         """
-        from hybridsde.api.plotting import KINDS, Plotter
+        from hybridsde.api.plotting import plot  # Matplotlib is slow to import
 
-        require_choice("plot", kind, KINDS)
-        if ax is None:
-            from matplotlib import pyplot
-
-            ax = pyplot.subplots(layout="constrained")[1]
-        Plotter(self.result, series).draw(kind, ax, state)
-        if kind != "shares" and ax.get_legend_handles_labels()[0]:
-            ax.legend(frameon=False)
-        return ax
+        return plot(self.result, kind, ax, state, series)
 
     def report(self, path: str | os.PathLike[str], series: Series | None = None) -> Path:
         """Write one self-contained HTML page, about the fit's own data or `series`."""

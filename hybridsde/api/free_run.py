@@ -8,7 +8,8 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.api.estimation import fit_problem, problem_of
 from hybridsde.api.laws import refuse_laws, with_laws
-from hybridsde.api.options import MOST_HIDDEN, Options
+from hybridsde.api.option_checks import MOST_HIDDEN
+from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import by_column
 from hybridsde.arrays import Array

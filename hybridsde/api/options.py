@@ -11,7 +11,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, Self
 
-from hybridsde.api import observation_options as checks
+from hybridsde.api import option_checks as checks
 from hybridsde.config import (
     Section,
     choice,
@@ -26,23 +26,16 @@ from hybridsde.config import (
 )
 from hybridsde.errors import (
     ConfigError,
-    is_number,
     require_flag,
-    require_integer,
     require_known,
-    require_positive,
-    unknown,
 )
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import Physics
 from hybridsde.solvers.schemes import Solver
 from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions, trainer_arguments
 
-MOST_HIDDEN = 12
 TRAINING = tuple(group_defaults("training"))
 OF_THE_EXPERIMENT = ("observe", "error", "exposure", "initial", "vary")
-NOISES = ("diagonal", "scalar", "full", "state", "none")
-_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions")
 _NOT_WITH_LEARNED_STATES = (
     "model",
     "physics",
@@ -65,70 +58,12 @@ class IdleOptionError(ConfigError):
         self.option = option
 
 
-def _physics(_: str, given: Any) -> Physics | None:
-    if given is None or isinstance(given, Physics):
-        return given
-    if isinstance(given, Mapping) and "equations" in given:
-        require_known("key of the physics", given, _PHYSICS_KEYS)
-        return Physics(**given)
-    if hasattr(given, "sde") or hasattr(given, "state_dict"):
-        return Physics(given)
-    raise ConfigError(
-        "physics needs equations: hs.Physics({'x': '-k*x'}, {'k': None}) in Python, or a YAML file "
-        f"with the keys equations and parameters. Got {given!r}."
-    )
-
-
-def _noise(_: str, given: Any) -> str | Physics:
-    if isinstance(given, Mapping) and "equations" in given:
-        require_known("key of the noise law", given, _PHYSICS_KEYS)
-        return Physics(**given)
-    if not isinstance(given, Physics) and given not in NOISES:
-        raise ConfigError(unknown("noise", given, NOISES) + " Or write a law, in the form of physics.")
-    return given
-
-
-def _order(name: str, given: Any) -> int:
-    if (order := require_integer(name, given, 1)) > 2:
-        raise ConfigError(f"order must be 1 or 2, not {order}. Write further derivatives as hidden states.")
-    return order
-
-
-def _hidden(name: str, given: Any) -> list[str] | int:
-    if not is_number(given):
-        return texts(name, given)
-    if (count := require_integer(name, given, 0)) > MOST_HIDDEN:
-        raise ConfigError(f"At most {MOST_HIDDEN} hidden states can be learned, not {count}. Lower hidden.")
-    return count or []
-
-
-def _delay(name: str, given: Any) -> dict[str, float | None]:
-    if given is not None and not isinstance(given, Mapping):
-        raise ConfigError(f"{name} must map inputs to times, as in {{'u': 2.5}}, or to None to estimate them.")
-    return {
-        str(key): time if time is None else require_positive(name, time, or_zero=True)
-        for key, time in (given or {}).items()
-    }
-
-
-def _memory(name: str, given: Any) -> int:
-    if (memory := require_integer(name, given, 0)) > 1:
-        raise ConfigError(f"memory must be 0 or 1, not {memory}. Write further time scales as hidden states.")
-    return memory
-
-
-def _folder(name: str, given: Any) -> str | os.PathLike[str]:
-    if not isinstance(given, str | os.PathLike):
-        raise ConfigError(f"{name} must be the path of a folder, not {given!r}.")
-    return given
-
-
 @dataclass(frozen=True)
 class Options(Section):
     """The options of `hs.fit`, checked and in their normal form. `conf/options` gives their defaults and meanings."""
 
     model: str = option(choice("sparse", "physics", "neural", "hybrid", "latent"))
-    physics: Physics | None = option(_physics)
+    physics: Physics | None = option(checks.physics)
 
     library: str = option(choice("auto", "polynomial", "wide"))
     degree: int = option(integer(0))
@@ -139,14 +74,14 @@ class Options(Section):
     threshold: float | None = option(optional(positive(or_zero=True)))
 
     likelihood: str = option(choice("auto", "euler", "trapezoid", "filter"))
-    noise: Any = option(_noise)
+    noise: Any = option(checks.noise)
     measurement_sd: float | list[float] | dict[str, float] | None = option(optional(checks.measurement_sd))
-    order: int = option(_order)
-    hidden: list[str] | int = option(_hidden)
+    order: int = option(checks.order)
+    hidden: list[str] | int = option(checks.hidden)
     horizon: int | None = option(optional(integer(1)))
-    delay: dict[str, float | None] = option(_delay)
+    delay: dict[str, float | None] = option(checks.delay)
     jumps: bool = option(require_flag)
-    memory: int = option(_memory)
+    memory: int = option(checks.memory)
     observe: dict[str, str] | Observation = option(checks.observe)
     error: str | list[str] | dict[str, str] = option(checks.error)
     exposure: float | str = option(checks.exposure)
@@ -162,7 +97,7 @@ class Options(Section):
     latent: LatentOptions = option(section(LatentOptions))
 
     seed: int = option(integer(0))
-    out: str | os.PathLike[str] | None = option(optional(_folder))
+    out: str | os.PathLike[str] | None = option(optional(checks.folder))
     overwrite: bool = option(require_flag)
 
     # Not an option: the mappings from which the objects above were built, by option.

@@ -28,6 +28,19 @@ _SHOWN_FORECASTS = 5
 _FEWEST_ROWS = 16  # for a spectrum
 
 
+def plot(result: FitResult, kind: str, axes: Axes | None, state: str | None, series: Series | None) -> Axes:
+    """Draw one plot with its legend, on `axes` or on a new pyplot figure's."""
+    require_choice("plot", kind, KINDS)
+    if axes is None:
+        from matplotlib import pyplot  # which chooses a back end
+
+        axes = pyplot.subplots(layout="constrained")[1]
+    Plotter(result, series).draw(kind, axes, state)
+    if kind != "shares" and axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False)
+    return axes
+
+
 class Plotter:
     """Draws plots of a fit against `series` or its own data.
 

@@ -1,15 +1,19 @@
 """`Posterior`: draws of a fit's unknowns, and what can be asked of them."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 from hybridsde.api.draws_summary import DrawsSummary
 from hybridsde.api.estimation import problem_of
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.running import refit_with_terms
+from hybridsde.api.sampled import Sampled
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, require_choice
+from hybridsde.errors import ConfigError, require_choice, require_integer
+
+_DRAWS, _CHAINS = 1000, 4
 
 Face = TypeVar("Face")
 
@@ -47,3 +51,33 @@ class Posterior(DrawsSummary, Generic[Face]):
         )
         terms = problem.library.chosen(chosen.support)
         return self._wrap(refit_with_terms(result, series, terms, threshold=chosen.threshold, path=chosen.path))
+
+
+def with_draws(
+    result: FitResult, draws: int | None, chains: int | None, seed: int | None, terms: str | None, series: Series | None
+) -> FitResult:
+    """A copy of `result` with new posterior draws. The arguments are those of `Fit.posterior`."""
+    from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
+
+    draws = require_integer("draws", _DRAWS if draws is None else draws, 10)
+    chains = require_integer("chains", _CHAINS if chains is None else chains, 1)
+    terms, seed = (
+        require_choice("terms", terms or "selected", ["selected", "all"]),
+        require_integer("seed", seed or 0, 0),
+    )
+    series = result.own_data(series, "the posterior")
+    return replace(
+        result, series=series, draws=draw_posterior(result, result.runs_of(series), draws, chains, terms, seed)
+    )
+
+
+def draws_for(result: FitResult, posterior: Any) -> Sampled | None:
+    """The draws that the `posterior` argument of a forecast asks for: none, those of `result`, or a `Posterior`'s."""
+    if posterior is False or posterior is None:
+        return None
+    owner = result if posterior is True else posterior.result if isinstance(posterior, Posterior) else None
+    if owner is None or owner.draws is None or owner.variables != result.variables:
+        raise ConfigError(
+            "There are no posterior draws of this model. Call fit.posterior(), or hybridsde posterior RUN."
+        )
+    return owner.draws

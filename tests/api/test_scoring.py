@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,3 +102,17 @@ def test_forecasts_without_a_finite_path_count_too():
     trial = (Forecast(np.arange(2.0), ("x",), np.arange(8.0).reshape(4, 2, 1)), np.ones((2, 1)))
     assert summary([trial], lost=3)["diverged"] == 0.75
     assert summary([], lost=3) == {"diverged": 1, "forecasts": 3}
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.FitWarning")
+def test_a_finite_runaway_does_not_decide_a_forecasts_mean():
+    series = exact_ou(n=300)
+    physics = hs.Physics({"x": "-k*x"}, {"k": None})
+    result = hs.fit(series, model="physics", physics=physics, likelihood="trapezoid").result
+    # One draw of k in 40 is negative, and grows exponentially without overflowing.
+    unsure = result.model.with_values(result.model.drift, np.array([2.0]), np.eye(1))
+    t = series.t[0][-1] + np.array([1, 150])
+    forecast = hs.Fit(replace(result, model=unsure)).forecast(series, t, paths=400)
+    assert 1 <= forecast.diverged <= 20
+    assert np.isfinite(forecast.paths[:, 0]).all()
+    assert np.nanmax(np.abs(forecast.paths)) < 1e7

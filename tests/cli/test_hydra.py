@@ -1,6 +1,7 @@
 """Hydra as its users know it: the whole config, its flags, references, `_target_` and sweeps."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import yaml
 from hydra import compose, initialize_config_module
 
 import hybridsde as hs
-from hybridsde.api.options import NOISES, Options
+from hybridsde.api.option_checks import NOISES
+from hybridsde.api.options import Options
 from hybridsde.api.resolution import resolve_options
 from hybridsde.config import all_defaults
 from tests.cases import exact_ou
@@ -44,6 +46,11 @@ def own_files(monkeypatch):
 
 def test_each_option_has_one_default():
     assert sorted(all_defaults()) == sorted(Options.names())
+
+
+def test_each_option_is_in_the_docstring_of_fit():
+    described = re.findall(r"^ *([\w, ]+):", hs.fit.__doc__, re.MULTILINE)
+    assert set(Options.names()) <= set(", ".join(described).split(", "))
 
 
 @pytest.mark.parametrize("model", ["sparse", "neural", "hybrid", "latent"])

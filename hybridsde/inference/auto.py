@@ -10,6 +10,7 @@ from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.inference.closed_form import PILOT_STEPS, fit_closed_form
+from hybridsde.inference.filter_cost import filter_work, lanes_work
 from hybridsde.inference.optimiser import PROCESS_FLOOR
 from hybridsde.inference.problem import Estimate, Problem
 
@@ -17,7 +18,6 @@ _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, t
 _FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
 _MEASURABLE = 4  # standard errors of an sd, which are 2 of its variance
 _SHORTER_MARGIN = 10  # in the criterion
-_TORCH_COST = 100  # of a row of the filter, against the compiled one
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 
 
@@ -25,13 +25,13 @@ def fit_auto(problem: Problem, runs: list[Run], increments: Increments, steps: i
     """The better of the closed forms and the filter. `steps` counts the measured steps, complete or not."""
     if len(increments) < _USABLE * steps and not _obstacle(problem, runs):
         reason = f"only {len(increments):,} of about {steps:,} steps join two complete rows"
-        return fit_filtered(problem, runs, steps, reason)
+        return fit_filtered(problem, runs, steps, reason, _AUTO_WORK)
     closed = fit_closed_form(problem, increments, "auto")
     if not closed.rough and steps >= _FEW_STEPS:
         return closed
     if not (obstacle := _obstacle(problem, runs)):
         try:
-            return _better(closed, fit_filtered(problem, runs, steps, Estimate.reason), increments)
+            return _better(closed, fit_filtered(problem, runs, steps, Estimate.reason, _AUTO_WORK), increments)
         except FitError as failure:
             obstacle = f"it failed. {failure}"
     if not closed.rough:
@@ -43,12 +43,12 @@ def fit_auto(problem: Problem, runs: list[Run], increments: Increments, steps: i
     return replace(closed, doubts=(*closed.doubts, warning))
 
 
-def fit_filtered(problem: Problem, runs: list[Run], steps: int, reason: str) -> Estimate:
-    """The filter's fit, with the `reason` for it that the user is shown."""
+def fit_filtered(problem: Problem, runs: list[Run], steps: int, reason: str, most_work: float = np.inf) -> Estimate:
+    """The filter's fit, with the `reason` for it that the user is shown. `most_work` limits the `lanes_work`."""
     from hybridsde.inference.filtering.fit import fit_by_filter  # Numba is slow to import
 
     problem.require_steps(steps, "are measured")
-    return replace(fit_by_filter(problem, runs), reason=reason)
+    return replace(fit_by_filter(problem, runs, lanes_work(problem, runs) <= most_work), reason=reason)
 
 
 def _better(closed: Estimate, filtered: Estimate, increments: Increments) -> Estimate:
@@ -99,10 +99,7 @@ def _floors(increments: Increments) -> Array:
 
 def _obstacle(problem: Problem, runs: list[Run]) -> str | None:
     """Why `auto` cannot use the filter."""
-    d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
-    lanes = values + 2 * d
-    rows = sum(map(len, runs)) * (1 if problem.known.is_symbolic else _TORCH_COST)
-    if rows * lanes * (8 * values + 5 * d**3 + d * lanes / 4) > _AUTO_WORK:
+    if filter_work(problem, runs) > _AUTO_WORK:
         return (
             "the problem is too large for it. Lower degree, use fewer rows or states, or insist with likelihood=filter."
         )

@@ -1,12 +1,15 @@
 """A fit by the filter likelihood, from first guesses to an `Estimate`."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import ConfigError, FitError, unknown
+from hybridsde.inference.filter_cost import takes_adjoint
 from hybridsde.inference.filtering import optima, substeps, uncertainty
 from hybridsde.inference.filtering.drawn_starts import drawn_starts
 from hybridsde.inference.filtering.jumps import add_jumps, prune_jumps, require_plain_sensors
@@ -19,12 +22,14 @@ from hybridsde.inference.filtering.starts import (
     noise_options,
     regressed_starts,
 )
+from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum
-from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, Patience, select_terms
+from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, Patience
+from hybridsde.inference.selection.screening import select_screened
 from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
@@ -55,15 +60,22 @@ _UNSETTLED = (
     "candidate terms, or sample more finely."
 )
 
+LikelihoodOf = Callable[[StateSpaceModel, list[Run]], FilterLikelihood]
 
-def fit_by_filter(problem: Problem, runs: list[Run]) -> Estimate:
-    """Find starts on the first rows, complete the fit from each of those that rival the best, and compare them."""
+
+def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True) -> Estimate:
+    """Find starts on the first rows, complete the fit from each of those that rival the best, and compare them.
+
+    `lanes_allowed` is as in `AdjointLikelihood`.
+    """
     if problem.jumps:
         require_plain_sensors(problem.observation)
     white = problem.white or problem
     blank, scales = blank_model(white, runs)
-    whole = FilterFit(white, runs, scales)
-    starts = FilterFit(white, _first_rows(runs, _PILOT_ROWS), scales).starts(blank)
+    adjoint = partial(AdjointLikelihood, lanes_allowed=lanes_allowed)
+    kind: LikelihoodOf = adjoint if takes_adjoint(problem, runs) else filter_likelihood
+    whole = FilterFit(white, runs, scales, kind)
+    starts = FilterFit(white, _first_rows(runs, _PILOT_ROWS), scales, kind).starts(blank)
     found = [best for start in starts if np.isfinite((best := whole.before_search(start.model)).criterion)]
     # A start that suits the first rows may not suit the rest.
     found = found or [whole.maximise(whole.starts(blank)[0].model)]
@@ -99,14 +111,17 @@ def _first_rows(runs: list[Run], most: int) -> list[Run]:
 class FilterFit:
     """The stages of a fit to some runs. Each model brings its own substep and its treatment of the inputs."""
 
-    def __init__(self, problem: Problem, runs: list[Run], scales: NoiseScales) -> None:
+    def __init__(
+        self, problem: Problem, runs: list[Run], scales: NoiseScales, kind: LikelihoodOf = filter_likelihood
+    ) -> None:
+        self._kind = kind
         self.problem, self.runs, self.scales, self.dt = problem, runs, scales, median_step(runs)
         self._likelihoods: dict[tuple[object, ...], FilterLikelihood] = {}
 
     def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
         """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
         if (key := (model.step, model.input_curve, model.variation)) not in self._likelihoods:
-            self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: filter_likelihood(model, self.runs)}
+            self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: self._kind(model, self.runs)}
         return self._likelihoods[key]
 
     def scoring(self, model: StateSpaceModel) -> FisherScoring:
@@ -238,7 +253,7 @@ class FilterFit:
             if selection is not None and start is best:
                 break
             checked = best.model
-            best, selection = select_terms(self.scoring(start.model), start, patience)
+            best, selection = select_screened(self.scoring(start.model), start, patience)
             if best.model is checked:
                 break
         if patience.is_spent:

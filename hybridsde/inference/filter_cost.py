@@ -1,0 +1,44 @@
+"""What the filter would cost on a problem, and whether its gradients should come from a backward pass."""
+
+from hybridsde.data.run import Run
+from hybridsde.inference.problem import Problem
+from hybridsde.model.drift import Drift
+from hybridsde.model.drift_terms import Term
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import ConstantNoise
+
+_TORCH_COST = 100  # of a row of the filter, against the compiled one
+_QUICK_LANES = 3e9  # operations: about a second a pass
+_MANY_STATES = 5
+_ADJOINT_COST = 100  # for each row and each cube of the states, in a fit that takes as long as one by lanes
+
+
+def lanes_work(problem: Problem, runs: list[Run]) -> float:
+    """The operations in one pass over the whole library, with a lane of finite differences for each value."""
+    d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
+    lanes = values + 2 * d
+    rows = sum(map(len, runs)) * (1 if problem.known.is_symbolic else _TORCH_COST)
+    return rows * lanes * (8 * values + 5 * d**3 + d * lanes / 4)
+
+
+def filter_work(problem: Problem, runs: list[Run]) -> float:
+    """`lanes_work`, or its equivalent in time if backward passes serve."""
+    if not takes_adjoint(problem, runs):
+        return lanes_work(problem, runs)
+    return min(_ADJOINT_COST * sum(map(len, runs)) * len(problem.library.allowed) ** 3, lanes_work(problem, runs))
+
+
+def takes_adjoint(problem: Problem, runs: list[Run]) -> bool:
+    """Whether the lanes would be slow, and backward passes can fit every model that the problem allows."""
+    variables = problem.known.variables
+    if len(variables.states) < _MANY_STATES or lanes_work(problem, runs) < _QUICK_LANES:
+        return False
+    if problem.law or problem.jumps or problem.white or problem.vary or variables.hidden:
+        return False
+    if problem.noise_kind not in ("diagonal", "scalar") or (problem.select != "search" and problem.library.terms):
+        return False
+    from hybridsde.solvers.sweeps import is_plain  # Numba is slow to import
+
+    others = [Term(0, term) for term in problem.library.terms if not term.is_polynomial(*variables.symbols)]
+    parts = {"noise": ConstantNoise(variables), "observation": problem.observation, "initial": problem.initial}
+    return is_plain(StateSpaceModel.of(Drift(problem.known, others), **parts))

@@ -15,6 +15,7 @@ _WIDTH = 3
 _PROPOSALS = (7, 10)  # the fewest and the most for each equation in the beam
 _WORK = 60_000  # proposals times points
 _MOST_SHAPED = 4
+_ROWS_EACH = 12  # for each coefficient and constant of the terms with shapes
 _REACH = 25  # above the best score: a worse equation is followed only while the beam still gains
 _RETUNE = 10  # the gain in −2 ln L for which the rows are whitened anew
 _RESCORED = 12
@@ -82,7 +83,9 @@ class Beam:
         """Fit these terms, unless that has been done, and keep the result if it is the best of its form."""
         starts = tuple(factor.values for factor in distinct_factors(shaped) if factor.shape.is_own)
         key = tuple(plain), frozenset(term.form for term in shaped), starts
-        if key not in self._tried and len(key[1]) == len(shaped) <= _MOST_SHAPED:
+        unknowns = len(shaped) + sum(len(factor.free) for factor in distinct_factors(shaped))
+        is_carried = len(shaped) <= _MOST_SHAPED and unknowns <= max(len(self.regression.form) // _ROWS_EACH, 2)
+        if key not in self._tried and len(key[1]) == len(shaped) and is_carried:
             self._tried.add(key)
             bar = min((equation.score for equation in self.found.values()), default=np.inf)
             self._keep(equation := self.regression.fit(plain, shaped, bar=bar + _REACH))

@@ -34,6 +34,7 @@ _SCOUTED_STEPS = 15_000
 _FEW_STATES = 4
 _REFITS = (2, 6)  # of alternatives: the fewest and the most
 _REFIT_WORK = 60_000  # refits times rows
+_REFIT_BUDGET = 50  # of (1 + constants)², summed over refits, which is about how their time grows
 _RIVALS = 3
 _FLAWED = 5  # the dispersion
 
@@ -114,6 +115,7 @@ class _Contest:
         self.problem, self.fit, self.search = problem, fit, search
         self.polynomial = _Entry({state: beam.polynomial for state, beam in search.beams.items()}, first)
         self.first, self.entries = first, [self.polynomial]
+        self.spent = 0
         self.points = surroundings(search.sample.points)
 
     def decide(self, margin: float) -> Outcome:
@@ -123,7 +125,10 @@ class _Contest:
         if margin and finalists.score(search, choice) >= finalists.score(search, self.polynomial.choice):
             return Outcome(self.first)
         best = self._better(self.polynomial, choice)
-        for state, equation in progress(self._alternatives(choice), "Refitting the finalists"):
+        is_lost = bool(margin) and best is self.polynomial  # then lesser finalists will not win clearly
+        for state, equation in progress([] if is_lost else self._alternatives(choice), "Refitting the finalists"):
+            if self.spent > _REFIT_BUDGET:
+                break
             base = choice if best is self.polynomial else best.choice
             if not (base[state].shaped and base[state].shapes < equation.shapes):  # not the best with a term added
                 best = self._better(best, finalists.shared(search, {**base, state: equation}))
@@ -199,6 +204,7 @@ class _Contest:
         finalist = finalists.finalist_of(self.search, choice, coefficient_table(model, library), taken)
         if any(term.expression in library.terms for term in finalist.terms):
             raise FitError("A shape has turned into a plain term.")
+        self.spent += (1 + len(finalist.constants)) ** 2
         allowed = library.allowed & ((finalist.plain != 0) | library.kept)
         constants = [replace(constant, mean=0.0) for constant in finalist.constants]
         changes = finalist.physics.sum(axis=0) / np.maximum(np.count_nonzero(finalist.physics, axis=0), 1)

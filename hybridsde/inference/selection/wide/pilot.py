@@ -13,7 +13,7 @@ from hybridsde.inference.library import Library
 from hybridsde.inference.selection.wide.projection import Offer, Regression
 from hybridsde.inference.selection.wide.shapes import Extent
 from hybridsde.inference.selection.wide.terms import Charges
-from hybridsde.inference.selection.wide.weak_form import WeakForm, inherited_variances, trace_path
+from hybridsde.inference.selection.wide.weak_form import Mix, WeakForm, inherited_variances, trace_path
 
 MOST_STEPS = 40_000
 _ENOUGH_STEPS = 6000
@@ -71,9 +71,7 @@ class Sample:
         """Those of the last path, (variables, n)."""
         return np.array([extent.values for extent in self.extents])
 
-    def regressions(
-        self, drift: Callable[[Array], Array], mixes: Mapping[int, tuple[float, float]]
-    ) -> dict[int, Regression]:
+    def regressions(self, drift: Callable[[Array], Array], mixes: Mapping[int, Mix]) -> dict[int, Regression]:
         """By state, along the path of `drift`. A state with too few rows has none.
 
         `mixes` are those of the weak forms of an earlier pass, if there was one.

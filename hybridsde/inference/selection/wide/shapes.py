@@ -208,9 +208,9 @@ def _halves(value: float) -> list[float]:
 
 
 def _turns(value: float) -> list[float]:
-    """The wavenumbers of an angle in radians, degrees or turns, and of its first harmonics."""
-    usual = np.outer([1, np.pi / 180, 2 * np.pi], [1, 2, 3]).ravel()
-    return usual[np.abs(np.log(usual / value)) < 0.15].tolist()
+    """The wavenumbers of an angle in radians and of its first harmonics, and of one in degrees or in turns."""
+    usual = np.array([1, 2, 3, np.pi / 180, 2 * np.pi])
+    return usual[np.abs(np.log(usual / value)) < 0.1].tolist()
 
 
 _WAVES = [0.5, 1, 1.6, 2.3, 3, 4]

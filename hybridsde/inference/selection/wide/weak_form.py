@@ -22,6 +22,8 @@ _TWO_NODES = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # of Gauss–Legendre qua
 _FEW_STEPS = 4000  # more get one node each
 _MOST_SUBSTEPS = 8
 _BLOCK = 200_000  # numbers, which keeps a block in the cache
+_PROPORTIONAL = np.array([0, 0.7, 0.95, 0.995, 0.9999])
+_INHERITED = np.array([0, 0.1, 1, 10, 100])
 _WHITE = 0.15  # the most by which gaps that are noise correlate
 
 
@@ -113,21 +115,33 @@ def _lag_correlations(gaps: Array, rows: Array) -> Array:
     return np.sum(before * after, axis=1) / np.where(sizes > 0, sizes, np.inf)
 
 
+class Mix(NamedTuple):
+    """The weights of a weak form's other noises against its process noise.
+
+    Attributes:
+        proportional: the share of the measurement error's variance that grows with the square of the value.
+    """
+
+    measurement: float = 0
+    proportional: float = 0
+    inherited: float = 0
+
+
 @dataclass(frozen=True)
 class WeakForm:
     """The rows `differences ≈ quadrature @ f(points)` of one state.
 
     Attributes:
-        bands: the lower bands of the rows' covariance, each of mean variance 1: under the process noise, under the
-            measurement error, and under the error that the drift takes on from the path.
-        mix: the weights of the last two against the first.
+        bands: the lower bands of the rows' covariance, each of mean variance 1: under the process noise, under a
+            constant measurement error and one in proportion to the value, and under the error that the drift takes on
+            from the path.
         factor: the bands of the Cholesky factor of that covariance.
     """
 
     quadrature: sparse.csr_array
     differences: Array
     bands: Array
-    mix: tuple[float, float]
+    mix: Mix
     factor: Array
 
     @classmethod
@@ -152,13 +166,18 @@ class WeakForm:
             quadrature = rising[left] + (quadrature - rising)[left + 1]
             differencing, remainders = slopes[left + 1] - slopes[left], np.zeros(len(left))
         process, inherited = (quadrature @ sparse.diags_array(v / weights) @ quadrature.T for v in (variances, errors))
-        bands = np.array([_bands(c, order + 1) for c in (process, differencing @ differencing.T, inherited)])
+        proportional = differencing @ sparse.diags_array(np.nan_to_num(measured) ** 2) @ differencing.T
+        bands = np.array(
+            [_bands(c, order + 1) for c in (process, differencing @ differencing.T, proportional, inherited)]
+        )
         differences = differencing @ np.nan_to_num(measured) - remainders
-        return cls(quadrature, differences, bands, (0, 0), cholesky_banded(bands[0], lower=True))
+        return cls(quadrature, differences, bands, Mix(), cholesky_banded(bands[0], lower=True))
 
-    def with_mix(self, mix: tuple[float, float]) -> Self:
+    def with_mix(self, mix: Mix) -> Self:
         """Whitened for this mix of the noises."""
-        covariance = self.bands[0] + mix[0] * self.bands[1] + mix[1] * self.bands[2]
+        covariance = np.tensordot(
+            [1, *mix.measurement * np.array([1 - mix.proportional, mix.proportional]), mix.inherited], self.bands, 1
+        )
         return replace(self, mix=mix, factor=cholesky_banded(covariance, lower=True, check_finite=False))
 
     def __len__(self) -> int:
@@ -198,15 +217,17 @@ class WeakForm:
 
         # The whitening averages over about so many rows.
         memories = np.append(0, 2.0 ** np.arange(-2, np.log2(np.clip(len(self) / 8, 1, 500))))
-        scans = [(0, memories ** (2 * order) * (2 if order == 1 else 9))]
-        scans += [(1, np.array([0, 0.1, 1, 10, 100])), *scans] if self.bands[2].any() else []
+        scans = [("measurement", memories ** (2 * order) * (2 if order == 1 else 9))]
+        further = [("proportional", _PROPORTIONAL), *[("inherited", _INHERITED)] * bool(self.bands[3].any()), *scans]
         best, lowest = self, (before := deviance(self))
-        for place, weights in scans:
+        for number, (name, weights) in enumerate(scans + further):
+            if number == 1 and not best.mix.measurement and not self.bands[3].any():
+                break
             for weight in weights:
-                form = best.with_mix((weight, best.mix[1]) if place == 0 else (best.mix[0], weight))
+                form = best.with_mix(best.mix._replace(**{name: weight}))
                 if (score := deviance(form)) < lowest:
                     best, lowest = form, score
-                elif score > lowest + 50 and weight > best.mix[place]:
+                elif score > lowest + 50 and weight > getattr(best.mix, name):
                     break
         return best, before - lowest
 

@@ -30,7 +30,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 
 CLEAR_WIN = 6  # in the criterion: odds of 20 to 1
-_SCOUTED_STEPS = 15_000
+_SCOUTED_STEPS, _SCOUTED_ROUGH_STEPS = 15_000, 5000  # rows that must be whitened cost more
 _FEW_STATES = 4
 _REFITS = (2, 6)  # of alternatives: the fewest and the most
 _REFIT_WORK = 60_000  # refits times rows
@@ -86,7 +86,8 @@ def search_laws(
 
 def _promising(problem: Problem, first: Estimate, pilot: Pilot, catalogue: Catalogue) -> list[int]:
     """The states worth a search. One poor equation misleads the fit of the others, so a few are searched together."""
-    search = WideSearch(Sample(problem.library, pilot, _SCOUTED_STEPS), catalogue)
+    most = _SCOUTED_ROUGH_STEPS if pilot.is_rough else _SCOUTED_STEPS
+    search = WideSearch(Sample(problem.library, pilot, most), catalogue)
     scouts = {state: beam.scout() for state, beam in search.beams.items()}
     states = [state for state, found in scouts.items() if found and _may_win(search, first, state, found)]
     return list(scouts) if states and len(scouts) <= _FEW_STATES else states

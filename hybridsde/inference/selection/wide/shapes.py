@@ -260,7 +260,7 @@ OF_STATES = (
     Shape("exp(-E/z)", ("E",), lambda z: _grid(z.positive, _arrhenius(z)), 4),
     *LOGISTICS,
     TANH,
-    Shape("exp(-(z/s)**2)", ("s",), lambda z: _grid(not z.origin, _half_point(z, [0.25, 0.5, 1, 2])), 2),
+    Shape("exp(-(z/s)**2)", ("s",), lambda z: _grid(z.signed, _half_point(z, [0.25, 0.5, 1, 2])), 2),
     Shape(
         "exp(-((z - c)/s)**2)",
         ("c", "s"),

@@ -22,12 +22,12 @@ def with_own_likelihood(result: FitResult) -> FitResult:
     """Record the likelihood of the returned model on every row, if that has not been done and its data is at hand.
 
     Only the filter leaves it behind. A closed form ranks its terms by an approximation, and skips the rows beside
-    gaps; and training changes the model. It takes passes over the data, so it waits until it is asked for or saved.
+    gaps; and training, or a horizon, changes the model. It takes passes over the data, so it waits until it is asked for or saved.
     """
     info = result.info
     if result.is_latent or info.scored or not result.series:
         return result
-    is_known = info.likelihood == "filter" and not info.training
+    is_known = info.likelihood == "filter" and not (result.options.is_trained or result.options.is_for_horizon)
     if is_known or info.count * len(result.variables.states) ** 2 > _MOST_WORK:
         return replace(result, info=replace(info, scored=info.count))
     densities = log_densities(result, result.runs_of(result.series))
@@ -62,9 +62,13 @@ def _scored(result: FitResult) -> int:
     return result.info.scored or result.info.count
 
 
+def _parameters(result: FitResult) -> int:
+    return len(result.model.space) + sum(error > 0 for _, error in result.model.delays.values())
+
+
 def _penalty(result: FitResult, rows: int) -> float:
     """A network's weights are held by their prior, so they cost what the data taught them, and not ln n each."""
-    penalty = len(result.model.space) * float(np.log(rows))
+    penalty = _parameters(result) * float(np.log(rows))
     if result.model.drift.residuals:
         from hybridsde.model.codec import sde_of  # torch is slow to import
 
@@ -99,7 +103,7 @@ def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataF
     table = {
         "model": [result.info.model for result in results.values()],
         "likelihood": [result.info.likelihood for result in results.values()],
-        "parameters": [len(result.model.space) for result in results.values()],
+        "parameters": [_parameters(result) for result in results.values()],
         "rows": rows,
         "log_likelihood": likelihoods,
         "bic": bics,

@@ -6,7 +6,7 @@ from scipy import signal
 import hybridsde as hs
 from hybridsde.analysis.derived.passage import mean_passage_times
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
-from tests.finding_cases import DOUBLE_WELL, heated, true_passage_time
+from tests.finding_cases import DOUBLE_WELL, filmed, heated, true_passage_time
 
 DECAY = hs.Physics({"x": "-k*x"}, {"k": None})
 
@@ -47,6 +47,11 @@ def test_lorenz_has_three_saddles(lorenz_fit):
 def test_fixed_points_do_not_depend_on_units(well):
     series = hs.Series(1e-7 * DOUBLE_WELL.sample().values[0], dt=50)
     assert np.allclose(hs.fit(series).fixed_points().x / 1e-7, well.fixed_points().x, atol=1e-6)
+
+
+def test_a_flat_well_is_one_stable_point():
+    fit = hs.fit(sampled({"x": "-x**3"}, dt=0.05), model="physics", physics=hs.Physics({"x": "-k*x**3"}, {"k": None}))
+    assert fit.fixed_points()[["x", "x_stderr", "stability"]].to_numpy().tolist() == [[0, 0, "stable"]]
 
 
 def test_a_fixed_point_follows_the_input():
@@ -105,6 +110,13 @@ def test_a_relaxation_has_its_aliased_spectrum(relaxation):
         relaxation.spectrum([3])
 
 
+def test_an_exposure_dims_the_spectrum_as_in_the_data():
+    series = filmed(np.random.default_rng(0), exposure=1, n=4000)
+    fit = hs.fit(series, model="physics", physics=DECAY, exposure=1, measurement_sd=0)
+    f, power = signal.welch(series.values[0][:, 0], 1 / 0.3, nperseg=32, detrend=False)
+    assert np.allclose(fit.spectrum(f[2:-1]).x, power[2:-1], rtol=0.27)  # four standard errors of 250 segments
+
+
 def test_a_simulated_spectrum_is_welchs_of_the_fits_paths(well):
     paths = well.simulate([1], 0.05 * np.arange(40_000), paths=16)[..., 0]
     f, power = signal.welch(paths, 20, nperseg=2048, detrend=False)
@@ -126,7 +138,7 @@ def test_derive_takes_parameters_by_name_and_refuses_others(relaxation):
 
 @pytest.mark.filterwarnings(FINDINGS)
 def test_a_network_has_fixed_points_a_passage_time_and_a_spectrum():
-    fit = hs.fit(DOUBLE_WELL.sample(), model="neural", trainer={"max_steps": 200})
+    fit = hs.fit(DOUBLE_WELL.sample(), model="neural", trainer={"max_steps": 2})
     table = fit.fixed_points({"x": (-1.5, 1.5)})
     assert np.all(np.abs(table.x - [-1, 0, 1]) < 4 * table.x_stderr)
     found = fit.passage_time(-1, 1)

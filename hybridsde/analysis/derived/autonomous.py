@@ -17,6 +17,7 @@ from hybridsde.symbolic.tape import Tape
 _DRAWS, _DRAWS_OF_NETWORK, _LINEAR_DRAWS = 1000, 200, 400
 _NUDGE = 1e-3  # of a state's spread, which also suits a network in single precision
 _STRAIGHT = 1e-7
+_FEWEST_SUBSTEPS = 5
 
 
 class LinearSystems(NamedTuple):
@@ -171,6 +172,10 @@ class AutonomousModel:
         """The columns (count, rows, columns) of paths from `start`: as measured, or else the bare signals."""
         rng, (ensemble, values) = np.random.default_rng([self.seed, bool(draws)]), self._ensemble(count, draws)
         members, grid = Members(np.tile(self.start, (count, 1)), values), self._grid(dt, rows)
+        if (
+            not self.model.variables.noisy.all()
+        ):  # integrated noise needs substeps for its power at the highest frequencies
+            grid = grid._replace(substeps=np.maximum(grid.substeps, _FEWEST_SUBSTEPS))
         if with_error:
             return ensemble.measurements(members, grid, rng)[..., : len(self.model.measured)]
         states, observation = ensemble.paths(members, grid, rng), self.model.observation

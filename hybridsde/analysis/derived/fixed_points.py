@@ -40,7 +40,7 @@ def find_fixed_points(dynamics: AutonomousModel, box: Array | None = None) -> Fi
     inside = np.all((zeros >= low - _SAME * spread) & (zeros <= high + _SAME * spread), axis=1)
     if box is None and len(zeros) and not inside.any():
         inside[np.argmin(np.linalg.norm((zeros - centre) / spread, axis=1))] = True
-    distinct = _distinct(zeros[inside], spread)
+    distinct = _snapped(dynamics, _distinct(zeros[inside], spread))
     is_flat = (
         _is_singular(dynamics.jacobians(distinct) * spread / spread[:, None]) if len(distinct) else np.empty(0, bool)
     )
@@ -78,7 +78,17 @@ def _distinct(zeros: Array, spread: Array) -> Array:
     return np.reshape(kept, (-1, len(spread)))
 
 
+def _snapped(dynamics: AutonomousModel, zeros: Array) -> Array:
+    """With exact zeros for coordinates that the form of the drift puts there. Newton only nears a multiple root."""
+    snapped = np.where(np.abs(zeros) < _SAME * dynamics.extent[1], 0, zeros)
+    if not len(zeros):
+        return zeros
+    is_no_worse = np.all(np.abs(dynamics.drift(snapped)) <= np.abs(dynamics.drift(zeros)), axis=1)
+    return np.where(is_no_worse[:, None], snapped, zeros)
+
+
 def _is_singular(jacobians: Array) -> Array:
+    jacobians = np.nan_to_num(jacobians, posinf=0, neginf=0)
     rows = np.linalg.norm(jacobians, axis=2, keepdims=True)
     return np.linalg.svd(jacobians / np.where(rows > 0, rows, 1), compute_uv=False)[:, -1] < _SINGULAR
 
@@ -88,15 +98,16 @@ def fixed_point_table(dynamics: AutonomousModel, states: Array) -> pd.DataFrame:
     names, spread = dynamics.names, dynamics.extent[1]
     errors, eigenvalues = np.empty_like(states), []
     if len(states):
-        jacobians = dynamics.jacobians(states) * spread / spread[:, None]
+        jacobians = np.nan_to_num(dynamics.jacobians(states) * spread / spread[:, None])
         shifts = np.linalg.pinv(jacobians) @ (dynamics.drift_draws(states) / spread)[..., None]
         errors = np.nanstd(shifts[..., 0], axis=0) * spread
         eigenvalues = [np.sort(np.linalg.eigvals(jacobian))[::-1] for jacobian in jacobians]
     table = pd.DataFrame(np.hstack([states, errors]), columns=[*names, *(f"{name}_stderr" for name in names)])
-    table.insert(table.shape[1], "stability", pd.Series(map(stability, eigenvalues), dtype=str), True)
+    kinds = [*map(stability, eigenvalues)] if len(names) > 1 else [_by_signs(dynamics, state) for state in states]
+    table.insert(table.shape[1], "stability", pd.Series(kinds, dtype=str), True)
     table.insert(table.shape[1], "eigenvalues", pd.Series(eigenvalues, dtype=object), True)
     if len(names) == 1:
-        heights = _barriers(dynamics, states[:, 0], [stability(each) == "stable" for each in eigenvalues])
+        heights = _barriers(dynamics, states[:, 0], [kind == "stable" for kind in kinds])
         for name, column in zip(["barrier", "barrier_stderr"], heights.T, strict=True):
             table.insert(table.shape[1], name, column, True)
     return table
@@ -108,6 +119,14 @@ def stability(eigenvalues: Array) -> str:
     if rates.max() > 0:
         return "saddle" if rates.min() < 0 else "unstable"
     return "stable" if rates.max() < 0 else "marginal"
+
+
+def _by_signs(dynamics: AutonomousModel, state: Array) -> str:
+    """A lone state's stability, from the drift on each side. That also decides for −x³, and at the edge of a root."""
+    sides = np.array([-1, 1])
+    outwards = dynamics.drift(state + _SAME / 2 * dynamics.extent[1] * sides[:, None])[:, 0] * sides
+    outwards = outwards[np.isfinite(outwards)]
+    return "stable" if np.all(outwards < 0) else "unstable" if np.all(outwards > 0) else "marginal"
 
 
 def _barriers(dynamics: AutonomousModel, zeros: Array, is_stable: list[bool]) -> Array:

@@ -90,6 +90,6 @@ def _name(name: str) -> Markup:
         parts := [p for p in match.groups() if p]
     ):
         return tag("msub", _name(parts[0]), _name(parts[1]))
-    if not name.isalnum() and not name.isidentifier():  # as in −ln Ca, which would read as part of the formula
+    if not re.fullmatch(r"\w+(\[.*\])?", name):  # as in −ln Ca, which would read as part of the formula
         return tag("mrow", tag("mo", "("), tag("mtext", name), tag("mo", ")"))
     return tag("mn" if name.isdigit() else "mi", _LETTERS.get(name, name))

@@ -158,7 +158,8 @@ def forecasts(axes: Axes, trials: list[Trial], state: int) -> None:
         axes.plot(x, measured[:, state], "k.", markersize=2.5, label="data" if number == 0 else None)
         axes.axvline(first - 1, color="0.85", linewidth=0.8)
         first = x[-1] + 2
-        label(axes, "steps, one forecast after another", "", prediction.names[state])
+        label(axes, "", "", prediction.names[state])
+    axes.set_xlabel("steps, one forecast after another")
 
 
 def _name(context: DiagnosticContext, variable: int) -> str:

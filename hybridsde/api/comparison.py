@@ -22,7 +22,7 @@ def with_own_likelihood(result: FitResult) -> FitResult:
     """Record the likelihood of the returned model on every row, if that has not been done and its data is at hand.
 
     Only the filter leaves it behind. A closed form ranks its terms by an approximation, and skips the rows beside
-    gaps; and training, or a horizon, changes the model. It takes passes over the data, so it waits until it is asked for or saved.
+    gaps; training and a horizon change the model. It takes passes over the data, so it waits until it is needed.
     """
     info = result.info
     if result.is_latent or info.scored or not result.series:

@@ -158,8 +158,11 @@ class Assessor(nn.Module):
     def shares(self, sde: HybridSDE) -> dict[str, float]:
         """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
         points, spread = self.points(sde, evenly(self.windows.trainable, _SAMPLE))
+        is_memory = torch.tensor([name in sde.variables.remembering.values() for name in sde.variables.names])
+        points = points * ~is_memory.to(points.device)  # a memory's force is noise, and no part of the drift
+        driven = torch.tensor(sde.variables.learned) if is_memory.any() else sde.noise.diagonal() > 0
         sizes = {
-            name: float((part(points[None]) / spread)[..., sde.noise.diagonal() > 0].nan_to_num().norm())
+            name: float((part(points[None]) / spread)[..., driven].nan_to_num().norm())
             for name, part in sde.field().parts.items()
         }
         return {name: size / (sum(sizes.values()) or 1) for name, size in sizes.items()}

@@ -87,7 +87,7 @@ def test_a_state_beside_its_exact_complement_is_refused():
 
 
 def test_the_fish_school_has_correlated_residuals(real_data):
-    fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler")
+    fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler", library="polynomial")
     assert {"correlated_residuals", "state_dependent_noise"} <= {finding.code for finding in fit.diagnose()}
 
 

@@ -76,7 +76,8 @@ def _remedy(
 ) -> str:
     """The lowest degree that explains about all that can be explained, or else the best term."""
     if options.get("model") in ("hybrid", "neural"):
-        return "Raise trainer.max_steps or network.width"
+        is_built_in = isinstance(options.get("network", {}), Mapping)
+        return f"Raise trainer.max_steps, or {'network.width' if is_built_in else 'the size of the network'}"
     if options.get("model") == "physics":
         return "Add to the physics, or try model=sparse, which adds terms to it"
     for degree in range(options.get("degree", 3) + 1, candidates.degrees.max() + 1):

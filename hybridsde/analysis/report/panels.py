@@ -127,12 +127,14 @@ def residual_correlation(axes: Axes, context: DiagnosticContext, state: int) -> 
 
 def shares(axes: Axes, context: DiagnosticContext, states: list[int]) -> None:
     """Each part's RMS over the data, as a share of the parts' sum."""
-    model, points = context.model, context.steps.points
+    model, variables = context.model, context.model.variables
+    # A memory's force is noise, and no part of the drift.
+    points = context.steps.points * ~np.isin(variables.names, list(variables.remembering.values()))[:, None]
     physics, written = (
         model.drift.known(points, model.physics_values),
         model.drift.with_residuals()(points, model.drift_values),
     )
-    parts = {"physics": physics, "sparse terms": written - physics, "network": context.steps.drift - written}
+    parts = {"physics": physics, "sparse terms": written - physics, "network": model.drift_at(points) - written}
     sizes = np.array([np.linalg.norm(np.nan_to_num(part[states]), axis=1) for part in parts.values()])
     sizes *= 100 / np.maximum(sizes.sum(axis=0), 1e-300)
     for number, (name, size) in enumerate(zip(parts, sizes, strict=True)):

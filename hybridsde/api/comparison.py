@@ -101,14 +101,14 @@ def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataF
     bics = np.array([_penalty(result, rows) for result in results.values()]) - 2 * np.array(likelihoods)
     weights = np.exp((bics.min() - bics) / 2)
     table = {
+        "delta_bic": bics - bics.min(),
+        "weight": weights / weights.sum(),
+        "bic": bics,
+        "log_likelihood": likelihoods,
         "model": [result.info.model for result in results.values()],
         "likelihood": [result.info.likelihood for result in results.values()],
         "parameters": [_parameters(result) for result in results.values()],
         "rows": rows,
-        "log_likelihood": likelihoods,
-        "bic": bics,
-        "delta_bic": bics - bics.min(),
-        "weight": weights / weights.sum(),
         "findings": [", ".join(dict.fromkeys(each[0] for each in r.info.findings or [])) for r in results.values()],
     }
     return pd.DataFrame(table, pd.Index(list(results), name="name")).sort_values("bic", kind="stable")

@@ -37,7 +37,7 @@ def plot(result: FitResult, kind: str, axes: Axes | None, state: str | None, ser
         axes = pyplot.subplots(layout="constrained")[1]
     Plotter(result, series).draw(kind, axes, state)
     if kind != "shares" and axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False)
+        axes.legend(frameon=kind == "phase")
     return axes
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import hybridsde as hs
-from tests.cases import blurred, coefficients, exact_ou
+from tests.cases import LORENZ_TERMS, blurred, coefficients, exact_ou, lorenz
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 
@@ -44,3 +44,8 @@ def test_a_search_that_runs_out_of_work_ends_with_a_warning(monkeypatch):
     with pytest.warns(hs.FitWarning, match="did not settle"):
         fit = hs.fit(blurred(exact_ou(n=600), 0.3))
     assert "library=wide goes on" in str(fit)
+
+
+def test_an_exact_polynomial_is_spared_the_wide_search(monkeypatch):
+    monkeypatch.delattr("hybridsde.inference.selection.wide.system.WideSearch.run")
+    assert set(coefficients(hs.fit(lorenz(noise=0)))) == set(LORENZ_TERMS)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybridsde.arrays import Array
+from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
 from hybridsde.inference.problem import Estimate, Problem
@@ -31,6 +33,7 @@ from hybridsde.progress import progress
 
 CLEAR_WIN = 6  # in the criterion: odds of 20 to 1
 _SCOUTED_STEPS, _SCOUTED_ROUGH_STEPS = 15_000, 5000  # rows that must be whitened cost more
+_EXACT = 1e-4  # of the steps
 _FEW_STATES = 4
 _REFITS = (2, 6)  # of alternatives: the fewest and the most
 _REFIT_WORK = 60_000  # refits times rows
@@ -89,8 +92,22 @@ def _promising(problem: Problem, first: Estimate, pilot: Pilot, catalogue: Catal
     most = _SCOUTED_ROUGH_STEPS if pilot.is_rough else _SCOUTED_STEPS
     search = WideSearch(Sample(problem.library, pilot, most), catalogue)
     scouts = {state: beam.scout() for state, beam in search.beams.items()}
-    states = [state for state, found in scouts.items() if found and _may_win(search, first, state, found)]
+    # Where the polynomial is exact, a further shape can only fit the quadrature, so one must shorten the equation.
+    longest = np.where(_is_exact(first, pilot), first.selection.support.sum(axis=1) - 1, np.inf)
+    states = [
+        state
+        for state, found in scouts.items()
+        if found and len(found.plain) + len(found.shaped) <= longest[state] and _may_win(search, first, state, found)
+    ]
     return list(scouts) if states and len(scouts) <= _FEW_STATES else states
+
+
+def _is_exact(first: Estimate, pilot: Pilot) -> Array:
+    """Marks the states whose steps the closed-form fit `first` explains all but entirely."""
+    if first.likelihood == "filter":
+        return np.zeros(len(first.model.amplitude), dtype=bool)
+    steps = Increments.along(pilot.runs).thinned(_SCOUTED_STEPS).whole()
+    return np.sum(first.model.amplitude**2, axis=1) < _EXACT**2 * np.mean(steps.rate**2 * steps.dt, axis=1)
 
 
 def _may_win(search: WideSearch, first: Estimate, state: int, equation: Equation) -> bool:

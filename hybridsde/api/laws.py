@@ -1,7 +1,6 @@
 """The `library` option: when the search for laws beyond polynomials runs, and what a fit says of it."""
 
 from dataclasses import replace
-from functools import partial
 
 from threadpoolctl import threadpool_limits
 
@@ -43,8 +42,18 @@ def with_laws(
         return first
     if library == "auto" and first.selection.is_abandoned and not problem.library.with_constants:
         return replace(first, library="Library: polynomial, because its search did not settle; library=wide goes on.")
+
+    def fit(finalist: Problem) -> Estimate:
+        """Where values are missing, the likelihoods score different rows, and only the first fit's can compare."""
+        found = fit_problem(finalist, runs, options)
+        if found.count == first.count:
+            return found
+        same = fit_problem(finalist, runs, replace(options, likelihood=first.likelihood))
+        rough = (f"The data may need likelihood=filter, because {same.rough}.",) if same.rough else ()
+        return replace(same, reason=first.reason, doubts=same.doubts + rough)
+
     with threadpool_limits(1, "blas"):
-        outcome = search_laws(problem, runs, first, partial(fit_problem, runs=runs, options=options), library, guide)
+        outcome = search_laws(problem, runs, first, fit, library, guide)
     runners_up = tuple(_runner_up(outcome.estimate.model, rival) for rival in outcome.rivals)
     return replace(outcome.estimate, library=_verdict(outcome, first, library), runners_up=runners_up)
 

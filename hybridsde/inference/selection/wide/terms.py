@@ -145,6 +145,7 @@ class Charges(NamedTuple):
             degree = len(term.monomial) - saturates
             named = sum(_REUSE if factor in paid else self.of_factor(factor) for factor in term.factors)
             imitated = self.of_degree(max(degree + len(term.factors), 3)) + _OVER_MONOMIAL if term.factors else 0
-            total += max(self.of_degree(degree) + named, imitated) - saturates
+            constants = math.log(self.steps) * sum(len(factor.free) for factor in term.factors if factor not in paid)
+            total += max(self.of_degree(degree) + named, imitated + constants) - saturates
             paid.update(term.factors)
         return total

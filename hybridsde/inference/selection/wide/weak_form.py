@@ -224,7 +224,10 @@ class WeakForm:
             if number == 1 and not best.mix.measurement and not self.bands[3].any():
                 break
             for weight in weights:
-                form = best.with_mix(best.mix._replace(**{name: weight}))
+                try:
+                    form = best.with_mix(best.mix._replace(**{name: weight}))
+                except np.linalg.LinAlgError:  # so long a memory is lost to rounding
+                    break
                 if (score := deviance(form)) < lowest:
                     best, lowest = form, score
                 elif score > lowest + 50 and weight > getattr(best.mix, name):

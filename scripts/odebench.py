@@ -118,10 +118,14 @@ def solution(drift: Drift, start: Any, tolerance: float) -> np.ndarray:
 def ours(system: System, runs: list[np.ndarray], library: str) -> tuple[Drift, str]:
     """The default fit, and its equations."""
     fit = hs.fit(hs.Series(runs, t=[TIMES] * len(runs), names=system.names), **{"library": library} if library else {})
+    return as_function(fit), "; ".join(str(row.evalf(4)) for row in fit.to_sympy().drift)
+
+
+def as_function(fit: hs.Fit) -> Drift:
+    """The fitted drift, as the printed equations give it."""
     form = fit.to_sympy()
     rates = sympy.lambdify(list(form.states), list(form.drift))
-    text = "; ".join(str(row.evalf(4)) for row in form.drift)
-    return lambda states: np.column_stack(np.broadcast_arrays(*rates(*states.T), states[:, 0])[:-1]), text
+    return lambda states: np.column_stack(np.broadcast_arrays(*rates(*states.T), states[:, 0])[:-1])
 
 
 def sindy(system: System, runs: list[np.ndarray], _: str) -> tuple[Drift, str]:

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -102,3 +103,21 @@ def test_the_cascaded_tanks(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.396  # the best published baseline
     assert Path("tanks.png").exists()
+
+
+@pytest.mark.filterwarnings(FINDINGS)
+def test_the_dose_study(example):
+    values = example("dose_study.py", "theophylline.csv")["fit"].parameters.value
+    assert list(np.log(values[["ke", "ka", "Cl"]])) == pytest.approx([-2.455, 0.466, -3.227], abs=0.05)
+    assert list(values[["sd[ka]", "sd[Cl]"]]) == pytest.approx([0.644, 0.167], abs=0.05)
+
+
+def test_the_epidemic(example):
+    values = example("epidemic.py", "boarding_school_flu.csv")["fit"].parameters.value
+    assert list(values[["beta", "gamma"]]) == pytest.approx([1.735, 0.542], abs=0.022)
+
+
+@pytest.mark.filterwarnings(FINDINGS)
+def test_the_filmed_bead(example):
+    fit = example("filmed_bead.py", "trapped_bead.txt")["fit"]
+    assert coefficients(fit)["x", "x"] == pytest.approx(-55, abs=3)

@@ -34,6 +34,9 @@ def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bo
     low, high = forecast.quantile([0.05, 0.95])[..., state]
     axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" * labelled)
     axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" * labelled)
+    if len(x) == 1:  # which neither a band nor a line would show
+        axes.vlines(x, low, high, color="C0", alpha=0.25, linewidth=8)
+        axes.plot(x, forecast.mean[:, state], "C0_", markersize=8)
 
 
 def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:

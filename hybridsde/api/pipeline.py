@@ -22,7 +22,7 @@ from hybridsde.data.checks import require_learnable
 from hybridsde.data.conserved import linear_relations
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
-from hybridsde.errors import warn
+from hybridsde.errors import ConfigError, warn
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
@@ -59,6 +59,8 @@ def prefit(series: Series, options: Options) -> Prefit:
 
         estimate, task = start_latent(variables, runs, options)
         return Prefit(runs, estimate, None, task)
+    if options.vary and len(runs) < 2:
+        raise ConfigError("vary needs several runs, but the data has one. If a column labels them, read it as group.")
     estimate, library = fit_runs(variables, runs, options)
     runs = estimate.model.input_curve.acting_in(runs)
     if not options.is_trained:

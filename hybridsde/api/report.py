@@ -90,6 +90,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         ["simulation", "density", "autocorrelation"],
     )
     yield from _landscape(plotter)
+    is_ode = plotter.result.options.noise == "none"
     if plotter.has_spectrum:
         note = "The data's power in bands of frequency, and that of the simulations, 90% of which lie in the band."
         yield section("Spectrum", note, ["spectrum"])
@@ -97,7 +98,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         "Drift and noise against binned estimates",
         "The data's means in bins of one variable, ± two standard errors, and the model's means in the same bins, "
         "with a 90% band for the drift.",
-        ["drift"] if plotter.result.variables.remembering else ["drift", "noise"],
+        ["drift"] if plotter.result.variables.remembering or is_ode else ["drift", "noise"],
     )
     if plotter.dependences:
         yield _network_section(plotter)
@@ -123,7 +124,7 @@ def _about_coverage(plotter: Plotter, findings: list[Finding]) -> str:
     if not plotter.result.is_latent and all(finding.code != "poor_coverage" for finding in findings):
         found = poor_coverage(plotter.result.model.measured, pairs, plotter.context.spreads, errors=_COVERAGE_ERRORS)
         findings += [each._replace(message=f"Held out: {each.message}", serious=False) for each in found]
-    lowest = 0.9 - _COVERAGE_ERRORS * coverage(pairs).error
+    lowest = max(0.9 - _COVERAGE_ERRORS * coverage(pairs).error, 0)
     return f" With so few forecasts, a sound model's coverage may be as low as {lowest:.2f}." if lowest < 0.85 else ""
 
 
@@ -194,7 +195,7 @@ def _runners_up(result: FitResult) -> Iterator[Section]:
 
 
 def _without_data(result: FitResult) -> Iterator[Section]:
-    if result.info.path and result.info.model != "neural":
+    if result.info.path and result.info.model not in ("neural", "physics"):
         figure = grid(1, 1)
         figure.subplots_adjust(right=0.55)
         Plotter(result, None).draw("selection", figure.axes[0], None)

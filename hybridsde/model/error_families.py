@@ -115,7 +115,7 @@ class Student(Normal):
     is_normal = False
 
     def parameters(self, column: str, sd: float | None) -> list[Parameter]:
-        return [*super().parameters(column, sd), Parameter(f"dof[{column}]", low=0.5, high=100, generated=True)]
+        return [*super().parameters(column, sd), Parameter(f"dof[{column}]", low=1, high=100, generated=True)]
 
     def first_values(self, roughness: float, size: float) -> list[float]:
         return [roughness, 3]

@@ -18,7 +18,7 @@ from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
-_MOST_SUBSTEPS, _MOST_WITH_NETWORK, _MOST_IN_TORCH = 10_000, 2000, 200
+_MOST_SUBSTEPS, _MOST_IF_COSTLY, _MOST_IN_TORCH = 10_000, 2000, 200
 _MOST_RUNS = 20
 _START_ROWS = 100
 _GOLDEN = 0.618034
@@ -77,7 +77,9 @@ def _budget(model: StateSpaceModel) -> int:
     """Of solver steps: what takes a moment, for this kind of model."""
     if not model.drift.known.is_symbolic or (model.drift.residuals and not model.noise.is_constant):
         return _MOST_IN_TORCH
-    return _MOST_WITH_NETWORK if model.drift.residuals else _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
+    if model.drift.residuals or model.stiff:
+        return _MOST_IF_COSTLY
+    return _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
 
 
 def _stretches(runs: list[Run], complete: bool, longest: int, most: int) -> list[Run]:

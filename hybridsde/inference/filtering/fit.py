@@ -171,14 +171,14 @@ class FilterFit:
         ]
 
     def _regressed(self, blank: StateSpaceModel) -> Optimum:
-        """The best of a few first guesses after a few steps each."""
+        """The best of a few first guesses after a few steps each. If all diverge, the physics may be stiff."""
         scoring, best = self.scoring(blank), None
         for guess in progress(regressed_starts(scoring, self.runs, blank)[:_STARTS_TRIED], "Trying first guesses"):
             found = scoring.maximise(guess, _TRIAL_ITERATIONS, best.criterion if best else np.inf)
             best = found if best is None or found.criterion < best.criterion else best
-        if best is None:
+        if best is None and blank.stiff:
             raise FitError(_DIVERGED)
-        return best
+        return best or self._regressed(replace(blank, stiff=True, step=self.dt))
 
     def _searched(self, blank: StateSpaceModel) -> list[Optimum]:
         """The best optima from random starts. An ODE takes implicit steps, since a start may be stiff."""

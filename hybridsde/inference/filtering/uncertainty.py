@@ -15,6 +15,7 @@ from hybridsde.model.model import StateSpaceModel
 _ABSENT = 0.3  # of its standard error: a smaller measurement sd was on its way to zero
 _DEPENDENT = 1e-6  # finite differences cannot show a closer dependence
 _DEPENDENT_NOISE = 3e-4  # likewise for variances, whose differences are coarser
+_NEARLY_DEPENDENT = 0.15  # a hidden state's first rows tell a little about what is otherwise undetermined
 _PROBE = 0.3  # standard errors
 _MOST_PROBED = 60
 
@@ -68,7 +69,10 @@ def _bound_rows(model: StateSpaceModel) -> Array:
 
 
 def _flat_noise(best: Optimum) -> tuple[Array, Array]:
-    """Rows that hold the combinations of the noise's sizes that have no effect, and marks for the sizes in them."""
+    """Rows that hold the combinations of the noise's sizes that have no effect, and marks for the sizes in them.
+
+    With hidden states, a combination is also marked if it is so weak that its error exceeds each of its sizes.
+    """
     space, design = best.model.space, best.quadratic.design[: len(best.model.values)]  # without the priors' rows
     is_noise = ~space.has_role("value") | np.isin(space.names, ["exposure"])
     unit, lengths = unit_columns(design[:, is_noise])
@@ -76,6 +80,10 @@ def _flat_noise(best: Optimum) -> tuple[Array, Array]:
     rows = np.zeros((int(np.sum(sizes < _DEPENDENT_NOISE)), len(space)))
     rows[:, is_noise] = directions[sizes < _DEPENDENT_NOISE]
     involved = np.abs(rows).max(axis=0, initial=0) > 0.01
+    if best.model.variables.hidden and len(sizes) and sizes[-1] < _NEARLY_DEPENDENT:
+        weakest, values = np.abs(directions[-1]), np.abs(space.squared(best.model.values))[is_noise]
+        is_open = (weakest > 0.3) & (weakest > sizes[-1] * lengths * values)
+        involved[is_noise] |= is_open & (is_open.sum() > 1)
     rows[:, is_noise] *= lengths
     return rows, involved
 

@@ -14,6 +14,7 @@ from hybridsde.solvers.compiled.features import add_residual
 from hybridsde.solvers.compiled.kernel import compiled, execute
 
 _TOLERANCE = 1e-5  # of a state's size, in the error of the embedded method of order 2
+_OF_NOISE = 0.05  # of what noise does to a state in a step: or every kick's fast decay would be followed in detail
 _NEGLIGIBLE = 1e-3  # of what a state may change in a whole substep: below this, its size does not matter
 _TICKS = 2**24  # in a substep: the shortest step
 _INCOME = 4  # halvings that each substep adds to the credit. It bounds the work on a model that is far off.
@@ -55,7 +56,7 @@ def predict_stiff(
             for lane in range(len(now)):
                 h[lane] = max(length[lane] * ticks / total, 1e-300)
             _rosenbrock(dynamics, forcing, rates, now, h, mean, slope, by_time, stages, trial, scratch)
-            error = _error(mean, trial, stages[3], _TICKS / ticks)
+            error = _error(dynamics, h, mean, trial, stages[3], _TICKS / ticks)
             if error <= 1 or ticks == 1 or credit[0] <= 0:
                 break
             ticks, credit[0] = ticks // 2, credit[0] - 1
@@ -166,13 +167,15 @@ def _solve(factors: Array, side: Array) -> None:
 
 
 @compiled
-def _error(before: Array, after: Array, error: Array, steps: float) -> float:
+def _error(dynamics: Dynamics, h: Array, before: Array, after: Array, error: Array, steps: float) -> float:
     """The largest error over its tolerance, in the lanes that had not diverged. `steps` such steps make a substep."""
     worst = 0.0
     for i in range(len(before)):
         for lane in range(before.shape[1]):
             size = abs(before[i, lane]) + abs(after[i, lane] - before[i, lane]) * (1 + _NEGLIGIBLE * steps)
-            ratio = abs(error[i, lane]) / (_TOLERANCE * size + 1e-300)
+            rate = 1 / h[lane] + abs(dynamics.matrices[0, i, i, lane])
+            noise = np.sqrt(dynamics.process[i, i, lane] / rate)
+            ratio = abs(error[i, lane]) / (_TOLERANCE * size + _OF_NOISE * noise + 1e-300)
             if np.isfinite(before[i, lane]):
                 worst = max(worst, ratio if np.isfinite(ratio) else 2.0)
     return worst

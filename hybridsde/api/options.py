@@ -137,6 +137,8 @@ class Options(Section):
         for name in (*OF_THE_EXPERIMENT, "jumps", "memory", "horizon") if self.noise_module is not None else ():
             if not self.is_default(name):
                 raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
+        if self.jumps and "physics" in self.modules:
+            raise ConfigError("jumps cannot go with physics that is a torch module. Write it as equations.")
         if self.jumps and (self.is_trained or self.order == 2):
             raise ConfigError(
                 "jumps needs model=sparse or physics, and order=1: a jump must show at once in a measured state."

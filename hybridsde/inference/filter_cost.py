@@ -10,7 +10,8 @@ from hybridsde.model.noise import ConstantNoise
 _TORCH_COST = 100  # of a row of the filter, against the compiled one
 _QUICK_LANES = 3e9  # operations: about a second a pass
 _MANY_STATES = 5
-_ADJOINT_COST = 100  # for each row and each cube of the states, in a fit that takes as long as one by lanes
+_ADJOINT_COST = 125  # for each row and each cube of the states, in a fit that takes as long as one by lanes
+_EFFICIENT = 20  # states: with fewer, the time of a matrix product falls only with their square
 
 
 def lanes_work(problem: Problem, runs: list[Run]) -> float:
@@ -25,7 +26,8 @@ def filter_work(problem: Problem, runs: list[Run]) -> float:
     """`lanes_work`, or its equivalent in time if backward passes serve."""
     if not takes_adjoint(problem, runs):
         return lanes_work(problem, runs)
-    return min(_ADJOINT_COST * sum(map(len, runs)) * len(problem.library.allowed) ** 3, lanes_work(problem, runs))
+    d = len(problem.library.allowed)
+    return min(_ADJOINT_COST * sum(map(len, runs)) * d**2 * max(d, _EFFICIENT), lanes_work(problem, runs))
 
 
 def takes_adjoint(problem: Problem, runs: list[Run]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
-from hybridsde.errors import DataError, FitError
+from hybridsde.errors import ConfigError, DataError, FitError
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.selection.wide import finalists, shapes
 from hybridsde.inference.selection.wide.finalists import Choice, Finalist
@@ -164,7 +164,7 @@ class _Contest:
         allowed = library.allowed.copy()
         allowed[closed] &= found.selection.support[closed]
         problem = replace(self.problem, library=replace(library, allowed=allowed))
-        with suppress(FitError, DataError):
+        with suppress(FitError, DataError, ConfigError):
             whole = fit_again(problem, self.fit, found.model)
             whole = replace(whole, criterion=whole.criterion + finalists.charge_of(self.search, winner.choice))
             if self._is_valid(whole) and (whole.criterion < found.criterion + 1 or problem.select != "search"):
@@ -193,7 +193,7 @@ class _Contest:
             return best
         try:
             estimate, finalist = self._refit(choice)
-        except (FitError, DataError):  # its constants cannot be determined, or the data is too short for them
+        except (FitError, DataError, ConfigError):  # the data cannot determine its constants, or it overflows there
             return best
         if self._is_valid(estimate):
             self.entries.append(entry := _Entry(choice, estimate))

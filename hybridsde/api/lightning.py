@@ -105,8 +105,10 @@ class ResultModule(TrainingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the best model as `Fit.save` writes it, so that the checkpoint opens without the data."""
         if self._series is not None and (self._saved is None or self._saved[0] != self.best_step):
+            with one_thread():  # a run folder gets the finished model beside its checkpoint, so it is spared that work
+                model = self.best_model() if self.options.out is None else self.task.snapshot(self.best)
             with tempfile.TemporaryDirectory() as folder:
-                storage.save(Path(folder), self._assembled(self.task.snapshot(self.best)), overwrite=False)
+                storage.save(Path(folder), self._assembled(model), overwrite=False)
                 files = {name: bytearray((Path(folder) / name).read_bytes()) for name in (STRUCTURE, WEIGHTS)}
             tensors = {name: torch.frombuffer(content, dtype=torch.uint8) for name, content in files.items()}
             self._saved = int(self.best_step), tensors

@@ -185,6 +185,12 @@ class TrainingModule(LightningModule):
         if is_last and self.validated_step != self.steps:
             self.validation_step(self._held_out_batch())
 
+    def on_train_start(self) -> None:
+        """Make up the validation that Lightning skips when it resumes from an epoch's last step."""
+        trainer, is_due = self.trainer, self.steps % STEPS_PER_EPOCH == 0 and self.validated_step != self.steps
+        if is_due and trainer.enable_validation and trainer.check_val_every_n_epoch == 1:
+            self._keep_if_better(self.assessor.validation(self.averaged, self._held_out_batch())[0])
+
     def _held_out_batch(self) -> Batch:
         return self.assessor.cut(self.source.validated, self.source.length)
 

@@ -92,7 +92,11 @@ def _noise(old: Described, arrays: dict[str, Array], variables: Variables) -> tu
 
 def _observation(old: Described, arrays: dict[str, Array], variables: Variables) -> Described:
     if old.get("codec"):
-        return {"kind": "decoder", "shape": old["codec"], "weights": _under("codec", arrays)}
+        weights = _under("codec", arrays)
+        if "pace.calibration" in weights:  # format 2 has one group of runs, and no shifts
+            weights["pace.calibration"] = np.tile([*weights["pace.calibration"], 0, 1], (2, 1))
+            weights["pace.shifts"] = np.zeros_like(weights["pace.usual"])
+        return {"kind": "decoder", "shape": old["codec"], "weights": weights}
     columns = zip(variables.measured, arrays["noise.measurement_sd"], arrays["noise.measurement_errors"], strict=False)
     return {
         "kind": "sensors",

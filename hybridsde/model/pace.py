@@ -1,6 +1,5 @@
 """The pace of a run: the factor by which its clock is faster than the latent SDE's."""
 
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +37,6 @@ class PaceReader(nn.Module):
         shapes |= {name: [ANCHORS, 2 * channels] for name in ("usual", "shifts", "filters")}
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
-        self.register_load_state_dict_pre_hook(_read_format_2)
 
     def shares(self, states: Tensor, widening: float = 1) -> Tensor:
         """Weigh the anchors for each state, as (n, anchors)."""
@@ -76,13 +74,6 @@ class PaceReader(nn.Module):
     def uncertainty(self) -> float:
         """The RMS over the groups of the sd of ln p."""
         return float(self.calibration[:, 2].square().mean().sqrt())
-
-
-def _read_format_2(reader: PaceReader, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Complete a state dict from before there were shifts and groups."""
-    if (line := state.get(prefix + "calibration")) is not None and line.ndim == 1:
-        state[prefix + "calibration"] = torch.cat([line, line.new_tensor([0, 1])]).repeat(2, 1)
-        state[prefix + "shifts"] = torch.zeros_like(reader.shifts)
 
 
 def at_pace(forcing: Tensor, pace: Tensor) -> Tensor:

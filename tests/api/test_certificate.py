@@ -86,4 +86,4 @@ def test_terms_that_were_chosen_on_all_rows_are_chosen_again_on_the_first_half(t
         refitted = refit_with_terms(distilled.result, series, distilled.result.model.drift.terms)
         assert not refitted.info.origin["options"]["keep"]  # as after posterior.sparse
     assert "sin(5*x)" in set(distilled.terms.term)
-    assert list(certified.terms.term) == ["x"] and not certified.result.options.terms
+    assert list(certified.terms.term) == ["x"] and not certified.result.options.keep  # the sine is only offered

@@ -80,10 +80,12 @@ def test_a_term_that_is_a_sum_of_others_is_named():
     assert "'x' from '1', '1 - x'" in finding.message
 
 
-def test_a_state_beside_its_exact_complement_is_refused():
+def test_a_state_beside_its_exact_complement_is_a_conserved_sum():
     x = exact_ou().values[0]
-    with pytest.raises(hs.DataError, match="duplicates"):
-        hs.fit(hs.Series(np.hstack([x, 1 - x]), dt=0.05))
+    with pytest.warns(hs.FitWarning) as caught:
+        fit = hs.fit(hs.Series(np.hstack([x, 1 - x]), dt=0.05))
+    assert any("x + y = 1 is conserved" in str(each.message) for each in caught)
+    assert fit.drift([0.5, 0.5])[0] == pytest.approx([-0.5, 0.5], abs=0.15)
 
 
 def test_the_fish_school_has_correlated_residuals(real_data):

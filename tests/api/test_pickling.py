@@ -29,6 +29,7 @@ def assert_survives(fit):
     return copy
 
 
+@pytest.mark.filterwarnings("ignore:torchsde has no jumps")
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parents[1].name}-{path.parent.name}")
 def test_a_loaded_fit(path):
     assert_survives(hs.load(path.parent))

@@ -70,7 +70,8 @@ def search_laws(
         fit: fits a problem to `runs` by the true likelihood.
         library: `wide` searches every state. `auto` searches where a quick look finds a reason, and keeps `first`
             unless it clearly loses. `polynomial` tries only the user's terms that have constants.
-        guide: a model whose drift is better than that of `first`, such as one with a residual.
+        guide: a model whose drift is better than that of `first`, such as one with a residual. The user did
+            not ask for a wide law then, so one must win clearly.
     """
     own = [shape_of(term, problem.library.variables.symbols) for term in problem.library.with_constants]
     catalogue = Catalogue((), (), own) if library == "polynomial" else Catalogue(shapes.OF_STATES, shapes.OF_TIME, own)
@@ -84,7 +85,8 @@ def search_laws(
         if not states or not (search := WideSearch(Sample(problem.library, pilot), catalogue)).beams:
             return Outcome(first)
         search.run([state for state in states if state in search.beams])
-        return _Contest(problem, fit, first, search).decide(CLEAR_WIN if is_cautious else 0)
+        must_be_clear = is_cautious or (guide is not None and library == "wide")
+        return _Contest(problem, fit, first, search).decide(CLEAR_WIN if must_be_clear else 0)
 
 
 def _promising(problem: Problem, first: Estimate, pilot: Pilot, catalogue: Catalogue) -> list[int]:

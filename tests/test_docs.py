@@ -88,6 +88,7 @@ def example(real_data, monkeypatch):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:.*correlated_residuals")  # slightly, as real data do
 def test_the_pendulum(example):
     fit = example("pendulum.py", "pendulum.mat")["fit"]
     assert coefficients(fit)["theta_dot", "sin(theta)"] == pytest.approx(64.22, rel=0.01)

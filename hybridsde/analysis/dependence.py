@@ -41,8 +41,10 @@ def _dependence(layer: Layer) -> Dependence:
     slopes = np.abs((mean * lines.amplitudes) @ reads)
     is_linear = ((np.abs(mean) > 3 * sds) @ reads) & (slopes >= _MATTERS * slopes.max())
     curved = np.flatnonzero(np.isfinite(layer.length_scales))
+    waves = ~layer.features.linear
+    power = (layer.mean * layer.features.amplitudes)[waves] ** 2 @ (layer.features.frequencies[waves] != 0)
     variables = sorted(
-        {*curved.tolist(), *np.flatnonzero(is_linear).tolist()}, key=lambda j: (j not in curved, -slopes[j])
+        {*curved.tolist(), *np.flatnonzero(is_linear).tolist()}, key=lambda j: (j not in curved, -power[j], -slopes[j])
     )
     variables = variables or [int(np.argmax(slopes))]
     return Dependence(layer.state, variables, layer.length_scales[variables].tolist(), layer.log_bayes_factor)

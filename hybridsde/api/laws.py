@@ -54,8 +54,19 @@ def with_laws(
 
     with threadpool_limits(1, "blas"):
         outcome = search_laws(problem, runs, first, fit, library, guide)
+    if library == "auto" and not problem.library.with_constants and _runs_away(outcome.estimate, first, runs):
+        return replace(first, library="Library: polynomial, because the best wider law diverges in free runs.")
     runners_up = tuple(_runner_up(outcome.estimate.model, rival) for rival in outcome.rivals)
     return replace(outcome.estimate, library=_verdict(outcome, first, library), runners_up=runners_up)
+
+
+def _runs_away(wide: Estimate, first: Estimate, runs: list[Run]) -> bool:
+    """Whether a model that inputs drive leaves the data in free runs, though the polynomial fit `first` does not."""
+    if wide is first or not (first.model.variables.inputs and first.model.is_symbolic):
+        return False
+    from hybridsde.inference.free_run.bounded import stays_bounded  # Numba is slow to import
+
+    return stays_bounded(first.model, runs) and not stays_bounded(wide.model, runs, drawn=True)
 
 
 def refuse_laws(problem: Problem, options: Options, obstacle: str) -> None:

@@ -87,7 +87,8 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
     def relative_slopes(self, points: Array, values: Array) -> Array:
         """For each value, by what share a change of 1 in it typically changes G."""
         sizes = np.fmax(self.sizes(points, values), np.maximum(self.floor, 1e-300)[:, None])
-        return np.nan_to_num(np.abs(self.slopes_at(points, values) / sizes[:, None])).sum(axis=0).mean(axis=1)
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(np.abs(self.slopes_at(points, values) / sizes[:, None])).sum(axis=0).mean(axis=1)
 
     @cached_property
     def steepness_tape(self) -> Tape:

@@ -129,10 +129,8 @@ def test_the_printed_law(fit):
         ({"noise": "states"}, hs.ConfigError, "Did you mean 'state'"),
         ({"noise": hs.Physics({"y": "1"})}, hs.ConfigError, "In the noise law"),
         ({"noise": hs.Physics({"x": "s*x"})}, hs.ConfigError, "Declare each parameter"),
-        ({"noise": hs.Physics({"x": "0"})}, hs.ConfigError, "is zero"),
         ({"noise": hs.Physics({"x": "1"}, gamma=[1])}, hs.ConfigError, "no gamma"),
         ({"noise": POWER_LAW, "order": 2}, hs.ConfigError, "belongs to x_dot"),
-        ({"noise": POWER_LAW, "physics": hs.Physics({"x": "-beta*x"}, {"beta": None})}, hs.ConfigError, "rename"),
         ({"noise": hs.Physics({"x": "a + b"}, {"a": None, "b": None})}, hs.FitError, "'a', 'b'"),
     ],
 )

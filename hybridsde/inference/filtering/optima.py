@@ -96,8 +96,9 @@ def several_optima(best: StateSpaceModel, rivals: list[tuple[StateSpaceModel, fl
     for rival, excess in rivals:
         values = _named_values(rival, best)
         # A value that is not determined even near the best lies on a ridge, which is another matter.
-        differs = (np.abs(np.abs(values) - np.abs(own)) > _DISTINCT * errors) & (errors < np.abs(own) / 2)
-        if excess < RIVAL and differs.any():
+        differs = (np.abs(values - own) > _DISTINCT * errors) & (errors < np.abs(own) / 2)
+        is_mirrored = np.abs(np.abs(values) - np.abs(own)) <= _DISTINCT * errors
+        if excess < RIVAL and (differs & ~is_mirrored).any():
             described.append(f"{listed(values, differs)} (−2 ln L differs by {excess:+.2g})")
             involved |= differs
     if not described:

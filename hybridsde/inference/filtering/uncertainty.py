@@ -83,7 +83,8 @@ def _flat_noise(best: Optimum) -> tuple[Array, Array]:
     if best.model.variables.hidden and len(sizes) and sizes[-1] < _NEARLY_DEPENDENT:
         weakest, values = np.abs(directions[-1]), np.abs(space.squared(best.model.values))[is_noise]
         is_open = (weakest > 0.3) & (weakest > sizes[-1] * lengths * values)
-        involved[is_noise] |= is_open & (is_open.sum() > 1)
+        # Two sds that are both about zero are open too, but harmlessly.
+        involved[is_noise] |= is_open & (is_open.sum() > 1) & (is_open & ~space.is_sd[is_noise]).any()
     rows[:, is_noise] *= lengths
     return rows, involved
 

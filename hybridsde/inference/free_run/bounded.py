@@ -20,10 +20,11 @@ _TOLERANCE = 1.1  # the factor on the residuals' sd within which two fits are ab
 _TRIES = 4
 
 
-def stays_bounded(model: StateSpaceModel, runs: list[Run]) -> bool:
+def stays_bounded(model: StateSpaceModel, runs: list[Run], drawn: bool = False) -> bool:
     """Whether free runs stay near the data, from states all over it, under its inputs forward and in reverse.
 
-    A fit is bound to be tame along the one path that it saw, so these pair its states with other inputs.
+    A fit is bound to be tame along the one path that it saw, so these pair its states with other inputs. If
+    `drawn`, each takes its own draw of the values, as a forecast's paths do.
     """
     run, rng = max(runs, key=len)[:_ROWS], np.random.default_rng(0)
     states = model.observation.rough_states(run, 1)
@@ -33,9 +34,9 @@ def stays_bounded(model: StateSpaceModel, runs: list[Run]) -> bool:
     quiet, inputs = model.with_constant_noise(np.zeros_like(model.amplitude)), run.filled_inputs()
     for signals in (inputs, inputs[::-1]):
         grid = TimeGrid(run.t, signals, substep_counts(np.diff(run.t), model.step))
-        if not np.all(
-            np.abs(simulate(quiet, Members.at_means(quiet, starts), grid, rng) - states.mean(axis=0)) <= reach
-        ):
+        members = Members(starts, quiet.draw(_STARTS, rng)) if drawn else Members.at_means(quiet, starts)
+        paths = simulate(quiet, members, grid, rng)
+        if not np.all(np.abs(paths - states.mean(axis=0)) <= reach):
             return False
     return True
 

@@ -1,6 +1,5 @@
 """The pace of a run: the factor by which its clock is faster than the latent SDE's."""
 
-
 import torch
 from torch import Tensor, nn
 

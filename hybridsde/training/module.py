@@ -170,6 +170,7 @@ class TrainingModule(LightningModule):
         """The physics parameters, the coefficients, the noise and each part's share, by TensorBoard tag."""
         states = sde.variables.states
         names = [f"physics/{parameter.name}" for parameter in sde.form.known.free]
+        names += [f"constants/{parameter.name}" for parameter in sde.form.constants]
         names += [f"coefficients/{states[term.state]}: {to_text(term.expression)}" for term in sde.form.terms]
         scalars = dict(zip(names, sde.values().tolist(), strict=True))
         scalars |= {f"noise/{state}": size for state, size in zip(states, sde.noise_sizes().tolist(), strict=True)}

@@ -32,7 +32,7 @@ def bump(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bump")
     series = sampled({"x": "y", "y": "-4*x - 0.5*y + 3*sin(4*x)*cos(2*y)"}, noise=[0.2, 1], dt=0.02)
     physics = hs.Physics({"x": "y", "y": "-k*x"}, {"k": (4, 0.5)})
-    keys = {"physics": physics, "keep": {"y": ["y"]}}
+    keys = {"physics": physics, "keep": {"y": ["y"]}, "library": "polynomial"}
     return series, hs.fit(series, model="hybrid", trainer={"max_steps": 400}, out=folder, **keys), keys, folder
 
 
@@ -43,6 +43,14 @@ def test_the_residual_learns_what_the_terms_cannot(bump):
     truth = np.column_stack([y, -4 * x - 0.5 * y + 3 * np.sin(4 * x) * np.cos(2 * y)])
     assert rms(fit.drift(series.values[0]) - truth) < 0.5 * rms(hs.fit(series, **keys).drift(series.values[0]) - truth)
     assert "network_y" in str(fit) and "network_y" in str(fit.to_sympy().drift[1])
+
+
+@pytest.mark.filterwarnings(FINDINGS)
+def test_terms_with_constants_are_trained_and_logged(bump, tmp_path):
+    series, _, keys, _ = bump
+    fit = hs.fit(series, model="hybrid", trainer={"max_steps": 50}, out=tmp_path, **keys | {"library": "auto"})
+    constants = [tag for tag in EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"] if "constants/" in tag]
+    assert constants and all(tag.removeprefix("constants/") in fit.parameters.index for tag in constants)
 
 
 def test_a_trained_model_reloads_whole(bump):

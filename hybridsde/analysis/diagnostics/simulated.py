@@ -25,7 +25,9 @@ def unstable(subject: Subject, replicas: Replicas) -> Iterator[Finding]:
     """Check that simulations from the data's start stay near its range."""
     values = np.vstack([run.values[:: len(run) // 20_000 + 1] for run in subject.runs])
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-    ends = [(paths.min(axis=1), paths.max(axis=1)) for paths in replicas.paths]
+    # A path must be far off for two rows, since a heavy-tailed error may throw a single one anywhere.
+    pairs = [(paths[:, :-1], paths[:, 1:]) for paths in replicas.paths]
+    ends = [(np.maximum(*pair).min(axis=1), np.minimum(*pair).max(axis=1)) for pair in pairs]
     beyond = np.vstack([np.maximum(top - high, low - bottom) for bottom, top in ends])
     beyond = np.nan_to_num(beyond / np.where(high > low, high - low, np.inf), nan=np.inf)
     blown, strayed = np.mean(beyond.max(axis=1) > _BLOWN), np.mean(beyond.max(axis=1) > _STRAYED)

@@ -89,6 +89,7 @@ def test_robertsons_stiff_reactions_are_fitted_and_simulated():
     np.testing.assert_allclose(fit.simulate([1, 0, 0], t)[0, :, :2], true[:, [0, 2]], atol=0.005)
 
 
+@pytest.mark.filterwarnings("ignore:.*too_short")  # the rows are far apart for the fast state
 def test_a_stiff_sde_is_fitted_and_has_its_stationary_covariance():
     drift, rng = np.array([[-1, 1], [0, -3000.0]]), np.random.default_rng(0)
     stationary, flow = solve_continuous_lyapunov(drift, -np.diag([1, 100.0**2])), expm(0.1 * drift)

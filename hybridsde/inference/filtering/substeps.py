@@ -22,12 +22,17 @@ def first_step(blank: StateSpaceModel, likelihood: FilterLikelihood, dt: float) 
 
 
 def with_stable_step(model: StateSpaceModel, likelihood: FilterLikelihood, dt: float) -> StateSpaceModel:
-    """`model` with explicit steps that are short enough for its fastest rate; or with implicit ones if it is stiff."""
-    substeps = max(
-        np.ceil(1.5 * dt * fastest_rate(model.drift, model.drift_values, likelihood.typical_points(model))), 1
-    )
-    stiff = bool(substeps > MOST_SUBSTEPS)
-    return replace(model, step=dt if stiff else float(dt / substeps), stiff=stiff)
+    """`model` with explicit steps that are short enough for its fastest rate; or with implicit ones if it is stiff.
+
+    Only physics makes a model stiff. Rows cannot show a rate that is far faster than they are, so selected terms with
+    such a rate are an artefact, which is not worth the cost of implicit steps.
+    """
+    points, physics_alone = likelihood.typical_points(model), model.drift_values.copy()
+    physics_alone[model.drift.coefficients] = 0
+    whole, given = (1.5 * dt * fastest_rate(model.drift, each, points) for each in (model.drift_values, physics_alone))
+    if min(whole, given) > MOST_SUBSTEPS:
+        return replace(model, step=dt, stiff=True)
+    return replace(model, step=float(dt / np.clip(np.ceil(whole), 1, MOST_SUBSTEPS)), stiff=False)
 
 
 def refined(

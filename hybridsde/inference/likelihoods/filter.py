@@ -4,7 +4,7 @@ With innovations e of variances S, the gradient and the Fisher information are t
 rows [∂e/√S | e/√S] and [∂ln S/√2 | (1 − e²/S)/√2]. The derivatives are finite differences, one lane each.
 """
 
-import os
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -21,6 +21,8 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.jumps import JumpInputs
+from hybridsde.solvers.compiled.kernel import CORES
+from hybridsde.solvers.compiled.simd import WIDTH
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for
 
@@ -185,12 +187,14 @@ class FilterLikelihood:
     ) -> Iterator[tuple[Array, ...]]:
         """The lanes are shared among the cores, which work on the next chunk while this one is used."""
         (rows, columns), count = self.inputs.measured.shape, len(values)
-        kind, cores = filter_for(model), (os.cpu_count() or 1) if model.is_compiled else 1  # torch holds the GIL
-        groups = np.array_split(np.arange(count), np.clip(count // _LANES_PER_THREAD, 1, cores))
+        kind, cores = filter_for(model), CORES if model.is_compiled else 1  # torch holds the GIL
+        share = WIDTH * math.ceil(count / np.clip(count // _LANES_PER_THREAD, 1, cores) / WIDTH)
+        groups = [slice(first, first + share) for first in range(0, count, share)]
         filters = [kind(model, values[own], self.inputs, None if extents is None else extents[own]) for own in groups]
         length = max(_CHUNK // (columns * count), 64)
-        if len(filters) == 1 and rows <= length:
-            yield filters[0].advance(0, rows)
+        if len(filters) == 1:
+            for first in progress(range(0, rows, length), "Filtering"):
+                yield filters[0].advance(first, min(first + length, rows))
             return
         with ThreadPoolExecutor(len(filters)) as pool:
 

@@ -8,7 +8,8 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.features import FeatureLayers, feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
-from hybridsde.solvers.compiled.kernel import compiled, make_registers
+from hybridsde.solvers.compiled.kernel import in_place, make_registers
+from hybridsde.solvers.compiled.simd import aligned_zeros
 
 
 class Dynamics(NamedTuple):
@@ -37,25 +38,28 @@ def dynamics_of(
 ) -> Dynamics:
     """The dynamics for each row of `values`, and of the residual's `weights` if those are drawn."""
     size, lanes, own, tape = program.size, len(values), slice(len(model.variables.states)), program.dynamics
-    least = np.zeros((size, size, lanes))
+    least, process = aligned_zeros(2, size, size, lanes)
     least[own, own] = np.moveaxis(model.noise.least_covariance(model.values_of(model.noise, values)), 0, -1)
+    process[:] = least
     return Dynamics(
         *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), *program.places),
         least=least,
-        process=least.copy(),
+        process=process,
         is_certain=bool(starts_certain and not (least.any() or any(model.noise.variances))),
-        vectors=np.zeros((10 if model.stiff else 3, size, lanes)),
-        matrices=np.zeros((4, size, size, lanes)),
+        vectors=aligned_zeros(10 if model.stiff else 3, size, lanes),
+        matrices=aligned_zeros(4, size, size, lanes),
         residual=feature_layers(model.drift, lanes, weights),
     )
 
 
-@compiled
-def carry(flow: Array, transition: Array) -> None:
-    """transition ← Φ transition, for the first lane."""
-    d, before = len(transition), transition.copy()
-    for i in range(d):
-        for j in range(d):
+@in_place
+def carry(flow: Array, transition: Array, work: Array) -> None:
+    """transition ← Φ transition, for the first lane. `work` is shaped like `flow`, and is overwritten."""
+    d = len(transition)
+    for j in range(d):
+        for i in range(d):
+            work[i, j, 0] = transition[i, j]
+        for i in range(d):
             transition[i, j] = 0
             for k in range(d):
-                transition[i, j] += flow[i, k, 0] * before[k, j]
+                transition[i, j] += flow[i, k, 0] * work[k, j, 0]

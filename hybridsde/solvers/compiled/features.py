@@ -9,9 +9,9 @@ from hybridsde.arrays import Array
 from hybridsde.model.drift import Drift
 from hybridsde.model.residual import FeatureResidual
 from hybridsde.solvers.compiled.cache import CACHEABLE
+from hybridsde.solvers.compiled.kernel import in_place
 
 _summing = njit(cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
-_in_order = njit(cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"})
 _FLAT = 2.0**-24  # sin(εθ) / ε is θ to rounding error, so the linear path needs no branch
 _PI_LOW = 1.2246467991473532e-16  # π less its double
 
@@ -61,15 +61,15 @@ def feature_layers(drift: Drift, lanes: int, weights: Array | None = None) -> Fe
     )
 
 
-@_in_order
-def blur(residual: FeatureLayers, covariance: Array, process: Array, h: Array) -> None:
+@in_place
+def blur(residual: FeatureLayers, covariance: Array, process: Array, h: Array, lanes: tuple[int, int]) -> None:
     """Set `expected` for states of the covariance P + Q h / 2. A sinusoid's mean shrinks by exp(−ωᵀ P ω / 2)."""
     d, layers, used, _, frequencies, _, weights, expected, work = residual
     for layer in range(len(layers)):
         own = slice(layers[layer, 1], layers[layer, 2])
         variances = work[0, own]
-        for lane in range(len(weights)):
-            variances[:] = 0
+        for lane in range(*lanes):
+            variances.fill(0)
             for a in range(d):
                 for b in range(a + 1 if used[layer, a] else 0):
                     entry = (2 - (a == b)) * (covariance[a, b, lane] + h[lane] / 2 * process[a, b, lane])
@@ -86,19 +86,26 @@ def blur(residual: FeatureLayers, covariance: Array, process: Array, h: Array) -
                 found[j] = given[j] / (factor * factor)
 
 
-@_in_order
+@in_place
 def add_residual(
-    residual: FeatureLayers, points: Array, first_forcing: int, rates: Array, half: Array, h: Array
+    residual: FeatureLayers,
+    points: Array,
+    first_forcing: int,
+    rates: Array,
+    half: Array,
+    h: Array,
+    lanes: tuple[int, int],
 ) -> None:
     """Add the residual to `rates` (states, lanes), and its Jacobian times h / 2 to `half`, unless that is empty.
 
-    `points` (·, lanes) begins with the states, and holds the inputs and time from row `first_forcing` on.
+    `lanes` is the first to do and the one after the last. `points` (·, lanes) begins with the states, and
+    holds the inputs and time from row `first_forcing` on.
     """
     d, layers, used, centres, frequencies, phases, _, expected, work = residual
     for layer in range(len(layers)):
         state, own = layers[layer, 0], slice(layers[layer, 1], layers[layer, 2])
         sines, cosines, shifts = work[0, own], work[1, own], phases[own]
-        for lane in range(len(expected)):
+        for lane in range(*lanes):
             for j in range(len(sines)):
                 sines[j] = shifts[j]
             for v in range(len(frequencies)):
@@ -116,7 +123,7 @@ def add_residual(
                     half[state, v, lane] += h[lane] / 2 * _dot(cosines, frequencies[v, own])
 
 
-@_in_order
+@in_place
 def _sines_and_cosines(angles: Array, cosines: Array, weights: Array) -> None:
     """Replace the angles by their weighted sines. Taylor's series about a multiple of π vectorise, unlike libm."""
     for j in range(len(angles)):

@@ -8,10 +8,13 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
+from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import JumpInputs, update_with_jumps
-from hybridsde.solvers.compiled.kernel import compiled, make_registers
+from hybridsde.solvers.compiled.kernel import in_place, make_registers
 from hybridsde.solvers.compiled.prediction import predict, rescale
+from hybridsde.solvers.compiled.simd import aligned_zeros, padded
+from hybridsde.solvers.compiled.stiff import predict_stiff
 from hybridsde.solvers.compiled.update import Sensing, update
 from hybridsde.solvers.filter_inputs import FilterInputs
 
@@ -62,27 +65,32 @@ class Filter:
         extents: Array | None = None,
         recording: bool = False,
     ) -> None:
-        program, observation, lanes = FilterProgram.of(model), model.observation, len(values)
+        program, observation, self._lanes = FilterProgram.of(model), model.observation, len(values)
         self.inputs, self.observation, self.of_observation = inputs, observation, model.values_of(observation, values)
-        self.mean, self.covariance = np.zeros((program.size, lanes)), np.zeros((program.size, program.size, lanes))
+        values = padded(values)
+        size, lanes, of_observation = program.size, len(values), padded(self.of_observation)
+        self._mean, self._covariance = aligned_zeros(size, lanes), aligned_zeros(size, size, lanes)
+        self.mean, self.covariance = self._mean[..., : self._lanes], self._covariance[..., : self._lanes]
         self.moments = Moments.empty(len(inputs.measured) * recording, program.size)
-        self._jumps = JumpInputs.of(model, values, inputs)
+        self._jumps = JumpInputs.of(model, values[: self._lanes], inputs)
         self._rows = (self._jumps.without_own(inputs.measured), *inputs[1:6], inputs.bends)
-        self._exposure = np.array(observation.exposure_time(self.of_observation), dtype=float)
+        self._exposure = np.array(observation.exposure_time(of_observation), dtype=float)
         self._prior = _Prior(
-            _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else extents),
+            _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else padded(extents)),
             model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values)),
             np.array([observation.shown.get(column, -1) for column in range(len(observation.columns))]),
         )
         starts_certain = model.initial.is_stated.all() and not self._prior.stated[1].any()
         self._dynamics = dynamics_of(model, program, values, bool(starts_certain))
+        if not model.stiff:  # the residual is dear, and the lanes that only pad a block do without
+            self._dynamics = self._dynamics._replace(residual=feature_layers(model.drift, self._lanes))
         self._credit = np.array([_CREDIT]) if model.stiff else None
         tape = program.sensing
         self._sensing = Sensing(
             *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), program.direct),
-            np.array(observation.variance_function(self.of_observation), dtype=float, order="C"),
-            np.array(observation.scale_mixture(self.of_observation), dtype=float, order="C"),
-            *(np.zeros_like(self.mean), np.zeros((4, lanes)), bool(program.direct.min() < 0)),
+            np.array(observation.variance_function(of_observation), dtype=float, order="C"),
+            np.array(observation.scale_mixture(of_observation), dtype=float, order="C"),
+            *(aligned_zeros(size, lanes), aligned_zeros(3, lanes), bool(program.direct.min() < 0)),
         )
 
     def innovations(self, first: int, last: int, as_normal: bool = False) -> Innovations:
@@ -90,11 +98,12 @@ class Filter:
 
         `as_normal` is as in `JumpInputs`.
         """
-        found = np.empty((last - first, 3, self.inputs.measured.shape[1], self.mean.shape[1]))
+        found = aligned_zeros(last - first, 3, self.inputs.measured.shape[1], self._mean.shape[1])
         parts = (self._dynamics, self._sensing, self._prior, self._exposure, self._credit)
         jumps = self._jumps._replace(as_normal=as_normal) if len(self._jumps.places) else None
-        _run(*parts, jumps, self._rows, first, self.mean, self.covariance, found, tuple(self.moments))
-        return Innovations(*np.moveaxis(found, 1, 0))
+        room = (np.zeros((3, self.inputs.forcing.shape[1])), np.zeros((0, 0)), *aligned_zeros(3, found.shape[-1]))
+        _run(*parts, jumps, self._rows, first, self._mean, self._covariance, found, tuple(self.moments), room)
+        return Innovations(*np.moveaxis(found[..., : self._lanes], 1, 0))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
         """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
@@ -109,7 +118,7 @@ def _by_lane(rows: Array) -> Array:
     return np.array(np.moveaxis(rows, 0, -1), dtype=float, order="C")
 
 
-@compiled
+@in_place
 def _run(
     dynamics: Dynamics,
     sensing: Sensing,
@@ -123,11 +132,11 @@ def _run(
     covariance: Array,
     found: Array,
     moments: tuple,
+    room: tuple,
 ) -> None:
     measured, forcing, change, substeps, guesses, starts, bends = inputs
     (size, lanes), d, recording = mean.shape, guesses.shape[1], len(moments[0]) > 0
-    rates, transition = np.zeros((3, forcing.shape[1])), np.zeros((0, 0))
-    zeros, closed, opened = np.zeros(lanes), np.zeros(lanes), np.zeros(lanes)
+    rates, transition, zeros, closed, opened = room
     for k in range(first, first + len(found)):
         row, count = (k - 1, substeps[k]) if substeps[k] else (k, 1)
         if recording:
@@ -147,10 +156,10 @@ def _run(
             for lane in range(lanes):
                 opened[lane] = min(exposure[lane], dt)
                 closed[lane] = dt - opened[lane]
-            predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition, credit)
+            _predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition, credit)
         if size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
             rescale(d, zeros, mean, covariance, transition)
-            predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition, credit)
+            _predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition, credit)
             for lane in range(lanes):
                 opened[lane] = 1 / opened[lane]
             rescale(d, opened, mean, covariance, transition)
@@ -163,7 +172,27 @@ def _run(
             _store(mean, covariance, moments[2][k], moments[3][k])
 
 
-@compiled
+@in_place
+def _predict(
+    dynamics: Dynamics,
+    forcing: Array,
+    rates: Array,
+    begin: Array,
+    length: Array,
+    substeps: int,
+    mean: Array,
+    covariance: Array,
+    transition: Array,
+    credit: Array | None,
+) -> None:
+    """A stiff model gives a `credit`. With None, Numba does not even compile the implicit steps."""
+    if credit is None:
+        predict(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition)
+    else:
+        predict_stiff(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition, credit)
+
+
+@in_place
 def _restart(prior: _Prior, start: int, measured: Array, guess: Array, mean: Array, covariance: Array) -> None:
     extent, stated, shown = prior
     mean.fill(0)
@@ -181,7 +210,7 @@ def _restart(prior: _Prior, start: int, measured: Array, guess: Array, mean: Arr
                 covariance[i, i, lane] = (width * extent[1, i, lane]) ** 2
 
 
-@compiled
+@in_place
 def _store(mean: Array, covariance: Array, mean_out: Array, covariance_out: Array) -> None:
     for i in range(len(mean)):
         mean_out[i] = mean[i, 0]

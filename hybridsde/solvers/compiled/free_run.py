@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
+from hybridsde.solvers.compiled.kernel import compiled, execute, in_place, make_registers
 from hybridsde.solvers.filter_inputs import FilterInputs
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.symbolic.tape import Tape
@@ -73,7 +73,7 @@ def _run(
             written += k > origin
 
 
-@compiled
+@in_place
 def _step(drift: tuple, schedule: tuple, k: int, state: Array, work: Array) -> None:
     """Runge–Kutta substeps from row k − 1 to row k."""
     (code, outputs, registers), (forcing, change, bends, substeps) = drift, schedule

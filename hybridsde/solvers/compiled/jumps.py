@@ -135,7 +135,7 @@ def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array,
 
     Recorded predictions gain the jump that is then expected, so that the smoother does not spread it over the past.
     """
-    (d, lanes), work = mean.shape, np.empty((4, _COUNTS))
+    d, lanes, work = len(mean), jumps.noise.shape[1], np.empty((4, _COUNTS))
     for j in range(len(jumps.places)):
         state, column, value = jumps.places[j], jumps.columns[j], jumps.measured[k, j]
         for lane in range(0 if np.isnan(value) else lanes):

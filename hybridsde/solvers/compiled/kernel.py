@@ -4,15 +4,24 @@ Each register is a row of *lanes*: independent evaluations, such as paths. An in
 once for all lanes, and its loop vectorises.
 """
 
+from functools import partial
+
 import numpy as np
-from numba import njit
+from numba import config, njit
 
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.cache import CACHEABLE
+from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
 # Cached on disk, free of the interpreter lock, and with IEEE results in place of exceptions.
-compiled = njit(cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"})
+_compiler = partial(njit, cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"})
+compiled = _compiler(_nrt=True)
+# For a function that makes no array. It counts no references, which would cost more than its arithmetic.
+in_place = _compiler(_nrt=False)
+
+# The cores that this process may use, unless the environment variable of this name says otherwise.
+CORES: int = config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 _MULTIPLY_ADD, _MULTIPLY, _ADD, _DIVIDE, _POWER = range(5)
 _SIN, _COS, _TAN, _ASIN, _ACOS, _ATAN, _SINH, _COSH, _TANH = range(5, 14)
@@ -21,15 +30,16 @@ _EXP, _LOG, _SQRT, _ABS, _SIGN, _MIN, _MAX = range(14, len(OPERATIONS))
 
 def make_registers(tape: Tape, first_value: int, values: Array) -> Array:
     """Registers for one lane a row of `values`, which go in from register `first_value` on."""
-    registers = np.zeros((tape.size, len(values)))
+    registers = aligned_zeros(tape.size, len(values))
     registers[first_value : first_value + values.shape[1]] = values.T
     for register, constant in tape.constants.items():
         registers[register] = constant
     return registers
 
 
-@compiled
+@in_place
 def execute(code: Array, registers: Array) -> None:
+    """Run the instructions on all lanes."""
     lanes = registers.shape[1]
     for i in range(len(code)):
         operation = code[i, 0]
@@ -53,7 +63,30 @@ def execute(code: Array, registers: Array) -> None:
                 registers[out, lane] = _apply(operation, registers[a, lane], registers[b, lane])
 
 
-@compiled
+@in_place
+def execute_block(code: Array, registers: Array, first: int) -> None:
+    """As `execute`, for the block of lanes from `first` on."""
+    block = block_at(first)
+    for i in range(len(code)):
+        operation, out, a, b, c = code[i, 0], code[i, 1], code[i, 2], code[i, 3], code[i, 4]
+        if operation == _MULTIPLY_ADD:
+            registers[out, block] = registers[a, block] * registers[b, block] + registers[c, block]
+        elif operation == _MULTIPLY:
+            registers[out, block] = registers[a, block] * registers[b, block]
+        elif operation == _ADD:
+            registers[out, block] = registers[a, block] + registers[b, block]
+        elif operation == _DIVIDE:
+            registers[out, block] = registers[a, block] / registers[b, block]
+        else:
+            x, y, value = np.nan, np.nan, np.nan
+            for lane in range(first, first + WIDTH):
+                if registers[a, lane] != x or registers[b, lane] != y:  # lanes that only pad the block are alike
+                    x, y = registers[a, lane], registers[b, lane]
+                    value = _apply(operation, x, y)
+                registers[out, lane] = value
+
+
+@in_place
 def _apply(operation: int, a: float, b: float) -> float:
     if operation == _DIVIDE:
         return a / b

@@ -12,14 +12,14 @@ A noise law raises Q's diagonal to its expected variances at the midpoint.
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.dynamics import Dynamics, carry
 from hybridsde.solvers.compiled.features import add_residual, blur
-from hybridsde.solvers.compiled.kernel import compiled, execute
-from hybridsde.solvers.compiled.stiff import predict_stiff
+from hybridsde.solvers.compiled.kernel import execute_block, in_place
+from hybridsde.solvers.compiled.simd import WIDTH, Block, block_at, maximum
 from hybridsde.solvers.schemes import SCHEMES
 
 _STAGES = SCHEMES["rk4"]
 
 
-@compiled
+@in_place
 def predict(
     dynamics: Dynamics,
     forcing: Array,
@@ -30,75 +30,63 @@ def predict(
     mean: Array,
     covariance: Array,
     transition: Array,
-    credit: Array | None,
 ) -> None:
     """Move on by `length`, from `begin` after the time of `forcing`, which is a cubic with these `rates` (3, ·).
 
-    `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty. A stiff model gives a `credit`;
-    with None, Numba does not even compile the implicit steps.
+    `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty.
     """
-    if credit is not None:
-        predict_stiff(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition, credit)
-        return
     code, outputs, registers, rate_length, first_covariance = dynamics[:5]
     least, process, is_certain, vectors, matrices = dynamics[5:10]
     residual, has_residual = dynamics.residual, len(dynamics.residual.layers) > 0
-    d, lanes = mean.shape
-    begun, slope, h = vectors[0], vectors[1], vectors[2, 0]
+    begun, slope, steps = vectors[0], vectors[1], vectors[2, 0]
     half, flow, work = matrices[0], matrices[1], matrices[2]
-    rate_code = code[:rate_length]
-    for lane in range(lanes):
-        h[lane] = length[lane] / substeps
-    for substep in range(substeps):
-        for i in range(d):
-            for lane in range(lanes):
-                begun[i, lane], slope[i, lane] = mean[i, lane], 0
-            for j in range(0 if is_certain else i + 1):
-                register = first_covariance + i * d + j
-                for lane in range(lanes):
-                    registers[register, lane] = covariance[i, j, lane] + h[lane] / 2 * process[i, j, lane]
-        if has_residual and not is_certain:
-            blur(residual, covariance, process, h)
-        for stage in range(4):
-            along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
-            for j in range(len(forcing)):
-                for lane in range(lanes):
-                    late = begin[lane] + (substep + along) * h[lane]
-                    registers[d + j, lane] = forcing[j] + late * (
-                        rates[0, j] + late * (rates[1, j] + late * rates[2, j])
-                    )
+    d, rate_code = len(mean), code[:rate_length]
+    for first in range(0, mean.shape[1], WIDTH):
+        block, lanes = block_at(first), (first, min(first + WIDTH, len(residual.weights)))
+        h = steps[block,] = length[block,] / substeps
+        for substep in range(substeps):
             for i in range(d):
-                for lane in range(lanes):
-                    registers[i, lane] = begun[i, lane] + along * h[lane] * slope[i, lane]
-            is_midpoint = stage == 2 and not is_certain
-            execute(code if is_midpoint else rate_code, registers)
+                begun[i, block], slope[i, block] = mean[i, block], 0
+                for j in range(0 if is_certain else i + 1):
+                    midway = covariance[i, j, block] + h * 0.5 * process[i, j, block]
+                    registers[first_covariance + i * d + j, block] = midway
+            if has_residual and not is_certain:
+                blur(residual, covariance, process, steps, lanes)
+            for stage in range(4):
+                along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
+                late = begin[block,] + (substep + along) * h
+                for j in range(len(forcing)):
+                    change = late * (rates[0, j] + late * (rates[1, j] + late * rates[2, j]))
+                    registers[d + j, block] = forcing[j] + change
+                for i in range(d):
+                    registers[i, block] = begun[i, block] + along * h * slope[i, block]
+                is_midpoint = stage == 2 and not is_certain
+                execute_block(code if is_midpoint else rate_code, registers, first)
+                for i in range(d):
+                    slope[i, block] = registers[outputs[i], block]
+                for i in range(d if is_midpoint else 0):
+                    mean[i, block] += h * registers[outputs[d + d * d + i], block]
+                    for j in range(d):
+                        half[i, j, block] = h * 0.5 * registers[outputs[d + i * d + j], block]
+                if has_residual:
+                    add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], steps, lanes)
+                for i in range(d):
+                    mean[i, block] += weight * h * slope[i, block]
+            if is_certain:
+                continue
+            for i in range(len(outputs) - d * (d + 2)):
+                process[i, i, block] = maximum(least[i, i, block], registers[outputs[d * (d + 2) + i], block])
+            _exponential(half, flow, block)
             for i in range(d):
-                for lane in range(lanes):
-                    slope[i, lane] = registers[outputs[i], lane]
-            for i in range(d if is_midpoint else 0):
-                for lane in range(lanes):
-                    mean[i, lane] += h[lane] * registers[outputs[d + d * d + i], lane]
                 for j in range(d):
-                    for lane in range(lanes):
-                        half[i, j, lane] = h[lane] / 2 * registers[outputs[d + i * d + j], lane]
-            if has_residual:
-                add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], h)
-            for i in range(d):
-                for lane in range(lanes):
-                    mean[i, lane] += weight * h[lane] * slope[i, lane]
-        if is_certain:
-            continue
-        for i in range(len(outputs) - d * (d + 2)):
-            for lane in range(lanes):
-                process[i, i, lane] = max(least[i, i, lane], registers[outputs[d * (d + 2) + i], lane])
-        _exponential(half, flow)
-        _spread(flow, process, h, 1 / 6, 4 / 6, covariance, work)
-        _spread(flow, process, h, 0.0, 1 / 6, covariance, work)
-        for _ in range(2 if len(transition) else 0):
-            carry(flow, transition)
+                    covariance[i, j, block] += 1 / 6 * h * process[i, j, block]
+            _spread(flow, process, steps, 4 / 6, covariance, work, block)
+            _spread(flow, process, steps, 1 / 6, covariance, work, block)
+            for _ in range(2 if len(transition) and first == 0 else 0):
+                carry(flow, transition, work)
 
 
-@compiled
+@in_place
 def rescale(first: int, factors: Array, mean: Array, covariance: Array, transition: Array) -> None:
     """Multiply the states from `first` on by a factor for each lane."""
     d, lanes = mean.shape
@@ -113,40 +101,31 @@ def rescale(first: int, factors: Array, mean: Array, covariance: Array, transiti
             transition[i, j] *= factors[0]
 
 
-@compiled
-def _exponential(matrix: Array, result: Array) -> None:
+@in_place
+def _exponential(matrix: Array, result: Array, block: Block) -> None:
     """To second order."""
-    d, _, lanes = matrix.shape
+    d = len(matrix)
     for i in range(d):
         for j in range(d):
-            for lane in range(lanes):
-                result[i, j, lane] = (i == j) + matrix[i, j, lane]
-            for k in range(d):
-                for lane in range(lanes):
-                    result[i, j, lane] += matrix[i, k, lane] * matrix[k, j, lane] / 2
-
-
-@compiled
-def _spread(flow: Array, process: Array, h: Array, before: float, after: float, covariance: Array, work: Array) -> None:
-    """P ← Φ (P + before h Q) Φᵀ + after h Q. One triangle is computed and mirrored, so P stays symmetric."""
-    d, _, lanes = flow.shape
-    for i in range(d if before else 0):
-        for j in range(d):
-            for lane in range(lanes):
-                covariance[i, j, lane] += before * h[lane] * process[i, j, lane]
-    for i in range(d):
-        for j in range(d):
-            for lane in range(lanes):
-                work[i, j, lane] = flow[i, 0, lane] * covariance[0, j, lane]
+            square = matrix[i, 0, block] * matrix[0, j, block]
             for k in range(1, d):
-                for lane in range(lanes):
-                    work[i, j, lane] += flow[i, k, lane] * covariance[k, j, lane]
+                square += matrix[i, k, block] * matrix[k, j, block]
+            result[i, j, block] = (i == j) + matrix[i, j, block] + 0.5 * square
+
+
+@in_place
+def _spread(flow: Array, process: Array, h: Array, share: float, covariance: Array, work: Array, block: Block) -> None:
+    """P ← Φ P Φᵀ + share h Q. One triangle is computed and mirrored, so P stays symmetric."""
+    d, span = len(flow), share * h[block,]
+    for i in range(d):
+        for j in range(d):
+            total = flow[i, 0, block] * covariance[j, 0, block]
+            for k in range(1, d):
+                total += flow[i, k, block] * covariance[j, k, block]
+            work[i, j, block] = total
     for i in range(d):
         for j in range(i + 1):
-            for lane in range(lanes):
-                covariance[i, j, lane] = after * h[lane] * process[i, j, lane] + work[i, 0, lane] * flow[j, 0, lane]
-            for k in range(1, d):
-                for lane in range(lanes):
-                    covariance[i, j, lane] += work[i, k, lane] * flow[j, k, lane]
-            for lane in range(lanes if j < i else 0):
-                covariance[j, i, lane] = covariance[i, j, lane]
+            total = span * process[i, j, block]
+            for k in range(d):
+                total += work[i, k, block] * flow[j, k, block]
+            covariance[i, j, block] = covariance[j, i, block] = total

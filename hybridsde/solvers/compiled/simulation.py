@@ -6,7 +6,6 @@ A G that depends on the state is taken where the drift alone leads in half a ste
 The first stage alone, with G at the start, is the Euler–Maruyama step.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, Self
@@ -18,7 +17,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, feature_layers
 from hybridsde.solvers.compiled.jumps import draw_jumps
-from hybridsde.solvers.compiled.kernel import compiled, execute, make_registers
+from hybridsde.solvers.compiled.kernel import CORES, compiled, execute, in_place, make_registers
 from hybridsde.solvers.schemes import SCHEMES
 
 _PATHS_PER_BLOCK = 64
@@ -76,7 +75,7 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
         jumping = jumps if model.jumps.states else None
         _advance(drift, residual, sizes, amplitudes, jumping, schedule, span, generator, paths[block])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         for span in progress(spans(substeps, len(starts)), "Simulating"):
             list(pool.map(partial(advance, span), blocks, generators))
     return paths
@@ -117,7 +116,7 @@ def _advance(
                 _evaluate(drift, begun, move, along, forcing[k], change[k], (substep + along) / substeps[k])
                 if len(residual.layers):
                     added[:] = 0
-                    add_residual(residual, registers, d, added, no_slopes, added[0])
+                    add_residual(residual, registers, d, added, no_slopes, added[0], (0, lanes))
                 if stage == 0:
                     if len(law[1]):
                         lead = 0.5 if len(stages) > 1 else 0.0
@@ -138,7 +137,7 @@ def _advance(
         _record(state, paths, k + 1)
 
 
-@compiled
+@in_place
 def _evaluate(
     machine: tuple[Array, Array, Array],
     begun: Array,
@@ -160,7 +159,7 @@ def _evaluate(
     execute(code, registers)
 
 
-@compiled
+@in_place
 def _draw_increment(amplitudes: Array, root_dt: float, rng: np.random.Generator, noise: Array, normal: Array) -> None:
     d, lanes = noise.shape
     for i in range(d):
@@ -173,7 +172,7 @@ def _draw_increment(amplitudes: Array, root_dt: float, rng: np.random.Generator,
                     noise[i, lane] += amplitudes[i, j, lane] * normal[j, lane]
 
 
-@compiled
+@in_place
 def _record(state: Array, paths: Array, k: int) -> None:
     d, lanes = state.shape
     for lane in range(lanes):

@@ -11,7 +11,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.dynamics import Dynamics, carry
 from hybridsde.solvers.compiled.features import add_residual
-from hybridsde.solvers.compiled.kernel import compiled, execute
+from hybridsde.solvers.compiled.kernel import compiled, execute, in_place
 
 _TOLERANCE = 1e-5  # of a state's size, in the error of the embedded method of order 2
 _OF_NOISE = 0.05  # of what noise does to a state in a step: or every kick's fast decay would be followed in detail
@@ -91,7 +91,7 @@ def _evaluate(
         for lane in range(lanes):
             dynamics.process[i, i, lane] = max(dynamics.least[i, i, lane], registers[outputs[d * (d + 2) + i], lane])
     if len(dynamics.residual.layers):
-        add_residual(dynamics.residual, registers, d, slope, jacobian, np.full(lanes, 2.0))
+        add_residual(dynamics.residual, registers, d, slope, jacobian, np.full(lanes, 2.0), (0, lanes))
 
 
 @compiled
@@ -138,7 +138,7 @@ def _rosenbrock(
             trial[i, lane] += stages[3, i, lane]
 
 
-@compiled
+@in_place
 def _factorise(matrix: Array) -> None:
     """LU in place, without pivoting: a short enough step makes the diagonal dominant."""
     d, _, lanes = matrix.shape
@@ -151,7 +151,7 @@ def _factorise(matrix: Array) -> None:
                     matrix[i, j, lane] -= matrix[i, k, lane] * matrix[k, j, lane]
 
 
-@compiled
+@in_place
 def _solve(factors: Array, side: Array) -> None:
     d, lanes = side.shape
     for i in range(d):
@@ -166,7 +166,7 @@ def _solve(factors: Array, side: Array) -> None:
             side[i, lane] /= factors[i, i, lane]
 
 
-@compiled
+@in_place
 def _error(dynamics: Dynamics, h: Array, before: Array, after: Array, error: Array, steps: float) -> float:
     """The largest error over its tolerance, in the lanes that had not diverged. `steps` such steps make a substep."""
     worst = 0.0
@@ -212,10 +212,10 @@ def _spread_exactly(dynamics: Dynamics, h: Array, covariance: Array, transition:
     _transform(flow, covariance, noise, work)
     for i in range(d):
         _copy(noise[i], covariance[i])
-    carry(flow, transition)
+    carry(flow, transition, work)
 
 
-@compiled
+@in_place
 def _multiply(first: Array, second: Array, product: Array) -> None:
     d, _, lanes = first.shape
     product.fill(0)
@@ -226,7 +226,7 @@ def _multiply(first: Array, second: Array, product: Array) -> None:
                     product[i, j, lane] += first[i, k, lane] * second[k, j, lane]
 
 
-@compiled
+@in_place
 def _transform(flow: Array, covariance: Array, total: Array, work: Array) -> None:
     """total += Φ covariance Φᵀ. One triangle is computed and mirrored."""
     d, _, lanes = flow.shape
@@ -240,7 +240,7 @@ def _transform(flow: Array, covariance: Array, total: Array, work: Array) -> Non
                 total[j, i, lane] = total[i, j, lane]
 
 
-@compiled
+@in_place
 def _copy(source: Array, target: Array) -> None:
     """Numba takes seconds to compile an assignment of slices."""
     for i in range(len(source)):

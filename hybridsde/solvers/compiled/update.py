@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import compiled, execute
+from hybridsde.solvers.compiled.kernel import execute_block, in_place
+from hybridsde.solvers.compiled.simd import WIDTH, Block, block_at, maximum, minimum, zeros
 
 
 class Sensing(NamedTuple):
@@ -26,81 +27,70 @@ class Sensing(NamedTuple):
     is_indirect: bool
 
 
-@compiled
+@in_place
 def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array) -> None:
     """Take in one row. `found` (3, columns, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
     code, outputs, registers, direct, variance_function, mixture, cross, scalars, is_indirect = sensing
-    (d, lanes), columns = mean.shape, len(measured)
-    signal, pull, precision, kept = scalars[0], scalars[1], scalars[2], scalars[3]
-    if is_indirect:
-        for i in range(d + len(forcing)):
-            for lane in range(lanes):
-                registers[i, lane] = mean[i, lane] if i < d else forcing[i - d]
-        execute(code, registers)
-    for i in range(columns):
-        state = direct[i]
-        if np.isnan(measured[i]):
-            for lane in range(lanes):
-                found[0, i, lane], found[1, i, lane], found[2, i, lane] = 0, 1, 0
-            continue
-        if state < 0:
-            slopes = outputs[columns + i * d : columns + (i + 1) * d]
-            _project(registers, outputs[i], slopes, mean, covariance, signal, cross, found[2, i])
-        else:
-            for lane in range(lanes):
-                signal[lane], found[2, i, lane] = mean[state, lane], covariance[state, state, lane]
-            for j in range(d):
-                for lane in range(lanes):
-                    cross[j, lane] = covariance[state, j, lane]
-        for lane in range(lanes):
-            s, v = signal[lane], found[2, i, lane]
+    d, columns = len(mean), len(measured)
+    for first in range(0, mean.shape[1], WIDTH):
+        block = block_at(first)
+        if is_indirect:
+            for i in range(d):
+                registers[i, block] = mean[i, block]
+            for j in range(len(forcing)):
+                registers[d + j, block] = forcing[j]
+            execute_block(code, registers, first)
+        for i in range(columns):
+            state = direct[i]
+            if np.isnan(measured[i]):
+                found[0, i, block], found[1, i, block], found[2, i, block] = 0, 1, 0
+                continue
+            if state < 0:
+                slopes = outputs[columns + i * d : columns + (i + 1) * d]
+                signal, v = _project(registers, outputs[i], slopes, mean, covariance, cross, block)
+            else:
+                signal, v = mean[state, block], covariance[state, state, block]
+                for j in range(d):
+                    cross[j, block] = covariance[state, j, block]
             # A count whose mean may be anywhere near zero is still uncertain.
-            noise = variance_function[0, i, lane] + variance_function[1, i, lane] * max(s, min(v, 1.0))
-            noise += variance_function[2, i, lane] * s * s + variance_function[2, i, lane] * v
-            found[0, i, lane], found[1, i, lane] = measured[i] - s, v + noise
-            precision[lane] = 1 / (v + noise)
-            pull[lane], kept[lane] = (measured[i] - s) * precision[lane], noise * precision[lane]
-        if mixture.shape[1] > 1 and mixture[0, 1, i, 0] > 0:
-            _mix(mixture[:, :, i], found[0, i], found[2, i], variance_function[0, i], pull, precision, kept)
-        for j in range(d):
-            for lane in range(lanes):
-                mean[j, lane] += cross[j, lane] * pull[lane]
-            for k in range(j + 1):
-                for lane in range(lanes):
-                    covariance[j, k, lane] -= cross[j, lane] * precision[lane] * cross[k, lane]
-                for lane in range(lanes if k < j else 0):
-                    covariance[k, j, lane] = covariance[j, k, lane]
-        # As a product, this row does not cancel to rounding error when the measurement is nearly exact.
-        for j in range(d if state >= 0 else 0):
-            for lane in range(lanes):
-                covariance[state, j, lane] = covariance[j, state, lane] = cross[j, lane] * kept[lane]
+            noise = variance_function[0, i, block] + variance_function[1, i, block] * maximum(signal, minimum(v, 1))
+            noise += variance_function[2, i, block] * signal * signal + variance_function[2, i, block] * v
+            error, precision = measured[i] - signal, 1 / (v + noise)
+            found[0, i, block], found[1, i, block], found[2, i, block] = error, v + noise, v
+            pull, kept = error * precision, noise * precision
+            if mixture.shape[1] > 1 and mixture[0, 1, i, 0] > 0:
+                _mix(mixture[:, :, i], found[0, i], found[2, i], variance_function[0, i], scalars, first)
+                pull, precision, kept = scalars[0, block], scalars[1, block], scalars[2, block]
+            for j in range(d):
+                mean[j, block] += cross[j, block] * pull
+                for k in range(j + 1):
+                    less = covariance[j, k, block] - cross[j, block] * precision * cross[k, block]
+                    covariance[j, k, block] = covariance[k, j, block] = less
+            # As a product, this row does not cancel to rounding error when the measurement is nearly exact.
+            for j in range(d if state >= 0 else 0):
+                covariance[state, j, block] = covariance[j, state, block] = cross[j, block] * kept
 
 
-@compiled
+@in_place
 def _project(
-    registers: Array, value: int, slopes: Array, mean: Array, covariance: Array, signal: Array, cross: Array, v: Array
-) -> None:
-    """The signal's mean, its covariance with the states, and its variance `v`, from the registers of its tangent."""
-    d, lanes = mean.shape
-    for lane in range(lanes):
-        signal[lane], v[lane] = registers[value, lane], 0
-    for j in range(d):
-        for lane in range(lanes):
-            signal[lane] += registers[slopes[j], lane] * (mean[j, lane] - registers[j, lane])
-            cross[j, lane] = 0
-        for k in range(d):
-            for lane in range(lanes):
-                cross[j, lane] += covariance[j, k, lane] * registers[slopes[k], lane]
-        for lane in range(lanes):
-            v[lane] += cross[j, lane] * registers[slopes[j], lane]
-    for lane in range(lanes):
-        v[lane] = max(v[lane], 0.0)
+    registers: Array, value: int, slopes: Array, mean: Array, covariance: Array, cross: Array, block: Block
+) -> tuple[Array, Array]:
+    """The signal's mean and variance, from its tangent's registers. `cross` gets its covariance with the states."""
+    signal, variance = registers[value, block], zeros()
+    for j in range(len(mean)):
+        signal += registers[slopes[j], block] * (mean[j, block] - registers[j, block])
+        cross[j, block] = 0
+        for k in range(len(mean)):
+            cross[j, block] += covariance[j, k, block] * registers[slopes[k], block]
+        variance += cross[j, block] * registers[slopes[j], block]
+    return signal, maximum(variance, 0)
 
 
-@compiled
-def _mix(mixture: Array, errors: Array, v: Array, noise: Array, pull: Array, precision: Array, kept: Array) -> None:
-    """Average the update over the components, each weighted by how well it explains the error."""
-    for lane in range(len(errors)):
+@in_place
+def _mix(mixture: Array, errors: Array, v: Array, noise: Array, averages: Array, first_lane: int) -> None:
+    """Average the update of a block over the components, each weighted by how well it explains the error."""
+    pull, precision, kept = averages[0], averages[1], averages[2]
+    for lane in range(first_lane, first_lane + WIDTH):
         error, total, first, second, rest = errors[lane], 0.0, 0.0, 0.0, 0.0
         widest = 1 / (v[lane] + noise[lane] * mixture[1, -1, lane])
         for k in range(mixture.shape[1]):

@@ -19,13 +19,14 @@ def record(name: str) -> hs.Series:
     return hs.Series(table[:, 1], dt=4, names=["lower"], inputs={"pump": table[:, 0]})
 
 
-# Torricelli's law, with offsets for the pump and the sensor. Both tanks overflow at 10, which fixes the scale of
-# the hidden level. They then empty within a sample, and a share of the upper one's spill lands in the lower.
-outflow, spill = "sqrt(max(upper, 0))", "max(upper - 10, 0)/2"
+# The upper tank drains in proportion to its level, and the lower by Torricelli's law. The pump and the sensor have
+# offsets. Both tanks overflow at 10, which fixes the scale of the hidden level. They then empty within a sample, and a
+# share of the upper one's spill lands in the lower.
+spill = "max(upper - 10, 0)/2"
 physics = hs.Physics(
     {
-        "upper": f"k_pump*(pump - idle) - k_upper*{outflow} - {spill}",
-        "lower": f"k_in*{outflow} + share*{spill} - k_lower*sqrt(max(lower - empty, 0)) - max(lower - 10, 0)/2",
+        "upper": f"k_pump*(pump - idle) - k_upper*upper - {spill}",
+        "lower": f"k_in*upper + share*{spill} - k_lower*sqrt(max(lower - empty, 0)) - max(lower - 10, 0)/2",
     },
     parameters={
         **dict.fromkeys(["k_pump", "k_upper", "k_in", "k_lower"]),

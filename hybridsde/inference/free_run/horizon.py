@@ -13,7 +13,7 @@ from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.free_run.refit import fit_noise, maximise, stretches
 from hybridsde.inference.free_run.uncertainty import rollout_covariance
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
-from hybridsde.inference.likelihoods.rollout import RolloutLikelihood
+from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum, ScoredLikelihood
@@ -35,16 +35,21 @@ _DIVERGED = (
 
 
 def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:
-    """From a one-step fit, lengthen the forecasts by degrees, and then select the terms for those of `horizon` rows."""
-    fit = HorizonFit(runs, horizon, blank_model(problem, runs)[1], whole=bool(problem.initial.stated))
-    model = fit.lengthen(replace(start, euler_step=None))
-    for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
-        before, model = model, fit.choose_input_curve(fit.refine_step(fit.with_noise(model)))
-        scoring = FisherScoring(problem, fit.likelihood(model), fit.scales)
-        best, selection = select_terms(scoring, scoring.maximise(model))
-        model = best.model
-        if (model.drift.terms, model.input_curve) == (before.drift.terms, before.input_curve):
-            break
+    """From a one-step fit, lengthen the forecasts by degrees, and select the terms for those of `horizon` rows.
+
+    A long horizon has many poor optima among the sets of terms too, so they are first selected for the rung below.
+    That choice stands if the whole horizon leaves so few independent errors that any terms could match them.
+    """
+    scales, whole = blank_model(problem, runs)[1], bool(problem.initial.stated)
+    fit, model = HorizonFit(runs, horizon, scales, whole), replace(start, euler_step=None)
+    if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.rungs) > 1:
+        shorter = HorizonFit(runs, fit.rungs[-2], scales, whole)
+        model, selection = shorter.select(problem, shorter.lengthen(model))
+        model = fit.lengthen(model, fit.rungs[-1:])
+        if fit.likelihood(model).count > FEWEST_ERRORS:
+            model, selection = fit.select(problem, model)
+    else:
+        model, selection = fit.select(problem, fit.lengthen(model))
     if selection.ridge is None:
         model = fit.polish(model)
     return fit.estimate(model, selection, problem.penalty)
@@ -79,10 +84,25 @@ class HorizonFit:
         found = fit_noise(model, self.runs, self.scales)
         return found.model if np.isfinite(found.criterion) else model
 
-    def lengthen(self, model: StateSpaceModel) -> StateSpaceModel:
-        """Fit for horizons that grow fourfold, each from the last, because a long one has many poor optima."""
-        rungs = [self.horizon // 4**k for k in range(12) if k == 0 or self.horizon // 4**k >= _SHORTEST_RUNG]
-        for horizon in progress(rungs[::-1], "Lengthening the forecasts"):
+    @property
+    def rungs(self) -> list[int]:
+        """Horizons that grow fourfold up to the whole one."""
+        return [self.horizon // 4**k for k in range(11, -1, -1) if k == 0 or self.horizon // 4**k >= _SHORTEST_RUNG]
+
+    def select(self, problem: Problem, model: StateSpaceModel) -> tuple[StateSpaceModel, Selection]:
+        """Choose the inputs' curve and the terms in turn, until both stay."""
+        for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
+            before, model = model, self.choose_input_curve(self.refine_step(self.with_noise(model)))
+            scoring = FisherScoring(problem, self.likelihood(model), self.scales)
+            best, selection = select_terms(scoring, scoring.maximise(model))
+            model = best.model
+            if (model.drift.terms, model.input_curve) == (before.drift.terms, before.input_curve):
+                break
+        return model, selection
+
+    def lengthen(self, model: StateSpaceModel, rungs: list[int] | None = None) -> StateSpaceModel:
+        """Fit for each of the `rungs` from the last, because a long horizon has many poor optima."""
+        for horizon in progress(rungs or self.rungs, "Lengthening the forecasts"):
             likelihood = self.likelihood(model, horizon)
             found = self.maximise(likelihood, model, 30)
             if not np.isfinite(found.criterion):

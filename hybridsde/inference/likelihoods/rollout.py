@@ -30,7 +30,7 @@ from hybridsde.symbolic.tape import Tape
 _HISTORY = 20  # rows
 _OVERLAP = 4  # forecasts that cover each row, as far as `_ROWS` allows
 _ROWS = 4000
-_FEWEST = 20  # independent errors: with fewer, not even the plainest term could pay for itself
+FEWEST_ERRORS = 20  # independent errors: with fewer, not even the plainest term could pay for itself
 _FLOOR = 1e-4  # of a column's spread: smaller errors are the solver's
 _CHUNK = 2_000_000  # errors times lanes
 _NUDGE = 1e-6
@@ -63,7 +63,7 @@ class RolloutLikelihood:
         self._tapes = lru_cache(maxsize=4)(self._make_tapes)
         self.memory = _correlation_rows(np.nan_to_num(self.errors(model), posinf=0, neginf=0), horizon)
         distinct = len(np.unique(self.targets[self._seen.any(axis=1)]))
-        self.count = int(np.clip(distinct / self.memory, min(_FEWEST, distinct), most))
+        self.count = int(np.clip(distinct / self.memory, min(FEWEST_ERRORS, distinct), most))
 
     def errors(self, model: StateSpaceModel) -> Array:
         """The errors (targets, columns) at the model's values; zero where nothing was measured."""

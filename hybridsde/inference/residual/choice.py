@@ -32,8 +32,7 @@ class Choice(NamedTuple):
         support: the terms beside it.
         kernels: the most probable one of each component.
         log_bayes_factor: ln of the evidence with the residual over that without.
-        undetected: where no kernel was chosen, the features of those that the data could not rule out.
-        probability: the posterior probability of those.
+        undetected: the features of a further component, at the gain that the data could not rule out.
     """
 
     features: Features
@@ -41,7 +40,6 @@ class Choice(NamedTuple):
     kernels: list[Kernel]
     log_bayes_factor: float
     undetected: Features
-    probability: float
 
 
 def choose_prior(
@@ -62,7 +60,7 @@ def choose_prior(
             level, total = _typical_level(scores), log_factor
             parts.append(features.scaled(scores.gains[level]))
             evidence = evidence.beside(features, level)
-    undetected, probability = parts[0], 0.0
+    undetected = parts[0]
     log_odds = min(log_odds, 0) if support else log_odds  # a tie goes to the terms that were found
     for component in range(_COMPONENTS if domain.visible else 0):
         contest = _Contest(evidence, domain, width, support)
@@ -74,16 +72,14 @@ def choose_prior(
         scores = evidence.scores(evidence.profile(features), beside)
         level = _typical_level(scores)
         if chance <= 0.5:
-            support = contest.best_support_alone()
+            support, undetected = contest.best_support_alone(), features.scaled(scores.gains[level])
             if chance > _NEGLIGIBLE and len(parts) > 1:  # the average of the priors with it and without
-                parts.append(features.scaled(scores.gains[level] * np.sqrt(chance)))
-            elif chance > _NEGLIGIBLE:
-                undetected, probability = features.scaled(scores.gains[level]), chance
+                parts.append(undetected.scaled(np.sqrt(chance)))
             break
         kernels.append(contest.best())
         parts.append(features.scaled(scores.gains[level]))
         evidence, hints, support = evidence.beside(features, level), [*hints, kernels[-1]], beside
-    return Choice(Features.concatenate(parts), support, kernels, total, undetected, probability)
+    return Choice(Features.concatenate(parts), support, kernels, total, undetected)
 
 
 def _total(scores: Scores) -> float:

@@ -151,7 +151,7 @@ class _Fitter:
             sizes = np.sqrt(np.nan_to_num(np.mean(model.drift_at(linearisation.points) ** 2, axis=1), posinf=0))
         learned, active = np.flatnonzero(self.variables.learned).tolist(), coefficients.active.copy()
         log_odds = np.log(_EVEN_ODDS / self.searched.count) / 2 - np.log(max(len(learned), 2) / 2)
-        choices = [Choice(self.empty, frozenset(), [], 0.0, self.empty, 0.0)] * len(sizes)
+        choices = [Choice(self.empty, frozenset(), [], 0.0, self.empty)] * len(sizes)
         for state in progress(learned, "Choosing the residual's prior"):
             evidence = StateEvidence(linearisation, coefficients, state, residual[state], sizes[state])
             hints, affine = self._hints(state), not self.shape.keeps_terms
@@ -250,14 +250,18 @@ class _Fitter:
     def _undetected(
         self, linearisation: Linearisation, coefficients: Coefficients, choices: list[Choice]
     ) -> FeatureResidual | None:
-        """Make layers of mean zero, with the second moment of weights that are there only with some probability."""
+        """Make layers of mean zero, with the second moment that their weights would have if they were fitted.
+
+        They are not weighted by their probability. A real force is seldom exactly what the fit has, so the question
+        for a band is how large the rest could be, and not whether there is any.
+        """
         held = coefficients._replace(active=coefficients.active & False, values=0 * coefficients.values)
         nothing = np.zeros((len(choices), linearisation.points.shape[1]))
         posterior = solve_posterior(linearisation, held, nothing, [choice.undetected for choice in choices])
         layers, scales = [], np.full_like(self.domain.spread, np.inf)
         for state, (choice, (mean, root, _)) in enumerate(zip(choices, posterior.layers, strict=True)):
             if len(choice.undetected):
-                root = np.sqrt(choice.probability) * cholesky(root @ root.T + np.outer(mean, mean), lower=True)
+                root = cholesky(root @ root.T + np.outer(mean, mean), lower=True)
                 weights = 0 * mean, root, np.zeros((len(mean), coefficients.active.sum()))
                 layers.append(Layer(state, choice.undetected, *weights, scales, choice.log_bayes_factor))
         return FeatureResidual(layers, self.variables) if layers else None

@@ -50,7 +50,7 @@ def test_the_error_of_a_loose_solver_is_not_fitted():
         return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]
 
     fit = hs.fit(solved(lorenz, [-8, 8, 27], np.arange(1000) * 0.01))
-    assert coefficients(fit) == pytest.approx(LORENZ_TERMS, rel=0.05)
+    assert coefficients(fit) == pytest.approx(LORENZ_TERMS, rel=0.015)
     assert "ODE solver" in str(fit)
     fit = hs.fit(solved(lambda x, y: [y, 2 * (1 - x**2) * y - x], [2, 0], np.arange(2000) * 0.01))
     assert coefficients(fit) == pytest.approx({("x", "y"): 1, ("y", "x"): -1, ("y", "y"): 2, ("y", "x**2*y"): -2}, 0.01)

@@ -14,14 +14,19 @@ from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
+from hybridsde.inference.least_squares import unit_columns
 from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.robust_loss import robust_weights
+from hybridsde.model.model import StateSpaceModel
 
 _SMALL = 0.03  # of the rates
 _GAIN = 0.7  # in −2 ln L for each row: a term must halve the residuals' variance
 _STACK = 3  # terms that must become unnecessary
 _LAGS = 4
 _SAMPLE = 2000
+_REWEIGHTINGS = 30
+_MEDIAN_SQUARE = 0.455  # of a standard normal
 _NOTE = "The residuals are small and smooth, like an ODE solver's error, so each term had to halve their variance"
 
 
@@ -40,9 +45,35 @@ def without_solver_error(
         short = fit(replace(problem, library=replace(problem.library, dispersion=dispersion)))
         if len(short.model.drift.terms) <= len(model.drift.terms) - _STACK and _is_systematic(short, runs):
             surcharge = (dispersion - 1) * np.sum(short.selection.support * penalties)
-            reason = f"{short.reason}. {_NOTE}"
-            return replace(short, criterion=short.criterion - surcharge, reason=reason, dispersion=dispersion)
+            short = replace(short, model=_without_bursts(short, runs), reason=f"{short.reason}. {_NOTE}")
+            return replace(short, criterion=short.criterion - surcharge, dispersion=dispersion)
     return found
+
+
+def _without_bursts(found: Estimate, runs: list[Run]) -> StateSpaceModel:
+    """The model with its coefficients fitted again under the robust loss.
+
+    Most of an adaptive solver's error lies in its few longest steps, which would bias least squares by several percent.
+    """
+    model, values = found.model, found.model.values.copy()
+    steps = Method(found.likelihood, found.likelihood_settings).on(model, runs).steps(model)
+    terms, states = model.drift.term_tape(steps.points, model.drift_values), [t.state for t in model.drift.terms]
+    for state, excess in enumerate(steps.excess):
+        own = np.flatnonzero(np.equal(states, state))
+        is_known = np.isfinite(excess + terms[own].sum(axis=0))
+        if len(own) and is_known.any():
+            values[model.drift.coefficients.start + own] += _robust_fit(terms[own].T[is_known], excess[is_known])
+    return model.at(values)
+
+
+def _robust_fit(design: Array, target: Array) -> Array:
+    """Reweighted least squares, with the residuals' scale taken from their median."""
+    (unit, lengths), weights = unit_columns(design), np.ones(len(target))
+    for _ in range(_REWEIGHTINGS):
+        solution = np.linalg.lstsq(unit * weights[:, None], target * weights)[0]
+        squares = (target - unit @ solution) ** 2
+        weights = np.sqrt(robust_weights(squares * _MEDIAN_SQUARE / (np.median(squares) + 1e-300)))
+    return solution / lengths
 
 
 def _is_systematic(found: Estimate, runs: list[Run]) -> bool:

@@ -5,10 +5,10 @@ from numba import njit
 
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.cache import CACHEABLE
-from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.compiled.kernel import in_place
 
 _inlined = njit(inline="always", error_model="numpy", fastmath={"contract"})
-_summing = njit(cache=CACHEABLE, nogil=True, fastmath={"contract", "reassoc"})
+_summing = njit(cache=CACHEABLE, nogil=True, fastmath={"contract", "reassoc"}, _nrt=False)
 
 f = np.float32
 _PI_HIGH, _PI_LOW = f(3.140625), f(np.pi - 3.140625)
@@ -37,7 +37,7 @@ def sigmoid(x: f) -> f:
     return f(1) / (f(2) + e * (f(2) + e))
 
 
-@compiled
+@in_place
 def combine(x: Array, first: int, matrix: Array, out: Array) -> None:
     """out = x[first:] @ matrix, as far as `out` reaches: quick where `out` is wide."""
     for lane in range(out.shape[0]):
@@ -62,7 +62,7 @@ def project(x: Array, first: int, matrix: Array, out: Array) -> None:
             out[lane, j] = total
 
 
-@compiled
+@in_place
 def add_outer(x: Array, y: Array, out: Array) -> None:
     """out += x.T @ y: quick where `x` is narrow."""
     for row in range(len(x)):

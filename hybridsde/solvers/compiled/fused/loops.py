@@ -8,7 +8,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.fused.perceptron import add_drift, add_gradients, layers_of, pull_back
-from hybridsde.solvers.compiled.kernel import compiled, execute
+from hybridsde.solvers.compiled.kernel import compiled, execute, in_place
 
 _ROWS_IN_CACHE = 256  # after so many, their part of the gradients is taken
 
@@ -123,7 +123,7 @@ def _prepared(network: tuple, memory: tuple, lanes: int, d: int) -> tuple[tuple,
     )
 
 
-@compiled
+@in_place
 def _force(registers: Array, d: int, schedule: tuple, k: int, substep: float) -> None:
     forcing, change, substeps, _ = schedule
     for j in range(forcing.shape[1]):
@@ -131,7 +131,7 @@ def _force(registers: Array, d: int, schedule: tuple, k: int, substep: float) ->
             registers[d + j, lane] = forcing[k, j, lane] + substep / substeps[k] * change[k, j, lane]
 
 
-@compiled
+@in_place
 def _copy(source: Array, target: Array) -> None:
     for i in range(len(target)):
         for lane in range(target.shape[1]):

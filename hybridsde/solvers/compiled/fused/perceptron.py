@@ -9,7 +9,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.fused.elementary import add_outer, combine, f, project, sigmoid, sine_and_cosine
-from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.compiled.kernel import compiled, in_place
 
 _FEWEST_FOR_BLAS = 5  # lanes
 
@@ -107,7 +107,7 @@ def add_gradients(memory: tuple, errors: tuple, rows: slice, gradients: tuple) -
     add_outer(scaled[rows], at_linear[rows], linear)
 
 
-@compiled
+@in_place
 def _fade(scaled: Array, row: int, fading: float) -> float:
     total = 0.0
     for i in range(scaled.shape[1] - 1):
@@ -115,7 +115,7 @@ def _fade(scaled: Array, row: int, fading: float) -> float:
     return 1 / (1 + fading * total)
 
 
-@compiled
+@in_place
 def _squares_and_sines(sums: Array, amplitudes: Array, values: Array, slopes: Array, first: int) -> None:
     """Both for every unit, since one long loop beats two short ones. A square's amplitude is zero."""
     for lane in range(len(sums)):
@@ -128,7 +128,7 @@ def _squares_and_sines(sums: Array, amplitudes: Array, values: Array, slopes: Ar
         values[row, -1] = 1
 
 
-@compiled
+@in_place
 def _silu(sums: Array, values: Array, slopes: Array, first: int) -> None:
     for lane in range(len(sums)):
         row = np.uint64(first + lane)
@@ -140,7 +140,7 @@ def _silu(sums: Array, values: Array, slopes: Array, first: int) -> None:
         values[row, -1] = 1
 
 
-@compiled
+@in_place
 def _multiply(sums: Array, slopes: Array, out: Array, first: int) -> None:
     for lane in range(len(sums)):
         row = np.uint64(first + lane)

@@ -11,8 +11,6 @@ from torch.nn import functional
 _FREQUENCIES = (0.3, 3.0)  # per standard deviation of the data
 FADING = 0.5
 _INITIAL_SD = 3e-3
-_WEIGHT_DECAY = 0.15  # of a full prior; the PAC-Bayes penalty is weak on few windows, and empirical Bayes has none
-_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
 
 
 class Network(nn.Module):
@@ -76,12 +74,11 @@ class Network(nn.Module):
         return ((self.mean**2 + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).sum()
 
     def log_prior(self) -> Tensor:
-        """What training adds to either objective: a light weight decay."""
-        return -_WEIGHT_DECAY * self.mean.square().sum() / 2
+        """Zero: the weights' prior enters training only through `kl`, in the PAC-Bayes penalty."""
+        return self.mean.new_zeros(())
 
     def constrain(self) -> None:
-        """Cap the weights' spread, after a step of training."""
-        self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
+        """Do nothing: every value of the parameters is valid."""
 
     def figures(self) -> dict[str, float]:
         """Scalars to log, by TensorBoard tag."""

@@ -15,7 +15,7 @@ from hybridsde.model.variables import Variables
 
 _KNEE = 0.1  # of a formula's starting value: above it a step of training multiplies the parameter
 _INITIAL_SD = 3e-3
-_WEIGHT_DECAY = 0.15  # of a full prior, as for the built-in perceptron
+_WEIGHT_DECAY = 0.15  # of a full prior
 _LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
 _SLOW = 0.01  # of the usual unit, for a weight on which a fitted start relies
 _FLOOR = 1e-3  # of the noise's size over the data

@@ -133,9 +133,8 @@ class HybridSDE(nn.Module):
         return sum((network.log_prior() for network in self._trained_networks()), total)
 
     def _trained_networks(self) -> list[Any]:
-        networks = [self.network, self.noise_module, *(each for each in self.modules() if isinstance(each, Network))]
-        distinct = [each for each in dict.fromkeys(networks) if each is not None]
-        return [each for each in distinct if any(parameter.requires_grad for parameter in each.parameters())]
+        networks = [each for each in (self.network, self.noise_module) if each is not None]
+        return [each for each in networks if any(parameter.requires_grad for parameter in each.parameters())]
 
     def constrain(self) -> None:
         """Let each trained module tidy up after a step of training."""

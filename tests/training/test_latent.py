@@ -237,3 +237,9 @@ def test_the_walking_experiments_are_what_their_names_say(variant):
     options = Options.of(keys)
     assert (options.objective == "empirical_bayes") == variant.startswith("_e_bayes")
     assert (options.rollout == "sampled") == ("bayes" in variant)
+
+
+def test_the_period_of_a_steady_rhythm_is_measured():
+    assert start_for(wide.rhythm([1] * 4), size=2).period == round(2 * np.pi / (wide.FREQUENCY * wide.DT))
+    wandering = np.random.default_rng(0).normal(size=(600, 2)).cumsum(axis=0) @ wide.MIXING
+    assert start_for(hs.Series(wandering, dt=wide.DT), size=2).period == 0

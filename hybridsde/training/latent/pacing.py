@@ -59,6 +59,12 @@ def paces_differ(codec: Codec, windows: Windows, owners: Tensor, lag: int) -> bo
     return bool(between > fdtri(len(runs) - 1, len(runs), 1 - _SIGNIFICANCE) * within)
 
 
+def period_of(codec: Codec, windows: Windows, lag: int) -> int:
+    """Count the rows in which the first two states make a turn; 0 if they have no steady rhythm."""
+    turns = _turns(codec, windows, lag)[1] if codec.size > 1 else torch.zeros(1)
+    return round(2 * np.pi * lag / abs(float(turns.mean()))) if _is_steady(turns) else 0
+
+
 def _turns(codec: Codec, windows: Windows, lag: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return rows, the angle by which the first two states turn in the `lag` rows after each, and the time taken."""
     rows = torch.cat([windows.trainable, windows.held_out]).sort().values

@@ -12,7 +12,7 @@ from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
 from hybridsde.model.decoder import summaries
 from hybridsde.training.latent.coordinates import fit_projection, fit_readout, in_coordinates_of, survey
-from hybridsde.training.latent.pacing import fit_reader, paces_differ, run_paces
+from hybridsde.training.latent.pacing import fit_reader, paces_differ, period_of, run_paces
 from hybridsde.training.options import HELD_OUT, LatentOptions
 from hybridsde.training.windows import Windows
 
@@ -27,12 +27,14 @@ class Start:
     windows: whose `states` are what the encoder reads.
     paces: of each row's run; 1 without `latent.pace`.
     memory: the rows in which the channels decorrelate.
+    period: the rows in a turn of any steady rhythm, or 0.
     """
 
     codec: Codec
     windows: Windows
     paces: Tensor
     memory: int
+    period: int
 
     @torch.no_grad()
     def encoded_runs(self) -> list[Run]:
@@ -74,7 +76,7 @@ def start_from(
     if paces_differ(codec, windows, owners, memory) if shape.pace is None else shape.pace:
         paces = run_paces(codec, windows, owners, memory)
         codec.pace = fit_reader(codec, windows, paces, owners, seed)
-    return Start(codec, windows, paces, memory)
+    return Start(codec, windows, paces, memory, period_of(codec, windows, memory))
 
 
 def _windows(runs: list[Run], frames: int, memory: int, held_out: float) -> Windows:

@@ -26,7 +26,7 @@ from hybridsde.training.latent.start import Start
 from hybridsde.training.task import Task
 from hybridsde.training.train import Recipe
 
-_STEPS = 12  # of a window, unless latent.horizon is given
+_STEPS = (12, 36)  # the fewest and the most in a window, unless latent.horizon is given
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
 _RATE_STEPS = 4
 
@@ -39,7 +39,8 @@ def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_ter
     stride = max(int(step / dt + 0.01), 1)  # a window is scored once a solver step
     model = replace(fitted if keeps_terms else fitted.without_terms(), step=_SLACK * step, euler_step=None)
     longest = int(start.windows.remaining[start.windows.trainable].max())
-    length = max(min(horizon or (recipe.training.window or _STEPS) * stride, longest) // stride, 1)
+    steps = recipe.training.window or int(np.clip(start.period // stride, *_STEPS))
+    length = max(min(horizon or steps * stride, longest) // stride, 1)
     model = model.with_parts(observation=Decoder(start.codec, model.variables))
     sde = LatentSDE(model)
     sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")

@@ -1,4 +1,8 @@
-"""Select terms and solve, again and again, until the physics parameters settle."""
+"""Select terms and solve, again and again, until the physics parameters settle.
+
+The trapezoid's estimate is the root of its instrumental-variable equations, and the minimum of nothing. So
+`inference.optimiser`, which judges a step by an objective, cannot serve here. The two share their bounded step.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -123,6 +123,12 @@ class UserModule(nn.Module):
                 errors.append(error)
         raise errors[-len(calls)]
 
+    def in_double(self) -> Self:
+        """A copy that runs in double precision, if the module can."""
+        other = copy.deepcopy(self)
+        other._settle(self.module, [self.call], [True, False])  # noqa: SLF001
+        return other
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Also move the tensors that the user keeps as plain attributes, which torch would leave behind."""
         for owner in self.module.modules():

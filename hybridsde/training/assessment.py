@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hybridsde.arrays import Array
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.objectives import log_likelihood
+from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.windows import Batch, Windows, evenly
 
 _SAMPLE = 4000
@@ -25,7 +27,8 @@ class Assessor(nn.Module):
     """Rolls a model out over windows of the data, and scores it.
 
     Attributes:
-        smoothed: whether windows start from estimated states. Their steps then do not show the noise.
+        start: the model before training.
+        transitions: the likelihood of single steps, which shows the noise. None if windows start from estimated states.
         draws: of the weights and physics parameters, in a step of training.
         stride: the rows in a step of a window.
         pools_draws: whether the draws of a window are scored together.
@@ -33,15 +36,26 @@ class Assessor(nn.Module):
 
     draws, stride, pools_draws = 4, 1, False
 
-    def __init__(self, windows: Windows, integrator: Integrator, model: StateSpaceModel, smoothed: bool) -> None:
+    def __init__(
+        self,
+        windows: Windows,
+        integrator: Integrator,
+        model: StateSpaceModel,
+        transitions: TransitionLikelihood | None = None,
+    ) -> None:
         super().__init__()
-        self.windows, self.integrator, self.smoothed = windows, integrator, smoothed
+        self.windows, self.integrator, self.start, self.transitions = windows, integrator, model, transitions
         self.structure, self.measurement_sd, self.variables = (
             model.noise.structure,
             model.measurement_sd,
             model.variables,
         )
         self.log_observation_sd: nn.Parameter | None = None
+
+    @property
+    def smoothed(self) -> bool:
+        """Whether windows start from estimated states."""
+        return self.transitions is None
 
     def sample_paths(self, sde: HybridSDE) -> None:
         """For `rollout=sampled`: draw the noise, and learn an observation variance, from that of one step."""
@@ -95,36 +109,19 @@ class Assessor(nn.Module):
             return elapsed[..., None] * (amplitude @ amplitude.T) + variances.diag_embed()
         return elapsed * amplitude.diagonal() ** 2 + variances
 
-    def residuals(self, sde: HybridSDE, first: Tensor) -> Tensor:
-        """The noise increments of the steps from the rows `first`, scaled to the same covariance in every step."""
-        points, increments = self.noise_increments(sde, first)
-        return increments / sde.profile(points[None])[0]
-
-    def noise_increments(self, sde: HybridSDE, first: Tensor) -> tuple[Tensor, Tensor]:
-        """The expected midpoints of the steps from the rows `first`, and the noise in those steps over √Δt.
-
-        Missing values and diverged steps are NaN.
-        """
-        field, batch = sde.field(), self.windows.cut(first[None], 1)
-        paths = self.integrator.rollout(field, batch.starts, batch.forcing)
-        expected, (interval,) = paths[:, :, 1], self.integrator.intervals(batch.forcing)
-        errors = batch.targets[:, :, 0] - expected
-        continuous = self.integrator.scheme != "euler" or self.integrator.step < self.windows.dt / 2
-        if continuous:
-            # Noise enters all along a step, and the drift has acted on it for half of it: undo that.
-            ends = [interval.points(states, 1) for states in (expected + errors.nan_to_num(), expected)]
-            errors = errors - (field(ends[0]) - field(ends[1])) * interval.dt / 2
-        centres = interval.points(batch.starts.lerp(expected, continuous / 2), continuous / 2)
-        return centres[0], (errors / interval.dt.sqrt()).where(~self.diverged(paths)[..., None], np.nan)[0]
+    def noise_increments(self, model: StateSpaceModel, most: int) -> tuple[Array, Array]:
+        """`TransitionLikelihood.noise_increments` of at most so many steps of the training data."""
+        assert self.transitions is not None
+        return self.transitions.noise_increments(model, evenly(self.windows.trainable, most).cpu().numpy())
 
     def amplitude(self, sde: HybridSDE, most: int = _SAMPLE) -> Tensor:
         """The G that makes single steps of the training data most likely under the drift of `sde`."""
         if self.smoothed:
             return sde.noise
-        residuals = self.residuals(sde, evenly(self.windows.trainable, most))
-        residuals = residuals[residuals.isfinite().all(1)]
-        if len(residuals) <= residuals.shape[1]:
+        points, increments = self.noise_increments(with_drift_of(self.start, sde), most)
+        if increments.shape[1] <= len(increments):
             return sde.noise
+        residuals = sde.noise.new_tensor(increments.T) / sde.profile(sde.noise.new_tensor(points.T)[None])[0]
         floor = (_NOISE_FLOOR * self.windows.spread) ** 2 / self.windows.dt
         covariance = residuals.T @ residuals / len(residuals) + floor.diag()
         return sde.noise.new_tensor(amplitude_of(covariance.cpu().numpy(), self.structure))

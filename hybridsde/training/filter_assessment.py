@@ -66,7 +66,7 @@ class FilterAssessor(Assessor):
     def __init__(self, model: StateSpaceModel, start: StateSpaceModel, runs: list[Run], windows: Windows) -> None:
         scheme, step = model.as_fitted
         integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
-        super().__init__(windows, integrator, model, smoothed=True)
+        super().__init__(windows, integrator, model)
         self.model, self.runs = model, runs
         self.parts = replace(
             FilterModel.of(model, model.repeated(1)), unwritten=[], takes_euler_steps=scheme == "euler"

@@ -111,6 +111,7 @@ class _RelevanceFit:
         self.precisions, self.information = torch.ones_like(self.weights), torch.zeros_like(self.weights)
         self.dispersion = torch.ones_like(residual.output_scale)  # of each state's steps, against what the model says
         self.damping, self.iterations = 1.0, 0
+        self.user = residual.user.in_double()  # the iterations amplify rounding, which differs with the data's units
 
     @torch.no_grad()
     def improve(self, sample: Sample) -> None:
@@ -176,7 +177,7 @@ class _RelevanceFit:
         return self._output(self._tensors(weights), points)
 
     def _tensors(self, weights: Tensor) -> dict[str, Tensor]:
-        blocks = (weights * self.units).to(self.residual.start).split([int(np.prod(s)) for s in self.shapes.values()])
+        blocks = (weights * self.units).to(self.user.like).split([int(np.prod(s)) for s in self.shapes.values()])
         return {
             f"module.{name}": block.view(shape)
             for (name, shape), block in zip(self.shapes.items(), blocks, strict=True)
@@ -185,4 +186,4 @@ class _RelevanceFit:
     def _output(self, tensors: dict[str, Tensor], points: Tensor) -> Tensor:
         residual = self.residual
         scaled = (points - residual.centre) / residual.spread
-        return residual.output_scale * functional_call(residual.user, tensors, (scaled,))
+        return residual.output_scale * functional_call(self.user, tensors, (scaled,))

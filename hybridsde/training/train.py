@@ -14,6 +14,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.inference.law_fit import with_fitted_law
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.feature_network import FeatureNetwork
 from hybridsde.model.model import StateSpaceModel
@@ -24,7 +25,7 @@ from hybridsde.training.assessment import Assessor
 from hybridsde.training.options import NetworkOptions, TrainingOptions
 from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.task import Task
-from hybridsde.training.windows import Windows, evenly
+from hybridsde.training.windows import Windows
 
 _LONGEST_WINDOW = 10  # solver steps
 _SPREAD_IN_WINDOW = 0.15
@@ -78,12 +79,14 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool
     `refit` solves for a trained residual's last layer in closed form.
     """
     model = fitted.model if keeps_terms or not fitted.model.drift.terms else fitted.model.without_terms()
-    states = None
+    states, transitions = None, None
     if fitted.likelihood == "filter":
         states = plausible_states(fitted.model, runs, np.random.default_rng(recipe.seed))
+    else:
+        transitions = TransitionLikelihood(fitted.model, runs, fitted.likelihood, **fitted.likelihood_settings)
     if recipe.rollout == "sampled" and model.euler_step is None and recipe.solver.name == "builtin":
         model = replace(model, euler_step=model.step / _EULER_SUBSTEPS)
-    task = build_task(model, runs, recipe, keeps_terms, states)
+    task = build_task(model, runs, recipe, keeps_terms, transitions, states)
     if recipe.network.width:
         figures = model.drift.undetected.figures() if model.drift.undetected else {}
         patience = _RESIDUAL_PATIENCE if recipe.is_likelihood and recipe.network.depth == 1 else None
@@ -110,17 +113,23 @@ def _refitted(
 
 
 def build_task(
-    model: StateSpaceModel, runs: list[Run], recipe: Recipe, fitted: bool, states: list[Array] | None = None
+    model: StateSpaceModel,
+    runs: list[Run],
+    recipe: Recipe,
+    fitted: bool,
+    transitions: TransitionLikelihood | None,
+    states: list[Array] | None = None,
 ) -> Task:
     """The training of `model` and a residual.
 
-    `fitted` says that `model` is the likelihood fit of the whole drift. `states` replace the measured ones.
+    `fitted` says that `model` is the likelihood fit of the whole drift. Without `transitions`, as in `Assessor`,
+    estimated `states` replace the measured ones.
     """
     is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
     windows = Windows(runs, states or [run.values for run in runs], is_held_out)
     scheme, step = model.as_fitted
     integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
-    assessor = Assessor(windows, integrator, model, states is not None)
+    assessor = Assessor(windows, integrator, model, transitions)
     assessor.draws = recipe.training.draws or assessor.draws
     length = recipe.training.window or _window_length(model, assessor)
     length = min(length, int(windows.remaining[windows.trainable].max()))
@@ -152,8 +161,7 @@ def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> Sta
     """The `StateSpaceModel` that `sde` now stands for."""
     model = with_drift_of(model, sde)
     if sde.law and not assessor.smoothed:
-        steps = assessor.noise_increments(sde, evenly(assessor.windows.trainable, _LAW_STEPS))
-        points, increments = (rows[steps[1].isfinite().all(1)].cpu().numpy().T for rows in steps)
+        points, increments = assessor.noise_increments(model, _LAW_STEPS)
         model = with_fitted_law(model, sde.law, [model.values_of(sde.law)], points, increments, sde.law.floor)
     elif not assessor.smoothed:
         model = model.with_constant_noise(sde.noise.cpu().numpy(), assessor.structure, len(assessor.windows.trainable))

@@ -152,7 +152,7 @@ def test_delta_sets_the_penalty():
 
 
 def test_patience_stops_a_run_that_does_not_help_and_it_stays_stopped(tmp_path):
-    options = {"training": {"patience": 1, "lr": 30, "scheduler": "constant"}, "trainer": {"max_steps": 500}}
+    options = {"training": {"patience": 1, "lr": 1e-30, "scheduler": "constant"}, "trainer": {"max_steps": 500}}
     for _ in range(2):
         fit = hs.fit(SERIES, **OPTIONS, **options, out=tmp_path)
         assert fit.result.info.training["steps"] == 100  # the first validation is always kept

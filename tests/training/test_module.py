@@ -6,6 +6,7 @@ import torch
 
 import hybridsde as hs
 from hybridsde.data.run import runs_of
+from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.solvers.schemes import Solver
 from hybridsde.training.module import TrainingModule
 from hybridsde.training.options import NetworkOptions, TrainingOptions
@@ -19,7 +20,12 @@ SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
 def module_for(series, model, objective="pac_bayes", rollout="marginal", solver=None, width=8):
     recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), TrainingOptions(), 0)
     module, runs = TrainingModule(), runs_of(series, series.names, [])
-    module.assign(build_task(model, runs, recipe, fitted=False), objective, recipe.training, 0)
+    module.assign(
+        build_task(model, runs, recipe, False, TransitionLikelihood(model, runs, "trapezoid")),
+        objective,
+        recipe.training,
+        0,
+    )
     return module
 
 

@@ -50,7 +50,7 @@ def fit():
 def test_a_network_learns_the_drift_in_any_units(fit):
     assert relative_error(fit.drift(GRID), -3 * np.tanh(2 * GRID)) < 0.2
     scaled = hs.fit(hs.Series(1e-5 * SERIES.values[0], dt=50), model="neural", network=perceptron(), **BRIEF)
-    assert relative_error(scaled.drift(1e-5 * GRID) * 1e8, fit.drift(GRID).ravel()) < 0.01
+    assert relative_error(scaled.drift(1e-5 * GRID) * 1e8, fit.drift(GRID).ravel()) < 1e-4
 
 
 def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():

@@ -73,6 +73,14 @@ class TransitionLikelihood:
         change = np.linalg.slogdet(after)[1] - np.linalg.slogdet(before)[1]
         return plain + np.where(np.abs(change) < 1, change, 0)  # the correction is cut off where it is not small
 
+    def noise_increments(self, model: StateSpaceModel, first: Array) -> tuple[Array, Array]:
+        """The `centres` of the steps from the rows `first`, and their `noise_increments`, wherever those exist."""
+        chunk = self.increments.only(np.intersect1d(first, self.increments.first())).whole()
+        with np.errstate(all="ignore"):
+            points, left = centres(model, chunk, self.rule), noise_increments(model, chunk, self.rule, self.correction)
+        is_finite = np.isfinite(left).all(axis=0)
+        return points[:, is_finite], left[:, is_finite]
+
     def density(self, model: StateSpaceModel) -> TransitionDensity:
         """See `Likelihood.density`."""
         return TransitionDensity(model, self.increments, self.rule, self.correction)

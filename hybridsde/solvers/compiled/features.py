@@ -3,15 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from hybridsde.arrays import Array
 from hybridsde.model.drift import Drift
 from hybridsde.model.residual import FeatureResidual
-from hybridsde.solvers.compiled.cache import CACHEABLE
-from hybridsde.solvers.compiled.kernel import in_place
+from hybridsde.solvers.compiled.kernel import in_place, summing
 
-_summing = njit(cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
 _FLAT = 2.0**-24  # sin(εθ) / ε is θ to rounding error, so the linear path needs no branch
 _PI_LOW = 1.2246467991473532e-16  # π less its double
 
@@ -138,7 +135,7 @@ def _sines_and_cosines(angles: Array, cosines: Array, weights: Array) -> None:
         cosines[j] = weight * (1 + s * (-1 / 2 + s * (1 / 24 + s * (-1 / 720 + s * even))))
 
 
-@_summing
+@summing
 def _sum(values: Array) -> float:
     total = 0.0
     for j in range(len(values)):
@@ -146,7 +143,7 @@ def _sum(values: Array) -> float:
     return total
 
 
-@_summing
+@summing
 def _dot(first: Array, second: Array) -> float:
     total = 0.0
     for j in range(len(first)):

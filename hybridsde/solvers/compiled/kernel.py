@@ -19,6 +19,7 @@ _compiler = partial(njit, cache=CACHEABLE, nogil=True, error_model="numpy", fast
 compiled = _compiler(_nrt=True)
 # For a function that makes no array. It counts no references, which would cost more than its arithmetic.
 in_place = _compiler(_nrt=False)
+summing = _compiler(_nrt=False, fastmath={"contract", "reassoc"})  # a sum vectorises only if it may be reordered
 
 # The cores that this process may use, unless the environment variable of this name says otherwise.
 CORES: int = config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ class LatentAssessor(Assessor):
     paces: Tensor
 
     def __init__(self, start: Start, integrator: Integrator, model: StateSpaceModel, rollout: str, stride: int) -> None:
-        super().__init__(start.windows, integrator, model, smoothed=True)
+        super().__init__(start.windows, integrator, model)
         self.stride, self.pools_draws = stride, rollout == "marginal"
         self.register_buffer("paces", start.paces, persistent=False)
 

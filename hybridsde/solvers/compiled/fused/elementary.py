@@ -4,11 +4,10 @@ import numpy as np
 from numba import njit
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.cache import CACHEABLE
-from hybridsde.solvers.compiled.kernel import in_place
+from hybridsde.solvers.compiled.kernel import in_place, summing
 
 _inlined = njit(inline="always", error_model="numpy", fastmath={"contract"})
-_summing = njit(cache=CACHEABLE, nogil=True, fastmath={"contract", "reassoc"}, _nrt=False)
+
 
 f = np.float32
 _PI_HIGH, _PI_LOW = f(3.140625), f(np.pi - 3.140625)
@@ -50,7 +49,7 @@ def combine(x: Array, first: int, matrix: Array, out: Array) -> None:
                 out[lane, j] += factor * matrix[k, j]
 
 
-@_summing
+@summing
 def project(x: Array, first: int, matrix: Array, out: Array) -> None:
     """out = x[first:] @ matrix.T, as far as `out` reaches: quick where `x` is wide."""
     for lane in range(out.shape[0]):

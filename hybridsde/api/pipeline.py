@@ -13,7 +13,7 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.estimation import physics_doubts
 from hybridsde.api.fit_info import FitInfo, signature
-from hybridsde.api.free_run import fit_runs, forecasts_better, with_bands_for_horizon
+from hybridsde.api.free_run import fit_runs, with_bands_for_horizon
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import variables_of
@@ -65,13 +65,17 @@ def prefit(series: Series, options: Options) -> Prefit:
     runs = estimate.model.input_curve.acting_in(runs)
     if not options.is_trained:
         return Prefit(runs, estimate, library, None)
-    from hybridsde.api.residual import untrainable, with_residual  # Numba and torch are slow to import
+    from hybridsde.api.residual import (  # Numba and torch are slow to import
+        best_for_horizon,
+        untrainable,
+        with_residual,
+    )
     from hybridsde.training.train import Recipe, task_of
 
     sparse = estimate
     estimate, refit = with_residual(estimate, runs, options) if options.network.width else (estimate, None)
-    if options.is_for_horizon and options.has_terms and not forecasts_better(estimate, sparse, runs, options):
-        estimate, refit = sparse, None  # the residual is found one step ahead, and must pay at the horizon too
+    if options.is_for_horizon and estimate.model.drift.residuals:
+        estimate, refit = best_for_horizon(estimate, sparse, runs, options), None
     if untrainable(estimate.model, options):
         return Prefit(runs, estimate, library, None)
     task = task_of(estimate, runs, Recipe.of(options), options.has_terms, refit)

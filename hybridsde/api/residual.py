@@ -9,7 +9,9 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from hybridsde.analysis.diagnostics.replicas import replicas_of
 from hybridsde.api.estimation import fit_problem, problem_of
+from hybridsde.api.free_run import forecasts_better
 from hybridsde.api.laws import with_laws
 from hybridsde.api.options import OF_THE_EXPERIMENT, Options
 from hybridsde.api.result import FitResult
@@ -23,6 +25,7 @@ from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_lay
 from hybridsde.inference.residuals import Residuals
 from hybridsde.model.model import StateSpaceModel
 
+_FITTED_SHARE = 0.7
 _LAYER_COST = 10  # in −2 ln L: about what the priors of a kernel and a gain charge
 
 
@@ -50,6 +53,39 @@ def with_residual(
         if lawful.model.drift.terms != estimate.model.drift.terms:
             found = min(_fitted(problem, lawful, runs, options), found, key=_cost)
     return found, partial(_refitted, problem, found, runs)
+
+
+def best_for_horizon(found: Estimate, sparse: Estimate, runs: list[Run], options: Options) -> Estimate:
+    """Return `found`, whose residual was fitted one step ahead, if it also forecasts better than `sparse` does.
+
+    A network can learn a path by heart, so it is judged on the ends of the runs, after a fit to their beginnings.
+    Otherwise the result is `sparse`, or for `model=neural` a network that imitates it.
+    """
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        problem = problem_of(found.model.variables, runs, options)
+    judged, ends = found, runs
+    if not problem.initial.stated:  # which hold only where a run begins
+        cuts = [max(int(_FITTED_SHARE * len(run)), 2) for run in runs]
+        beginnings = [run[:cut] for run, cut in zip(runs, cuts, strict=True)]
+        ends = [run[cut - 2 :] for run, cut in zip(runs, cuts, strict=True)]
+        judged = replace(found, model=_refitted(problem, replace(found, criterion=np.inf), beginnings, found.model))
+    if forecasts_better(judged, sparse, ends, options):
+        return found
+    if options.has_terms:
+        return sparse
+    imitation = _imitation_of(sparse, runs, options)
+    return imitation if forecasts_better(imitation, judged, ends, options) else found
+
+
+def _imitation_of(sparse: Estimate, runs: list[Run], options: Options) -> Estimate:
+    """Fit the network of `model=neural` to a simulation of `sparse` under the data's inputs, in place of the data.
+
+    Where the data lacks a state, single steps teach a network that one path by heart. Terms that were fitted for the
+    horizon have not learned it, and so give training a sounder start.
+    """
+    replicas = replicas_of(sparse.model, runs, options.seed)
+    simulated = [replace(run, values=paths[0]) for run, paths in zip(replicas.runs, replicas.paths, strict=True)]
+    return with_residual(sparse, simulated, options)[0]
 
 
 def _cost(found: Estimate) -> float:

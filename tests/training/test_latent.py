@@ -243,3 +243,8 @@ def test_the_period_of_a_steady_rhythm_is_measured():
     assert start_for(wide.rhythm([1] * 4), size=2).period == round(2 * np.pi / (wide.FREQUENCY * wide.DT))
     wandering = np.random.default_rng(0).normal(size=(600, 2)).cumsum(axis=0) @ wide.MIXING
     assert start_for(hs.Series(wandering, dt=wide.DT), size=2).period == 0
+
+
+def test_horizon_sets_the_rows_in_a_window():
+    fit = hs.fit(wide.rhythm([1] * 4), model="latent", degree=1, horizon=20, trainer={"max_steps": 1})
+    assert fit.result.info.training["window"] == 20

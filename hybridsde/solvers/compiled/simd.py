@@ -102,7 +102,12 @@ def _store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 def _takes_block(array: Any, index: Any) -> bool:
     is_plain = isinstance(array, types.Array) and array.layout == "C" and array.dtype == types.float64
-    return is_plain and isinstance(index, types.Tuple | types.UniTuple) and len(index) == array.ndim and index.types[-1] == _BLOCK
+    return (
+        is_plain
+        and isinstance(index, types.Tuple | types.UniTuple)
+        and len(index) == array.ndim
+        and index.types[-1] == _BLOCK
+    )
 
 
 overload(operator.getitem)(lambda a, at: (lambda a, at: _load(a, at)) if _takes_block(a, at) else None)

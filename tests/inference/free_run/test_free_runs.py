@@ -148,6 +148,15 @@ def test_a_hybrid_is_trained_on_windows_of_the_horizon():
     assert free_run(fit, lagged(1))[0] < 0.1
 
 
+@pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+def test_a_network_for_a_horizon_does_not_learn_the_path_by_heart():
+    fit = hs.fit(lagged(0), model="neural", horizon=30, trainer={"max_steps": 2})
+    error, coverage = free_run(fit, lagged(1))
+    assert len(fit.terms) == 0
+    assert error < 1.2 * free_run(hs.fit(lagged(0), degree=1, horizon=30), lagged(1))[0]
+    assert coverage > 0.8
+
+
 def test_a_free_run_that_diverges_is_told_from_one_that_does_not(oscillator):
     model, runs = oscillator.result.model, oscillator.result.runs_of(duffing(0, 200))
     softening = np.where(np.array(model.space.names) == "dy_dot: y**3", -3, 1)

@@ -3,7 +3,6 @@
 python -m scripts.modules [--seeds 5] [trainer] [spring] [network] [noise]
 """
 
-import argparse
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ from torch import nn
 
 import hybridsde as hs
 from hybridsde.datasets.system import System
-from scripts.trials import in_parallel, print_table
+from scripts.trials import in_parallel, run_tables
 
 SPRING = System({"x": "v", "v": "-4*x - 0.5*v"}, noise=[0, 1], dt=0.1, n=6000)
 VAN_DER_POL = System({"x": "y", "y": "1.5*(1 - x**2)*y - x"}, noise=0.3, start=[2, 0], dt=0.02, n=3000)
@@ -120,16 +119,5 @@ def _summary(trials: Iterator[tuple[float, float]]) -> dict[str, str]:
     }
 
 
-def main() -> None:
-    experiments = {"trainer": trainer, "spring": spring, "network": network, "noise": noise}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(experiments))
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        print_table(experiments[name](range(arguments.seeds), arguments.workers))
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, {each.__name__: (each, 5) for each in (trainer, spring, network, noise)})

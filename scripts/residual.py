@@ -6,7 +6,6 @@ An error is the RMS error of the drift over the true drift's RMS, on the states 
 Lightning; the other tables stop at the closed form from which it starts.
 """
 
-import argparse
 import time
 import warnings
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ from hybridsde.data.run import Run
 from hybridsde.datasets.system import System
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.schemes import Solver
-from scripts.trials import in_parallel, print_table
+from scripts.trials import in_parallel, run_tables
 
 Table = Iterator[dict[str, Any]]
 
@@ -230,16 +229,5 @@ def states(seeds: range, workers: int | None) -> Table:
         yield {"States": size, "Model": f"`{model}`", **line}
 
 
-def main() -> None:
-    experiments = {each.__name__: each for each in (accuracy, others, training, absence, states)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", default=list(experiments))
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
-    for name in arguments.names:
-        print_table(experiments[name](range(arguments.seeds), arguments.workers))
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, {each.__name__: (each, 5) for each in (accuracy, others, training, absence, states)})

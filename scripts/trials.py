@@ -1,5 +1,6 @@
 """What the experiments share: running trials on every core, and printing tables."""
 
+import argparse
 import multiprocessing
 import os
 import re
@@ -16,6 +17,7 @@ from hybridsde.datasets.catalogue import SYSTEMS
 from hybridsde.datasets.system import System
 
 Result = TypeVar("Result")
+Table = Callable[[range, int | None], Iterable[Mapping[str, object]]]  # from seeds and workers to rows
 
 
 def in_parallel(trial: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], workers: int | None) -> Iterator[Result]:
@@ -32,6 +34,18 @@ def print_table(rows: Iterable[Mapping[str, object]]) -> None:
         if number == 0:
             print("\n| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
         print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
+
+
+def run_tables(description: str | None, tables: Mapping[str, tuple[Table, int]]) -> None:
+    """The command line of a script: print the tables that it names, or all. Each comes with its usual seeds."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tables", nargs="*", default=list(tables))
+    parser.add_argument("--seeds", type=int)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--workers", type=int)
+    given = parser.parse_args()
+    for table, seeds in map(tables.__getitem__, given.tables):
+        print_table(table(range(given.first_seed, given.first_seed + (given.seeds or seeds)), given.workers))
 
 
 def mean_and_error(values: Sequence[float]) -> str:

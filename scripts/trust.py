@@ -3,7 +3,6 @@
 python -m scripts.trust [findings] [distill] [certificate] [--seeds N] [--first-seed 0]
 """
 
-import argparse
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import hybridsde as hs
-from scripts.trials import in_parallel, print_table
+from scripts.trials import in_parallel, run_tables
 from tests.cases import FRICTION, LORENZ
 from tests.finding_cases import CASES, trial
 
@@ -87,18 +86,5 @@ TABLES: dict[str, tuple[Callable[[range, int | None], Iterator[dict[str, object]
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=list(TABLES))
-    parser.add_argument("--seeds", type=int)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
-    for table, seeds in map(TABLES.__getitem__, arguments.tables):
-        print_table(
-            table(range(arguments.first_seed, arguments.first_seed + (arguments.seeds or seeds)), arguments.workers)
-        )
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, TABLES)

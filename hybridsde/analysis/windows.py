@@ -16,7 +16,7 @@ from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 
 _HISTORY = 20  # rows before a window, if the state has to be filtered
-_BATCH = 2000  # paths at a time
+_BATCH, _BATCH_STATES = 2000, 50_000  # paths at a time, and the states of all those
 
 
 class Window(NamedTuple):
@@ -59,7 +59,8 @@ def window_paths(
     model: StateSpaceModel, windows: list[Window], paths: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
     """Each window's index and its forecast (paths, horizon, d), in the order that is quickest."""
-    for group in _alike(model, windows, max(_BATCH // paths, 1)):
+    batch = min(_BATCH, _BATCH_STATES // len(model.variables.states))
+    for group in _alike(model, windows, max(batch // paths, 1)):
         yield from zip(group, _paths(model, [windows[i] for i in group], paths, rng), strict=True)
 
 

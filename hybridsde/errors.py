@@ -42,10 +42,12 @@ def warn(message: str) -> None:
 
 
 def counted(count: int, thing: str) -> str:
+    """Write a count with its noun, as in `1,200 rows`."""
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def listing(names: Iterable[object], most: int = 30) -> str:
+    """Quote the first `most` names for a message."""
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more if quoted else "none"
@@ -61,18 +63,21 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def require_choice(option: str, value: Any, choices: Collection[str]) -> str:
+    """Return `value`, or raise unless it is one of the `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ConfigError(unknown(option, value, choices))
     return value
 
 
 def require_integer(option: str, value: Any, least: int) -> int:
+    """Return `value` as an int, or raise unless it is whole and at least `least`."""
     if not is_number(value) or value != int(value) or value < least:
         raise ConfigError(f"{option} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
 def require_positive(option: str, value: Any, *, or_zero: bool = False) -> float:
+    """Return `value` as a float, or raise unless it is a positive number."""
     if not is_number(value) or value < 0 or (value == 0 and not or_zero):
         kind = "zero or a positive number" if or_zero else "a positive number"
         raise ConfigError(f"{option} must be {kind}, not {value!r}.")
@@ -85,12 +90,14 @@ def is_number(value: Any) -> bool:
 
 
 def require_flag(option: str, value: Any) -> bool:
+    """Return `value`, or raise unless it is a bool."""
     if not isinstance(value, bool):
         raise ConfigError(f"{option} must be true or false, not {value!r}.")
     return value
 
 
 def require_known(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raise for the first of the `given` names that is not `known`."""
     for name in given:
         if name not in known:
             raise ConfigError(unknown(kind, name, known))

@@ -65,6 +65,7 @@ class Certificate(Generic[Face]):
 
     @property
     def vacuous(self) -> bool:
+        """Whether the bound is so near 1 that it says nothing."""
         return self.bound >= _VACUOUS
 
     def __str__(self) -> str:

@@ -46,6 +46,7 @@ def _measured_steps(runs: list[Run]) -> int:
 
 
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
+    """Select the terms and fit them, with no search for wider laws."""
     return fit_problem(problem_of(variables, runs, options), runs, options)
 
 
@@ -90,6 +91,7 @@ def _variance_terms(variables: Variables, options: Options, steps: int) -> Libra
 
 
 def physics_doubts(model: StateSpaceModel, options: Options) -> tuple[str, ...]:
+    """Warn of physics parameters that sit on a bound, defy their prior or are confounded, and of missing equations."""
     known, doubts = model.drift.known, []
     for parameter, value, error in zip(known.free, model.values, model.errors, strict=False):
         if min(value - parameter.low, parameter.high - value) <= 1e-6 * error:

@@ -49,6 +49,7 @@ class Library:
 
     @cached_property
     def tape(self) -> Tape:
+        """Evaluates the terms at points (variables, n)."""
         return Tape(self.terms, self.variables.symbols)
 
     def penalties(self, count: int) -> Array:

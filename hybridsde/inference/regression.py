@@ -55,9 +55,11 @@ class Regression:
     count: int
 
     def slopes(self, state: int) -> Array:
+        """The design's columns for the physics parameters, in the equation of `state`."""
         return self.design[state][:, self.slope_columns[state]]
 
     def floored(self, covariance: Array) -> Array:
+        """`covariance` with each variance raised to its floor."""
         return covariance + np.diag(np.maximum(self.floor - covariance.diagonal(), 0))
 
 

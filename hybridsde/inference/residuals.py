@@ -40,6 +40,8 @@ def negligible_variances(
 
 
 class Residuals:
+    """The residuals of a closed-form fit on a sample of the steps, and whether they show rough data."""
+
     def __init__(
         self, model: StateSpaceModel, sample: Increments, likelihood: str, correction: EndCorrection | None
     ) -> None:
@@ -64,6 +66,7 @@ class Residuals:
         return None
 
     def doubts(self) -> tuple[str, ...]:
+        """Warn if the steps are too coarse for the end correction."""
         if self.correction and self.coarseness > _COARSE:
             return ("The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",)
         return ()

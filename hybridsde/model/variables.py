@@ -78,6 +78,7 @@ class Variables:
 
     @property
     def velocities(self) -> slice:
+        """The states that are the measured ones' velocities; none unless `order` is 2."""
         return slice(len(self.measured), len(self.measured) * self.order)
 
     @property
@@ -95,13 +96,16 @@ class Variables:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The variables of a point: the states, the inputs and time."""
         return (*self.states, *self.inputs, "t")
 
     @property
     def symbols(self) -> list[sympy.Symbol]:
+        """A symbol for each of `names`."""
         return [sympy.Symbol(name) for name in self.names]
 
     def state_index(self, name: str, option: str) -> int:
+        """Find a state by name. If there is none, the error names the `option`."""
         if name not in self.states:
             hint = " If it is not measured, list it under hidden." * (option == "the physics")
             raise ConfigError(f"In {option}: {unknown('state', name, self.states)}{hint}")
@@ -144,6 +148,7 @@ class Variables:
 
 
 def per_row(values: Any, count: int, what: str) -> Array:
+    """Return `count` finite numbers, from that many or from one."""
     vector = as_floats(values, what).reshape(-1)
     if len(vector) not in (1, count) or not np.isfinite(vector).all():
         raise DataError(f"{what} must be one finite number or {count} of them; got {len(vector)} values.")
@@ -151,6 +156,7 @@ def per_row(values: Any, count: int, what: str) -> Array:
 
 
 def time_grid(t: Any) -> Array:
+    """Return the user's times as an array, or raise unless they are finite and rise."""
     times = as_floats(t, "t")
     if times.ndim != 1 or len(times) == 0 or not np.isfinite(times).all() or np.any(np.diff(times) <= 0):
         raise DataError("t must be a list of finite times that rise, such as numpy.linspace(0, 10, 1001).")

@@ -22,11 +22,14 @@ TORCHSDE_METHODS = {
 
 
 def substep_counts(dt: Array | float, step: float) -> Array:
+    """Count the substeps, each at most `step` long, in intervals of the lengths `dt`."""
     return np.maximum(np.ceil(dt / step - 1e-3), 1).astype(np.int64)
 
 
 @dataclass(frozen=True)
 class Solver:
+    """The option `solver`: the built-in one, or torchsde with its `method` and `adjoint`."""
+
     name: str = "builtin"
     method: str | None = None
     adjoint: bool = False

@@ -14,6 +14,8 @@ TINY = sympy.Float(1e-300)  # keeps slopes finite where a root or a power meets 
 
 
 class Function(NamedTuple):
+    """A function that expressions may call: how to evaluate, export and differentiate it."""
+
     array_name: str  # in both NumPy and torch
     exported: Callable[..., Expr]
     slopes: Callable[..., list[Expr]]  # the derivative by each argument
@@ -21,6 +23,7 @@ class Function(NamedTuple):
 
 
 def call(name: str, *arguments: Expr) -> Expr:
+    """Apply a function by name. It stays opaque, so SymPy does not rewrite it."""
     return sympy.Function(name)(*arguments)
 
 
@@ -49,6 +52,7 @@ FUNCTIONS = {
 
 
 def derivative(expression: Expr, by: sympy.Symbol) -> Expr:
+    """Differentiate an expression, opaque functions included."""
     if not expression.has_free(by):
         return sympy.S.Zero
     if expression.is_Symbol:

@@ -39,10 +39,12 @@ def as_number(value: float) -> Expr:
 
 
 def to_text(expression: Expr) -> str:
+    """Write an expression as the parser reads it."""
     return _Text().doprint(expression)
 
 
 def to_sympy(expression: Expr) -> Expr:
+    """Replace the parser's opaque functions by SymPy's own."""
     return expression.replace(
         lambda part: isinstance(part, AppliedUndef),
         lambda part: FUNCTIONS[part.func.__name__].exported(*part.args),
@@ -50,6 +52,7 @@ def to_sympy(expression: Expr) -> Expr:
 
 
 def to_latex(expression: Expr) -> str:
+    """Write an expression in LaTeX."""
     names = {symbol: _latex_name(symbol) for symbol in expression.free_symbols}
     return sympy.latex(to_sympy(expression), symbol_names=names)
 

@@ -17,6 +17,7 @@ from hybridsde.symbolic.notation import to_text
 
 
 def select(problem: Problem, regression: Regression) -> Selection:
+    """Choose the terms on a regression, by the problem's method."""
     _require_independent_kept(problem, regression)
     if problem.select == "search":
         return _search_each_state(problem, regression)

@@ -25,6 +25,8 @@ class Trial(NamedTuple):
 
 
 class Variance(Protocol):
+    """A model of the noise's variance, as the selection of its terms sees it."""
+
     def linearised(self, trial: Trial) -> tuple[Array, Array, Array]:
         """Near `trial`, −2 ln L is least squares: the columns of the coefficients, those of the rest, and a target."""
 

@@ -19,6 +19,7 @@ Schedule = tuple[Array, ...]
 
 
 def can_fuse(field: VectorField, starts: Tensor) -> bool:
+    """Whether the compiled loops can run `field`: it has a compiled form, on the CPU and in their precisions."""
     precisions = zip([starts, *field.drawn], [torch.float64, torch.float64, torch.float32], strict=False)
     return field.form is not None and all(each.is_cpu and each.dtype == dtype for each, dtype in precisions)
 

@@ -102,7 +102,7 @@ def test_the_lynx_and_hare(example):
 @pytest.mark.filterwarnings(FINDINGS)
 def test_the_cascaded_tanks(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.396  # the best published baseline
+    assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.3  # the best published baseline has 0.396
     assert Path("tanks.png").exists()
 
 

@@ -47,7 +47,8 @@ def findings_of(result: FitResult, series: Series, library: Library | None = Non
     try:
         with threadpool_limits(1, "blas"):
             found = context.findings(library)
-            if result.options.is_for_horizon:  # which gives up a good fit to single steps on purpose
+            # A horizon gives up a good fit to single steps on purpose, and a solver's error is known to be no noise.
+            if result.options.is_for_horizon or result.info.solver_error:
                 return [each._replace(serious=each.serious and each.code in _OF_FORECASTS) for each in found]
             return [*found, *poor_free_run(result.model, context.runs)]
     except FitError as failure:

@@ -30,6 +30,7 @@ class FitInfo:
         library: a sentence on why the terms are polynomial or not, if a wider library was considered.
         runners_up: unlike equations that fit about as well. Each has the `state`, its `drift`, how its `criterion`
             compares, the `place` near the data where it differs most, and both drifts `there`.
+        solver_error: whether the residuals were taken to be the error of an ODE solver, and not noise.
     """
 
     model: str
@@ -57,6 +58,7 @@ class FitInfo:
     conserved: list[str] | None = None
     library: str | None = None
     runners_up: list[dict[str, str]] | None = None
+    solver_error: bool = False
 
     @property
     def seed(self) -> int:

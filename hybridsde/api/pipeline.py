@@ -130,6 +130,7 @@ def assemble(
         conserved=[] if options.model == "latent" else list(map(str, linear_relations(series))),
         library=estimate.library,
         runners_up=list(estimate.runners_up),
+        solver_error=estimate.dispersion > 1,
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
     return FitResult(trained.model if trained else estimate.model, info, series, options)

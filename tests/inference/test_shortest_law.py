@@ -44,7 +44,6 @@ def test_an_enzyme_has_two_conserved_sums():
     assert "E + C = 0.5" in str(fit)
 
 
-@pytest.mark.filterwarnings(FINDINGS)
 def test_the_error_of_a_loose_solver_is_not_fitted():
     def lorenz(x, y, z):
         return [10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z]

@@ -5,6 +5,7 @@ complex variable. They become SymPy's own only on export.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import sympy
@@ -51,6 +52,7 @@ FUNCTIONS = {
 }
 
 
+@lru_cache(maxsize=10_000)  # a search meets the same terms again and again
 def derivative(expression: Expr, by: sympy.Symbol) -> Expr:
     """Differentiate an expression, opaque functions included."""
     if not expression.has_free(by):

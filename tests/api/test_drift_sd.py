@@ -1,10 +1,13 @@
 """Error bars on the drift, and the forecasts that carry them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 import hybridsde as hs
+from hybridsde.analysis.uncertainty import drift_sd
 from tests.cases import exact_ou, sampled
 
 BRIEFLY = {"max_steps": 2}
@@ -35,6 +38,14 @@ def test_forecasts_draw_the_drift_with_that_sd(hybrid, solver):
     expected = (hybrid.drift_sd(start).item() * dt) ** 2 + hybrid.diffusion(start).item() ** 2 * dt
     assert expected > 2 * dt
     assert found.var() == pytest.approx(expected, rel=4 * np.sqrt(2 / paths))
+
+
+def test_the_bands_beside_a_network_allow_for_a_further_force(hybrid):
+    model, x = hybrid.result.model, np.linspace(-1, 1.2, 45)
+    network_alone = replace(model, drift=model.drift.with_residuals(*model.drift.residuals))
+    assert np.all(hybrid.drift_sd(x)[:, 0] > drift_sd(network_alone, np.stack([x, 0 * x]))[0])
+    errors = hybrid.drift(x)[:, 0] - (-2 * x + 4 * np.exp(-8 * (x - 0.5) ** 2))
+    assert np.mean(np.abs(errors) < 1.645 * hybrid.drift_sd(x)[:, 0]) > 0.8
 
 
 def test_the_network_is_described_drawn_and_saved(hybrid, tmp_path):

@@ -1,12 +1,14 @@
 """Laws beyond polynomials, through `hs.fit`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import hybridsde as hs
-from tests.cases import FINDINGS, assert_parameters, assert_recovers, exact_ou, sampled
+from tests.cases import FINDINGS, FRICTION, assert_parameters, assert_recovers, exact_ou, sampled
 
 T = np.linspace(0, 10, 120)
 
@@ -151,3 +153,10 @@ def test_runners_up_say_where_to_measure(tmp_path):
 def test_bad_options_are_named(uptake_series, options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(uptake_series, **options)
+
+
+def test_a_saturating_friction_is_not_named_by_a_false_angle():
+    """On this seed y + y sin(y)² fits as well as the tanh, and has no constant to pay for."""
+    fit = hs.fit(replace(FRICTION, seed=3).sample(), physics=hs.Physics({"x": "y", "y": "-4*sin(x)"}), library="wide")
+    assert not fit.terms.term.str.contains("sin|cos").any()
+    assert fit.drift([0, 0.6])[0, 1] == pytest.approx(-0.5, abs=0.1)

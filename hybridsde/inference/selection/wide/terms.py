@@ -9,7 +9,7 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.inference.selection.wide.shapes import SATURATION, Extent, Shape
+from hybridsde.inference.selection.wide.shapes import CIRCULAR, SATURATION, Extent, Shape
 from hybridsde.symbolic.functions import call
 from hybridsde.symbolic.notation import as_number
 
@@ -147,5 +147,14 @@ class Charges(NamedTuple):
             imitated = self.of_degree(max(degree + len(term.factors), 3)) + _OVER_MONOMIAL if term.factors else 0
             constants = math.log(self.steps) * sum(len(factor.free) for factor in term.factors if factor not in paid)
             total += max(self.of_degree(degree) + named, imitated + constants) - saturates
+            total += math.log(self.steps) * sum(_is_false_angle(factor, term) for factor in term.factors)
             paid.update(term.factors)
         return total
+
+
+def _is_false_angle(factor: Factor, term: Term) -> bool:
+    """Whether a sine has the wavenumber of an angle, though its variable also multiplies it, as in x sin x.
+
+    An angle enters a law only through periodic functions. So that wavenumber is charged as if it had been fitted.
+    """
+    return factor.shape in CIRCULAR and not factor.free and any(each in term.monomial for each in factor.variables)

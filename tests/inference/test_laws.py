@@ -159,4 +159,4 @@ def test_a_saturating_friction_is_not_named_by_a_false_angle():
     """On this seed y + y sin(y)² fits as well as the tanh, and has no constant to pay for."""
     fit = hs.fit(replace(FRICTION, seed=3).sample(), physics=hs.Physics({"x": "y", "y": "-4*sin(x)"}), library="wide")
     assert not fit.terms.term.str.contains("sin|cos").any()
-    assert fit.drift([0, 0.6])[0, 1] == pytest.approx(-0.5, abs=0.1)
+    assert fit.drift([0, 0.6])[0, 1] == pytest.approx(-0.5, abs=3 * fit.drift_sd([0, 0.6])[0, 1])

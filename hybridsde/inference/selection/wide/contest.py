@@ -92,7 +92,7 @@ def search_laws(
 def _promising(problem: Problem, first: Estimate, pilot: Pilot, catalogue: Catalogue) -> list[int]:
     """The states worth a search. One poor equation misleads the fit of the others, so a few are searched together."""
     most = _SCOUTED_ROUGH_STEPS if pilot.is_rough else _SCOUTED_STEPS
-    search = WideSearch(Sample(problem.library, pilot, most), catalogue)
+    search = WideSearch(Sample(problem.library, pilot, most, is_scouting=True), catalogue)
     scouts = {state: beam.scout() for state, beam in search.beams.items()}
     # Where the polynomial is exact, a further shape can only fit the quadrature, so one must shorten the equation.
     longest = np.where(_is_exact(first, pilot), first.selection.support.sum(axis=1) - 1, np.inf)

@@ -58,8 +58,9 @@ class Pilot(NamedTuple):
 class Sample:
     """The rows of the data that the search reads, and the regressions that they give along any drift."""
 
-    def __init__(self, library: Library, pilot: Pilot, most: int = MOST_STEPS) -> None:
-        """At most `most` steps are read."""
+    def __init__(self, library: Library, pilot: Pilot, most: int = MOST_STEPS, is_scouting: bool = False) -> None:
+        """At most `most` steps are read. `is_scouting` is as in `Charges`."""
+        self.is_scouting = is_scouting
         self.library, self.pilot, self.euler = library, pilot, pilot.euler
         data, estimated = _rows(pilot.runs, pilot.states, most)
         self.data = end_to_end(data)
@@ -113,7 +114,8 @@ class Sample:
             given, degrees = np.vstack([slopes[state], table[library.kept[state]]]), library.degrees[places]
             offer = Offer(places, table[places], penalties[places], degrees, physics[state], given, chosen)
             dispersion = max(pilot.dispersion * len(form) / pilot.steps, 1)
-            regressions[state] = Regression(form, offer, self.extents, Charges(pilot.steps, len(usable)), dispersion)
+            charges = Charges(pilot.steps, len(usable), self.is_scouting)
+            regressions[state] = Regression(form, offer, self.extents, charges, dispersion)
         return regressions
 
 

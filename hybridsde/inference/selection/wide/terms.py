@@ -118,6 +118,7 @@ class Charges(NamedTuple):
 
     steps: int
     variables: int
+    is_scouting: bool = False  # a scout only stands in for the right shape, and need not be a true angle
 
     def of_degree(self, degree: int) -> float:
         """Of a coefficient and a monomial."""
@@ -147,7 +148,8 @@ class Charges(NamedTuple):
             imitated = self.of_degree(max(degree + len(term.factors), 3)) + _OVER_MONOMIAL if term.factors else 0
             constants = math.log(self.steps) * sum(len(factor.free) for factor in term.factors if factor not in paid)
             total += max(self.of_degree(degree) + named, imitated + constants) - saturates
-            total += math.log(self.steps) * sum(_is_false_angle(factor, term) for factor in term.factors)
+            if not self.is_scouting:
+                total += math.log(self.steps) * sum(_is_false_angle(factor, term) for factor in term.factors)
             paid.update(term.factors)
         return total
 

@@ -69,7 +69,12 @@ class FeatureResidual(DriftTerm, saved_as="features"):
 
     def __init__(self, layers: Sequence[Layer], variables: Variables, warp: Warp | None = None) -> None:
         super().__init__([sympy.S.Zero] * len(variables.states), [], variables)
-        self.layers, self.warp = list(layers), warp
+        # In the memory order of a loaded model, since a product's rounding depends on it.
+        self.layers = [
+            layer._replace(root=np.ascontiguousarray(layer.root), coupling=np.ascontiguousarray(layer.coupling))
+            for layer in layers
+        ]
+        self.warp = warp
 
     @property
     def is_compiled(self) -> bool:

@@ -24,6 +24,7 @@ from hybridsde.inference.quadrature import EndCorrection
 from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_layer
 from hybridsde.inference.residuals import Residuals
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.variables import Variables
 
 _FITTED_SHARE = 0.7
 _LAYER_COST = 10  # in −2 ln L: about what the priors of a kernel and a gain charge
@@ -39,8 +40,7 @@ def with_residual(
 
     Returns that fit, and a function that solves for the last layer again once Lightning has trained the features.
     """
-    with warnings.catch_warnings(action="ignore", category=FitWarning):  # the sparse fit has issued them
-        problem = problem_of(estimate.model.variables, runs, options)
+    problem = _problem_again(estimate.model.variables, runs, options)
     model = estimate.model
     if shared := {each for part in model.parts[1:] for each in part.free} & set(model.drift.free):
         raise ConfigError(
@@ -61,8 +61,7 @@ def best_for_horizon(found: Estimate, sparse: Estimate, runs: list[Run], options
     A network can learn a path by heart, so it is judged on the ends of the runs, after a fit to their beginnings.
     Otherwise the result is `sparse`, or for `model=neural` a network that imitates it.
     """
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        problem = problem_of(found.model.variables, runs, options)
+    problem = _problem_again(found.model.variables, runs, options)
     judged, ends = found, runs
     if not problem.initial.stated:  # which hold only where a run begins
         cuts = [max(int(_FITTED_SHARE * len(run)), 2) for run in runs]
@@ -88,6 +87,12 @@ def _imitation_of(sparse: Estimate, runs: list[Run], options: Options) -> Estima
     return with_residual(sparse, simulated, options)[0]
 
 
+def _problem_again(variables: Variables, runs: list[Run], options: Options) -> Problem:
+    """Return `problem_of` without its warnings, which the sparse fit has issued."""
+    with warnings.catch_warnings(action="ignore", category=FitWarning):
+        return problem_of(variables, runs, options)
+
+
 def _cost(found: Estimate) -> float:
     """Return the criterion, with the price of choosing each layer's kernel and gain."""
     residual = found.model.drift.feature_residual
@@ -108,8 +113,7 @@ def untrainable(model: StateSpaceModel, options: Options) -> str | None:
 def refitted_to(result: FitResult, runs: list[Run]) -> StateSpaceModel | None:
     """Return the model with its terms and its residual's features, but fitted to `runs`; None if that fails."""
     model, info = result.model, result.info
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        problem = problem_of(model.variables, runs, result.options)
+    problem = _problem_again(model.variables, runs, result.options)
     facts = Selection(problem.library.kept), info.likelihood, info.count, np.inf, np.inf
     found = _refitted(problem, Estimate(model, *facts, likelihood_settings=info.likelihood_settings), runs, model)
     return None if found is model else found

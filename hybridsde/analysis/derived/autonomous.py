@@ -172,9 +172,8 @@ class AutonomousModel:
         """The columns (count, rows, columns) of paths from `start`: as measured, or else the bare signals."""
         rng, (ensemble, values) = np.random.default_rng([self.seed, bool(draws)]), self._ensemble(count, draws)
         members, grid = Members(np.tile(self.start, (count, 1)), values), self._grid(dt, rows)
-        if (
-            not self.model.variables.noisy.all()
-        ):  # integrated noise needs substeps for its power at the highest frequencies
+        # Integrated noise needs substeps for its power at the highest frequencies.
+        if not self.model.variables.noisy.all():
             grid = grid._replace(substeps=np.maximum(grid.substeps, _FEWEST_SUBSTEPS))
         if with_error:
             return ensemble.measurements(members, grid, rng)[..., : len(self.model.measured)]

@@ -80,9 +80,9 @@ def _distinct(zeros: Array, spread: Array) -> Array:
 
 def _snapped(dynamics: AutonomousModel, zeros: Array) -> Array:
     """With exact zeros for coordinates that the form of the drift puts there. Newton only nears a multiple root."""
-    snapped = np.where(np.abs(zeros) < _SAME * dynamics.extent[1], 0, zeros)
     if not len(zeros):
         return zeros
+    snapped = np.where(np.abs(zeros) < _SAME * dynamics.extent[1], 0, zeros)
     is_no_worse = np.all(np.abs(dynamics.drift(snapped)) <= np.abs(dynamics.drift(zeros)), axis=1)
     return np.where(is_no_worse[:, None], snapped, zeros)
 

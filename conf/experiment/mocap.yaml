@@ -4,4 +4,3 @@ defaults:
   - override /data: mocap
   - override /model: latent
 latent: {size: 4, drift: neural, horizon: 140, pace: true}
-trainer: {max_steps: 400}

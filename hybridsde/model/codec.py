@@ -35,7 +35,9 @@ class Codec(nn.Module):
     projection: Tensor
     readout: Tensor
 
-    def __init__(self, channels: Sequence[str], size: int, frames: int, paced: bool, seed: int = 0) -> None:
+    def __init__(
+        self, channels: Sequence[str], size: int, frames: int, paced: bool, seed: int = 0, phased: bool = False
+    ) -> None:
         super().__init__()
         self.channels, self.size, self.frames, count = tuple(channels), size, frames, len(channels)
         self.encoder = Network([2 * count, _WIDTH, 2 * size], fades=True, seed=seed + 1)
@@ -44,7 +46,7 @@ class Codec(nn.Module):
             network.log_sd.requires_grad_(False)  # only the drift's weights are drawn
         self.encoder.output_scale[:size] = _START_SD
         self.log_sd = nn.Parameter(torch.zeros(count, dtype=torch.float64))
-        self.pace = PaceReader(size, count) if paced else None
+        self.pace = PaceReader(size, count, phased) if paced else None
         shapes = {
             "centre": [2 * count],
             "spread": [2 * count],
@@ -55,7 +57,8 @@ class Codec(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def arguments(self) -> dict[str, Any]:
-        return {"channels": self.channels, "size": self.size, "frames": self.frames, "paced": self.pace is not None}
+        shape = {"channels": self.channels, "size": self.size, "frames": self.frames}
+        return shape | {"paced": self.pace is not None, "phased": bool(self.pace and self.pace.phase)}
 
     @property
     def measurement_sd(self) -> Tensor:

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from hybridsde.model.phase import PhaseFinder
+
 ANCHORS = 64
 LEADING = 4  # latent states that place a row on the rhythm
-_LARGEST_SURPRISE = 3  # standard deviations of a cue
+LARGEST_SURPRISE = 3  # standard deviations of a cue
 _PRIOR_PRECISION = 200  # of the pace: where the cues say little, it stays within about 7% of 1
 
 
@@ -14,7 +16,8 @@ class PaceReader(nn.Module):
 
     Its *cues* are the channels' levels, then their slopes. At pace p the slopes are p times the usual ones at that
     state, and all cues may shift as the runs have shown. The usual cues, and the filters that weigh them, are
-    blended from those of nearby anchors.
+    blended from those of nearby anchors. Rows and anchors are *placed* by their leading states; or, if the reader has
+    a `phase`, by the point of the unit circle at that phase.
 
     Attributes:
         shifts: what the cues' derivative by p has beyond the scaling of the slopes.
@@ -30,33 +33,38 @@ class PaceReader(nn.Module):
     filters: Tensor
     calibration: Tensor
 
-    def __init__(self, size: int, channels: int) -> None:
+    def __init__(self, size: int, channels: int, phased: bool = False) -> None:
         super().__init__()
-        shapes = {"anchors": [ANCHORS, min(size, LEADING)], "bandwidth": [1], "calibration": [2, 5]}
+        self.phase = PhaseFinder(2 * channels) if phased else None
+        shapes = {"anchors": [ANCHORS, 2 if phased else min(size, LEADING)], "bandwidth": [1], "calibration": [2, 5]}
         shapes |= {name: [ANCHORS, 2 * channels] for name in ("usual", "shifts", "filters")}
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
-    def shares(self, states: Tensor, widening: float = 1) -> Tensor:
-        """Weigh the anchors for each state, as (n, anchors)."""
-        distances = torch.cdist(states[:, :LEADING], self.anchors) / (widening * self.bandwidth)
+    def places(self, states: Tensor, cues: Tensor) -> Tensor:
+        """Place each row among the anchors."""
+        return states[:, :LEADING] if self.phase is None else on_circle(self.phase(cues))
+
+    def shares(self, places: Tensor, widening: float = 1) -> Tensor:
+        """Weigh the anchors for each place, as (n, anchors)."""
+        distances = torch.cdist(places, self.anchors) / (widening * self.bandwidth)
         return (-(distances**2) / 2).softmax(-1)
 
-    def surprises(self, states: Tensor, cues: Tensor) -> Tensor:
+    def surprises(self, shares: Tensor, cues: Tensor) -> Tensor:
         """Subtract the usual cues, and clip what is left."""
-        return (cues - self.shares(states) @ self.usual).clamp(-_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        return (cues - shares @ self.usual).clamp(-LARGEST_SURPRISE, LARGEST_SURPRISE)
 
-    def sensitivity(self, states: Tensor) -> Tensor:
+    def sensitivity(self, shares: Tensor) -> Tensor:
         """Differentiate the cues by p."""
-        shares = self.shares(states)
         levels, slopes = (shares @ self.usual).chunk(2, dim=-1)
         return torch.cat([0 * levels, slopes], dim=-1) + shares @ self.shifts
 
     def reading(self, states: Tensor, cues: Tensor) -> Tensor:
         """Estimate about p − 1 for each row, before calibration."""
-        filters = self.shares(states) @ self.filters
-        precision = (filters * self.sensitivity(states)).sum(-1).clamp(0) + _PRIOR_PRECISION
-        return (filters * self.surprises(states, cues)).sum(-1) / precision
+        shares = self.shares(self.places(states, cues))
+        filters = shares @ self.filters
+        precision = (filters * self.sensitivity(shares)).sum(-1).clamp(0) + _PRIOR_PRECISION
+        return (filters * self.surprises(shares, cues)).sum(-1) / precision
 
     def draw(self, states: Tensor, cues: Tensor, normal: Tensor) -> Tensor:
         """Turn standard normals (draws, n) into paces from the posterior of each of n rows. Strata stay strata."""
@@ -73,6 +81,11 @@ class PaceReader(nn.Module):
     def uncertainty(self) -> float:
         """The RMS over the groups of the sd of ln p."""
         return float(self.calibration[:, 2].square().mean().sqrt())
+
+
+def on_circle(phases: Tensor) -> Tensor:
+    """The points of the unit circle at these angles, (n, 2)."""
+    return torch.stack([phases.cos(), phases.sin()], dim=-1)
 
 
 def at_pace(forcing: Tensor, pace: Tensor) -> Tensor:

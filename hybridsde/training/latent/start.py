@@ -12,7 +12,8 @@ from hybridsde.data.run import Run
 from hybridsde.model.codec import Codec
 from hybridsde.model.decoder import summaries
 from hybridsde.training.latent.coordinates import fit_projection, fit_readout, in_coordinates_of, survey
-from hybridsde.training.latent.pacing import fit_reader, paces_differ, period_of, run_paces
+from hybridsde.training.latent.pace_reading import fit_reader
+from hybridsde.training.latent.pacing import paces_differ, period_of, run_paces
 from hybridsde.training.options import HELD_OUT, LatentOptions
 from hybridsde.training.windows import Windows
 
@@ -66,17 +67,16 @@ def start_from(
     assert shape.frames is not None
     size, memory = survey(runs)
     windows = _windows(runs, shape.frames, memory, held_out)
-    codec = Codec(channels, source.size if source else shape.size or size, shape.frames, False, seed)
-    fit_projection(codec, windows, memory)
-    fit_readout(codec, windows)
-    if source:
-        codec = in_coordinates_of(source, codec, windows)
+    own = Codec(channels, source.size if source else shape.size or size, shape.frames, False, seed)
+    fit_projection(own, windows, memory)
+    fit_readout(own, windows)
+    codec = in_coordinates_of(source, own, windows) if source else own
     paces = torch.ones(len(windows.states), dtype=torch.float64)
     owners = torch.repeat_interleave(torch.tensor([len(run) for run in runs]))
-    if paces_differ(codec, windows, owners, memory) if shape.pace is None else shape.pace:
-        paces = run_paces(codec, windows, owners, memory)
-        codec.pace = fit_reader(codec, windows, paces, owners, seed)
-    return Start(codec, windows, paces, memory, period_of(codec, windows, memory))
+    if paces_differ(own, windows, owners, memory) if shape.pace is None else shape.pace:
+        paces = run_paces(own, windows, owners, memory)
+        codec.pace = fit_reader(codec, own, windows, paces, owners, seed)
+    return Start(codec, windows, paces, memory, period_of(own, windows, memory))
 
 
 def _windows(runs: list[Run], frames: int, memory: int, held_out: float) -> Windows:

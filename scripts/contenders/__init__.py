@@ -3,6 +3,7 @@
 Imports and set-up are outside the timer; compilation is inside the first call.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,3 +14,9 @@ Terms = list[tuple[int, list[int]]]  # each as its state and its exponents
 
 DT = 0.01
 WIDTH = 100
+
+
+def exponents(label: str, states: int) -> list[int]:
+    """The power of each state in a monomial such as `x0*x2**2` or `x0 x2^2`."""
+    powers = re.findall(r"x(\d+)(?:(?:\^|\*\*)(\d+))?", label)
+    return [sum(int(power or 1) for index, power in powers if int(index) == i) for i in range(states)]

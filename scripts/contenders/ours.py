@@ -6,25 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from scripts.contenders import DT, WIDTH, Terms, Work
+from scripts.contenders import DT, WIDTH, Terms, Work, exponents
 
 _LORENZ = {"x": "10*(y - x)", "y": "x*(28 - z) - y", "z": "x*y - 8/3*z"}
 
 
 def fit(dt: float, degree: int) -> Work:
-    import sympy
-
     import hybridsde as hs
     from hybridsde.api import diagnosis  # noqa: F401  (as the peers' imports, outside the timer)
 
     def work(values: np.ndarray) -> Terms:
         with warnings.catch_warnings(action="ignore"):
-            terms = hs.fit(series := hs.Series(values, dt=dt), degree=degree).terms
-        states = sympy.symbols(series.names)
-        return [
-            (series.names.index(row.state), [int(sympy.degree(sympy.sympify(row.term), x)) for x in states])
-            for row in terms.itertuples()
-        ]
+            names = [f"x{i}" for i in range(values.shape[1])]
+            terms = hs.fit(hs.Series(values, dt=dt, names=names), degree=degree).terms
+        return [(names.index(row.state), exponents(row.term, len(names))) for row in terms.itertuples()]
 
     return work
 

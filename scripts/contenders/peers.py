@@ -1,23 +1,17 @@
 """PySINDy, StochasticForceInference and diffrax, each with the best settings known for the task."""
 
 import os
-import re
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from scripts.contenders import DT, WIDTH, Terms, Work
-
-
-def _exponents(label: str, states: int) -> list[int]:
-    powers = re.findall(r"x(\d+)(?:\^(\d+))?", label)
-    return [sum(int(power or 1) for index, power in powers if int(index) == i) for i in range(states)]
+from scripts.contenders import DT, WIDTH, Terms, Work, exponents
 
 
 def _sindy_terms(model: Any) -> Terms:
     names, table = model.get_feature_names(), model.coefficients()
-    return [(int(state), _exponents(names[j], len(table))) for state, j in np.argwhere(table)]
+    return [(int(state), exponents(names[j], len(table))) for state, j in np.argwhere(table)]
 
 
 def stlsq(dt: float, degree: int) -> Work:
@@ -57,7 +51,7 @@ def sfi(dt: float, degree: int, states: int, parametric: dict[str, Any]) -> Work
         inference.infer_force(basis, **parametric)
         inference.sparsify_force(criterion="PASTIS", p=0.05)
         labels = [basis.labels[int(k)] for k in inference.force_support]
-        return [(int(label.rpartition("e")[2]), _exponents(label, states)) for label in labels]
+        return [(int(label.rpartition("e")[2]), exponents(label, states)) for label in labels]
 
     return work
 

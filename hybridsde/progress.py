@@ -32,7 +32,11 @@ def progress_bar(label: str, total: int | None, done: int = 0, shown: bool = Tru
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
     """Yield `items` under a bar. `total` is needed only if they have no length."""
-    with progress_bar(label, len(items) if total is None else total) as bar:  # type: ignore[arg-type]
+    total = len(items) if total is None else total  # type: ignore[arg-type]
+    if total <= 1:  # a bar would have nothing to show, and making one takes longer than a small piece of work
+        yield from items
+        return
+    with progress_bar(label, total) as bar:
         for item in items:
             yield item
             bar.update()

@@ -14,6 +14,7 @@ from hybridsde.api.result import FitResult
 from hybridsde.api.specification import by_column
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import stretches
 from hybridsde.errors import ConfigError, require_known
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate, Problem, Selection
@@ -42,13 +43,15 @@ def fit_runs(variables: Variables, runs: list[Run], options: Options) -> tuple[E
             lambda acting: _one_step(problem, acting, options), variables, runs, options
         ), problem.library
     from hybridsde.inference.free_run.horizon import fit_for_horizon  # Numba is slow to import
-    from hybridsde.inference.free_run.refit import stretches
 
     if not problem.known.is_symbolic:
         raise ConfigError("horizon cannot run physics that is a torch module or has a network. Write it as equations.")
-    length = max(map(len, runs)) if problem.initial.stated else 1000  # stated values hold only where a run begins
+    whole = bool(problem.initial.stated)
     start = _with_delays(
-        lambda acting: fit_problem(problem, stretches(acting, _START_ROWS, length), options), variables, runs, options
+        lambda acting: fit_problem(problem, stretches(acting, _START_ROWS, 1000, whole), options),
+        variables,
+        runs,
+        options,
     )
     if start.model.stiff:
         raise ConfigError("horizon takes explicit steps, and this model is stiff. Leave horizon out.")

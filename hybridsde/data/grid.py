@@ -13,6 +13,8 @@ def pauses(t: Array, ratio: float = 20, median: float | None = None) -> Array:
     steps = np.diff(t)
     if not np.any(steps > 0):
         return np.zeros(len(steps), dtype=bool)
+    if median is None and steps.max() <= ratio * steps.min():  # no step dwarfs any other
+        return np.zeros(len(steps), dtype=bool)
     beside = np.maximum(np.append(steps[1:], 0), np.append(0, steps[:-1]))
     return (steps > ratio * (median or np.median(steps[steps > 0]))) & (steps > ratio / 4 * beside)
 

@@ -11,7 +11,7 @@ from hybridsde.data.blocks import slices
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run, end_to_end, median_step
 
-_CHUNK = 8192
+_CHUNK = 6080  # whole strips of the compiled loops; no power of two, whose rows would share places in the cache
 _BLOCK = 50
 
 
@@ -93,7 +93,7 @@ class Increments:
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield the steps in chunks of bounded size."""
-        return (self._gather(self.first(np.arange(i, min(i + _CHUNK, len(self))))) for i in range(0, len(self), _CHUNK))
+        return (self._between(i, min(i + _CHUNK, len(self))) for i in range(0, len(self), _CHUNK))
 
     @property
     def chunk_count(self) -> int:
@@ -102,14 +102,16 @@ class Increments:
 
     def whole(self) -> Chunk:
         """Gather all the steps as one chunk."""
-        return self._gather(self.first())
+        return self._between(0, len(self))
 
-    def _gather(self, first: Array) -> Chunk:
-        chain = None
-        if len(first) and first[-1] - first[0] == len(first) - 1 and not self.rows.inputs.shape[1]:
-            chain = self._points(slice(first[0], first[-1] + 2))
+    def _between(self, begin: int, stop: int) -> Chunk:
+        """Gather the steps from `begin` up to `stop`."""
+        chain, ends = None, self.first(np.array([begin, stop - 1])) if stop > begin else None
+        if ends is not None and ends[1] - ends[0] == stop - 1 - begin and not self.rows.inputs.shape[1]:
+            chain = self._points(slice(ends[0], ends[1] + 2))
             start, end = chain[:, :-1], chain[:, 1:]
         else:
+            first = self.first(np.arange(begin, stop))
             start, end = self._points(first), self._points(first + 1)
             if self.held_inputs:
                 end[self.states : -1] = start[self.states : -1]
@@ -117,4 +119,5 @@ class Increments:
         return Chunk(start, end, dt, (end[: self.states] - start[: self.states]) / dt, chain)
 
     def _points(self, rows: Array | slice) -> Array:
-        return np.ascontiguousarray(np.vstack([self.rows.values[rows].T, self.rows.inputs[rows].T, self.rows.t[rows]]))
+        # Column by column, since NumPy is slow to transpose a table of few columns.
+        return np.array([*self.rows.values[rows].T, *self.rows.inputs[rows].T, self.rows.t[rows]])

@@ -1,7 +1,7 @@
 """Linear least squares that does not depend on the units of its columns."""
 
 import numpy as np
-from scipy.linalg import blas, lapack, qr, solve_triangular
+from scipy.linalg import blas, lapack, qr
 from scipy.optimize import lsq_linear
 
 from hybridsde.arrays import Array
@@ -10,6 +10,8 @@ from hybridsde.symbolic.notation import to_text
 
 DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
 _SPANNED = 1e3
+_MANY, _FIRST_PART = 40, 8
+_FEW_COLUMNS = 120  # beyond these, BLAS is the quicker
 
 
 def unit_columns(matrix: Array) -> tuple[Array, Array]:
@@ -57,10 +59,25 @@ def qr_update(triangle: Array, rows: Array) -> Array:
     Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
     is well conditioned, and its matrix products are far quicker than reflections.
     """
+    if len(rows) > _MANY * len(triangle) and not triangle.any():  # a part of the rows makes a triangle for the rest
+        part = len(rows) // _FIRST_PART
+        triangle, rows = _reflected(triangle, rows[:part]), rows[part:]
     if triangle.diagonal().all() and len(rows) > len(triangle):
-        gram = blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
+        gram = _whitened_gram(triangle, rows)
         if gram.trace() < _SPANNED:
             return blas.dtrmm(1.0, lapack.dpotrf(gram + np.eye(len(gram)), overwrite_a=True)[0], triangle)
+    return _reflected(triangle, rows)
+
+
+def _whitened_gram(triangle: Array, rows: Array) -> Array:
+    if len(triangle) > _FEW_COLUMNS:
+        return blas.dsyrk(1.0, blas.dtrsm(1.0, triangle, rows, side=1), trans=1)
+    from hybridsde.solvers.compiled.gram import whitened_gram  # Numba is slow to import
+
+    return whitened_gram(triangle, rows)
+
+
+def _reflected(triangle: Array, rows: Array) -> Array:
     block = min(len(triangle), max(8, min(len(triangle) // 12, 32)))
     return lapack.dtpqrt(0, block, triangle, rows, overwrite_a=True, overwrite_b=True)[0]
 
@@ -71,14 +88,15 @@ def bounded_least_squares(
     """The solution within `limits`, and its covariance for residuals of unit variance."""
     unit, lengths = unit_columns(design)
     size = len(lengths)
-    rows = np.pad(np.column_stack([unit, target]), [(0, max(size - len(target), 0)), (0, 0)])
-    (factor,) = qr(rows, mode="r")
-    triangle, target = factor[:size, :size], factor[:size, size]
+    rows = np.zeros((max(len(target), size), size + 1), order="F")
+    rows[: len(target), :size], rows[: len(target), size] = unit, target
+    factor = lapack.dgeqrf(np.asarray_chkfinite(rows), overwrite_a=True)[0]
+    triangle, target = np.triu(factor[:size, :size]), factor[:size, size]
     if np.abs(triangle.diagonal()).min() < DEPENDENT / 100:
         raise undetermined(triangle, names)
-    inverse = solve_triangular(triangle, np.eye(size))
+    inverse = lapack.dtrtri(triangle)[0]
     solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
-    if np.any(solution < low) or np.any(solution > high):
+    if ((solution < low) | (solution > high)).any():
         solution = lsq_linear(triangle, target, (low, high), method="bvls").x
     root = inverse / lengths[:, None]
     return solution / lengths, root @ root.T

@@ -123,7 +123,9 @@ class Objective:
         """The step to the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
         lengths = unit_columns(quadratic.design)[1]
         design = np.vstack([quadratic.design, np.diag(max(damping, 1e-8) * lengths)])
-        return bounded_least_squares(design, np.pad(quadratic.target, (0, len(values))), self._limits(values), [])[0]
+        return bounded_least_squares(
+            design, np.append(quadratic.target, np.zeros(len(values))), self._limits(values), []
+        )[0]
 
     def _on_log_scale(self, values: Array) -> Array:
         return ((self.space.limits[0] > 0) | self.logarithmic) & ~self.space.is_sd & (values != 0)

@@ -57,7 +57,8 @@ class EndCorrection:
         start, end = chunk.at_ends(lambda points: drift.acceleration(points, input_rates, values))
         correction = (start - end) * (chunk.dt / 12)
         # Where it is not small the series does not converge, as at the foot of a square root.
-        return np.where(np.abs(correction) < self.drift_sizes[:, None], correction, 0)
+        correction[~(np.abs(correction) < self.drift_sizes[:, None])] = 0
+        return correction
 
 
 def centres(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
@@ -105,7 +106,7 @@ def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> Array:
     drift, values, d, n = model.drift, model.drift_values, *chunk.rate.shape
     stride = int(np.ceil(n / max(_DETERMINANT_WORK / d**3, _FEWEST_DETERMINANTS)))
     half_steps = drift.jacobian(chunk.end[:, ::stride], values) * (chunk.dt[::stride] / 2)[:, None, None]
-    exact = np.linalg.slogdet(np.eye(d) - np.nan_to_num(half_steps))[1]
+    exact = _log_absolute_determinants(np.eye(d) - np.nan_to_num(half_steps))
     if stride == 1:
         return np.where(np.isfinite(exact), exact, 0)
     rows, columns = drift.jacobian_pattern
@@ -114,6 +115,16 @@ def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> Array:
     series = -entries[rows == columns].sum(axis=0) - np.einsum("en,en->n", entries[own], entries[mirrored]) / 2
     left = exact - series[::stride]
     return series + left[np.isfinite(left)].sum() / len(left)
+
+
+def _log_absolute_determinants(matrices: Array) -> Array:
+    """Of (n, d, d). For small ones, a call of LAPACK costs far more than the triple product."""
+    if (d := matrices.shape[1]) > 3:
+        return np.linalg.slogdet(matrices)[1]
+    rows = np.eye(3)[..., None].repeat(len(matrices), axis=-1)
+    rows[:d, :d] = matrices.T
+    with np.errstate(all="ignore"):
+        return np.log(np.abs(np.sum(rows[0] * np.cross(rows[1], rows[2], axis=0), axis=0)))
 
 
 def _rms(rows: Array) -> Array:

@@ -97,10 +97,13 @@ class Compressor:
         The noise law of a `guide` weights the rows.
         """
         width, d, count = len(self.labels), increments.states, 0
-        size = width * (1 if likelihood == "euler" or window else 2) + d
+        copies = 1 + (likelihood == "trapezoid")
+        size = width * (1 if window else copies) + d
         triangles, scale = [np.zeros((size, size), order="F") for _ in range(d if guide else 1)], np.zeros(d)
+        room = np.empty(0)  # one for all chunks, since fresh memory is slow to touch
         for chunk in progress(increments.chunks(), f"Reading increments ({likelihood})", increments.chunk_count):
-            rows = self._rows(chunk, likelihood, anchor, correction)
+            room = room if room.shape[-1] == len(chunk.dt) else np.empty((copies * width + d, len(chunk.dt)))
+            rows = self._fill(room, chunk, likelihood, anchor, correction)
             rows = _windowed(rows[width:] * np.sqrt(chunk.dt), window) / np.sqrt(chunk.dt.mean()) if window else rows
             weighted = (rows / factors for factors in profile(guide, chunk, likelihood)) if guide else [rows]
             triangles = [qr_update(triangle, each.T) for triangle, each in zip(triangles, weighted, strict=True)]
@@ -120,9 +123,11 @@ class Compressor:
             count=count,
         )
 
-    def _rows(self, chunk: Chunk, likelihood: str, anchor: Array, correction: EndCorrection | None) -> Array:
-        width, copies = len(self.labels), 1 + (likelihood == "trapezoid")
-        rows, root_dt = np.empty((copies * width + len(chunk.rate), len(chunk.dt))), np.sqrt(chunk.dt)
+    def _fill(
+        self, rows: Array, chunk: Chunk, likelihood: str, anchor: Array, correction: EndCorrection | None
+    ) -> Array:
+        """Write the chunk's instruments, regressors and targets to `rows`, and return that."""
+        width, root_dt = len(self.labels), np.sqrt(chunk.dt)
         with np.errstate(all="ignore"):
             if likelihood == "trapezoid":
                 start, end = chunk.at_ends(lambda points: self._columns(points, anchor))
@@ -132,7 +137,7 @@ class Compressor:
                 start = self._columns(chunk.start, anchor)
             np.multiply(start, root_dt, out=rows[:width])
             targets = chunk.rate - averaged(self.known, chunk, anchor, likelihood)
-            rows[copies * width :] = (targets - correction(chunk) if correction else targets) * root_dt
+            rows[-len(targets) :] = (targets - correction(chunk) if correction else targets) * root_dt
         return rows
 
     def _not_finite(self, chunk: Chunk, anchor: Array) -> ConfigError:

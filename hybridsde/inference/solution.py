@@ -1,9 +1,11 @@
 """The best values for one support of a `Regression`, with their covariance."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import blas
 
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import bounded_least_squares
@@ -40,11 +42,29 @@ def solve(problem: Problem, regression: Regression, support: Array, ridge: Array
         scatter = residuals.T @ residuals / regression.count + np.diag(regression.rounding)
     misfit = regression.projected - np.einsum("src,cs->rs", regression.design, weights)
     seen = regression.floored(regression.unexplained / regression.count) + misfit.T @ misfit / regression.count
-    values = change + np.pad(regression.anchor, (0, int(support.sum())))
+    values = change + np.append(regression.anchor, np.zeros(support.sum()))
     deviance = gaussian_deviance(seen, problem.noise_kind, regression.count)
     return Solution(
         values, covariance, scatter, deviance + float(problem.known.space.prior_deviance(values[: system.free]))
     )
+
+
+class _Group(NamedTuple):
+    """States that are solved together. Their `rows` (states, rows, unknowns + 1) and `priors` end with the target."""
+
+    states: Array
+    unknowns: Array
+    rows: Array
+    priors: Array
+    limits: Array
+    names: list[object]
+
+    def solve(self, noise: Array) -> tuple[Array, Array]:
+        whitened = blas.dtrsm(
+            1.0, noise[self.states[:, None], self.states], self.rows.reshape(len(self.states), -1), lower=True
+        )
+        system = np.vstack([whitened.reshape(-1, len(self.unknowns) + 1), self.priors])
+        return bounded_least_squares(system[:, :-1], system[:, -1], self.limits, self.names)
 
 
 class _System:
@@ -67,12 +87,19 @@ class _System:
 
     def solve(self, noise: Array) -> tuple[Array, Array]:
         change, covariance = np.zeros(self.size), np.zeros((self.size, self.size))
-        for states, shares_physics in self._groups():
-            unknowns = np.flatnonzero(np.append(np.full(self.free, shares_physics), np.isin(self.states, states)))
-            if len(unknowns):
-                block = np.ix_(unknowns, unknowns)
-                change[unknowns], covariance[block] = self._solve_group(states, unknowns, noise)
+        for group in self._prepared_groups:
+            block = group.unknowns[:, None], group.unknowns
+            change[group.unknowns], covariance[block] = group.solve(noise)
         return change, covariance
+
+    @cached_property
+    def _prepared_groups(self) -> list[_Group]:
+        groups = []
+        for states, shares_physics in self._groups():
+            is_own = (self.states[:, None] == states).any(axis=1)
+            if len(unknowns := np.flatnonzero(np.append(np.full(self.free, shares_physics), is_own))):
+                groups.append(self._group(states, unknowns))
+        return groups
 
     def _groups(self) -> list[tuple[Array, bool]]:
         """States that share parameters or noise are solved together, the others one by one."""
@@ -80,8 +107,8 @@ class _System:
         alone = [(np.array([state]), False) for state in np.flatnonzero(~coupled)]
         return [(np.flatnonzero(coupled), True), *alone] if coupled.any() else alone
 
-    def _solve_group(self, states: Array, unknowns: Array, noise: Array) -> tuple[Array, Array]:
-        regression, known = self.regression, self.problem.known
+    def _group(self, states: Array, unknowns: Array) -> _Group:
+        regression, space = self.regression, self.problem.known.space
         free, own = unknowns[unknowns < self.free], unknowns[unknowns >= self.free] - self.free
         rows = np.stack(
             [
@@ -95,16 +122,11 @@ class _System:
                 for i in states
             ]
         )
-        whitened = solve_triangular(noise[np.ix_(states, states)], rows.reshape(len(states), -1), lower=True)
-        mean, low, high = (np.vstack([known.space.mean, known.space.limits]) - regression.anchor)[:, free]
-        pulls = np.append(1 / known.space.sd[free], self.ridge[own])
-        priors = (np.column_stack([np.eye(len(unknowns)), np.pad(mean, (0, len(own)))]) * pulls[:, None])[pulls > 0]
-        system = np.vstack([whitened.reshape(-1, len(unknowns) + 1), priors])
-        limits = (
-            np.pad(low, (0, len(own)), constant_values=-np.inf),
-            np.pad(high, (0, len(own)), constant_values=np.inf),
-        )
-        return bounded_least_squares(system[:, :-1], system[:, -1], limits, [self._name(i) for i in unknowns])
+        mean, limits = np.zeros(len(unknowns)), np.array([[-np.inf], [np.inf]]).repeat(len(unknowns), axis=1)
+        mean[free], limits[:, free] = ((each - regression.anchor)[..., free] for each in (space.mean, space.limits))
+        pulls = np.append(1 / space.sd[free], self.ridge[own])
+        priors = (np.column_stack([np.eye(len(unknowns)), mean]) * pulls[:, None])[pulls > 0]
+        return _Group(states, unknowns, rows, priors, limits, [self._name(i) for i in unknowns])
 
     def _name(self, unknown: int) -> object:
         if unknown < self.free:

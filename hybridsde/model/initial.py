@@ -34,7 +34,7 @@ class InitialState(Formulas, saved_as="initial_state"):
     @property
     def is_stated(self) -> Array:
         """Marks the states that are stated."""
-        return np.isin(self.variables.states, list(self.stated))
+        return np.array([state in self.stated for state in self.variables.states], dtype=bool)
 
     def moments(self, forcing: Array, values: Array) -> Array:
         """The means and the variances (2, runs, d, rows), NaN where none is stated.

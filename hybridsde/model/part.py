@@ -63,9 +63,11 @@ class Part(ABC):
 
     def pick(self, values: Array, parameters: Sequence[Parameter]) -> Array:
         """The values (..., len(parameters)) of some of this part's parameters, free or fixed, from its `values`."""
-        picked = np.tile([float(parameter.mean) for parameter in parameters], (*values.shape[:-1], 1))
-        is_free = np.array([parameter in self.space for parameter in parameters], dtype=bool)
-        picked[..., is_free] = values[..., self.space.index(p for p in parameters if p in self.space)]
+        picked = np.empty((*values.shape[:-1], len(parameters)))
+        for j, parameter in enumerate(parameters):
+            picked[..., j] = (
+                values[..., self.space.index([parameter])[0]] if parameter in self.space else parameter.mean
+            )
         return picked
 
     @abstractmethod

@@ -61,7 +61,8 @@ class Ensemble(NamedTuple):
             states, means = states[:, :: _SHUTTER_STEPS + 1], np.concatenate([means[:, :1], averages], axis=1)
         others = [model.variables.states.index(name) for name in observation.reported[len(observation.columns) :]]
         found = np.concatenate([observation.sample(means, values, rng), states[..., others]], axis=-1)
-        found[~np.logical_and.accumulate(np.isfinite(found).all(axis=-1), axis=1)] = np.nan
+        if not np.isfinite(found).all():
+            found[~np.logical_and.accumulate(np.isfinite(found).all(axis=-1), axis=1)] = np.nan
         return found
 
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:

@@ -1,6 +1,7 @@
 """Expression to text that the parser reads back, to SymPy's own functions, and to LaTeX."""
 
 import re
+from functools import lru_cache
 
 import sympy
 from sympy import Expr
@@ -38,6 +39,7 @@ def as_number(value: float) -> Expr:
     return sympy.Integer(int(value)) if value == int(value) and abs(value) < 1e15 else sympy.Float(value)
 
 
+@lru_cache(maxsize=10_000, typed=True)  # a search names the same terms again and again
 def to_text(expression: Expr) -> str:
     """Write an expression as the parser reads it."""
     return _Text().doprint(expression)

@@ -6,7 +6,7 @@ needs no compilation, and no text is ever turned into code.
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +25,7 @@ _ARITHMETIC: dict[str, tuple[Callable[..., Any], int]] = {
     "power": (operator.pow, 2),
 }
 OPERATIONS = (*_ARITHMETIC, *FUNCTIONS)
+ARITIES = (*(arity for _, arity in _ARITHMETIC.values()), *(function.arity for function in FUNCTIONS.values()))
 
 
 class Tape:
@@ -52,10 +53,21 @@ class Tape:
         for register, value in self.constants.items():
             registers[register] = constant(value)
         functions = _functions(library)
-        for operation, target, *sources in self._instructions:
+        for (operation, target, *sources), spent in zip(self._instructions, self._last_reads, strict=True):
             function, arity = functions[operation]
             registers[target] = function(*[registers[source] for source in sources[:arity]])
+            for register in spent:  # its memory serves the next result, while it is still in the cache
+                registers[register] = None
         return [registers[output] for output in self.outputs]
+
+    @cached_property
+    def _last_reads(self) -> list[list[int]]:
+        """For each instruction, the registers that nothing reads after it."""
+        last = {source: i for i, (_, _, *sources) in enumerate(self._instructions) for source in sources}
+        spent: list[list[int]] = [[] for _ in self._instructions]
+        for register in last.keys() - set(self.outputs.tolist()):
+            spent[last[register]].append(register)
+        return spent
 
     def __call__(self, points: Array, parameters: Sequence[float] | Array = ()) -> Array:
         """Array (outputs, n) from `points` (variables, n) and the remaining, scalar arguments."""

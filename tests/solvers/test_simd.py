@@ -2,7 +2,20 @@ import numpy as np
 import pytest
 from numba import njit
 
-from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at, maximum, minimum, padded, zeros
+from hybridsde.solvers.compiled.simd import (
+    STRIP,
+    WIDTH,
+    aligned_empty,
+    aligned_zeros,
+    block_at,
+    folded,
+    maximum,
+    minimum,
+    on_stack,
+    padded,
+    strip_at,
+    zeros,
+)
 
 
 @njit
@@ -19,6 +32,24 @@ def test_blocks_compute_what_numpy_does():
     a[3] = np.nan
     arithmetic(given, found := aligned_zeros(2, 2, 3 * WIDTH))
     np.testing.assert_allclose(found, [[(2 - a) * b + 1, -a / b], [np.maximum(a, b), np.minimum(a, 0.5)]], rtol=1e-12)
+
+
+@njit
+def folded_products(given, found):
+    sums, block = on_stack((2, 2, WIDTH)), block_at(0)
+    for i in range(2):
+        for j in range(2):
+            sums[i, j, block] = folded(zeros() + i, given[i, strip_at(1)] * given[j, strip_at(1)])
+    for i in range(2):
+        found[i, block] = sums[i, 0, block] - 2 * sums[i, 1, block]
+
+
+def test_strips_fold_into_blocks_on_the_stack():
+    given = np.random.default_rng(0).normal(size=(2, STRIP + 1))
+    folded_products(given, found := aligned_empty(2, WIDTH))
+    products = given[:, 1:] * (given[0, 1:] - 2 * given[1, 1:])
+    np.testing.assert_allclose(found, products.reshape(2, -1, WIDTH).sum(axis=1) - [[0], [1]], rtol=1e-12)
+    assert found.ctypes.data % (8 * WIDTH) == 0
 
 
 @pytest.mark.parametrize("lanes", [1, WIDTH, WIDTH + 1])

@@ -7,8 +7,9 @@ import numpy as np
 
 from hybridsde.analysis.finding import Finding
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
-from hybridsde.inference.free_run.refit import maximise, stretches
+from hybridsde.inference.free_run.refit import maximise
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, can_roll_out, shapes_forecasts
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.model import StateSpaceModel
@@ -27,9 +28,7 @@ def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
         return
     model = replace(model, euler_step=None)
     try:
-        likelihood = RolloutLikelihood(
-            model, stretches(runs, _ROWS, max(map(len, runs)) if model.initial.stated else 3 * horizon), horizon
-        )
+        likelihood = RolloutLikelihood(model, stretches(runs, _ROWS, 3 * horizon, bool(model.initial.stated)), horizon)
     except FitError:
         return
     before = likelihood.mean_squares(model, model.repeated(1))[:, 0]

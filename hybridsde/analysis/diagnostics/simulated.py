@@ -26,8 +26,9 @@ def unstable(subject: Subject, replicas: Replicas) -> Iterator[Finding]:
     values = np.vstack([run.values[:: len(run) // 20_000 + 1] for run in subject.runs])
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     # A path must be far off for two rows, since a heavy-tailed error may throw a single one anywhere.
-    pairs = [(paths[:, :-1], paths[:, 1:]) for paths in replicas.paths]
-    ends = [(np.maximum(*pair).min(axis=1), np.minimum(*pair).max(axis=1)) for pair in pairs]
+    columns = [np.ascontiguousarray(paths.mT) for paths in replicas.paths]
+    pairs = [(rows[..., :-1], rows[..., 1:]) for rows in columns]
+    ends = [(np.maximum(*pair).min(axis=-1), np.minimum(*pair).max(axis=-1)) for pair in pairs]
     beyond = np.vstack([np.maximum(top - high, low - bottom) for bottom, top in ends])
     beyond = np.nan_to_num(beyond / np.where(high > low, high - low, np.inf), nan=np.inf)
     blown, strayed = np.mean(beyond.max(axis=1) > _BLOWN), np.mean(beyond.max(axis=1) > _STRAYED)
@@ -60,7 +61,7 @@ def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Itera
     for column, name in enumerate(subject.measured):
         stretches = replicas.measured(column)
         values = np.hstack(stretches)
-        values = values[:, np.isfinite(values[0])]
+        values = values.compress(np.isfinite(values[0]), axis=1)
         if len(values) > _FEWEST_REPLICAS and values.shape[1] >= _FEWEST_ROWS and np.ptp(values[0]) > 0:
             found += _other_curves(name, values, stretches)
             found += _other_switching(name, values, stretches)
@@ -113,7 +114,7 @@ def _other_skew(subject: Subject, name: str, stretches: list[Array]) -> Iterator
     found = []
     for lag in (1, 4, 16):
         changes = np.hstack([rows[:, lag:] - rows[:, :-lag] for rows in stretches])
-        changes = changes[:, np.isfinite(changes[0])][:, :: changes.shape[1] // 5000 + 1]
+        changes = changes.take(np.flatnonzero(np.isfinite(changes[0]))[:: changes.shape[1] // 5000 + 1], axis=1)
         if changes.shape[1] < _FEWEST_ROWS * lag:
             continue
         changes -= changes.mean(axis=1, keepdims=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
+from hybridsde.data.sampling import beginnings, stretches
 from hybridsde.errors import ConfigError, FitError, unknown
 from hybridsde.inference.filter_cost import takes_adjoint
 from hybridsde.inference.filtering import optima, substeps, uncertainty
@@ -43,6 +44,7 @@ _PILOT_ROWS, _MEMORY_ROWS, _JUMP_ROWS = 3000, 20_000, 40_000
 _CLEARLY_BETTER = 100  # in the criterion
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
+_TRIAL_ROWS, _TRIAL_STRETCHES = 1000, 4  # measured rows, on which first guesses are compared
 _DRAWS = 384
 _SEARCH_ROWS = 20_000  # the starts of a search, times the rows that each reads
 _SEARCH_WORK = 1e7  # rows times substeps times values, in fits of terms that gain little
@@ -75,10 +77,10 @@ def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True)
     adjoint = partial(AdjointLikelihood, lanes_allowed=lanes_allowed)
     kind: LikelihoodOf = adjoint if takes_adjoint(problem, runs) else filter_likelihood
     whole = FilterFit(white, runs, scales, kind)
-    starts = FilterFit(white, _first_rows(runs, _PILOT_ROWS), scales, kind).starts(blank)
+    starts = FilterFit(white, beginnings(runs, _PILOT_ROWS), scales, kind).starts(blank)
     found = [best for start in starts if np.isfinite((best := whole.before_search(start.model)).criterion)]
     # A start that suits the first rows may not suit the rest.
-    found = found or [whole.maximise(whole.starts(blank)[0].model)]
+    found = found or [whole.maximise(whole.starts(blank, thorough=True)[0].model)]
     doubts: list[str] = []
     if problem.white:
         whole, remembering, doubts = _with_memory(problem, whole, min(found, key=optima.preference))
@@ -93,19 +95,13 @@ def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True)
 def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> tuple["FilterFit", Optimum, list[str]]:
     """Go on from the fit with white noise, or stay with it if memory does not pay for its parameters."""
     start, whole = with_memory(problem, best.model, white.dt), FilterFit(problem, white.runs, white.scales)
-    pilot = FilterFit(problem, _first_rows(white.runs, _MEMORY_ROWS), white.scales)
+    pilot = FilterFit(problem, beginnings(white.runs, _MEMORY_ROWS), white.scales)
     found, doubts = fit_memory(pilot.scoring, pilot.likelihood(start), start)
     found = whole.maximise(stationary(found.model))
     cost = len(start.variables.remembering) * np.log(white.likelihood(best.model).count)
     if not found.criterion + cost + _CLEARLY_BETTER < best.criterion:
         best = white.select(best)[0]
     return (whole, found, doubts) if found.criterion + cost < best.criterion else (white, best, [])
-
-
-def _first_rows(runs: list[Run], most: int) -> list[Run]:
-    """Up to `most` rows, from the beginnings of runs spread over the data."""
-    length = min(max(most // len(runs), 500), max(map(len, runs)))
-    return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
 
 
 class FilterFit:
@@ -139,8 +135,11 @@ class FilterFit:
             return self.scoring(model).maximise(model, TRIAL_ITERATIONS)
         return self.maximise(model)
 
-    def starts(self, blank: StateSpaceModel) -> list[Optimum]:
-        """The best start and any that rival it, each with its treatment of the inputs and a stable substep."""
+    def starts(self, blank: StateSpaceModel, thorough: bool = False) -> list[Optimum]:
+        """The best start and any that rival it, each with its treatment of the inputs and a stable substep.
+
+        First guesses are compared on a sample of the rows, unless `thorough`, or the inputs' treatment is to be chosen.
+        """
         blank = replace(blank, step=substeps.first_step(blank, self.likelihood(blank), self.dt))
         longest = self.problem.start.like.step if self.problem.start else np.inf
         blank = replace(blank, step=min(blank.step, longest))
@@ -149,10 +148,9 @@ class FilterFit:
             found = self._searched(blank)
             others = [self.maximise(replace(each.model, held_inputs=False)) for each in found if moving]
         else:
-            found, others = (
-                [self._regressed(blank)],
-                [self._regressed(replace(blank, held_inputs=False))] if moving else [],
-            )
+            judge = self if thorough or moving else self._sample(blank)
+            found = [self._regressed(blank, judge)]
+            others = [self._regressed(replace(blank, held_inputs=False), judge)] if moving else []
         inputs = np.concatenate([run.inputs for run in self.runs])
         found = min(
             filter(None, [found, others]),
@@ -170,15 +168,25 @@ class FilterFit:
             if each.criterion < found[0].criterion + 2 * optima.RIVAL
         ]
 
-    def _regressed(self, blank: StateSpaceModel) -> Optimum:
-        """The best of a few first guesses after a few steps each. If all diverge, the physics may be stiff."""
-        scoring, best = self.scoring(blank), None
+    def _sample(self, blank: StateSpaceModel) -> "FilterFit":
+        """The fit to a few stretches of the runs."""
+        rows = _TRIAL_ROWS * sum(map(len, self.runs)) // self.likelihood(blank).count
+        runs = stretches(self.runs, rows, rows // _TRIAL_STRETCHES, bool(blank.initial.stated))
+        measured, sampled = (
+            np.isfinite(np.vstack([run.values for run in own])).any(axis=0) for own in (self.runs, runs)
+        )
+        is_fair = runs is not self.runs and np.array_equal(measured, sampled)
+        return FilterFit(self.problem, runs, self.scales, self._kind) if is_fair else self
+
+    def _regressed(self, blank: StateSpaceModel, judge: "FilterFit") -> Optimum:
+        """The best of a few first guesses, after a few steps each by `judge`. If all diverge, physics may be stiff."""
+        scoring, best = judge.scoring(blank), None
         for guess in progress(regressed_starts(scoring, self.runs, blank)[:_STARTS_TRIED], "Trying first guesses"):
             found = scoring.maximise(guess, _TRIAL_ITERATIONS, best.criterion if best else np.inf)
             best = found if best is None or found.criterion < best.criterion else best
         if best is None and blank.stiff:
             raise FitError(_DIVERGED)
-        return best or self._regressed(replace(blank, stiff=True, step=self.dt))
+        return best or self._regressed(replace(blank, stiff=True, step=self.dt), judge)
 
     def _searched(self, blank: StateSpaceModel) -> list[Optimum]:
         """The best optima from random starts. An ODE takes implicit steps, since a start may be stiff."""
@@ -224,7 +232,7 @@ class FilterFit:
     def _with_jumps(self, best: Optimum) -> Optimum:
         """Long data is searched in its first rows, and as a whole only for the states that show no jumps there."""
         if sum(map(len, self.runs)) > 2 * _JUMP_ROWS:
-            pilot = FilterFit(self.problem, _first_rows(self.runs, _JUMP_ROWS), self.scales)
+            pilot = FilterFit(self.problem, beginnings(self.runs, _JUMP_ROWS), self.scales)
             found = add_jumps(pilot.scoring(best.model), pilot.likelihood(best.model), pilot.maximise(best.model))
             best = self.maximise(found.model) if found.model.jumps.states else best
         return add_jumps(self.scoring(best.model), self.likelihood(best.model), best)

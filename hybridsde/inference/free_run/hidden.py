@@ -16,11 +16,11 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.free_run.bounded import stays_bounded
 from hybridsde.inference.free_run.horizon import HorizonFit, Penalty
-from hybridsde.inference.free_run.refit import stretches
 from hybridsde.inference.free_run.subspace import LinearModel, chain_of_lags, column_rates, subspace_fit
 from hybridsde.inference.least_squares import outside, span
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
@@ -67,7 +67,7 @@ class HiddenFit(HorizonFit):
 
     def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
         """Also move the hidden states' extent to where they now are, and the scales of the noise with it."""
-        states = filtered(model, stretches(self.sample, _EXTENT_ROWS, 500)).moments.mean
+        states = filtered(model, stretches(self.sample, _EXTENT_ROWS, 500, bool(model.initial.stated))).moments.mean
         centre, spread = np.median(states, axis=0), np.ptp(np.quantile(states, [0.16, 0.84], axis=0), axis=0) / 2
         model = replace(model, extent=np.stack([centre, np.where(spread > 0, spread, model.extent[1])]))
         # A noise is large if it moves its state by the state's spread in a step.

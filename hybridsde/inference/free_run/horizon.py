@@ -8,9 +8,10 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
+from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.starts import blank_model
-from hybridsde.inference.free_run.refit import fit_noise, maximise, stretches
+from hybridsde.inference.free_run.refit import fit_noise, maximise
 from hybridsde.inference.free_run.uncertainty import rollout_covariance
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikelihood
@@ -63,8 +64,8 @@ class HorizonFit:
 
     def __init__(self, runs: list[Run], horizon: int, scales: NoiseScales, whole: bool = False) -> None:
         self.horizon, self.scales, self.dt = min(horizon, max(map(len, runs)) - 1), scales, median_step(runs)
-        length = max(map(len, runs)) if whole else max(3 * self.horizon, 1500)
-        self.sample, self.runs = (stretches(runs, rows, length) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
+        length = max(3 * self.horizon, 1500)
+        self.sample, self.runs = (stretches(runs, rows, length, whole) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
         self._all_runs = runs
 
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:

@@ -6,6 +6,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import stretches
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.rollout import shapes_forecasts
 from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
@@ -35,7 +36,7 @@ def maximise(
 
 def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> Optimum:
     """Fit the noise and the measurement error by the filter, with the drift held. The quadratic is in those alone."""
-    sample = stretches(runs, _NOISE_ROWS, max(map(len, runs)) if model.initial.stated else 500)
+    sample = stretches(runs, _NOISE_ROWS, 500, bool(model.initial.stated))
     likelihood, moving = FilterLikelihood(model, sample), ~shapes_forecasts(model)
 
     def whole(rows: Array) -> Array:
@@ -52,16 +53,3 @@ def fit_noise(model: StateSpaceModel, runs: list[Run], scales: NoiseScales) -> O
     objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, scales)
     row, found, settled, _ = objective.minimise(model.values[moving], 25, tolerance=0.5)
     return Optimum(model.at(whole(row)), found, found.deviance, settled)
-
-
-def stretches(runs: list[Run], rows: int, length: int) -> list[Run]:
-    """Cut about so many `rows` from all over the runs, in stretches of `length` or whole runs."""
-    if sum(map(len, runs)) <= 1.5 * max(rows, length):
-        return runs
-    pieces = [
-        run[piece[0] : piece[-1] + 1]
-        for run in runs
-        for piece in np.array_split(np.arange(len(run)), max(len(run) // length, 1))
-    ]
-    count = max(round(rows / np.mean([len(piece) for piece in pieces])), 1)
-    return [pieces[i] for i in np.unique(((np.arange(count) + 0.5) * len(pieces) / count).astype(int))]

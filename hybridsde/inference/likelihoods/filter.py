@@ -21,12 +21,12 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.jumps import JumpInputs
-from hybridsde.solvers.compiled.kernel import CORES
+from hybridsde.solvers.compiled.kernel import CORES, in_place
 from hybridsde.solvers.compiled.simd import WIDTH
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for
 
-_CHUNK = 200_000  # innovations times lanes, which keeps a chunk in the cache
+_CHUNK = 50_000  # innovations times lanes, which keeps a chunk in the cache
 _LANES_PER_THREAD = 16
 _DRIFT_NUDGE = 1e-7  # of the states' spread, in one step
 _NOISE_NUDGE = 1e-4  # of a variance
@@ -118,22 +118,9 @@ class FilterLikelihood:
         values = space.unsquared(space.squared(model.values) + steps)
         triangle, total = np.zeros((size + 1, size + 1), order="F"), np.zeros(1)
         for errors, variances in self._chunks(model, values):
-            error, variance = errors[:, -1:].copy(), variances[:, -1:].copy()
-            total += _deviance(error, variance)
-            with np.errstate(all="ignore"):
-                if model.jumps.states:  # under a mixture, the information is the scores' outer product
-                    scores = np.asfortranarray(-(errors**2 / variances + np.log(variances)) / 2)
-                    scores -= scores[:, -1:].copy()
-                    scores[:, -1] = 1
-                    triangle = qr_update(triangle, scores) if len(error) else triangle
-                    continue
-                of_errors = np.subtract(errors, error, order="F")
-                of_errors[:, -1:] = -error
-                of_errors /= np.sqrt(variance)
-                of_variances = np.subtract(variances, variance, order="F")
-                of_variances[:, -1:] = error**2 - variance
-                of_variances /= np.sqrt(2) * variance
-            triangle = qr_update(qr_update(triangle, of_errors), of_variances) if len(error) else triangle
+            total += _deviance(errors[:, -1:], variances[:, -1:])
+            if len(errors):
+                triangle = qr_update(triangle, (_score_rows if model.jumps.states else _fisher_rows)(errors, variances))
         deviance = self._total(total)[0] if np.isfinite(triangle).all() else np.inf
         return Quadratic(float(deviance), triangle[:-1, :-1], triangle[:-1, -1])
 
@@ -191,7 +178,7 @@ class FilterLikelihood:
         share = WIDTH * math.ceil(count / np.clip(count // _LANES_PER_THREAD, 1, cores) / WIDTH)
         groups = [slice(first, first + share) for first in range(0, count, share)]
         filters = [kind(model, values[own], self.inputs, None if extents is None else extents[own]) for own in groups]
-        length = max(_CHUNK // (columns * count), 64)
+        length = max(_CHUNK // (columns * max(count, WIDTH)), 64)
         if len(filters) == 1:
             for first in progress(range(0, rows, length), "Filtering"):
                 yield filters[0].advance(first, min(first + length, rows))
@@ -206,6 +193,34 @@ class FilterLikelihood:
                 parts = [future.result() for future in pending]
                 pending = begin(first + length)
                 yield parts[0] if len(parts) == 1 else tuple(map(np.hstack, zip(*parts, strict=True)))
+
+
+def _fisher_rows(errors: Array, variances: Array) -> Array:
+    """The rows of this module's docstring, as the differences of each lane from the last."""
+    columns = np.empty((errors.shape[1], 2 * len(errors)))
+    _fill_fisher_columns(errors, variances, columns)
+    return columns.T
+
+
+@in_place
+def _fill_fisher_columns(errors: Array, variances: Array, columns: Array) -> None:
+    count, last = len(errors), len(columns) - 1
+    for k in range(count):
+        error, variance = errors[k, last], variances[k, last]
+        by_error, by_variance = 1 / np.sqrt(variance), np.sqrt(0.5) / variance
+        for lane in range(last):
+            columns[lane, 2 * k] = (errors[k, lane] - error) * by_error
+            columns[lane, 2 * k + 1] = (variances[k, lane] - variance) * by_variance
+        columns[last, 2 * k], columns[last, 2 * k + 1] = -error * by_error, (error**2 - variance) * by_variance
+
+
+def _score_rows(errors: Array, variances: Array) -> Array:
+    """Under a mixture, the information is the outer product of the scores."""
+    with np.errstate(all="ignore"):
+        scores = np.asfortranarray(-(errors**2 / variances + np.log(variances)) / 2)
+        scores -= scores[:, -1:].copy()
+    scores[:, -1] = 1
+    return scores
 
 
 def _deviance(errors: Array, variances: Array) -> Array:

@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import beginnings
 from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.law_fit import with_fitted_law
@@ -46,7 +47,7 @@ class LinearisedLikelihood(Protocol):
 def linearised_likelihood(problem: Problem, estimate: Estimate, runs: list[Run], most: int) -> LinearisedLikelihood:
     """Return the likelihood that made `estimate`, on at most `most` steps spread over the data."""
     if estimate.likelihood == "filter":
-        return _ByFilter(problem, estimate, _spread_stretches(runs, most))
+        return _ByFilter(problem, estimate, runs if sum(map(len, runs)) <= most else beginnings(runs, most))
     return _ByTransitions(problem, estimate, runs, most)
 
 
@@ -114,11 +115,3 @@ class _ByFilter:
         fitted = with_covariance(Optimum(model.at(whole(values)), found, 0.0, settled), likelihood.measurements, 1.0)
         covariance = block_diag(model.covariance[:count, :count], fitted.covariance[count:, count:])
         return replace(fitted, covariance=covariance)
-
-
-def _spread_stretches(runs: list[Run], most: int) -> list[Run]:
-    """Return the beginnings of runs spread over the data, with about `most` rows in all."""
-    if sum(map(len, runs)) <= most:
-        return runs
-    length = min(max(most // len(runs), 500), max(map(len, runs)))
-    return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]

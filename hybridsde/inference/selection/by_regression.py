@@ -88,7 +88,7 @@ def _search_each_state(problem: Problem, regression: Regression) -> Selection:
 
     def support_of(visit: int) -> Array:
         (state, optional, subset), other = subsets[visit], support.copy()
-        other[state, optional] = np.isin(range(len(optional)), list(subset))
+        other[state, optional] = [j in subset for j in range(len(optional))]
         return other
 
     return Selection(support, name_rivals(path, problem.library, support, support_of))

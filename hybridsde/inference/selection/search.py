@@ -12,6 +12,7 @@ from hybridsde.inference.least_squares import DEPENDENT, independent, span, unit
 
 _LARGEST_BACKWARD_START = 24
 _MOST_PAIRED = 150
+_TALL = 4  # rows for each column
 _EXPLORED = 200
 _NEGLIGIBLE = 20  # above the best score
 
@@ -76,13 +77,16 @@ def _moved(subset: Subset, drop: int, add: int, columns: int) -> Subset:
 
 class _Landscape:
     def __init__(self, candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> None:
+        from hybridsde.solvers.compiled.subsets import moved_misfits  # Numba is slow to import
+
+        self._moved_misfits = moved_misfits
         self._scored_moves: dict[Subset, Array] = {}  # descents from several starts meet the same subsets
         given = span(candidates.given)
         unit = unit_columns(candidates.columns)[0]
         self.columns = unit - given @ (given.T @ unit)
         self.target = target - given @ (given.T @ target)
         self.candidates = candidates
-        self.penalties = candidates.penalties
+        self.penalties = np.array(candidates.penalties, dtype=float)
         self.deviance = deviance
         self.scores: dict[Subset, float] = {}
 
@@ -122,44 +126,26 @@ class _Landscape:
 
     def _best_move(self, subset: Subset, permitted: Array) -> tuple[float, Subset]:
         scores = self.moves(subset, permitted)
-        drop, add = divmod(int(np.argmin(scores)), scores.shape[1])
+        drop, add = divmod(int(scores.argmin()), scores.shape[1])
         return float(scores[-1, -1]), _moved(subset, drop, add, len(permitted))
 
     def moves(self, subset: Subset, permitted: Array) -> Array:
         """Score every pair of a column dropped and a column added. The last of each is "none"."""
         if subset not in self._scored_moves:
-            self._scored_moves[subset] = self._all_moves(subset)
+            members = np.array(sorted(subset), dtype=np.int64)
+            misfits, costs = self._moved_misfits(self._table, members, self.penalties, DEPENDENT)
+            self._scored_moves[subset] = self.deviance(misfits) + costs
         scores = self._scored_moves[subset].copy()
-        scores[:, :-1][:, ~permitted] = np.inf
+        np.copyto(scores[:, :-1], np.inf, where=~permitted)
         return scores
-
-    def _all_moves(self, subset: Subset) -> Array:
-        members, table = sorted(subset), self._table
-        regained = np.zeros((len(members) + 1, table.shape[1]))  # of each column, by dropping each member
-        if members:
-            factor, reflectors, *_ = lapack.dgeqrf(table[:, members])
-            basis = lapack.dorgqr(factor, reflectors)[0]
-            along = basis.T @ table
-            regained[:-1] = _own_directions(factor[: len(members)]) @ along
-            table = blas.dgemm(-1.0, basis, along, 1.0, table)
-        lengths = np.einsum("rc,rc->c", table, table) + regained**2
-        addable = lengths > DEPENDENT**2
-        addable[:, [*members, -1]] = False
-        gains = (table[:, -1] @ table + regained * regained[:, -1:]) ** 2 / np.where(addable, lengths, np.inf)
-        added = np.where(addable, self._costs, np.inf)
-        added[:, -1] = 0
-        dropped = self._costs[[*members, -1]]
-        return self.deviance(np.maximum(lengths[:, -1:] - gains, 0)) + (dropped.sum() - dropped)[:, None] + added
 
     @cached_property
     def _table(self) -> Array:
-        """The columns, and then the target."""
-        return np.asfortranarray(np.column_stack([self.columns, self.target]))
-
-    @cached_property
-    def _costs(self) -> Array:
-        """The penalties, and then zero for "none"."""
-        return np.append(self.penalties, 0)
+        """A row for each column, and then the target. Only their inner products matter, so long ones are shortened."""
+        table = np.column_stack([self.columns, self.target])
+        if len(table) > _TALL * table.shape[1]:
+            table = np.asarray(np.linalg.qr(table, "r"))
+        return np.array(table.T, order="C")
 
 
 def _own_directions(triangle: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.solvers.compiled.features import FeatureLayers, feature_layers
+from hybridsde.solvers.compiled.features import FeatureLayers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.kernel import in_place, make_registers
 from hybridsde.solvers.compiled.simd import aligned_zeros
@@ -34,9 +34,9 @@ class Dynamics(NamedTuple):
 
 
 def dynamics_of(
-    model: StateSpaceModel, program: FilterProgram, values: Array, starts_certain: bool, weights: Array | None = None
+    model: StateSpaceModel, program: FilterProgram, values: Array, starts_certain: bool, residual: FeatureLayers
 ) -> Dynamics:
-    """The dynamics for each row of `values`, and of the residual's `weights` if those are drawn."""
+    """The dynamics for each row of `values`."""
     size, lanes, own, tape = program.size, len(values), slice(len(model.variables.states)), program.dynamics
     least, process = aligned_zeros(2, size, size, lanes)
     least[own, own] = np.moveaxis(model.noise.least_covariance(model.values_of(model.noise, values)), 0, -1)
@@ -48,7 +48,7 @@ def dynamics_of(
         is_certain=bool(starts_certain and not (least.any() or any(model.noise.variances))),
         vectors=aligned_zeros(10 if model.stiff else 3, size, lanes),
         matrices=aligned_zeros(4, size, size, lanes),
-        residual=feature_layers(model.drift, lanes, weights),
+        residual=residual,
     )
 
 

@@ -1,13 +1,14 @@
 """The built-in residual for the compiled filter and simulation. Loops run over a layer's features, and vectorise."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.model.drift import Drift
-from hybridsde.model.residual import FeatureResidual
-from hybridsde.solvers.compiled.kernel import in_place, summing
+from hybridsde.model.residual import FeatureResidual, Layer
+from hybridsde.solvers.compiled.kernel import dot, in_place, summing
 
 _FLAT = 2.0**-24  # sin(εθ) / ε is θ to rounding error, so the linear path needs no branch
 _PI_LOW = 1.2246467991473532e-16  # π less its double
@@ -39,7 +40,18 @@ class FeatureLayers(NamedTuple):
 def feature_layers(drift: Drift, lanes: int, weights: Array | None = None) -> FeatureLayers:
     """Lay out the residual of `drift`, with `weights` (lanes, features) or else with their mean in every lane."""
     layers = [layer for part in drift.residuals if isinstance(part, FeatureResidual) for layer in part.layers]
-    count, edges = len(drift.variables.names), np.cumsum([0, *(len(layer.mean) for layer in layers)])
+    if layers:
+        return _laid_out(layers, len(drift.expressions), len(drift.variables.names), lanes, weights)
+    return _absent(len(drift.expressions), len(drift.variables.names), lanes)
+
+
+@lru_cache(maxsize=64)
+def _absent(states: int, count: int, lanes: int) -> FeatureLayers:
+    return _laid_out([], states, count, lanes, None)
+
+
+def _laid_out(layers: list[Layer], states: int, count: int, lanes: int, weights: Array | None) -> FeatureLayers:
+    edges = np.cumsum([0, *(len(layer.mean) for layer in layers)])
 
     def joined(name: str, *shape: int) -> Array:
         return np.concatenate([np.empty((0, *shape)), *(getattr(layer.features, name) for layer in layers)])
@@ -48,7 +60,7 @@ def feature_layers(drift: Drift, lanes: int, weights: Array | None = None) -> Fe
     means = np.concatenate([np.empty(0), *(layer.mean for layer in layers)])
     scaled = (np.tile(means, (lanes, 1)) if weights is None else weights) * (joined("amplitudes") / flattening)
     return FeatureLayers(
-        len(drift.expressions),
+        states,
         np.column_stack([[layer.state for layer in layers], edges[:-1], edges[1:]]).astype(np.int64),
         np.array([layer.features.frequencies.any(axis=0) for layer in layers], dtype=bool).reshape(-1, count),
         np.array([layer.features.centre for layer in layers], dtype=float).reshape(-1, count),
@@ -117,7 +129,7 @@ def add_residual(
             rates[state, lane] += _sum(sines)
             for v in range(d if len(half) else 0):
                 if used[layer, v]:
-                    half[state, v, lane] += h[lane] / 2 * _dot(cosines, frequencies[v, own])
+                    half[state, v, lane] += h[lane] / 2 * dot(cosines, frequencies[v, own])
 
 
 @in_place
@@ -140,12 +152,4 @@ def _sum(values: Array) -> float:
     total = 0.0
     for j in range(len(values)):
         total += values[j]
-    return total
-
-
-@summing
-def _dot(first: Array, second: Array) -> float:
-    total = 0.0
-    for j in range(len(first)):
-        total += first[j] * second[j]
     return total

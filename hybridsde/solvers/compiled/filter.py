@@ -7,13 +7,14 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
+from hybridsde.solvers.compiled.block_tapes import BlockTapes, block_tapes
 from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
 from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import JumpInputs, update_with_jumps
-from hybridsde.solvers.compiled.kernel import in_place, make_registers
-from hybridsde.solvers.compiled.prediction import predict, rescale
-from hybridsde.solvers.compiled.simd import aligned_zeros, padded
+from hybridsde.solvers.compiled.kernel import Count, Flag, in_place, inlined, make_registers
+from hybridsde.solvers.compiled.prediction import Interval, predict, predict_few, rescale
+from hybridsde.solvers.compiled.simd import WIDTH, aligned_empty, aligned_zeros, block_at, minimum, padded
 from hybridsde.solvers.compiled.stiff import predict_stiff
 from hybridsde.solvers.compiled.update import Sensing, update
 from hybridsde.solvers.filter_inputs import FilterInputs
@@ -46,6 +47,21 @@ class _Prior(NamedTuple):
     shown: Array
 
 
+class _Parts(NamedTuple):
+    """What the compiled loop reads and writes. `inputs` holds fields of `FilterInputs`, and `moments` of `Moments`."""
+
+    dynamics: Dynamics
+    tapes: BlockTapes
+    sensing: Sensing
+    prior: _Prior
+    exposure: Array
+    inputs: tuple
+    mean: Array
+    covariance: Array
+    moments: tuple
+    room: tuple
+
+
 class Filter:
     """Runs along the `inputs`, a range of rows at a time, with a lane for each row of `values`.
 
@@ -67,30 +83,37 @@ class Filter:
     ) -> None:
         program, observation, self._lanes = FilterProgram.of(model), model.observation, len(values)
         self.inputs, self.observation, self.of_observation = inputs, observation, model.values_of(observation, values)
+        self._jumps = JumpInputs.of(model, values, inputs) if model.jumps.states else None
+        self._credit = np.array([_CREDIT]) if model.stiff else None
         values = padded(values)
-        size, lanes, of_observation = program.size, len(values), padded(self.of_observation)
-        self._mean, self._covariance = aligned_zeros(size, lanes), aligned_zeros(size, size, lanes)
-        self.mean, self.covariance = self._mean[..., : self._lanes], self._covariance[..., : self._lanes]
+        size, lanes, of_observation = program.size, len(values), model.values_of(observation, values)
+        mean, covariance = aligned_zeros(size, lanes), aligned_zeros(size, size, lanes)
+        self.mean, self.covariance = mean[..., : self._lanes], covariance[..., : self._lanes]
         self.moments = Moments.empty(len(inputs.measured) * recording, program.size)
-        self._jumps = JumpInputs.of(model, values[: self._lanes], inputs)
-        self._rows = (self._jumps.without_own(inputs.measured), *inputs[1:6], inputs.bends)
-        self._exposure = np.array(observation.exposure_time(of_observation), dtype=float)
-        self._prior = _Prior(
-            _by_lane(np.tile(model.extent, (lanes, 1, 1)) if extents is None else padded(extents)),
+        prior = _Prior(
+            model.extent[..., None].repeat(lanes, axis=-1).astype(float)
+            if extents is None
+            else _by_lane(padded(extents)),
             model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values)),
             np.array([observation.shown.get(column, -1) for column in range(len(observation.columns))]),
         )
-        starts_certain = model.initial.is_stated.all() and not self._prior.stated[1].any()
-        self._dynamics = dynamics_of(model, program, values, bool(starts_certain))
-        if not model.stiff:  # the residual is dear, and the lanes that only pad a block do without
-            self._dynamics = self._dynamics._replace(residual=feature_layers(model.drift, self._lanes))
-        self._credit = np.array([_CREDIT]) if model.stiff else None
+        starts_certain = model.initial.is_stated.all() and not prior.stated[1].any()
+        # The residual is dear, so with explicit steps the lanes that only pad a block do without.
+        residual = feature_layers(model.drift, lanes if model.stiff else self._lanes)
+        dynamics = dynamics_of(model, program, values, bool(starts_certain), residual)
         tape = program.sensing
-        self._sensing = Sensing(
+        sensing = Sensing(
             *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), program.direct),
             np.array(observation.variance_function(of_observation), dtype=float, order="C"),
             np.array(observation.scale_mixture(of_observation), dtype=float, order="C"),
             *(aligned_zeros(size, lanes), aligned_zeros(3, lanes), bool(program.direct.min() < 0)),
+        )
+        measured = self._jumps.without_own(inputs.measured) if self._jumps else inputs.measured
+        self._parts = _Parts(
+            *(dynamics, block_tapes(*dynamics[:3], program.is_fixed, dynamics.rate_length), sensing, prior),
+            np.array(observation.exposure_time(of_observation), dtype=float),
+            *((measured, *inputs[1:6], inputs.bends), mean, covariance, tuple(self.moments)),
+            (np.zeros((3, inputs.forcing.shape[1])), np.zeros((0, 0)), *aligned_zeros(3, lanes)),
         )
 
     def innovations(self, first: int, last: int, as_normal: bool = False) -> Innovations:
@@ -98,12 +121,10 @@ class Filter:
 
         `as_normal` is as in `JumpInputs`.
         """
-        found = aligned_zeros(last - first, 3, self.inputs.measured.shape[1], self._mean.shape[1])
-        parts = (self._dynamics, self._sensing, self._prior, self._exposure, self._credit)
-        jumps = self._jumps._replace(as_normal=as_normal) if len(self._jumps.places) else None
-        room = (np.zeros((3, self.inputs.forcing.shape[1])), np.zeros((0, 0)), *aligned_zeros(3, found.shape[-1]))
-        _run(*parts, jumps, self._rows, first, self._mean, self._covariance, found, tuple(self.moments), room)
-        return Innovations(*np.moveaxis(found[..., : self._lanes], 1, 0))
+        found = aligned_empty(last - first, self.inputs.measured.shape[1], 3, self._parts.mean.shape[1])
+        jumps = self._jumps._replace(as_normal=as_normal) if self._jumps else None
+        _run(self._parts, self._credit, jumps, first, found)
+        return Innovations(*found[..., : self._lanes].transpose(2, 0, 1, 3))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
         """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
@@ -111,7 +132,8 @@ class Filter:
         with np.errstate(all="ignore"):
             scaled, normal = self.inputs.measured[first:last], self.observation.is_normal
             errors, variances = found[:2] if normal else self.observation.as_normal(scaled, found, self.of_observation)
-        return errors[scored], variances[scored]
+        own = slice(None) if scored.all() else np.flatnonzero(scored)  # a slice copies nothing
+        return errors.reshape(-1, self._lanes)[own], variances.reshape(-1, self._lanes)[own]
 
 
 def _by_lane(rows: Array) -> Array:
@@ -119,23 +141,25 @@ def _by_lane(rows: Array) -> Array:
 
 
 @in_place
-def _run(
-    dynamics: Dynamics,
-    sensing: Sensing,
-    prior: _Prior,
-    exposure: Array,
-    credit: Array | None,
-    jumps: JumpInputs | None,
-    inputs: tuple,
-    first: int,
-    mean: Array,
-    covariance: Array,
-    found: Array,
-    moments: tuple,
-    room: tuple,
+def _run(parts: _Parts, credit: Array | None, jumps: JumpInputs | None, first: int, found: Array) -> None:
+    """A stiff model gives a `credit`. With None there or for `jumps`, Numba does not even compile their code."""
+    size = len(parts.mean)
+    is_plain = len(parts.dynamics.residual.layers) == 0 and len(parts.moments[0]) == 0
+    if credit is None and jumps is None:
+        if is_plain and size == 2:
+            return _run_rows(np.int64(2), is_plain, parts, credit, jumps, first, found)
+        if is_plain and size == 3:
+            return _run_rows(np.int64(3), is_plain, parts, credit, jumps, first, found)
+    return _run_rows(size, np.bool_(False), parts, credit, jumps, first, found)
+
+
+@inlined
+def _run_rows(
+    size: Count, is_few: Flag, parts: _Parts, credit: Array | None, jumps: JumpInputs | None, first: int, found: Array
 ) -> None:
+    dynamics, tapes, sensing, prior, exposure, inputs, mean, covariance, moments, room = parts
     measured, forcing, change, substeps, guesses, starts, bends = inputs
-    (size, lanes), d, recording = mean.shape, guesses.shape[1], len(moments[0]) > 0
+    lanes, d, recording = mean.shape[1], guesses.shape[1], not is_few and len(moments[0]) > 0
     rates, transition, zeros, closed, opened = room
     for k in range(first, first + len(found)):
         row, count = (k - 1, substeps[k]) if substeps[k] else (k, 1)
@@ -153,42 +177,45 @@ def _run(
             for j in range(forcing.shape[1]):
                 a, b = (bends[row, 0, j], bends[row, 1, j]) if len(bends) else (0.0, 0.0)
                 rates[0, j], rates[1, j], rates[2, j] = (change[row, j] + a) / dt, (b - a) / dt**2, -b / dt**3
-            for lane in range(lanes):
-                opened[lane] = min(exposure[lane], dt)
-                closed[lane] = dt - opened[lane]
-            _predict(dynamics, forcing[row], rates, zeros, closed, count, mean, covariance, transition, credit)
+            for lane in range(0, lanes, WIDTH):
+                block = block_at(lane)
+                opened[block,] = minimum(exposure[block,], dt)
+                closed[block,] = dt - opened[block,]
+            interval = Interval(forcing[row], rates, zeros, closed, count)
+            if is_few:
+                predict_few(size, dynamics, tapes, interval, mean, covariance)
+            else:
+                _predict(dynamics, tapes, interval, mean, covariance, transition, credit)
         if size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
             rescale(d, zeros, mean, covariance, transition)
-            _predict(dynamics, forcing[row], rates, closed, opened, count, mean, covariance, transition, credit)
+            interval = Interval(forcing[row], rates, closed, opened, count)
+            _predict(dynamics, tapes, interval, mean, covariance, transition, credit)
             for lane in range(lanes):
                 opened[lane] = 1 / opened[lane]
             rescale(d, opened, mean, covariance, transition)
         if recording:
             _store(mean, covariance, moments[0][k], moments[1][k])
-        update(sensing, measured[k], forcing[k], mean, covariance, found[k - first])
-        if jumps is not None:  # which is decided when compiling
+        update(size, sensing, measured[k], forcing[k], mean, covariance, found[k - first])
+        if jumps is not None:
             update_with_jumps(jumps, k, mean, covariance, found[k - first], moments)
         if recording:
             _store(mean, covariance, moments[2][k], moments[3][k])
 
 
-@in_place
+@inlined
 def _predict(
     dynamics: Dynamics,
-    forcing: Array,
-    rates: Array,
-    begin: Array,
-    length: Array,
-    substeps: int,
+    tapes: BlockTapes,
+    interval: Interval,
     mean: Array,
     covariance: Array,
     transition: Array,
     credit: Array | None,
 ) -> None:
-    """A stiff model gives a `credit`. With None, Numba does not even compile the implicit steps."""
     if credit is None:
-        predict(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition)
+        predict(dynamics, tapes, interval, mean, covariance, transition)
     else:
+        forcing, rates, begin, length, substeps = interval
         predict_stiff(dynamics, forcing, rates, begin, length, substeps, mean, covariance, transition, credit)
 
 

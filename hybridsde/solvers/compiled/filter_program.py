@@ -24,6 +24,7 @@ class FilterProgram:
             states' covariance P, of which it reads the lower triangle.
         rates: the rates alone, from the same arguments.
         places: how many of its instructions make the rates, which come first; and the first register of P.
+        is_fixed: marks its registers that hold values or constants.
         sensing: the signals, and their Jacobian.
         direct: for each signal the state that it is, or −1.
     """
@@ -51,6 +52,8 @@ class FilterProgram:
         self.dynamics = Tape([*rates, *jacobian, *map(self._curvature, rows), *expected], arguments + self._covariance)
         self.rates = Tape(rates, arguments + self._covariance)
         self.places = (len(self.rates.code), len(arguments))
+        self.is_fixed = np.zeros(self.dynamics.size, dtype=bool)
+        self.is_fixed[[*range(self.first_value, len(arguments)), *self.dynamics.constants]] = True
         self.sensing = Tape([*signals, *(derivative(s, state) for s in signals for state in self._states)], arguments)
         self.direct = np.array([self._states.index(s) if s in self._states else -1 for s in signals], dtype=np.int64)
 

@@ -57,8 +57,6 @@ class JumpInputs(NamedTuple):
 
     def without_own(self, measured: Array) -> Array:
         """The filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
-        if not len(self.columns):
-            return measured
         rest = measured.copy()
         rest[:, self.columns] = np.where(np.isnan(self.measured), measured[:, self.columns], np.nan)
         return rest
@@ -141,10 +139,10 @@ def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array,
         for lane in range(0 if np.isnan(value) else lanes):
             noise, signal = jumps.noise[j, lane], covariance[state, state, lane]
             error, variance = value - mean[state, lane], signal + noise
-            found[0, column, lane], found[1, column, lane], found[2, column, lane] = error, variance, signal
+            found[column, 0, lane], found[column, 1, lane], found[column, 2, lane] = error, variance, signal
             square = _posterior(jumps, k, j, lane, error, variance, work)
             if jumps.as_normal:
-                found[0, column, lane] = np.sqrt(square * variance)
+                found[column, 0, lane] = np.sqrt(square * variance)
             pull, second, precision, kept, count = 0.0, 0.0, 0.0, 0.0, 0.0
             for c in range(_COUNTS):
                 pull += work[0, c] * work[2, c] * work[3, c]

@@ -15,16 +15,22 @@ from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
 # Cached on disk, free of the interpreter lock, and with IEEE results in place of exceptions.
-_compiler = partial(njit, cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"})
+_compiler = partial(njit, cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=False)
 compiled = _compiler(_nrt=True)
 # For a function that makes no array. It counts no references, which would cost more than its arithmetic.
 in_place = _compiler(_nrt=False)
+# For a function that is copied into each call, where constant arguments let its loops unroll.
+inlined = _compiler(_nrt=False, forceinline=True)
 summing = _compiler(_nrt=False, fastmath={"contract", "reassoc"})  # a sum vectorises only if it may be reordered
+
+# Numba compiles a function anew for each literal that it is called with, so constants are passed as NumPy scalars.
+Count = int | np.int64
+Flag = bool | np.bool_
 
 # The cores that this process may use, unless the environment variable of this name says otherwise.
 CORES: int = config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
-_MULTIPLY_ADD, _MULTIPLY, _ADD, _DIVIDE, _POWER = range(5)
+MULTIPLY_ADD, MULTIPLY, ADD, _DIVIDE, _POWER = range(5)
 _SIN, _COS, _TAN, _ASIN, _ACOS, _ATAN, _SINH, _COSH, _TANH = range(5, 14)
 _EXP, _LOG, _SQRT, _ABS, _SIGN, _MIN, _MAX = range(14, len(OPERATIONS))
 
@@ -36,6 +42,15 @@ def make_registers(tape: Tape, first_value: int, values: Array) -> Array:
     for register, constant in tape.constants.items():
         registers[register] = constant
     return registers
+
+
+@summing
+def dot(first: Array, second: Array) -> float:
+    """The inner product of two vectors."""
+    total = 0.0
+    for j in range(len(first)):
+        total += first[j] * second[j]
+    return total
 
 
 @in_place
@@ -50,13 +65,13 @@ def execute(code: Array, registers: Array) -> None:
             np.uint64(code[i, 3]),
             np.uint64(code[i, 4]),
         )
-        if operation == _MULTIPLY_ADD:
+        if operation == MULTIPLY_ADD:
             for lane in range(lanes):
                 registers[out, lane] = registers[a, lane] * registers[b, lane] + registers[c, lane]
-        elif operation == _MULTIPLY:
+        elif operation == MULTIPLY:
             for lane in range(lanes):
                 registers[out, lane] = registers[a, lane] * registers[b, lane]
-        elif operation == _ADD:
+        elif operation == ADD:
             for lane in range(lanes):
                 registers[out, lane] = registers[a, lane] + registers[b, lane]
         else:
@@ -64,27 +79,34 @@ def execute(code: Array, registers: Array) -> None:
                 registers[out, lane] = _apply(operation, registers[a, lane], registers[b, lane])
 
 
-@in_place
-def execute_block(code: Array, registers: Array, first: int) -> None:
-    """As `execute`, for the block of lanes from `first` on."""
+@inlined
+def execute_block(code: Array, begin: int, end: int, registers: Array, first: int) -> None:
+    """Run the instructions from `begin` up to `end` on the block of lanes from `first` on."""
     block = block_at(first)
-    for i in range(len(code)):
-        operation, out, a, b, c = code[i, 0], code[i, 1], code[i, 2], code[i, 3], code[i, 4]
-        if operation == _MULTIPLY_ADD:
-            registers[out, block] = registers[a, block] * registers[b, block] + registers[c, block]
-        elif operation == _MULTIPLY:
+    for i in range(np.uint64(begin), np.uint64(end)):
+        operation, out, a, b = code[i, 0], code[i, 1], code[i, 2], code[i, 3]
+        if operation == MULTIPLY_ADD:
+            registers[out, block] = registers[a, block] * registers[b, block] + registers[code[i, 4], block]
+        elif operation == MULTIPLY:
             registers[out, block] = registers[a, block] * registers[b, block]
-        elif operation == _ADD:
+        elif operation == ADD:
             registers[out, block] = registers[a, block] + registers[b, block]
-        elif operation == _DIVIDE:
-            registers[out, block] = registers[a, block] / registers[b, block]
         else:
-            x, y, value = np.nan, np.nan, np.nan
-            for lane in range(first, first + WIDTH):
-                if registers[a, lane] != x or registers[b, lane] != y:  # lanes that only pad the block are alike
-                    x, y = registers[a, lane], registers[b, lane]
-                    value = _apply(operation, x, y)
-                registers[out, lane] = value
+            _apply_to_block(operation, out, a, b, registers, first)
+
+
+@in_place
+def _apply_to_block(operation: int, out: int, a: int, b: int, registers: Array, first: int) -> None:
+    if operation == _DIVIDE:
+        block = block_at(first)
+        registers[out, block] = registers[a, block] / registers[b, block]
+        return
+    x, y, value = np.nan, np.nan, np.nan
+    for lane in range(first, first + WIDTH):
+        if registers[a, lane] != x or registers[b, lane] != y:  # lanes that only pad the block are alike
+            x, y = registers[a, lane], registers[b, lane]
+            value = _apply(operation, x, y)
+        registers[out, lane] = value
 
 
 @in_place

@@ -9,81 +9,140 @@ The residual's sinusoids take their expectations at the midpoint.
 A noise law raises Q's diagonal to its expected variances at the midpoint.
 """
 
+from typing import NamedTuple
+
+import numpy as np
+
 from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.block_tapes import BlockTapes
 from hybridsde.solvers.compiled.dynamics import Dynamics, carry
 from hybridsde.solvers.compiled.features import add_residual, blur
-from hybridsde.solvers.compiled.kernel import execute_block, in_place
-from hybridsde.solvers.compiled.simd import WIDTH, Block, block_at, maximum
+from hybridsde.solvers.compiled.kernel import Count, Flag, execute_block, in_place, inlined
+from hybridsde.solvers.compiled.simd import WIDTH, Block, Vector, block_at, maximum, on_stack
 from hybridsde.solvers.schemes import SCHEMES
 
 _STAGES = SCHEMES["rk4"]
 
 
+class Interval(NamedTuple):
+    """The `length` of time to move on by, from `begin` after the time of `forcing`, a cubic with `rates` (3, ·)."""
+
+    forcing: Array
+    rates: Array
+    begin: Array
+    length: Array
+    substeps: int
+
+
 @in_place
 def predict(
+    dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array, transition: Array
+) -> None:
+    """Move `mean` and `covariance` on. `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty."""
+    vectors, matrices = dynamics.vectors, dynamics.matrices
+    arrays = (mean, covariance, dynamics.process, vectors[0], vectors[1], matrices[0], matrices[1], matrices[2])
+    for first in range(0, mean.shape[1], WIDTH):
+        _predict_block(len(mean), np.bool_(False), dynamics, tapes, interval, first, arrays, first, transition)
+
+
+@inlined
+def predict_few(
+    d: int, dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array
+) -> None:
+    """Like `predict`, without a residual or a transition, for a constant `d` of at most 3.
+
+    In few states, loops and memory cost more than the arithmetic. Here the loops unroll and arrays become registers.
+    """
+    vector, matrix, own = (d, WIDTH), (d, d, WIDTH), block_at(0)
+    own_mean, own_covariance, process = on_stack(vector), on_stack(matrix), on_stack(matrix)
+    begun, slope = on_stack(vector), on_stack(vector)
+    half, flow, work = on_stack(matrix), on_stack(matrix), on_stack(matrix)
+    arrays = (own_mean, own_covariance, process, begun, slope, half, flow, work)
+    for first in range(0, mean.shape[1], WIDTH):
+        block = block_at(first)
+        for i in range(d):
+            own_mean[i, own] = mean[i, block]
+            for j in range(d):
+                own_covariance[i, j, own], process[i, j, own] = covariance[i, j, block], dynamics.process[i, j, block]
+        _predict_block(d, np.bool_(True), dynamics, tapes, interval, first, arrays, np.int64(0), mean)
+        for i in range(d):
+            mean[i, block], dynamics.process[i, i, block] = own_mean[i, own], process[i, i, own]
+            for j in range(d):
+                covariance[i, j, block] = own_covariance[i, j, own]
+
+
+@inlined
+def _predict_block(
+    d: int,
+    is_plain: Flag,
     dynamics: Dynamics,
-    forcing: Array,
-    rates: Array,
-    begin: Array,
-    length: Array,
-    substeps: int,
-    mean: Array,
-    covariance: Array,
+    tapes: BlockTapes,
+    interval: Interval,
+    first: int,
+    arrays: tuple,
+    first_own: Count,
     transition: Array,
 ) -> None:
-    """Move on by `length`, from `begin` after the time of `forcing`, which is a cubic with these `rates` (3, ·).
-
-    `transition` (d, d) is multiplied by the first lane's Φ, unless it is empty.
-    """
-    code, outputs, registers, rate_length, first_covariance = dynamics[:5]
-    least, process, is_certain, vectors, matrices = dynamics[5:10]
-    residual, has_residual = dynamics.residual, len(dynamics.residual.layers) > 0
-    begun, slope, steps = vectors[0], vectors[1], vectors[2, 0]
-    half, flow, work = matrices[0], matrices[1], matrices[2]
-    d, rate_code = len(mean), code[:rate_length]
-    for first in range(0, mean.shape[1], WIDTH):
-        block, lanes = block_at(first), (first, min(first + WIDTH, len(residual.weights)))
-        h = steps[block,] = length[block,] / substeps
-        for substep in range(substeps):
+    """For the block of lanes from `first` on, which in `arrays` begins at `first_own`."""
+    mean, covariance, process, begun, slope, half, flow, work = arrays
+    forcing, rates, begin, length, substeps = interval
+    registers, residual, is_certain, steps = (
+        dynamics.registers,
+        dynamics.residual,
+        dynamics.is_certain,
+        dynamics.vectors[2, 0],
+    )
+    has_residual, lanes = not is_plain and len(residual.layers) > 0, (first, min(first + WIDTH, len(residual.weights)))
+    block, own, edges, outputs = (
+        block_at(first),
+        block_at(first_own),
+        tapes.edges[first // WIDTH],
+        tapes.outputs[first // WIDTH],
+    )
+    h = steps[block,] = length[block,] * (1 / substeps)
+    for substep in range(substeps):
+        for i in range(d):
+            begun[i, own], slope[i, own] = mean[i, own], 0
+            for j in range(i + 1):
+                midway = covariance[i, j, own] + h * 0.5 * process[i, j, own]
+                registers[dynamics.first_covariance + i * d + j, block] = midway
+        if has_residual and not is_certain:
+            blur(residual, covariance, process, steps, lanes)
+        for stage in range(4):
+            along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
+            late = begin[block,] + (substep + along) * h
+            for j in range(len(forcing)):
+                change = late * (rates[0, j] + late * (rates[1, j] + late * rates[2, j]))
+                registers[d + j, block] = forcing[j] + change
             for i in range(d):
-                begun[i, block], slope[i, block] = mean[i, block], 0
-                for j in range(0 if is_certain else i + 1):
-                    midway = covariance[i, j, block] + h * 0.5 * process[i, j, block]
-                    registers[first_covariance + i * d + j, block] = midway
-            if has_residual and not is_certain:
-                blur(residual, covariance, process, steps, lanes)
-            for stage in range(4):
-                along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
-                late = begin[block,] + (substep + along) * h
-                for j in range(len(forcing)):
-                    change = late * (rates[0, j] + late * (rates[1, j] + late * rates[2, j]))
-                    registers[d + j, block] = forcing[j] + change
+                registers[i, block] = begun[i, own] + along * h * slope[i, own]
+            is_midpoint = stage == 2 and not is_certain
+            execute_block(tapes.code, edges[0], edges[2] if is_midpoint else edges[1], registers, first)
+            for i in range(d):
+                slope[i, own] = registers[outputs[i], block]
+            if is_midpoint:
                 for i in range(d):
-                    registers[i, block] = begun[i, block] + along * h * slope[i, block]
-                is_midpoint = stage == 2 and not is_certain
-                execute_block(code if is_midpoint else rate_code, registers, first)
-                for i in range(d):
-                    slope[i, block] = registers[outputs[i], block]
-                for i in range(d if is_midpoint else 0):
-                    mean[i, block] += h * registers[outputs[d + d * d + i], block]
+                    mean[i, own] += h * registers[outputs[d + d * d + i], block]
                     for j in range(d):
-                        half[i, j, block] = h * 0.5 * registers[outputs[d + i * d + j], block]
-                if has_residual:
-                    add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], steps, lanes)
-                for i in range(d):
-                    mean[i, block] += weight * h * slope[i, block]
-            if is_certain:
-                continue
-            for i in range(len(outputs) - d * (d + 2)):
-                process[i, i, block] = maximum(least[i, i, block], registers[outputs[d * (d + 2) + i], block])
-            _exponential(half, flow, block)
+                        half[i, j, own] = h * 0.5 * registers[outputs[d + i * d + j], block]
+            if has_residual:
+                add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], steps, lanes)
             for i in range(d):
-                for j in range(d):
-                    covariance[i, j, block] += 1 / 6 * h * process[i, j, block]
-            _spread(flow, process, steps, 4 / 6, covariance, work, block)
-            _spread(flow, process, steps, 1 / 6, covariance, work, block)
-            for _ in range(2 if len(transition) and first == 0 else 0):
-                carry(flow, transition, work)
+                mean[i, own] += weight * h * slope[i, own]
+        if is_certain:
+            continue
+        for i in range(d):
+            place = d * (d + 2) + i
+            if place < len(outputs):
+                process[i, i, own] = maximum(dynamics.least[i, i, block], registers[outputs[place], block])
+        _exponential(d, half, flow, own)
+        for i in range(d):
+            for j in range(d):
+                covariance[i, j, own] += 1 / 6 * h * process[i, j, own]
+        _spread(d, flow, process, 4 / 6 * h, covariance, work, own)
+        _spread(d, flow, process, 1 / 6 * h, covariance, work, own)
+        for _ in range(2 if not is_plain and len(transition) and first == 0 else 0):
+            carry(flow, transition, work)
 
 
 @in_place
@@ -101,10 +160,9 @@ def rescale(first: int, factors: Array, mean: Array, covariance: Array, transiti
             transition[i, j] *= factors[0]
 
 
-@in_place
-def _exponential(matrix: Array, result: Array, block: Block) -> None:
+@inlined
+def _exponential(d: int, matrix: Array, result: Array, block: Block) -> None:
     """To second order."""
-    d = len(matrix)
     for i in range(d):
         for j in range(d):
             square = matrix[i, 0, block] * matrix[0, j, block]
@@ -113,10 +171,9 @@ def _exponential(matrix: Array, result: Array, block: Block) -> None:
             result[i, j, block] = (i == j) + matrix[i, j, block] + 0.5 * square
 
 
-@in_place
-def _spread(flow: Array, process: Array, h: Array, share: float, covariance: Array, work: Array, block: Block) -> None:
-    """P ← Φ P Φᵀ + share h Q. One triangle is computed and mirrored, so P stays symmetric."""
-    d, span = len(flow), share * h[block,]
+@inlined
+def _spread(d: int, flow: Array, process: Array, span: Vector, covariance: Array, work: Array, block: Block) -> None:
+    """P ← Φ P Φᵀ + span Q. One triangle is computed and mirrored, so P stays symmetric."""
     for i in range(d):
         for j in range(d):
             total = flow[i, 0, block] * covariance[j, 0, block]

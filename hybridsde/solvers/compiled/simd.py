@@ -1,14 +1,18 @@
 """Vectors of lanes for compiled code.
 
 LLVM vectorises a loop over lanes only if it is long, and pays for checks at each entry. The filter's loops are short
-and many. So in compiled code a C-ordered array of doubles may take a `Block` as its last index, which reads or writes
+and many. So in compiled code a C-ordered array of floats may take a `Block` as its last index, which reads or writes
 `WIDTH` neighbouring lanes as one vector. Vectors take +, −, × and ÷ with each other and with numbers, and `maximum`
 and `minimum`. The lane axis must be a multiple of `WIDTH` long, as `padded` makes it.
+
+A *strip* is a block of `STRIP` lanes. It spans several of the processor's registers, so sums over strips do not wait
+for one another.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -19,11 +23,13 @@ from numba.extending import models, overload, register_model
 
 from hybridsde.arrays import Array
 
-WIDTH = 8
-Block = Any  # for annotations: it exists only in compiled code
+WIDTH, STRIP = 8, 64
+_STACK_BLOCKS = 9
+# For annotations: these exist only in compiled code.
+Block = Any
+Vector = Any
 
 intrinsic: Callable[[Any], Any] = extending.intrinsic  # whose own types expect the typing context in each call
-_DOUBLES = ir.VectorType(ir.DoubleType(), WIDTH)
 
 
 def padded(rows: Array) -> Array:
@@ -33,43 +39,99 @@ def padded(rows: Array) -> Array:
 
 def aligned_zeros(*shape: int) -> Array:
     """Zeros whose blocks each fill one line of the cache. A vector across two lines is far slower to write and read."""
-    size = math.prod(shape)
-    room = np.zeros(size + WIDTH)
+    return _aligned(np.zeros(math.prod(shape) + WIDTH), shape)
+
+
+def aligned_empty(*shape: int) -> Array:
+    """Like `aligned_zeros`, with any values."""
+    return _aligned(np.empty(math.prod(shape) + WIDTH), shape)
+
+
+def _aligned(room: Array, shape: tuple[int, ...]) -> Array:
+    size = len(room) - WIDTH
     return room[-room.ctypes.data // room.itemsize % WIDTH :][:size].reshape(shape)
 
 
 class _BlockType(types.Type):
-    pass
+    def __init__(self, width: int) -> None:
+        super().__init__(f"block of {width}")
+        self.width = width
 
 
 class _VectorType(types.Type):
-    pass
+    def __init__(self, dtype: Any, width: int) -> None:
+        super().__init__(f"vector of {width} {dtype}")
+        self.dtype, self.width = dtype, width
+
+    @property
+    def in_llvm(self) -> Any:
+        return ir.VectorType(ir.DoubleType() if self.dtype == types.float64 else ir.FloatType(), self.width)
 
 
-_BLOCK, _VECTOR = _BlockType("block"), _VectorType("vector")
 register_model(_BlockType)(lambda manager, kind: models.PrimitiveModel(manager, kind, cgutils.intp_t))
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _DOUBLES))
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.in_llvm))
 
 
 @intrinsic
 def block_at(_: Any, first: Any) -> Any:
     """The block of the lanes from `first` on."""
-    return _BLOCK(types.intp), lambda _context, _builder, _signature, given: given[0]
+    return _BlockType(WIDTH)(types.intp), lambda _context, _builder, _signature, given: given[0]
+
+
+@intrinsic
+def strip_at(_: Any, first: Any) -> Any:
+    """The strip of the lanes from `first` on."""
+    return _BlockType(STRIP)(types.intp), lambda _context, _builder, _signature, given: given[0]
 
 
 @intrinsic
 def zeros(_: Any) -> Any:
-    """A vector of zeros."""
-    return _VECTOR(), lambda *_: _DOUBLES(None)
+    """A block's vector of zeros."""
+    kind = _VectorType(types.float64, WIDTH)
+    return kind(), lambda *_: kind.in_llvm(None)
 
 
-def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+@intrinsic
+def on_stack(_: Any, shape: Any) -> Any:
+    """An array of at most `_STACK_BLOCKS` blocks of doubles, on the caller's stack, where it may become registers."""
+    kind = types.Array(types.float64, len(shape), "C")
+
+    def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.ArrayType(_VectorType(types.float64, WIDTH).in_llvm, _STACK_BLOCKS))
+        array, lengths = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, given[0])
+        strides = [reduce(builder.mul, lengths[axis + 1 :], cgutils.intp_t(8)) for axis in range(len(lengths))]
+        data = builder.bitcast(room, array.data.type)
+        context.populate_array(array, data=data, shape=lengths, strides=strides, itemsize=8, meminfo=None)
+        return array._getvalue()  # noqa: SLF001  (as Numba documents for its structures)
+
+    return kind(types.UniTuple(types.intp, len(shape))), emit
+
+
+@intrinsic
+def folded(_: Any, total: Any, strip: Any) -> Any:
+    """The vector `total` of a block, plus each block of a `strip`'s vector."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, given: Any) -> Any:
+        found = given[0]
+        for first in range(0, strip.width, total.width):
+            places = ir.VectorType(cgutils.int32_t, total.width)(list(range(first, first + total.width)))
+            found = builder.fadd(found, builder.shuffle_vector(given[1], given[1], places), flags=_FUSED)
+        return found
+
+    return total(total, strip), emit
+
+
+def _as_vector(context: Any, builder: Any, kind: Any, value: Any, wanted: _VectorType) -> Any:
     """A vector as it is, and a number in every lane."""
-    if kind == _VECTOR:
+    if kind == wanted:
         return value
-    number, places = context.cast(builder, value, kind, types.float64), ir.VectorType(cgutils.int32_t, WIDTH)(None)
-    first = builder.insert_element(_DOUBLES(ir.Undefined), number, cgutils.int32_t(0))
-    return builder.shuffle_vector(first, _DOUBLES(ir.Undefined), places)
+    number, blank = context.cast(builder, value, kind, wanted.dtype), wanted.in_llvm(ir.Undefined)
+    first = builder.insert_element(blank, number, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, wanted.width)(None))
+
+
+def _vector_at(array: Any, index: Any) -> _VectorType:
+    return _VectorType(array.dtype, index.types[-1].width)
 
 
 def _address(context: Any, builder: Any, signature: Any, given: Any) -> Any:
@@ -78,35 +140,35 @@ def _address(context: Any, builder: Any, signature: Any, given: Any) -> Any:
     *leading, first = cgutils.unpack_tuple(builder, given[1])
     places = [context.cast(builder, *each, types.intp) for each in zip(leading, index_kind, strict=False)]
     array = context.make_array(kind)(context, builder, given[0])
-    return builder.bitcast(
-        cgutils.get_item_pointer(context, builder, kind, array, [*places, first]), _DOUBLES.as_pointer()
-    )
+    item = cgutils.get_item_pointer(context, builder, kind, array, [*places, first])
+    return builder.bitcast(item, _vector_at(kind, index_kind).in_llvm.as_pointer())
 
 
 @intrinsic
 def _load(_: Any, array: Any, index: Any) -> Any:
-    return _VECTOR(array, index), lambda context, builder, *rest: builder.load(
-        _address(context, builder, *rest), align=8
-    )
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.load(_address(context, builder, signature, given), align=array.dtype.bitwidth // 8)
+
+    return _vector_at(array, index)(array, index), emit
 
 
 @intrinsic
 def _store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        vector = _as_vector(context, builder, signature.args[2], given[2])
-        builder.store(vector, _address(context, builder, signature, given), align=8)
+        vector = _as_vector(context, builder, value, given[2], _vector_at(array, index))
+        builder.store(vector, _address(context, builder, signature, given), align=array.dtype.bitwidth // 8)
         return context.get_dummy_value()
 
     return types.none(array, index, value), emit
 
 
 def _takes_block(array: Any, index: Any) -> bool:
-    is_plain = isinstance(array, types.Array) and array.layout == "C" and array.dtype == types.float64
+    is_plain = isinstance(array, types.Array) and array.layout == "C" and isinstance(array.dtype, types.Float)
     return (
         is_plain
         and isinstance(index, types.Tuple | types.UniTuple)
         and len(index) == array.ndim
-        and index.types[-1] == _BLOCK
+        and isinstance(index.types[-1], _BlockType)
     )
 
 
@@ -114,20 +176,25 @@ overload(operator.getitem)(lambda a, at: (lambda a, at: _load(a, at)) if _takes_
 overload(operator.setitem)(lambda a, at, x: (lambda a, at, x: _store(a, at, x)) if _takes_block(a, at) else None)
 
 
+def _vector_among(*kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
+
+
 def _lane_by_lane(instruction: Callable[[Any, Any, Any], Any], *operators: Any) -> Any:
     """A compiled function of two vectors or numbers, which also serves as the `operators` where one is a vector."""
 
     @intrinsic
     def function(_: Any, a: Any, b: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-            return instruction(
-                builder, *(_as_vector(context, builder, *each) for each in zip(signature.args, given, strict=True))
-            )
+        kind = _vector_among(a, b)
 
-        return _VECTOR(a, b), emit
+        def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
+            vectors = (_as_vector(context, builder, *each, kind) for each in zip((a, b), given, strict=True))
+            return instruction(builder, *vectors)
+
+        return kind(a, b), emit
 
     for each in operators:
-        overload(each)(lambda a, b: (lambda a, b: function(a, b)) if _VECTOR in (a, b) else None)
+        overload(each)(lambda a, b: (lambda a, b: function(a, b)) if _vector_among(a, b) else None)
     return function
 
 

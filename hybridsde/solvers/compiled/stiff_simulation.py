@@ -10,6 +10,7 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
+from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import compiled
@@ -23,7 +24,8 @@ _CREDIT = 20_000  # halvings in a substep
 def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
     """States (paths, times, d). A path that overflows is NaN from there on."""
     program = FilterProgram.of(model, observed=False)
-    dynamics = dynamics_of(model, program, members.values, True, members.weights)
+    residual = feature_layers(model.drift, len(members.values), members.weights)
+    dynamics = dynamics_of(model, program, members.values, True, residual)
     forcing = np.column_stack([grid.inputs, grid.t])
     change, dt = np.diff(forcing, axis=0), np.diff(grid.t)[:, None]
     if model.held_inputs:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import execute_block, in_place
+from hybridsde.solvers.compiled.kernel import execute_block, in_place, inlined
 from hybridsde.solvers.compiled.simd import WIDTH, Block, block_at, maximum, minimum, zeros
 
 
@@ -27,11 +27,13 @@ class Sensing(NamedTuple):
     is_indirect: bool
 
 
-@in_place
-def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array) -> None:
-    """Take in one row. `found` (3, columns, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
+@inlined
+def update(
+    d: int, sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array
+) -> None:
+    """Take in one row. `found` (columns, 3, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
     code, outputs, registers, direct, variance_function, mixture, cross, scalars, is_indirect = sensing
-    d, columns = len(mean), len(measured)
+    columns = len(measured)
     for first in range(0, mean.shape[1], WIDTH):
         block = block_at(first)
         if is_indirect:
@@ -39,11 +41,11 @@ def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covar
                 registers[i, block] = mean[i, block]
             for j in range(len(forcing)):
                 registers[d + j, block] = forcing[j]
-            execute_block(code, registers, first)
+            execute_block(code, 0, len(code), registers, first)
         for i in range(columns):
             state = direct[i]
             if np.isnan(measured[i]):
-                found[0, i, block], found[1, i, block], found[2, i, block] = 0, 1, 0
+                found[i, 0, block], found[i, 1, block], found[i, 2, block] = 0, 1, 0
                 continue
             if state < 0:
                 slopes = outputs[columns + i * d : columns + (i + 1) * d]
@@ -56,10 +58,10 @@ def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covar
             noise = variance_function[0, i, block] + variance_function[1, i, block] * maximum(signal, minimum(v, 1))
             noise += variance_function[2, i, block] * signal * signal + variance_function[2, i, block] * v
             error, precision = measured[i] - signal, 1 / (v + noise)
-            found[0, i, block], found[1, i, block], found[2, i, block] = error, v + noise, v
+            found[i, 0, block], found[i, 1, block], found[i, 2, block] = error, v + noise, v
             pull, kept = error * precision, noise * precision
             if mixture.shape[1] > 1 and mixture[0, 1, i, 0] > 0:
-                _mix(mixture[:, :, i], found[0, i], found[2, i], variance_function[0, i], scalars, first)
+                _mix(mixture[:, :, i], found[i, 0], found[i, 2], variance_function[0, i], scalars, first)
                 pull, precision, kept = scalars[0, block], scalars[1, block], scalars[2, block]
             for j in range(d):
                 mean[j, block] += cross[j, block] * pull
@@ -67,8 +69,9 @@ def update(sensing: Sensing, measured: Array, forcing: Array, mean: Array, covar
                     less = covariance[j, k, block] - cross[j, block] * precision * cross[k, block]
                     covariance[j, k, block] = covariance[k, j, block] = less
             # As a product, this row does not cancel to rounding error when the measurement is nearly exact.
-            for j in range(d if state >= 0 else 0):
-                covariance[state, j, block] = covariance[j, state, block] = cross[j, block] * kept
+            if state >= 0:
+                for j in range(d):
+                    covariance[state, j, block] = covariance[j, state, block] = cross[j, block] * kept
 
 
 @in_place

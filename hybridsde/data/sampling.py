@@ -1,0 +1,30 @@
+"""Parts of long data, for work that does not need all of it."""
+
+import numpy as np
+
+from hybridsde.data.run import Run
+
+_SHORTEST_BEGINNING = 500
+
+
+def beginnings(runs: list[Run], most: int) -> list[Run]:
+    """Take about `most` rows, from the beginnings of runs spread over the data."""
+    length = min(max(most // len(runs), _SHORTEST_BEGINNING), max(map(len, runs)))
+    return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
+
+
+def stretches(runs: list[Run], rows: int, length: int, whole: bool = False) -> list[Run]:
+    """Cut about so many `rows` from all over the runs, in stretches of `length`.
+
+    With `whole`, no run is cut: stated initial values hold only where a run begins.
+    """
+    length = max(map(len, runs)) if whole else length
+    if sum(map(len, runs)) <= 1.5 * max(rows, length):
+        return runs
+    pieces = [
+        run[piece[0] : piece[-1] + 1]
+        for run in runs
+        for piece in np.array_split(np.arange(len(run)), max(len(run) // length, 1))
+    ]
+    count = max(round(rows / np.mean([len(piece) for piece in pieces])), 1)
+    return [pieces[i] for i in np.unique(((np.arange(count) + 0.5) * len(pieces) / count).astype(int))]

@@ -1,0 +1,36 @@
+import numpy as np
+
+import hybridsde as hs
+from hybridsde.data.run import runs_of
+from hybridsde.data.sampling import beginnings, stretches
+
+
+def counting(*lengths):
+    """Runs whose values number the rows of all of them."""
+    values = np.split(np.arange(float(sum(lengths)))[:, None], np.cumsum(lengths)[:-1])
+    return runs_of(series := hs.Series(values, dt=1), series.names, [])
+
+
+def firsts(runs):
+    return [run.values[0, 0] for run in runs]
+
+
+def test_stretches_are_spread_evenly_and_unbroken():
+    found = stretches(counting(8000), 1000, 250)
+    assert firsts(found) == [1000, 3000, 5000, 7000]
+    assert all(np.array_equal(run.values[:, 0], run.values[0, 0] + np.arange(250)) for run in found)
+
+
+def test_runs_that_must_stay_whole_are_picked_but_not_cut():
+    found = stretches(counting(*[500] * 8), 1000, 250, whole=True)
+    assert (firsts(found), list(map(len, found))) == ([1000, 3000], [500, 500])
+
+
+def test_short_data_is_its_own_sample():
+    runs = counting(700, 700)
+    assert stretches(runs, 1000, 250) is runs
+
+
+def test_beginnings_come_from_runs_all_over_the_data():
+    found = beginnings(counting(*[1000] * 12), 2000)
+    assert (firsts(found), list(map(len, found))) == ([0, 3000, 6000, 9000], [500] * 4)

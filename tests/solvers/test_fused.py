@@ -37,6 +37,7 @@ def model(sizes, fades):
         ([3, 21, 2], True, "rk4", 9, False, True),
         ([4, 16, 16, 16, 2], False, "euler", 2, True, False),
         ([3, 16, 16, 2], True, "rk4", 12, True, True),
+        ([2, 9, 9, 2], True, "euler", 150, False, True),  # more lanes than a batch or a product takes
     ],
 )
 def test_values_and_gradients_equal_the_torch_loops(sizes, fades, scheme, windows, noisy, held):

@@ -1,20 +1,57 @@
-"""Single-precision building blocks that vectorise, which calls into the maths library would not."""
+"""The network's activations in single precision, each in one long loop over all units of all lanes.
+
+They are polynomials, which vectorise, where calls into the maths library would not.
+"""
 
 import numpy as np
 from numba import njit
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import in_place, summing
+from hybridsde.solvers.compiled.kernel import in_place
 
 _inlined = njit(inline="always", error_model="numpy", fastmath={"contract"})
-
 
 f = np.float32
 _PI_HIGH, _PI_LOW = f(3.140625), f(np.pi - 3.140625)
 
 
+@in_place
+def squares_and_sines(values: Array, amplitudes: Array) -> None:
+    """Turn the first layer's sums into its `values`. A square's amplitude is zero."""
+    for i in range(len(values)):
+        x, amplitude = values[i], amplitudes[i]
+        sine = _sine_and_cosine(x)[0]
+        values[i] = amplitude * sine if amplitude else x * x
+
+
+@in_place
+def squares_and_sines_with_slopes(values: Array, amplitudes: Array, slopes: Array) -> None:
+    """As `squares_and_sines`, and fill in the derivatives."""
+    for i in range(len(values)):
+        x, amplitude = values[i], amplitudes[i]
+        sine, cosine = _sine_and_cosine(x)
+        values[i] = amplitude * sine if amplitude else x * x
+        slopes[i] = amplitude * cosine if amplitude else x + x
+
+
+@in_place
+def silu(sums: Array, values: Array) -> None:
+    """Fill in a later layer's `values`."""
+    for i in range(len(sums)):
+        values[i] = sums[i] * _sigmoid(sums[i])
+
+
+@in_place
+def silu_with_slopes(sums: Array, values: Array, slopes: Array) -> None:
+    """As `silu`, and fill in the derivatives."""
+    for i in range(len(sums)):
+        x = sums[i]
+        share = _sigmoid(x)
+        values[i], slopes[i] = x * share, share * (f(1) + x * (f(1) - share))
+
+
 @_inlined
-def sine_and_cosine(x: f) -> tuple[f, f]:
+def _sine_and_cosine(x: f) -> tuple[f, f]:
     """By Taylor's series, within a quarter turn of a multiple of π."""
     turns = np.rint(x * f(1 / np.pi))
     r = x - turns * _PI_HIGH - turns * _PI_LOW
@@ -25,47 +62,12 @@ def sine_and_cosine(x: f) -> tuple[f, f]:
 
 
 @_inlined
-def sigmoid(x: f) -> f:
+def _sigmoid(x: f) -> f:
     """From exp(−x/32) − 1 by Taylor's series, and five doublings of its argument."""
-    y = np.minimum(np.maximum(x, f(-20)), f(20)) * f(-1 / 32)
+    y = min(max(x, f(-20)), f(20)) * f(-1 / 32)
     e = y * (f(1) + y * (f(1 / 2) + y * (f(1 / 6) + y * (f(1 / 24) + y * (f(1 / 120) + y * f(1 / 720))))))
     e *= f(2) + e
     e *= f(2) + e
     e *= f(2) + e
     e *= f(2) + e
     return f(1) / (f(2) + e * (f(2) + e))
-
-
-@in_place
-def combine(x: Array, first: int, matrix: Array, out: Array) -> None:
-    """out = x[first:] @ matrix, as far as `out` reaches: quick where `out` is wide."""
-    for lane in range(out.shape[0]):
-        row = np.uint64(first + lane)
-        for j in range(out.shape[1]):
-            out[lane, j] = x[row, 0] * matrix[0, j]
-        for k in range(1, len(matrix)):
-            factor = x[row, k]
-            for j in range(out.shape[1]):
-                out[lane, j] += factor * matrix[k, j]
-
-
-@summing
-def project(x: Array, first: int, matrix: Array, out: Array) -> None:
-    """out = x[first:] @ matrix.T, as far as `out` reaches: quick where `x` is wide."""
-    for lane in range(out.shape[0]):
-        row = np.uint64(first + lane)
-        for j in range(out.shape[1]):
-            total = f(0)
-            for k in range(x.shape[1]):
-                total += x[row, k] * matrix[j, k]
-            out[lane, j] = total
-
-
-@in_place
-def add_outer(x: Array, y: Array, out: Array) -> None:
-    """out += x.T @ y: quick where `x` is narrow."""
-    for row in range(len(x)):
-        for k in range(x.shape[1]):
-            factor = x[row, k]
-            for j in range(y.shape[1]):
-                out[k, j] += factor * y[row, j]

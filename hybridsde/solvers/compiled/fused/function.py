@@ -12,10 +12,13 @@ from hybridsde.model.drift import Drift
 from hybridsde.model.network import FADING, Network
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.compiled.fused.loops import backwards, forwards
+from hybridsde.solvers.compiled.fused.perceptron import Batch, Layers, Memory, Scales
 from hybridsde.solvers.compiled.kernel import make_registers
 from hybridsde.symbolic.tape import Tape
 
 Schedule = tuple[Array, ...]
+
+_BATCH_ROWS = 128
 
 
 def can_fuse(field: VectorField, starts: Tensor) -> bool:
@@ -56,22 +59,41 @@ class _Plan(NamedTuple):
     recording: bool
 
     @property
-    def scales(self) -> tuple[Array, Array, Array, Array, float]:
-        if (network := self.network) is None:
-            return np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.float32), 0.0
-        amplitudes = network.amplitudes[:, 0].numpy() * (np.arange(network.sizes[1]) >= network.units[0])
-        fading = FADING * network.fades / network.sizes[0]
-        return network.centre.numpy(), network.spread.numpy(), network.output_scale.numpy(), amplitudes, fading
-
-    def room(self, draws: int, rows: int) -> tuple[list[Array], list[Array]]:
-        """The perceptron's memory for these draws, and its errors for one."""
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The network's inputs, hidden layers, their width, and its outputs."""
         inputs, *hidden, d = self.network.sizes if self.network else (0, 0, 0)
-        depth, width = len(hidden), hidden[0]
-        memory = [(rows, inputs + 1), (depth, rows, width + 1), (depth, rows, width), (rows, d)]
-        errors = [(depth, rows, width), (rows, d), (rows, d)]
-        return [np.empty((draws, *shape), np.float32) for shape in memory], [
-            np.empty(shape, np.float32) for shape in errors
-        ]
+        return inputs, len(hidden), hidden[0], d
+
+    def scales(self, rows: int) -> Scales:
+        if (network := self.network) is None:
+            return Scales(np.empty(0), np.empty(0), np.empty(0), np.empty(0, np.float32), 0.0)
+        amplitudes = np.zeros((rows, network.sizes[1]), np.float32)
+        amplitudes[:, network.units[0] :] = network.amplitudes.numpy()[network.units[0] :, 0]
+        fixed = network.centre.numpy(), network.spread.numpy(), network.output_scale.numpy()
+        return Scales(*fixed, amplitudes.ravel(), FADING * network.fades / network.sizes[0])
+
+    def layers(self, weights: Array) -> Layers:
+        """Views of one draw's `weights`."""
+        inputs, depth, width, d = self.sizes
+        middle = (inputs + 1) * width
+        last = middle + (depth - 1) * (width + 1) * width
+        linear = last + (width + 1) * d
+        return Layers(
+            weights[:middle].reshape(inputs + 1, width),
+            weights[middle:last].reshape(depth - 1, width + 1, width),
+            weights[last:linear].reshape(width + 1, d),
+            weights[linear:].reshape(inputs + 1, d),
+        )
+
+    def memories(self, draws: int, rows: int) -> list[Memory]:
+        """One array serves all draws, since large ones get their pages faster."""
+        inputs, depth, width, d = self.sizes
+        shapes = [(rows, inputs + 1), (depth - 1, rows, width), (rows, d)]
+        return list(map(Memory, *(np.empty((draws, *shape), np.float32) for shape in shapes)))
+
+    def batch(self, rows: int) -> Batch:
+        _, depth, width, d = self.sizes
+        return Batch(*np.empty((2, depth, rows, width), np.float32), *np.empty((2, rows, d), np.float32))
 
     def machine(self, tape: Tape, values: Array, lanes: int) -> tuple[Array, Array, Array]:
         registers = make_registers(tape, len(self.form.variables.names), values[None].repeat(lanes, 0))
@@ -82,38 +104,28 @@ class _Rollout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, *given: Tensor) -> Tensor:
         starts, values, weights, kicks = (np.ascontiguousarray(each.detach().numpy()) for each in given)
-        (draws, lanes, d), (_, _, substeps, stages), scales = starts.shape, plan.schedules[0], plan.scales
+        (draws, lanes, d), (_, _, substeps, stages) = starts.shape, plan.schedules[0]
         kept = int(substeps.sum()) * len(stages) * (plan.recording and any(ctx.needs_input_grad))
-        memory, errors = plan.room(draws if kept else 1, max(kept, 1) * lanes)
+        batch_rows = max(_BATCH_ROWS // lanes, 1) * lanes
+        scales = plan.scales(batch_rows)
+        networks = [(scales, plan.layers(own)) for own in weights]
+        memories = plan.memories(draws, max(kept, 1) * lanes)
         trials, paths = np.empty((draws, kept, d, lanes)), np.empty((draws, lanes, len(substeps) + 1, d))
         paths[:, :, 0] = starts
         for i, schedule in enumerate(plan.schedules):
-            machine, own = (
-                plan.machine(plan.form.tape, values[i], lanes),
-                tuple(part[i if kept else 0] for part in memory),
-            )
-            forwards(machine, (scales, weights[i]), schedule, kicks[i], own, trials[i], paths[i])
-        ctx.kept = plan, scales, memory, errors, trials, (starts, values, weights, kicks)
+            machine = plan.machine(plan.form.tape, values[i], lanes)
+            forwards(machine, networks[i], schedule, kicks[i], memories[i], trials[i], paths[i])
+        ctx.kept = plan, networks, memories, trials, batch_rows, (starts, values, weights, kicks)
         return torch.from_numpy(paths)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_paths: Tensor) -> tuple[Tensor | None, ...]:
-        plan, scales, memory, errors, trials, given = ctx.kept
-        (starts, values, weights, _), found = given, [np.zeros_like(each) for each in given]
+        plan, networks, memories, trials, batch_rows, given = ctx.kept
+        (starts, values, _, _), batch = given, plan.batch(batch_rows)
+        found = by_starts, by_values, by_weights, by_kicks = [np.zeros(each.shape, each.dtype) for each in given]
         for i, (schedule, by_own) in enumerate(zip(plan.schedules, by_paths.contiguous().numpy(), strict=True)):
-            machine, own = (
-                plan.machine(plan.form.pullback_tape, values[i], starts.shape[1]),
-                tuple(part[i] for part in memory),
-            )
-            backwards(
-                machine,
-                (scales, weights[i]),
-                schedule,
-                own,
-                trials[i],
-                tuple(errors),
-                by_own,
-                tuple(each[i] for each in found),
-            )
+            machine = plan.machine(plan.form.pullback_tape, values[i], starts.shape[1])
+            own = by_starts[i], by_values[i], plan.layers(by_weights[i]), by_kicks[i]
+            backwards(machine, networks[i], schedule, memories[i], trials[i], batch, by_own, own)
         return None, *map(torch.from_numpy, found)

@@ -1,26 +1,33 @@
 """The Runge–Kutta loops for one draw, forwards and backwards. Arrays of states are (d, lanes), a lane a window.
 
 `schedule` holds the forcing and its change (intervals, inputs + 1, lanes), the substeps of each interval, and the
-scheme's stages. `machine` is a tape's code, outputs and registers. A network without weights is absent.
+scheme's stages. `machine` is a tape's code, outputs and registers. `network` is the perceptron's scales and layers;
+one without inputs is absent.
 """
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.fused.perceptron import add_drift, add_gradients, layers_of, pull_back
+from hybridsde.solvers.compiled.fused.perceptron import (
+    Batch,
+    Layers,
+    Memory,
+    add_drift,
+    add_gradients,
+    pull_back,
+    recall,
+)
 from hybridsde.solvers.compiled.kernel import compiled, execute, in_place
-
-_ROWS_IN_CACHE = 256  # after so many, their part of the gradients is taken
 
 
 @compiled
 def forwards(
-    machine: tuple, network: tuple, schedule: tuple, kicks: Array, memory: tuple, trials: Array, paths: Array
+    machine: tuple, network: tuple, schedule: tuple, kicks: Array, memory: Memory, trials: Array, paths: Array
 ) -> None:
     """Fills `paths` (lanes, times, d) from their first states. With room in `trials`, every evaluation is kept."""
     (code, outputs, registers), (_, change, substeps, stages) = machine, schedule
-    (scales, weights), (lanes, _, d) = network, paths.shape
-    layers, work = _prepared(network, memory, lanes, d)
+    (scales, layers), (lanes, _, d) = network, paths.shape
+    work = np.empty((lanes, layers.entry.shape[1]), np.float32)
     state = paths[:, 0].T.copy()
     begun, move, step, evaluation = state.copy(), np.zeros((d, lanes)), 0, 0
     for k in range(len(substeps)):
@@ -36,7 +43,7 @@ def forwards(
                 for i in range(d):
                     for lane in range(lanes):
                         move[i, lane] = registers[outputs[i], lane]
-                if len(weights):
+                if len(scales.centre):
                     add_drift(scales, layers, memory, evaluation * lanes, registers, work, move)
                 if len(trials):
                     _copy(registers, trials[evaluation])
@@ -57,20 +64,20 @@ def backwards(
     machine: tuple,
     network: tuple,
     schedule: tuple,
-    memory: tuple,
+    memory: Memory,
     trials: Array,
-    errors: tuple,
+    batch: Batch,
     by_paths: Array,
     found: tuple,
 ) -> None:
     """`machine` runs `Drift.pullback_tape`. Fills `found`: the derivatives by the starts, values, weights and kicks."""
     (code, outputs, registers), (forcing, change, substeps, stages) = machine, schedule
-    (scales, weights), (by_starts, by_values, by_weights, by_kicks), (lanes, _, d) = network, found, by_paths.shape
-    layers, work = _prepared(network, memory, lanes, d)
+    (scales, layers), (by_starts, by_values, gradients, by_kicks), (lanes, _, d) = network, found, by_paths.shape
+    transposed = _transposed(layers)
+    work = np.empty((lanes, layers.entry.shape[1]), np.float32), np.empty((lanes, len(scales.centre)), np.float32)
     by_drift = registers[d + forcing.shape[1] + len(by_values) :][:d]
     by_state, by_end, by_trial = np.zeros((d, lanes)), np.zeros((d, lanes)), np.zeros((d, lanes))
-    step, evaluation, summed = substeps.sum(), len(trials), len(trials) * lanes
-    gradients = _prepared((scales, by_weights), memory, lanes, d)[0]
+    step, evaluation = substeps.sum(), len(trials)
     for k in range(len(substeps) - 1, -1, -1):
         for lane in range(lanes):
             for i in range(d):
@@ -96,31 +103,38 @@ def backwards(
                 for j in range(len(by_values)):
                     for lane in range(lanes):
                         by_values[j] += registers[outputs[d + j], lane]
-                if len(weights):
-                    pull_back(scales, layers, memory, errors, evaluation * lanes, by_drift, work, by_trial)
-                    if evaluation == 0 or summed - evaluation * lanes >= _ROWS_IN_CACHE:
-                        add_gradients(memory, errors, slice(evaluation * lanes, summed), gradients)
-                        summed = evaluation * lanes
+                if len(scales.centre):
+                    first = evaluation * lanes
+                    begin = first - first % len(batch.at_last)
+                    end = min(begin + len(batch.at_last), len(memory.scaled))
+                    if first + lanes == end:
+                        recall(scales, layers, memory, begin, end, batch)
+                    pull_back(scales, transposed, memory, first, batch, by_drift, work, by_trial)
+                    if first == begin:
+                        add_gradients(memory, begin, end, batch, gradients)
                 for i in range(d):
                     for lane in range(lanes):
                         by_state[i, lane] += by_trial[i, lane]
     for lane in range(lanes):
         for i in range(d):
             by_starts[lane, i] = by_state[i, lane] + by_paths[lane, 0, i]
-    if len(weights):
-        _copy(gradients[2].T, layers_of(by_weights, len(scales[0]), memory[2].shape[2], len(memory[2]), d)[2])
 
 
 @compiled
-def _prepared(network: tuple, memory: tuple, lanes: int, d: int) -> tuple[tuple, tuple]:
-    """The layers, with the last one transposed, and room for one evaluation's sums and outputs."""
-    (scales, weights), (depth, _, width) = network, memory[2].shape
-    padded = weights if len(weights) else np.zeros(2 * d, np.float32)  # the biases of a network of no width
-    entry, middle, last, linear = layers_of(padded, len(scales[0]), width, depth, d)
-    return (entry, middle, last.T.copy(), linear), (
-        np.empty((lanes, width), np.float32),
-        np.empty((lanes, d), np.float32),
-    )
+def _transposed(layers: Layers) -> Layers:
+    """Copies of the matrices without their biases. BLAS is slower to read a small matrix transposed."""
+    depth, _, width = layers.middle.shape
+    middle = np.empty((depth, width, width), np.float32)
+    for k in range(depth):
+        _copy(layers.middle[k].T, middle[k])
+    return Layers(_without_bias(layers.entry), middle, _without_bias(layers.last), _without_bias(layers.linear))
+
+
+@compiled
+def _without_bias(matrix: Array) -> Array:
+    transposed = np.empty((matrix.shape[1], len(matrix) - 1), np.float32)
+    _copy(matrix.T, transposed)
+    return transposed
 
 
 @in_place

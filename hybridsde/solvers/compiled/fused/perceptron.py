@@ -1,110 +1,171 @@
-"""`model.network` for one draw of its weights, forwards and backwards, on the lanes of one evaluation.
+"""`model.network` for one draw of its weights, forwards and backwards.
 
-Every evaluation leaves its rows in the *memory*, from `first` on: the scaled inputs and each hidden layer's values,
-both with a last column of ones for the bias; those layers' slopes; and the non-linear path's output. Backwards it
-leaves the *errors* at each layer's output. A layer's gradient is then a matrix product over many rows.
+An evaluation has a row for each lane. It leaves in the `Memory` only what is dear to compute again. The backward pass
+works on a `Batch` of evaluations at a time, which stays in the cache: it recalls their activations, pulls the
+derivatives back through one evaluation after another, and takes each layer's gradient as one matrix product.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.fused.elementary import add_outer, combine, f, project, sigmoid, sine_and_cosine
+from hybridsde.solvers.compiled.fused.elementary import (
+    silu,
+    silu_with_slopes,
+    squares_and_sines,
+    squares_and_sines_with_slopes,
+)
 from hybridsde.solvers.compiled.kernel import compiled, in_place
 
-_FEWEST_FOR_BLAS = 5  # lanes
+_PIECE = 64  # rows of a product. BLAS multiplies small matrices where they lie, and copies larger ones first.
 
 
-@compiled
-def layers_of(weights: Array, inputs: int, width: int, depth: int, d: int) -> tuple[Array, Array, Array, Array]:
-    """Views of the first layer, the middle ones, the last, and the linear path."""
-    a = (inputs + 1) * width
-    b = a + (depth - 1) * (width + 1) * width
-    c = b + (width + 1) * d
-    return (
-        weights[:a].reshape(inputs + 1, width),
-        weights[a:b].reshape(depth - 1, width + 1, width),
-        weights[b:c].reshape(width + 1, d),
-        weights[c:].reshape(inputs + 1, d),
-    )
+class Scales(NamedTuple):
+    """The network's fixed numbers. `amplitudes` are the first layer's, repeated for each row of a batch."""
+
+    centre: Array
+    spread: Array
+    output: Array
+    amplitudes: Array
+    fading: float
+
+
+class Layers(NamedTuple):
+    """The weights or their gradients. The last row of each matrix is its bias."""
+
+    entry: Array
+    middle: Array
+    last: Array
+    linear: Array
+
+
+class Memory(NamedTuple):
+    """The scaled inputs with a last column of ones, the middle layers' sums, and the non-linear path's output."""
+
+    scaled: Array
+    sums: Array
+    curved: Array
+
+
+class Batch(NamedTuple):
+    """The hidden layers' `values` and `errors` (depth, rows, width), and the errors at the two paths' outputs.
+
+    An error is the derivative of the loss by a sum. Until `pull_back` has been there, `errors` holds the slopes.
+    """
+
+    values: Array
+    errors: Array
+    at_last: Array
+    at_linear: Array
 
 
 @compiled
 def add_drift(
-    scales: tuple, layers: tuple, memory: tuple, first: int, points: Array, work: tuple, drift: Array
+    scales: Scales, layers: Layers, memory: Memory, first: int, points: Array, values: Array, drift: Array
 ) -> None:
-    """From `points` (variables, lanes), onto `drift` (d, lanes). The last layer comes transposed."""
-    (centre, spread, output_scale, amplitudes, fading), (entry, middle, last, linear) = scales, layers
-    (scaled, hidden, slopes, curved), (sums, outputs), (d, lanes) = memory, work, drift.shape
+    """Add the network at `points` (variables, lanes) onto `drift` (d, lanes). `values` is room for one layer's."""
+    d, lanes = drift.shape
+    scaled, curved = memory.scaled[first : first + lanes], memory.curved[first : first + lanes]
     for lane in range(lanes):
-        for i in range(len(centre)):
-            scaled[first + lane, i] = (points[i, lane] - centre[i]) / spread[i]
-        scaled[first + lane, -1] = 1
-    combine(scaled, first, entry, sums)
-    _squares_and_sines(sums, amplitudes, hidden[0], slopes[0], first)
-    for depth in range(len(middle)):
-        if lanes < _FEWEST_FOR_BLAS:
-            combine(hidden[depth], first, middle[depth], sums)
-        else:
-            np.dot(hidden[depth, first : first + lanes], middle[depth], sums)
-        _silu(sums, hidden[depth + 1], slopes[depth + 1], first)
-    project(hidden[-1], first, last, outputs)
+        for i in range(len(scales.centre)):
+            scaled[lane, i] = (points[i, lane] - scales.centre[i]) / scales.spread[i]
+        scaled[lane, -1] = 1
+    np.dot(scaled, layers.entry, values)
+    squares_and_sines(values.ravel(), scales.amplitudes)
+    for depth in range(len(layers.middle)):
+        sums = memory.sums[depth][first : first + lanes]
+        _product(values, layers.middle[depth][:-1], sums)
+        _add_to_rows(layers.middle[depth][-1], sums)
+        silu(sums.ravel(), values.ravel())
+    np.dot(values, layers.last[:-1], curved)
     for lane in range(lanes):
-        fade = _fade(scaled, first + lane, fading)
+        fade = _fade(scaled, lane, scales.fading)
         for j in range(d):
-            total = curved[first + lane, j] = outputs[lane, j] * fade
-            for i in range(len(linear)):
-                total += scaled[first + lane, i] * linear[i, j]
-            drift[j, lane] += total * output_scale[j]
+            total = curved[lane, j] = (curved[lane, j] + layers.last[-1, j]) * fade
+            for i in range(len(layers.linear)):
+                total += scaled[lane, i] * layers.linear[i, j]
+            drift[j, lane] += total * scales.output[j]
+
+
+@compiled
+def recall(scales: Scales, layers: Layers, memory: Memory, begin: int, end: int, batch: Batch) -> None:
+    """Fill the `batch` with the values and slopes of the memory's rows from `begin` up to `end`."""
+    values = batch.values[0][: end - begin]
+    np.dot(memory.scaled[begin:end], layers.entry, values)
+    squares_and_sines_with_slopes(values.ravel(), scales.amplitudes, batch.errors[0].ravel())
+    for depth in range(len(layers.middle)):
+        sums = memory.sums[depth][begin:end]
+        silu_with_slopes(sums.ravel(), batch.values[depth + 1].ravel(), batch.errors[depth + 1].ravel())
 
 
 @compiled
 def pull_back(
-    scales: tuple,
-    layers: tuple,
-    memory: tuple,
-    errors: tuple,
+    scales: Scales,
+    transposed: Layers,
+    memory: Memory,
     first: int,
+    batch: Batch,
     by_drift: Array,
-    work: tuple,
+    work: tuple[Array, Array],
     by_state: Array,
 ) -> None:
-    """From the derivatives `by_drift` (d, lanes), onto `by_state`. The last layer comes transposed."""
-    (_, spread, output_scale, _, fading), (entry, middle, last, linear) = scales, layers
-    (scaled, _, slopes, curved), (at_hidden, at_last, at_linear), (sums, by_scaled) = memory, errors, work
-    d, lanes = by_state.shape
+    """From the derivatives `by_drift` (d, lanes) of the evaluation whose rows begin at `first`, onto `by_state`.
+
+    `transposed` has no biases. `work` is room for the derivatives by one layer's values, and by the inputs.
+    """
+    (by_values, by_scaled), (d, lanes), place = work, by_state.shape, first % len(batch.at_last)
+    scaled, curved = memory.scaled[first : first + lanes], memory.curved[first : first + lanes]
+    errors, at_linear = batch.at_last[place : place + lanes], batch.at_linear[place : place + lanes]
+    at_last = errors
     for lane in range(lanes):
-        fade = _fade(scaled, first + lane, fading)
+        fade = _fade(scaled, lane, scales.fading)
         for j in range(d):
-            at_linear[first + lane, j] = by_drift[j, lane] * output_scale[j]
-            at_last[first + lane, j] = at_linear[first + lane, j] * fade
-    combine(at_last, first, last, sums)
-    for depth in range(len(middle), -1, -1):
-        _multiply(sums, slopes[depth], at_hidden[depth], first)
-        if depth and lanes < _FEWEST_FOR_BLAS:
-            project(at_hidden[depth], first, middle[depth - 1], sums)
-        elif depth:
-            np.dot(at_hidden[depth, first : first + lanes], middle[depth - 1, :-1].T, sums)
-    project(at_hidden[0], first, entry, by_scaled)
+            at_linear[lane, j] = by_drift[j, lane] * scales.output[j]
+            at_last[lane, j] = at_linear[lane, j] * fade
+    for depth in range(len(transposed.middle), -1, -1):
+        _product(errors, transposed.middle[depth] if depth < len(transposed.middle) else transposed.last, by_values)
+        errors = batch.errors[depth][place : place + lanes]
+        _multiply(by_values.ravel(), errors.ravel())
+    np.dot(errors, transposed.entry, by_scaled)
     for lane in range(lanes):
-        row = first + lane
+        by_fade = 0.0
+        for j in range(d):
+            by_fade += at_last[lane, j] * curved[lane, j]
         for i in range(d):
-            total = by_scaled[lane, i]
+            total = by_scaled[lane, i] - 2 * scales.fading * scaled[lane, i] * by_fade
             for j in range(d):
-                total += (
-                    at_linear[row, j] * linear[i, j] - 2 * fading * scaled[row, i] * at_last[row, j] * curved[row, j]
-                )
-            by_state[i, lane] += total / spread[i]
+                total += at_linear[lane, j] * transposed.linear[j, i]
+            by_state[i, lane] += total / scales.spread[i]
 
 
 @compiled
-def add_gradients(memory: tuple, errors: tuple, rows: slice, gradients: tuple) -> None:
-    """Those of these `rows`. The last layer's comes transposed."""
-    (scaled, hidden, _, _), (at_hidden, at_last, at_linear), (entry, middle, last, linear) = memory, errors, gradients
-    add_outer(scaled[rows], at_hidden[0][rows], entry)
-    for depth in range(len(middle)):
-        middle[depth] += hidden[depth][rows].T @ at_hidden[depth + 1][rows]
-    add_outer(at_last[rows], hidden[-1][rows], last)
-    add_outer(scaled[rows], at_linear[rows], linear)
+def add_gradients(memory: Memory, begin: int, end: int, batch: Batch, gradients: Layers) -> None:
+    """Add those of the `batch`, which is of the memory's rows from `begin` up to `end`."""
+    rows, scaled = end - begin, memory.scaled[begin:end]
+    _add_products(scaled, batch.errors[0][:rows], gradients.entry)
+    for depth in range(len(gradients.middle)):
+        _add_products(batch.values[depth][:rows], batch.errors[depth + 1][:rows], gradients.middle[depth])
+    _add_products(batch.values[-1][:rows], batch.at_last[:rows], gradients.last)
+    _add_products(scaled, batch.at_linear[:rows], gradients.linear)
+
+
+@compiled
+def _product(rows: Array, matrix: Array, out: Array) -> None:
+    for first in range(0, len(rows), _PIECE):
+        np.dot(rows[first : first + _PIECE], matrix, out[first : first + _PIECE])
+
+
+@compiled
+def _add_products(inputs: Array, errors: Array, gradient: Array) -> None:
+    """Add a layer's gradient. If the `inputs` lack the bias's column of ones, its row is the errors' sum."""
+    total = gradient.ravel()
+    for first in range(0, len(inputs), _PIECE):
+        products = np.dot(inputs[first : first + _PIECE].T, errors[first : first + _PIECE]).ravel()
+        for i in range(len(products)):
+            total[i] += products[i]
+    if len(gradient) > inputs.shape[1]:
+        _add_rows(errors, gradient[-1])
 
 
 @in_place
@@ -116,33 +177,20 @@ def _fade(scaled: Array, row: int, fading: float) -> float:
 
 
 @in_place
-def _squares_and_sines(sums: Array, amplitudes: Array, values: Array, slopes: Array, first: int) -> None:
-    """Both for every unit, since one long loop beats two short ones. A square's amplitude is zero."""
-    for lane in range(len(sums)):
-        row = np.uint64(first + lane)
-        for j in range(sums.shape[1]):
-            x, amplitude = sums[lane, j], amplitudes[j]
-            sine, cosine = sine_and_cosine(x)
-            values[row, j] = amplitude * sine if amplitude else x * x
-            slopes[row, j] = amplitude * cosine if amplitude else x + x
-        values[row, -1] = 1
+def _add_to_rows(bias: Array, rows: Array) -> None:
+    for row in range(len(rows)):
+        for j in range(len(bias)):
+            rows[row, j] += bias[j]
 
 
 @in_place
-def _silu(sums: Array, values: Array, slopes: Array, first: int) -> None:
-    for lane in range(len(sums)):
-        row = np.uint64(first + lane)
-        for j in range(sums.shape[1]):
-            x = sums[lane, j]
-            share = sigmoid(x)
-            values[row, j] = x * share
-            slopes[row, j] = share * (f(1) + x * (f(1) - share))
-        values[row, -1] = 1
+def _add_rows(rows: Array, total: Array) -> None:
+    for row in range(len(rows)):
+        for j in range(len(total)):
+            total[j] += rows[row, j]
 
 
 @in_place
-def _multiply(sums: Array, slopes: Array, out: Array, first: int) -> None:
-    for lane in range(len(sums)):
-        row = np.uint64(first + lane)
-        for j in range(sums.shape[1]):
-            out[row, j] = sums[lane, j] * slopes[row, j]
+def _multiply(factors: Array, values: Array) -> None:
+    for i in range(len(values)):
+        values[i] *= factors[i]

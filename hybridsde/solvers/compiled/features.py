@@ -8,7 +8,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.drift import Drift
 from hybridsde.model.residual import FeatureResidual, Layer
-from hybridsde.solvers.compiled.kernel import dot, in_place, summing
+from hybridsde.solvers.compiled.kernel import Count, dot, in_place, summing
 
 _FLAT = 2.0**-24  # sin(εθ) / ε is θ to rounding error, so the linear path needs no branch
 _PI_LOW = 1.2246467991473532e-16  # π less its double
@@ -99,7 +99,7 @@ def blur(residual: FeatureLayers, covariance: Array, process: Array, h: Array, l
 def add_residual(
     residual: FeatureLayers,
     points: Array,
-    first_forcing: int,
+    first_forcing: Count,
     rates: Array,
     half: Array,
     h: Array,

@@ -47,7 +47,7 @@ def predict(
 
 @inlined
 def predict_few(
-    d: int, dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array
+    d: Count, dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array
 ) -> None:
     """Like `predict`, without a residual or a transition, for a constant `d` of at most 3.
 
@@ -73,7 +73,7 @@ def predict_few(
 
 @inlined
 def _predict_block(
-    d: int,
+    d: Count,
     is_plain: Flag,
     dynamics: Dynamics,
     tapes: BlockTapes,
@@ -161,7 +161,7 @@ def rescale(first: int, factors: Array, mean: Array, covariance: Array, transiti
 
 
 @inlined
-def _exponential(d: int, matrix: Array, result: Array, block: Block) -> None:
+def _exponential(d: Count, matrix: Array, result: Array, block: Block) -> None:
     """To second order."""
     for i in range(d):
         for j in range(d):
@@ -172,7 +172,7 @@ def _exponential(d: int, matrix: Array, result: Array, block: Block) -> None:
 
 
 @inlined
-def _spread(d: int, flow: Array, process: Array, span: Vector, covariance: Array, work: Array, block: Block) -> None:
+def _spread(d: Count, flow: Array, process: Array, span: Vector, covariance: Array, work: Array, block: Block) -> None:
     """P ← Φ P Φᵀ + span Q. One triangle is computed and mirrored, so P stays symmetric."""
     for i in range(d):
         for j in range(d):

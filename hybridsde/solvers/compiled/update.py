@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import execute_block, in_place, inlined
+from hybridsde.solvers.compiled.kernel import Count, execute_block, in_place, inlined
 from hybridsde.solvers.compiled.simd import WIDTH, Block, block_at, maximum, minimum, zeros
 
 
@@ -29,7 +29,7 @@ class Sensing(NamedTuple):
 
 @inlined
 def update(
-    d: int, sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array
+    d: Count, sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array
 ) -> None:
     """Take in one row. `found` (columns, 3, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
     code, outputs, registers, direct, variance_function, mixture, cross, scalars, is_indirect = sensing

@@ -2,9 +2,21 @@
 
 import numpy as np
 
+from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 
 _SHORTEST_BEGINNING = 500
+
+
+def one_in(stride: int, rows: Array) -> Array:
+    """Take one of each `stride` rows, at random but always the same.
+
+    A fixed step could miss a column altogether, if that is measured only in every other row.
+    """
+    if stride == 1:
+        return rows
+    firsts = np.arange(0, len(rows), stride)
+    return rows[firsts + np.random.default_rng(0).integers(np.minimum(stride, len(rows) - firsts))]
 
 
 def beginnings(runs: list[Run], most: int) -> list[Run]:

@@ -14,6 +14,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import one_in
 from hybridsde.errors import ConfigError, listing, warn
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
@@ -122,7 +123,9 @@ def build_library(
 def far_origins(variables: Variables, runs: list[Run]) -> dict[Expr, Expr]:
     """A round number within the data, for each column so far from zero that its powers are alike to rounding error."""
     stride = sum(map(len, runs)) // _SAMPLE_ROWS + 1
-    sample = np.vstack([np.hstack([run.values[::stride], run.inputs[::stride]]) for run in runs[:_SAMPLE_ROWS]])
+    sample = np.vstack(
+        [np.hstack([one_in(stride, run.values), one_in(stride, run.inputs)]) for run in runs[:_SAMPLE_ROWS]]
+    )
     origins = {}
     for name, column in zip((*variables.columns, *variables.inputs), sample.T, strict=True):
         column = column[~np.isnan(column)]

@@ -2,7 +2,7 @@ import numpy as np
 
 import hybridsde as hs
 from hybridsde.data.run import runs_of
-from hybridsde.data.sampling import beginnings, stretches
+from hybridsde.data.sampling import beginnings, one_in, stretches
 
 
 def counting(*lengths):
@@ -34,3 +34,9 @@ def test_short_data_is_its_own_sample():
 def test_beginnings_come_from_runs_all_over_the_data():
     found = beginnings(counting(*[1000] * 12), 2000)
     assert (firsts(found), list(map(len, found))) == ([0, 3000, 6000, 9000], [500] * 4)
+
+
+def test_one_row_of_each_stride_falls_on_every_place_in_it():
+    found = one_in(4, np.arange(1001))
+    assert np.array_equal(found // 4, np.arange(251))
+    assert set(found % 4) == {0, 1, 2, 3}

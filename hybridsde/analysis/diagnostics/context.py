@@ -15,6 +15,7 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.windows import spread_windows, window_paths
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import one_in
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.likelihoods.steps import Steps
@@ -66,7 +67,7 @@ class DiagnosticContext:
     @cached_property
     def spreads(self) -> Array:
         """Each measured column's standard deviation."""
-        return np.nanstd(np.vstack([run.values[:: len(run) // 5000 + 1] for run in self.runs[:1000]]), axis=0)
+        return np.nanstd(np.vstack([one_in(len(run) // 5000 + 1, run.values) for run in self.runs[:1000]]), axis=0)
 
     def findings(self, library: Library | None) -> list[Finding]:
         """Run every check. `library` holds the candidates, if terms were selected among them."""

@@ -9,6 +9,7 @@ from hybridsde.analysis.diagnostics.replicas import Replicas, autocorrelations
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
+from hybridsde.data.sampling import one_in
 
 _BLOWN, _BLOWN_SHARE = 100, 0.1  # in ranges of the data, beyond it
 _STRAYED, _STRAYED_SHARE = 2, 0.6
@@ -23,7 +24,7 @@ _EXACT = 0.01  # of a column's spread: forecasts this close do no harm, whatever
 
 def unstable(subject: Subject, replicas: Replicas) -> Iterator[Finding]:
     """Check that simulations from the data's start stay near its range."""
-    values = np.vstack([run.values[:: len(run) // 20_000 + 1] for run in subject.runs])
+    values = np.vstack([one_in(len(run) // 20_000 + 1, run.values) for run in subject.runs])
     low, high = np.fmin.reduce(values), np.fmax.reduce(values)
     # A path must be far off for two rows, since a heavy-tailed error may throw a single one anywhere.
     columns = [np.ascontiguousarray(paths.mT) for paths in replicas.paths]

@@ -46,8 +46,10 @@ def test_dropped_rows_and_missing_cells(lorenz_series):
     assert_recovers(hs.fit(blurred(lorenz_series, 0.5, rows=0.5, cells=0.8)), LORENZ_TERMS)
 
 
-def test_states_that_are_never_measured_together():
-    series = sampled({"x": "y", "y": "-4*x - y"}, dt=0.05, n=6000)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("rows", [6000, 24_000])  # the checks read a sample of each
+def test_states_that_are_never_measured_together(rows):
+    series = sampled({"x": "y", "y": "-4*x - y"}, dt=0.05, n=rows)
     series.values[0][::2, 0] = series.values[0][1::2, 1] = np.nan
     assert_recovers(hs.fit(series), {("x", "y"): 1, ("y", "x"): -4, ("y", "y"): -1})
 

@@ -30,6 +30,8 @@ def fit_auto(problem: Problem, runs: list[Run], increments: Increments, steps: i
     if not closed.rough and steps >= _FEW_STEPS:
         return closed
     if not (obstacle := _obstacle(problem, runs)):
+        if closed.likelihood == "euler" and problem.start and problem.start.like.euler_step:
+            return closed  # Euler steps won the first fit too, and the filter is slowest where it loses
         try:
             return _better(closed, fit_filtered(problem, runs, steps, Estimate.reason, _AUTO_WORK), increments)
         except FitError as failure:

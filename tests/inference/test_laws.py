@@ -8,6 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import hybridsde as hs
+from hybridsde.inference import auto
 from tests.cases import FINDINGS, FRICTION, assert_parameters, assert_recovers, exact_ou, sampled
 
 T = np.linspace(0, 10, 120)
@@ -160,3 +161,12 @@ def test_a_saturating_friction_is_not_named_by_a_false_angle():
     fit = hs.fit(replace(FRICTION, seed=3).sample(), physics=hs.Physics({"x": "y", "y": "-4*sin(x)"}), library="wide")
     assert not fit.terms.term.str.contains("sin|cos").any()
     assert fit.drift([0, 0.6])[0, 1] == pytest.approx(-0.5, abs=3 * fit.drift_sd([0, 0.6])[0, 1])
+
+
+def test_the_filter_is_not_tried_again_for_each_law_where_euler_steps_made_the_data(monkeypatch):
+    series = sampled({"x": "y", "y": "-4*sin(x) - 2*y"}, noise=[1, 3], n=450, dt=0.3, substeps=1, scheme="euler")
+    tried, fit_filtered = [], auto.fit_filtered
+    monkeypatch.setattr(auto, "fit_filtered", lambda *given: tried.append(given) or fit_filtered(*given))
+    fit = hs.fit(series)
+    assert_recovers(fit, {("x", "y"): 1, ("y", "sin(x)"): -4, ("y", "y"): -2})
+    assert len(tried) == 1

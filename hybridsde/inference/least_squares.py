@@ -10,7 +10,7 @@ from hybridsde.symbolic.notation import to_text
 
 DEPENDENT = 1e-10  # a unit column this close to the span of others adds nothing to them
 _SPANNED = 1e3
-_MANY, _FIRST_PART = 40, 8
+_MANY, _FIRST_PART = 40, 8  # with over so many rows for each column, one in so many starts the triangle
 _FEW_COLUMNS = 120  # beyond these, BLAS is the quicker
 
 

@@ -75,9 +75,11 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
         jumping = jumps if model.jumps.states else None
         _advance(drift, residual, sizes, amplitudes, jumping, schedule, span, generator, paths[block])
 
+    # A span is as long as suits one block, so that more paths do not cut each block's work into more pieces.
+    pieces = spans(substeps, min(len(starts), _PATHS_PER_BLOCK))
     with ThreadPoolExecutor(CORES) as pool:
-        for span in progress(spans(substeps, len(starts)), "Simulating"):
-            list(pool.map(partial(advance, span), blocks, generators))
+        finished = (done for span in pieces for done in pool.map(partial(advance, span), blocks, generators))
+        list(progress(finished, "Simulating", len(pieces) * len(blocks)))
     return paths
 
 

@@ -19,6 +19,7 @@ VAN_DER_POL = System("van_der_pol", {"mu": 2}, start=[2, 0], noise=0.5, n=5000, 
 SQUARE_ROOT = System({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, n=5000, dt=0.05, substeps=8)
 DOUBLE_WELL = System({"x": "x - x**3"}, noise=0.7, n=10_000, dt=0.05, substeps=8)
 DECAY = {"model": "physics", "physics": hs.Physics({"x": "-k*x"}, {"k": None}, bounds={"k": (0, None)})}
+NEURAL = {"model": "neural", "trainer": {"max_steps": 50}}
 GENE = hs.Physics(
     {"x": "supply - loss*x", "y": "top*x**steep/(half**steep + x**steep) - decay*y"},
     dict.fromkeys(["supply", "loss", "top", "steep", "half", "decay"]),
@@ -288,6 +289,7 @@ FAULTY = {
         "poor_self_consistency",
         options={"degree": 1},
     ),
+    "Half a turn of Van der Pol, `neural`": Case(of(VAN_DER_POL, n=70, dt=0.05), "uncertain_drift", options=NEURAL),
 }
 SOUND = {
     "Ornstein–Uhlenbeck": Case(of(RELAXATION)),
@@ -305,6 +307,7 @@ SOUND = {
     "A gene under a Hill law, without noise": Case(drawn(gene), options={"model": "physics", "physics": GENE}),
     "Correlated noise, `noise=full`": Case(drawn(with_correlated_noise), options={"noise": "full"}),
     "Van der Pol": Case(of(VAN_DER_POL)),
+    "Van der Pol, `neural`": Case(of(VAN_DER_POL, n=2000, dt=0.05), options=NEURAL),
     "Lorenz": Case(of(LORENZ, substeps=8)),
     "Lorenz, G = 0.001": Case(of(LORENZ, noise=0.001, substeps=8)),
     "Noise 0.9 √x, `noise=state`": Case(of(SQUARE_ROOT), options={"noise": "state"}),

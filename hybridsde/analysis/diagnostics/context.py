@@ -9,6 +9,7 @@ import numpy as np
 from sympy import Expr
 
 from hybridsde.analysis.diagnostics import checks, simulated, terms
+from hybridsde.analysis.diagnostics.extrapolation import uncertain_drift
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
@@ -91,7 +92,8 @@ class DiagnosticContext:
         if unstable := [*simulated.unstable(subject, self.replicas)]:
             return found + unstable
         found += simulated.inconsistent(subject, self.replicas, has_cause)
-        return [*found, *simulated.poor_coverage(subject.measured, self._forecasts(), self.spreads)]
+        found += simulated.poor_coverage(subject.measured, self._forecasts(), self.spreads)
+        return [*found, *uncertain_drift(self.model, self.replicas.runs, self.steps.points, self.seed)]
 
     def _forecasts(self) -> list[tuple[Array, Array]]:
         """Paths (paths, rows, columns) and what was measured, for windows from all over the data."""

@@ -4,7 +4,7 @@ python -m scripts.modules [--seeds 5] [trainer] [spring] [network] [noise]
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +35,9 @@ class Spring(nn.Module):
         return torch.stack([h[:, 1], -self.stiffness * h[:, 0] - self.damping * h[:, 1]], dim=-1)
 
 
-def perceptron(d: int, seed: int) -> nn.Module:
+def perceptron(d: int, seed: int, width: int = 64) -> nn.Module:
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(d, 64), nn.Tanh(), nn.Linear(64, d))
+    return nn.Sequential(nn.Linear(d, width), nn.Tanh(), nn.Linear(width, d))
 
 
 def with_error(series: hs.Series, share: float, seed: int) -> hs.Series:
@@ -71,14 +71,16 @@ def spring_trial(seed: int) -> tuple[float, float, float]:
     return value, error, time.process_time() - began
 
 
-def network_trial(kind: str, seed: int) -> tuple[float, float]:
-    """The RMS drift error on a fresh run over the true drift's RMS, and the CPU seconds."""
+def network_trial(kind: str, seed: int) -> tuple[float, float, float]:
+    """The RMS drift error on a fresh run over the true drift's RMS, the CPU seconds, and the 90% band's coverage."""
     x, fresh = (replace(VAN_DER_POL, seed=each).sample().values[0] for each in (seed, seed + 10_000))
     units, origin, clock = (OTHER_UNITS, OTHER_ORIGIN, OTHER_CLOCK) if kind == "other units" else (1, 0, 1)
-    options, began = {} if kind == "built-in" else {"network": perceptron(2, seed)}, time.process_time()
+    options = {} if kind == "built-in" else {"network": perceptron(2, seed, 400 if kind == "400 units" else 64)}
+    began = time.process_time()
     fit = hs.fit(hs.Series((x + origin) * units, dt=0.02 * clock), model="neural", seed=seed, **options)
-    truth = VAN_DER_POL.model.drift_at(np.vstack([fresh.T, 0 * fresh[:, 0]])).T
-    return relative_error(fit.drift((fresh + origin) * units) * clock / units, truth), time.process_time() - began
+    seconds, truth = time.process_time() - began, VAN_DER_POL.model.drift_at(np.vstack([fresh.T, 0 * fresh[:, 0]])).T
+    drift, sd = (each((fresh + origin) * units) * clock / units for each in (fit.drift, fit.drift_sd))
+    return relative_error(drift, truth), seconds, float(np.mean(np.abs(drift - truth) <= 1.645 * sd))
 
 
 def noise_trial(kind: str, share: float, seed: int) -> tuple[float, float]:
@@ -99,8 +101,9 @@ def spring(seeds: range, workers: int | None) -> Rows:
 
 
 def network(seeds: range, workers: int | None) -> Rows:
-    for kind in ("built-in", "nn.Sequential", "other units"):
-        yield {"Network": kind, **_summary(in_parallel(network_trial, [(kind, seed) for seed in seeds], workers))}
+    for kind in ("built-in", "nn.Sequential", "other units", "400 units"):
+        trials = np.array(list(in_parallel(network_trial, [(kind, seed) for seed in seeds], workers)))
+        yield {"Network": kind, **_summary(trials[:, :2]), "90% band covers": f"{trials[:, 2].mean():.0%}"}
 
 
 def noise(seeds: range, workers: int | None) -> Rows:
@@ -110,7 +113,7 @@ def noise(seeds: range, workers: int | None) -> Rows:
             yield {"Measurement error": f"{share:.0%}", "Noise": kind, **_summary(found)}
 
 
-def _summary(trials: Iterator[tuple[float, float]]) -> dict[str, str]:
+def _summary(trials: Iterable[Any]) -> dict[str, str]:
     errors, seconds = np.transpose(list(trials))
     return {
         "Median error": f"{np.median(errors):.3f}",

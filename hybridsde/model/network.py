@@ -63,11 +63,13 @@ class Network(nn.Module):
         """The standard normals that one draw takes."""
         return len(self.mean)
 
+    def deviations(self, normal: Tensor) -> Tensor:
+        """How far standard normals (..., size) move the weights from `mean`."""
+        return self.log_sd.exp() * normal.to(self.mean)
+
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
-        return self.prior_sd * (
-            self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal.to(self.mean)
-        )
+        return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.deviations(normal))
 
     def kl(self) -> Tensor:
         """KL(q(θ) ‖ p(θ))."""

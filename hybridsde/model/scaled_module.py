@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from hybridsde.model.variables import Variables
 _KNEE = 0.1  # of a formula's starting value: above it a step of training multiplies the parameter
 _INITIAL_SD = 3e-3
 _WEIGHT_DECAY = 0.15  # of a full prior
-_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the network's signal.
+_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the signal in training.
 _SLOW = 0.01  # of the usual unit, for a weight on which a fitted start relies
 _FLOOR = 1e-3  # of the noise's size over the data
 _NUDGE = 1e-3  # of a state's spread
@@ -118,8 +118,12 @@ class ModuleResidual(ScaledModule):
     """f_θ for a user's module, with independent Gaussian weights: N(`mean`, sd²) in the trained coordinates.
 
     Their prior is N(0, 1) there, unless the evidence has chosen one.
+
+    Attributes:
+        directions: (k, weights). If there are any, which is only after training, the weights vary along these instead.
     """
 
+    directions: Tensor
     prior_mean: Tensor
     prior_sd: Tensor
     has_chosen_prior: Tensor
@@ -132,6 +136,12 @@ class ModuleResidual(ScaledModule):
         self.register_buffer("prior_mean", torch.zeros_like(self.start))
         self.register_buffer("prior_sd", torch.ones_like(self.start))
         self.register_buffer("has_chosen_prior", torch.tensor(False))
+        self.register_buffer("directions", self.start.new_zeros(0, len(self.start)))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        """Take as many `directions` as were saved."""
+        self.directions = state_dict.get(f"{prefix}directions", self.directions).to(self.start, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     @torch.no_grad()
     def started_at(self, is_fitted: Tensor, weights: Tensor, sds: Tensor, prior_sds: Tensor) -> Self:
@@ -154,17 +164,25 @@ class ModuleResidual(ScaledModule):
     @property
     def size(self) -> int:
         """The standard normals that one draw takes."""
-        return len(self.mean)
+        return len(self.directions) or len(self.mean)
+
+    def deviations(self, normal: Tensor) -> Tensor:
+        """How far standard normals (..., size) move the weights from `mean`."""
+        normal = normal.to(self.mean)
+        return normal @ self.directions if len(self.directions) else self.log_sd.exp() * normal
 
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
-        drawn = self.mean[None] if normal is None else self.mean + self.log_sd.exp() * normal.to(self.mean)
-        return self._parameters_at(drawn)
+        return self._parameters_at(self.mean[None] if normal is None else self.mean + self.deviations(normal))
 
     def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
         """From points (draws, n, variables) to drifts (draws, n, d)."""
         output = self._output(weights)
         return lambda points: (self.output_scale * output(points)).to(points.dtype)
+
+    def drift_if_moved(self, step: Tensor, points: Tensor) -> Tensor:
+        """The drift (n, d) at points (n, variables), if `step` were added to `mean`."""
+        return self.function(self._parameters_at(self.mean[None] + step.to(self.mean)))(points[None])[0]
 
     def kl(self) -> Tensor:
         """KL(q(θ) ‖ p(θ))."""

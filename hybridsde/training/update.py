@@ -54,7 +54,7 @@ def _with_moved_residual(model: StateSpaceModel, offset: Array, normal: Tensor) 
         return replace(model, drift=model.drift.with_residuals(moved, undetected=model.drift.undetected))
     if (network := copy.deepcopy(network_of(model))) is None:
         return model
-    network.mean.data += network.log_sd.data.exp() * normal.to(network.mean)
+    network.mean.data += network.deviations(normal).detach()
     (term,) = model.drift.residuals
     assert isinstance(term, NetworkTerm)  # or its kind for a user's module
     return model.with_parts(drift=model.drift.with_residuals(type(term)(network, model.variables)))

@@ -1,6 +1,8 @@
 """The training of a user's own torch modules, as the residual and as the diffusion."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,12 @@ from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_parts import ModuleNoise
+from hybridsde.model.network_term import network_of
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
 from hybridsde.model.sde import HybridSDE
 from hybridsde.training.filter_assessment import FilterAssessor, NoiseGains
-from hybridsde.training.network_start import start_by_evidence
+from hybridsde.training.laplace import posterior_directions
+from hybridsde.training.network_start import Sample, start_by_evidence
 from hybridsde.training.task import Task
 from hybridsde.training.train import Recipe
 from hybridsde.training.windows import Windows, evenly
@@ -50,11 +54,31 @@ def with_modules(
             task.sde.noise.copy_(task.assessor.amplitude(task.sde))
         # Near the optimum, single steps are the likelihood itself, and longer windows only blur it.
         task = replace(task, length=1 if is_started and recipe.is_likelihood else task.length, finish=None)
+    if network is not None and not is_started:
+        task = replace(task, finish=partial(_with_error_bars, task.snapshot, fitted, runs, recipe))
     if noise is not None:
         return task
     if is_started:  # training goes on only while held-out rows say that it helps
         return replace(task, margin=0.0, tolerance=0.0, patience=_STARTED_PATIENCE)
     return replace(task, margin=_MARGIN * keeps_terms)
+
+
+def _with_error_bars(
+    snapshot: Callable[[HybridSDE], StateSpaceModel],
+    fitted: Estimate,
+    runs: list[Run],
+    recipe: Recipe,
+    best: HybridSDE,
+    trained: bool,
+) -> StateSpaceModel:
+    """The snapshot of `best`, with its network's weights under Laplace's approximation."""
+    model = snapshot(best)
+    if trained:
+        steps = Method(fitted.likelihood, fitted.likelihood_settings).on(fitted.model, runs).steps(fitted.model)
+        sample = Sample.of(steps, fitted.model, ~held_out_mask(sum(map(len, runs)), recipe.training.held_out))
+        residual = network_of(model)
+        residual.directions = posterior_directions(residual, sample.points, sample.weights)
+    return model
 
 
 def _through_filter(task: Task, fitted: Estimate, runs: list[Run], recipe: Recipe, noise: Any, points: Tensor) -> Task:

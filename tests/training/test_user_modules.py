@@ -14,6 +14,7 @@ import hybridsde as hs
 from hybridsde.cli.main import main
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
 from hybridsde.model.variables import Variables
+from hybridsde.training.laplace import posterior_directions
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
 
 pytestmark = [pytest.mark.filterwarnings(FINDINGS), pytest.mark.filterwarnings("ignore:::pytorch_lightning")]
@@ -63,6 +64,26 @@ def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():
     torch.testing.assert_close(
         residual.kl(), kl_divergence(posterior, Normal(first, residual.unit)).sum(), rtol=1e-4, atol=0
     )
+
+
+def test_laplaces_directions_are_the_posterior_of_a_linear_module():
+    generator = torch.Generator().manual_seed(0)
+    points, weights = torch.randn(3000, 3, generator=generator).double(), torch.tensor([[0.1, 2]]).expand(3000, -1)
+    residual = ModuleResidual(nn.Linear(2, 2), Variables(("x", "y"), ()))
+    residual.gain.data.fill_(1)
+    design = torch.cat([points[:, :2] / np.sqrt(2), torch.ones(3000, 1)], dim=1)  # the prior's sd is 1/√fan-in
+    sds = torch.stack([(torch.eye(3) + w**2 * design.T @ design).inverse().diagonal().sqrt() for w in weights[0]])
+    found = posterior_directions(residual, points, weights).norm(dim=0).double()
+    torch.testing.assert_close(found, torch.cat([sds[:, :2].flatten(), sds[:, 2]]), rtol=1e-4, atol=0)
+
+
+def test_a_network_too_large_for_the_evidence_has_error_bars_that_hold_and_are_saved(tmp_path):
+    wide = hs.fit(SERIES, model="neural", network=perceptron(width=400), trainer={"max_steps": 150})
+    assert not wide.sde.network.has_chosen_prior
+    scores = (wide.drift(GRID).ravel() + 3 * np.tanh(2 * GRID)) / wide.drift_sd(GRID).ravel()
+    assert 0.3 < np.sqrt(np.mean(scores**2)) < 2  # there are only about four independent errors
+    wide.save(tmp_path)
+    np.testing.assert_array_equal(hs.load(tmp_path, network=perceptron(width=400)).drift_sd(GRID), wide.drift_sd(GRID))
 
 
 def test_it_reopens_given_a_fresh_module_and_refuses_another(fit, tmp_path):

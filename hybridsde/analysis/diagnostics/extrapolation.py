@@ -53,5 +53,5 @@ def _laps(model: StateSpaceModel, run: Run, rng: np.random.Generator) -> Iterato
     members = last_states(model, run, model.draw(_PATHS, rng), rng)
     while True:
         paths = Ensemble(model, uncertain=True).paths(members, grid, rng)
-        yield np.hstack([np.vstack(paths), forcing])
+        yield np.hstack([paths.reshape(len(forcing), -1), forcing])
         members = members._replace(starts=paths[:, -1])

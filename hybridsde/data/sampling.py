@@ -1,11 +1,11 @@
 """Parts of long data, for work that does not need all of it."""
 
+from bisect import bisect_right
+
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
-
-_SHORTEST_BEGINNING = 500
 
 
 def one_in(stride: int, rows: Array) -> Array:
@@ -19,10 +19,18 @@ def one_in(stride: int, rows: Array) -> Array:
     return rows[firsts + np.random.default_rng(0).integers(np.minimum(stride, len(rows) - firsts))]
 
 
-def beginnings(runs: list[Run], most: int) -> list[Run]:
-    """Take about `most` rows, from the beginnings of runs spread over the data."""
-    length = min(max(most // len(runs), _SHORTEST_BEGINNING), max(map(len, runs)))
-    return [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
+def beginnings(runs: list[Run], most: int, shortest: int = 500) -> list[Run]:
+    """Take about `most` rows, from the beginnings of runs spread over the data. No run is cut below `shortest` rows.
+
+    Long runs get the rows that short ones leave over, so data of at most `most` rows stays whole.
+    """
+    lengths = np.array([len(run) for run in runs])
+
+    def rows_up_to(length: int) -> int:
+        return int(np.minimum(lengths, length).sum())
+
+    length = max(bisect_right(range(1, lengths.max() + 1), most, key=rows_up_to), shortest)
+    return [run[:length] for run in runs[:: max(rows_up_to(length) // most, 1)]]
 
 
 def stretches(runs: list[Run], rows: int, length: int, whole: bool = False) -> list[Run]:

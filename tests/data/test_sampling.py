@@ -36,6 +36,12 @@ def test_beginnings_come_from_runs_all_over_the_data():
     assert (firsts(found), list(map(len, found))) == ([0, 3000, 6000, 9000], [500] * 4)
 
 
+def test_a_long_run_gets_the_rows_that_short_ones_leave_over():
+    runs = counting(*[50] * 21, 30_000, *[50] * 19)
+    assert list(map(len, beginnings(runs, 5000))) == [*[50] * 21, 3000, *[50] * 19]
+    assert list(map(len, beginnings(runs, 32_000))) == list(map(len, runs))
+
+
 def test_one_row_of_each_stride_falls_on_every_place_in_it():
     found = one_in(4, np.arange(1001))
     assert np.array_equal(found // 4, np.arange(251))

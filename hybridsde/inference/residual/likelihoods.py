@@ -47,7 +47,7 @@ class LinearisedLikelihood(Protocol):
 def linearised_likelihood(problem: Problem, estimate: Estimate, runs: list[Run], most: int) -> LinearisedLikelihood:
     """Return the likelihood that made `estimate`, on at most `most` steps spread over the data."""
     if estimate.likelihood == "filter":
-        return _ByFilter(problem, estimate, runs if sum(map(len, runs)) <= most else beginnings(runs, most))
+        return _ByFilter(problem, estimate, beginnings(runs, most))
     return _ByTransitions(problem, estimate, runs, most)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
+from hybridsde.data.sampling import beginnings
 from hybridsde.inference.least_squares import span
 from hybridsde.inference.library import Library
 from hybridsde.inference.optimiser import NoiseScales
@@ -22,6 +23,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.physics import KnownDrift
 
 Fitter = Callable[[Problem], Estimate]
+_SHORTEST_BEGINNING = 1000  # rows, which leaves room for the weak form's windows
 
 
 class PhysicsWithTerms(KnownDrift):
@@ -97,7 +99,7 @@ def pilot_of(problem: Problem, runs: list[Run], first: Estimate, most_rows: int)
     if first.likelihood == "filter":
         from hybridsde.solvers.smoother import filtered  # Numba is slow to import
 
-        runs = _beginnings(runs, most_rows)
+        runs = beginnings(runs, most_rows, _SHORTEST_BEGINNING)
         found = filtered(model, runs)
         states = np.split(found.moments.mean[found.inputs.data_rows, :d], np.cumsum([len(run) for run in runs])[:-1])
     else:
@@ -113,11 +115,4 @@ def pilot_of(problem: Problem, runs: list[Run], first: Estimate, most_rows: int)
         is_rough=first.likelihood == "filter",
         steps=first.count,
         dispersion=first.dispersion,
-    )
-
-
-def _beginnings(runs: list[Run], most: int) -> list[Run]:
-    length = max(most // len(runs), 1000)
-    return (
-        runs if sum(map(len, runs)) <= most else [run[:length] for run in runs[:: max(len(runs) * length // most, 1)]]
     )

@@ -93,7 +93,7 @@ class DiagnosticContext:
             return found + unstable
         found += simulated.inconsistent(subject, self.replicas, has_cause)
         found += simulated.poor_coverage(subject.measured, self._forecasts(), self.spreads)
-        return [*found, *uncertain_drift(self.model, self.replicas.runs, self.steps.points, self.seed)]
+        return [*found, *uncertain_drift(self.model, self.runs, self.replicas.runs[0], self.steps.points, self.seed)]
 
     def _forecasts(self) -> list[tuple[Array, Array]]:
         """Paths (paths, rows, columns) and what was measured, for windows from all over the data."""

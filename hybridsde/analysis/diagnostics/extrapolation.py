@@ -18,22 +18,27 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import one_in
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 
 _PATHS, _POINTS = 24, 1000
-_FEWEST_ROWS = 500  # of a continuation; shorter data is gone through several times
+_FEWEST_ROWS = 500  # of a continuation; a shorter stretch is gone through several times
 _BAND = 1.645  # standard deviations on each side of a 90% band
 _SHARE = 0.1
 
 
-def uncertain_drift(model: StateSpaceModel, runs: list[Run], points: Array, seed: int) -> Iterator[Finding]:
-    """Compare the drift's band along continuations of `runs` with its RMS at the data's `points` (variables, n)."""
+def uncertain_drift(
+    model: StateSpaceModel, runs: list[Run], stretch: Run, points: Array, seed: int
+) -> Iterator[Finding]:
+    """Compare the drift's band along continuations of `runs` with its RMS at the data's `points` (variables, n).
+
+    The future's inputs are unknown, so the times and inputs of a `stretch` of the data stand in for them.
+    """
     if not model.drift.feature_residual:
         return
     states = [layer.state for layer in model.drift.feature_residual.layers]
     sizes = np.sqrt(np.nanmean(model.drift_at(points) ** 2, axis=1, keepdims=True))
-    rng, laps = np.random.default_rng(seed), math.ceil(_FEWEST_ROWS / sum(map(len, runs)))
-    reached = np.vstack([lap for run in runs for lap in islice(_laps(model, run, rng), laps)])
+    reached = np.vstack(list(islice(_laps(model, runs, stretch, seed), math.ceil(_FEWEST_ROWS / len(stretch)))))
     is_known = _BAND * drift_sd(model, one_in(len(reached) // _POINTS + 1, reached).T) <= sizes
     share, state = max(zip(1 - is_known[states].mean(axis=1), states, strict=True))
     if share > _SHARE:
@@ -46,12 +51,16 @@ def uncertain_drift(model: StateSpaceModel, runs: list[Run], points: Array, seed
         )
 
 
-def _laps(model: StateSpaceModel, run: Run, rng: np.random.Generator) -> Iterator[Array]:
-    """Follow paths from the end of `run`, under its times and inputs over again. Yield each lap's points as rows."""
-    grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)._replace(bends=run.bends)
+def _laps(model: StateSpaceModel, runs: list[Run], stretch: Run, seed: int) -> Iterator[Array]:
+    """Follow paths from the ends of `runs` through `stretch`, over and over. Yield each lap's points as rows."""
+    rng, measured = np.random.default_rng(seed), [run for run in runs if not np.isnan(run.values).all()]
+    chosen, values = measured[:: len(measured) // _PATHS + 1], model.draw(_PATHS, rng)
+    shares = zip(chosen, np.array_split(values, len(chosen)), strict=True)
+    starts = np.vstack([last_states(model, run, own, rng).starts for run, own in shares])
+    grid = grid_for(model, stretch.t, stretch.filled_inputs(), as_fitted=True)._replace(bends=stretch.bends)
     forcing = np.tile(np.column_stack([grid.inputs, grid.t]), (_PATHS, 1))
-    members = last_states(model, run, model.draw(_PATHS, rng), rng)
+    ensemble = Ensemble(model, uncertain=True, shared_draws=(_PATHS, seed))  # a path keeps its weights in every lap
     while True:
-        paths = Ensemble(model, uncertain=True).paths(members, grid, rng)
+        paths = ensemble.paths(Members(starts, values), grid, rng)
         yield np.hstack([paths.reshape(len(forcing), -1), forcing])
-        members = members._replace(starts=paths[:, -1])
+        starts = paths[:, -1]

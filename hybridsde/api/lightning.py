@@ -105,8 +105,11 @@ class ResultModule(TrainingModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the best model as `Fit.save` writes it, so that the checkpoint opens without the data."""
         if self._series is not None and (self._saved is None or self._saved[0] != self.best_step):
-            with one_thread():  # a run folder gets the finished model beside its checkpoint, so it is spared that work
-                model = self.best_model() if self.options.out is None else self.task.snapshot(self.best)
+            # A run folder gets the finished model beside its checkpoint, so it is spared that work. But a user's
+            # network has no error bars until it is finished.
+            is_spared = self.options.out is not None and "network" not in self.options.modules
+            with one_thread():
+                model = self.task.snapshot(self.best) if is_spared else self.best_model()
             with tempfile.TemporaryDirectory() as folder:
                 storage.save(Path(folder), self._assembled(model), overwrite=False)
                 files = {name: bytearray((Path(folder) / name).read_bytes()) for name in (STRUCTURE, WEIGHTS)}

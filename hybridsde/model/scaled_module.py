@@ -140,7 +140,7 @@ class ModuleResidual(ScaledModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
         """Take as many `directions` as were saved."""
-        self.directions = state_dict.get(f"{prefix}directions", self.directions).to(self.start, copy=True)
+        self.directions = state_dict.setdefault(f"{prefix}directions", self.directions[:0]).to(self.start, copy=True)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     @torch.no_grad()
@@ -185,7 +185,10 @@ class ModuleResidual(ScaledModule):
         return self.function(self._parameters_at(self.mean[None] + step.to(self.mean)))(points[None])[0]
 
     def kl(self) -> Tensor:
-        """KL(q(θ) ‖ p(θ))."""
+        """KL(q(θ) ‖ p(θ)). Across any `directions` the data has taught nothing, so q has the prior's spread there."""
+        if len(self.directions):
+            variances = torch.linalg.svdvals(self.directions) ** 2
+            return (self.mean @ self.mean + (variances - 1 - variances.log()).sum()) / 2
         return kl_divergence(
             Normal(self.mean, self.log_sd.exp(), False), Normal(self.prior_mean, self.prior_sd, False)
         ).sum()

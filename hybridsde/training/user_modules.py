@@ -63,6 +63,7 @@ def with_modules(
     return replace(task, margin=_MARGIN * keeps_terms)
 
 
+@torch.inference_mode(False)
 def _with_error_bars(
     snapshot: Callable[[HybridSDE], StateSpaceModel],
     fitted: Estimate,

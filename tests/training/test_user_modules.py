@@ -1,6 +1,7 @@
 """A user's torch modules as the residual and as the diffusion."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.distributions import Normal, kl_divergence
+from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 import hybridsde as hs
 from hybridsde.cli.main import main
@@ -39,6 +40,15 @@ class Proportional(nn.Module):
         return self.sigma * h
 
 
+class Wall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.spring, self.wall = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.tensor(5.0))
+
+    def forward(self, h):
+        return -self.spring * h - self.wall * (h - 3).relu()
+
+
 def relative_error(found, truth):
     return np.linalg.norm(np.ravel(found) - truth) / np.linalg.norm(truth)
 
@@ -66,24 +76,44 @@ def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():
     )
 
 
-def test_laplaces_directions_are_the_posterior_of_a_linear_module():
-    generator = torch.Generator().manual_seed(0)
-    points, weights = torch.randn(3000, 3, generator=generator).double(), torch.tensor([[0.1, 2]]).expand(3000, -1)
-    residual = ModuleResidual(nn.Linear(2, 2), Variables(("x", "y"), ()))
+@pytest.mark.parametrize("d", [2, 12])
+def test_laplaces_directions_are_the_posterior_of_a_linear_module(d):
+    """Twelve states have more weights than the first probes can find."""
+    points = torch.randn(3000, d + 1, generator=torch.Generator().manual_seed(0)).double()
+    weights = torch.linspace(0.1, 2, d).expand(3000, -1)
+    residual = ModuleResidual(nn.Linear(d, d), Variables(tuple(f"x{i}" for i in range(d)), ()))
     residual.gain.data.fill_(1)
-    design = torch.cat([points[:, :2] / np.sqrt(2), torch.ones(3000, 1)], dim=1)  # the prior's sd is 1/√fan-in
-    sds = torch.stack([(torch.eye(3) + w**2 * design.T @ design).inverse().diagonal().sqrt() for w in weights[0]])
-    found = posterior_directions(residual, points, weights).norm(dim=0).double()
-    torch.testing.assert_close(found, torch.cat([sds[:, :2].flatten(), sds[:, 2]]), rtol=1e-4, atol=0)
+    residual.mean.data += 0.2
+    residual.directions = posterior_directions(residual, points, weights)
+
+    design = torch.cat([points[:, :d] / np.sqrt(d), torch.ones(3000, 1)], dim=1)  # the prior's sd is 1/√fan-in
+    covariances = torch.stack([(torch.eye(d + 1) + w**2 * design.T @ design).inverse() for w in weights[0]])
+    sds, mean = covariances.diagonal(dim1=1, dim2=2).sqrt(), torch.full((d + 1,), 0.2).double()
+    expected = torch.cat([sds[:, :d].flatten(), sds[:, d]])
+    torch.testing.assert_close(residual.directions.norm(dim=0).double(), expected, rtol=1e-3, atol=0)
+    kl = kl_divergence(MultivariateNormal(mean, covariances), MultivariateNormal(0 * mean, torch.eye(d + 1).double()))
+    assert residual.kl().item() == pytest.approx(kl.sum().item(), rel=1e-3)
+
+
+def test_a_formulas_parameter_that_the_data_does_not_reach_keeps_its_prior():
+    residual = ModuleResidual(Wall(), Variables(("x",), ()))
+    points = torch.column_stack([torch.linspace(-1, 1, 500), torch.zeros(500)]).double()
+    spring, wall = posterior_directions(residual, points, torch.ones(500, 1)).norm(dim=0)
+    assert spring < 0.1 and wall == pytest.approx(1)
 
 
 def test_a_network_too_large_for_the_evidence_has_error_bars_that_hold_and_are_saved(tmp_path):
-    wide = hs.fit(SERIES, model="neural", network=perceptron(width=400), trainer={"max_steps": 150})
+    network = perceptron(width=400)
+    wide = hs.fit(SERIES, model="neural", network=network, trainer={"max_steps": 100}, out=tmp_path)
     assert not wide.sde.network.has_chosen_prior
     scores = (wide.drift(GRID).ravel() + 3 * np.tanh(2 * GRID)) / wide.drift_sd(GRID).ravel()
     assert 0.3 < np.sqrt(np.mean(scores**2)) < 2  # there are only about four independent errors
-    wide.save(tmp_path)
-    np.testing.assert_array_equal(hs.load(tmp_path, network=perceptron(width=400)).drift_sd(GRID), wide.drift_sd(GRID))
+    opened = partial(hs.SDEModule.load_from_checkpoint, tmp_path / "checkpoint.ckpt", network=network)
+    with_data = opened(data=hs.SDEDataModule(SERIES))
+    with torch.inference_mode():
+        finished_again = with_data.to_fit()
+    for other in (hs.load(tmp_path, network=network), opened().to_fit(), finished_again):
+        np.testing.assert_array_equal(other.drift_sd(GRID), wide.drift_sd(GRID))
 
 
 def test_it_reopens_given_a_fresh_module_and_refuses_another(fit, tmp_path):

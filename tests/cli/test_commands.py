@@ -8,6 +8,7 @@ import pytest
 import hybridsde as hs
 from hybridsde.api.options import Options
 from tests.cases import LORENZ_TERMS, assert_parameters, assert_recovers, coefficients, exact_ou, sampled
+from tests.finding_cases import FAULTY
 
 
 def test_demo(command):
@@ -32,6 +33,11 @@ def test_a_file_with_physics_then_its_config_again(command):
     assert hs.load("a").parameters.stderr["no"] == 0
     command("fit experiment=a/config.yaml out=b")
     assert str(hs.load("a")) == str(hs.load("b"))
+
+
+def test_a_finding_that_is_no_warning_is_printed_too(command):
+    np.savetxt("short.csv", FAULTY["Three relaxation times of data"].data(0).values[0])
+    assert "[too_short]" in command("fit short.csv data.dt=0.05").partition("Lesser findings")[2]
 
 
 def test_multirun(command):

@@ -8,6 +8,7 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network_term import network_of
 
+Z90 = 1.645  # standard deviations on each side of a 90% band
 _BLOCK = 2048  # points at a time
 _DRAWS = 256  # of a network whose uncertainty has no closed form
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from hybridsde.analysis import tables
-from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.writing import as_text, with_error
 from hybridsde.api.entry import fit_with
 from hybridsde.api.fit import Fit
@@ -57,8 +56,7 @@ def _fit(job: Job) -> Path:
         fit = fit_with(source.series, replace(options, out=out), source.keys)
         _section("Found equations", str(fit))
         _section("Estimates and standard errors", _estimates(fit))
-        findings = (Finding(*each) for each in fit.result.info.findings or [])
-        if lesser := [str(each) for each in findings if not each.serious]:  # the serious ones were warnings
+        if lesser := [str(each) for each in fit.diagnose() if not each.serious]:  # the serious ones were warnings
             _section("Lesser findings", "\n".join(lesser))
         print(f"\nRun folder: {out}\nReport: {out / REPORT}")
     return out.expanduser()

@@ -46,7 +46,10 @@ def with_modules(
     if network is not None:
         task.sde.network = residual = ModuleResidual(network, fitted.model.variables)
         residual.scale_to(points, _missing_drift(task.sde, windows))
-        is_started = _start(residual, fitted, runs, recipe, keeps_terms)
+        likelihood = Method(fitted.likelihood, fitted.likelihood_settings).on(fitted.model, runs)
+        steps, base = likelihood.steps(fitted.model), fitted.model if keeps_terms else fitted.model.without_terms()
+        is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
+        is_started = start_by_evidence(residual, base, steps, likelihood.steps, is_held_out, keeps_terms)
     if noise is not None or fitted.likelihood == "filter":
         task = _through_filter(task, fitted, runs, recipe, noise, points)
     else:
@@ -55,7 +58,7 @@ def with_modules(
         # Near the optimum, single steps are the likelihood itself, and longer windows only blur it.
         task = replace(task, length=1 if is_started and recipe.is_likelihood else task.length, finish=None)
     if network is not None and not is_started:
-        task = replace(task, finish=partial(_with_error_bars, task.snapshot, fitted, runs, recipe))
+        task = replace(task, finish=partial(_with_error_bars, task.snapshot, Sample.of(steps, base, ~is_held_out)))
     if noise is not None:
         return task
     if is_started:  # training goes on only while held-out rows say that it helps
@@ -65,18 +68,11 @@ def with_modules(
 
 @torch.inference_mode(False)
 def _with_error_bars(
-    snapshot: Callable[[HybridSDE], StateSpaceModel],
-    fitted: Estimate,
-    runs: list[Run],
-    recipe: Recipe,
-    best: HybridSDE,
-    trained: bool,
+    snapshot: Callable[[HybridSDE], StateSpaceModel], sample: Sample, best: HybridSDE, trained: bool
 ) -> StateSpaceModel:
     """The snapshot of `best`, with its network's weights under Laplace's approximation."""
     model = snapshot(best)
     if trained:
-        steps = Method(fitted.likelihood, fitted.likelihood_settings).on(fitted.model, runs).steps(fitted.model)
-        sample = Sample.of(steps, fitted.model, ~held_out_mask(sum(map(len, runs)), recipe.training.held_out))
         residual = network_of(model)
         residual.directions = posterior_directions(residual, sample.points, sample.weights)
     return model
@@ -100,14 +96,6 @@ def _through_filter(task: Task, fitted: Estimate, runs: list[Run], recipe: Recip
     length = recipe.training.window or (_EXACT_WINDOW if assessor.is_complete else _ROUGH_WINDOW)
     length = min(length, int(windows.remaining[windows.trainable].max()))
     return Task(sde, assessor, assessor.integrator, length, 0.0, assessor.snapshot)
-
-
-def _start(residual: ModuleResidual, fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool) -> bool:
-    """Start `residual` by the evidence of the likelihood that `fitted` used, and tell whether that was done."""
-    likelihood = Method(fitted.likelihood, fitted.likelihood_settings).on(fitted.model, runs)
-    base = fitted.model if keeps_terms else fitted.model.without_terms()
-    is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
-    return start_by_evidence(residual, base, likelihood.steps(fitted.model), likelihood.steps, is_held_out, keeps_terms)
 
 
 def _require_filter_serves(model: StateSpaceModel, recipe: Recipe) -> None:

@@ -65,7 +65,8 @@ def test_tensorboard_and_metrics(bump):
     tags = EventAccumulator(str(bump[3])).Reload().Tags()
     expected = "train/log_likelihood train/path_kl train/weight_kl train/penalty validation/nll validation/mse"
     expected += " physics/k share/physics share/sparse share/network selection/criterion"
-    assert {*expected.split(), "coefficients/y: y"} <= set(tags["scalars"])
+    expected += " log_evidence prior_sd/y"
+    assert {*expected.split(), "coefficients/y: y", "length_scale/y: x"} <= set(tags["scalars"])
     assert tags["images"] == ["validation/forecasts"]
     metrics = json.loads((bump[3] / "metrics.json").read_text())
     assert metrics["held_out"] and 0.75 < metrics["coverage_90"] < 0.99

@@ -6,14 +6,13 @@ little further on. Its own posterior shows that.
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.paths import grid_for
 from hybridsde.analysis.states import last_states
-from hybridsde.analysis.uncertainty import drift_sd
+from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import one_in
@@ -23,7 +22,6 @@ from hybridsde.solvers.ensemble import Ensemble
 
 _PATHS, _POINTS = 24, 1000
 _FEWEST_ROWS = 500  # of a continuation; a shorter stretch is gone through several times
-_BAND = 1.645  # standard deviations on each side of a 90% band
 _SHARE = 0.1
 
 
@@ -38,8 +36,8 @@ def uncertain_drift(
         return
     states = [layer.state for layer in model.drift.feature_residual.layers]
     sizes = np.sqrt(np.nanmean(model.drift_at(points) ** 2, axis=1, keepdims=True))
-    reached = np.vstack(list(islice(_laps(model, runs, stretch, seed), math.ceil(_FEWEST_ROWS / len(stretch)))))
-    is_known = _BAND * drift_sd(model, one_in(len(reached) // _POINTS + 1, reached).T) <= sizes
+    reached = _reached(model, runs, stretch, seed)
+    is_known = Z90 * drift_sd(model, one_in(len(reached) // _POINTS + 1, reached).T) <= sizes
     share, state = max(zip(1 - is_known[states].mean(axis=1), states, strict=True))
     if share > _SHARE:
         yield Finding(
@@ -51,8 +49,8 @@ def uncertain_drift(
         )
 
 
-def _laps(model: StateSpaceModel, runs: list[Run], stretch: Run, seed: int) -> Iterator[Array]:
-    """Follow paths from the ends of `runs` through `stretch`, over and over. Yield each lap's points as rows."""
+def _reached(model: StateSpaceModel, runs: list[Run], stretch: Run, seed: int) -> Array:
+    """Return the points (n, variables) of paths from the ends of `runs`, in laps through `stretch`."""
     rng, measured = np.random.default_rng(seed), [run for run in runs if not np.isnan(run.values).all()]
     chosen, values = measured[:: len(measured) // _PATHS + 1], model.draw(_PATHS, rng)
     shares = zip(chosen, np.array_split(values, len(chosen)), strict=True)
@@ -60,7 +58,9 @@ def _laps(model: StateSpaceModel, runs: list[Run], stretch: Run, seed: int) -> I
     grid = grid_for(model, stretch.t, stretch.filled_inputs(), as_fitted=True)._replace(bends=stretch.bends)
     forcing = np.tile(np.column_stack([grid.inputs, grid.t]), (_PATHS, 1))
     ensemble = Ensemble(model, uncertain=True, shared_draws=(_PATHS, seed))  # a path keeps its weights in every lap
-    while True:
+    laps = []
+    for _ in range(math.ceil(_FEWEST_ROWS / len(stretch))):
         paths = ensemble.paths(Members(starts, values), grid, rng)
-        yield np.hstack([paths.reshape(len(forcing), -1), forcing])
+        laps.append(np.hstack([paths.reshape(len(forcing), -1), forcing]))
         starts = paths[:, -1]
+    return np.vstack(laps)

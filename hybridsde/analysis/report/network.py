@@ -4,11 +4,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from hybridsde.analysis.plots import MODEL, label
-from hybridsde.analysis.uncertainty import drift_sd
+from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 
-_Z90 = 1.645
 _MARGIN = 0.1  # of the data's range, on either side
 _TICKS = 200
 
@@ -24,7 +23,7 @@ def plot_residual(axes: Axes, model: StateSpaceModel, points: Array, state: int,
     low, high = np.nanmin(seen), np.nanmax(seen)
     line[along] = np.linspace(low - _MARGIN * (high - low), high + _MARGIN * (high - low), line.shape[1])
     mean, sd = residual.unwritten(line, np.empty(0))[state], drift_sd(model, line)[state]
-    axes.fill_between(line[along], mean - _Z90 * sd, mean + _Z90 * sd, alpha=0.25, linewidth=0, label="90% band")
+    axes.fill_between(line[along], mean - Z90 * sd, mean + Z90 * sd, alpha=0.25, linewidth=0, label="90% band")
     axes.plot(line[along], mean, **MODEL)
     ticks = np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen))))
     axes.plot(ticks, 0 * ticks + 0.02, "k|", markersize=4, alpha=0.4, transform=axes.get_xaxis_transform())

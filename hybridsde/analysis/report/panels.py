@@ -9,13 +9,12 @@ from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.analysis.diagnostics.statistics import binned_means
 from hybridsde.analysis.metrics import Trial
 from hybridsde.analysis.plots import DATA, MODEL, label, plot_band
-from hybridsde.analysis.uncertainty import drift_sd
+from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.data.run import median_step
 
 _TRACE_ROWS = 3000
 _LAGS = 20
-_Z90 = 1.645
 _BAND_POINTS = 60  # in a bin
 _DECAYED, _DECAYS_SHOWN, _SWINGS = 0.3, 4, 6
 
@@ -78,7 +77,7 @@ def drift(axes: Axes, context: DiagnosticContext, state: int) -> None:
     label(axes, _name(context, along), "drift", _name(context, state))
     excess = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
     x, (fitted, added), (_, errors) = binned_means(steps.points[along], steps.drift[state], excess)
-    width = _Z90 * _binned_sd(context, state, steps.points[along], x)
+    width = Z90 * _binned_sd(context, state, steps.points[along], x)
     axes.fill_between(x, fitted - width, fitted + width, color="C0", alpha=0.25, linewidth=0, label="90% band")
     axes.plot(x, fitted, **MODEL)
     axes.errorbar(x, fitted + added, 2 * errors, fmt=".", linewidth=0.8, **DATA)

@@ -23,7 +23,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.physics import KnownDrift
 
 Fitter = Callable[[Problem], Estimate]
-_SHORTEST_BEGINNING = 1000  # rows, which leaves room for the weak form's windows
+_SHORTEST_BEGINNING = 1000  # rows
 
 
 class PhysicsWithTerms(KnownDrift):

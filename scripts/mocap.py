@@ -3,7 +3,8 @@
 python -m scripts.mocap [--data FOLDER | mocap35.mat] [--part test] [--seeds 5] [--out runs/mocap] [TEXT ...]
 
 Each model sees 3 frames of a walk and forecasts the other 297. Without --data the walks are downloaded.
-With TEXT, only the rows whose names contain it are run.
+With TEXT, only the rows whose names contain it are run. With --part train, the rows with two training walks are
+scored on the other fourteen.
 """
 
 import argparse
@@ -32,7 +33,7 @@ DRAWN = ["rfemur_rx", "rtibia_rx", "rfoot_rx", "lhumerus_rx"]
 
 
 class Row(NamedTuple):
-    """`few` leaves only two of the training walks, beside the validation walks."""
+    """`few` leaves only two of the training walks, others for each seed, beside the validation walks."""
 
     name: str
     overrides: str
@@ -71,9 +72,16 @@ def fitted(row: Row, seed: int, data: Path | None, out: Path) -> hs.Fit:
         options["physics"]["run"] = out / "others"
     series = walks(data, options.pop("data")["part"])
     if row.few:
-        kept = [0, 1, *range(-len(FILES["validation"]), 0)]
-        series = hs.Series([series.values[k] for k in kept], t=[series.t[k] for k in kept], names=CHANNELS)
+        series = with_runs(series, [*pair_for(seed), *range(-len(FILES["validation"]), 0)])
     return hs.fit(series, seed=seed, **options)
+
+
+def pair_for(seed: int) -> list[int]:
+    return [k % len(FILES["train"]) for k in (2 * seed, 2 * seed + 1)]
+
+
+def with_runs(series: hs.Series, kept: list[int]) -> hs.Series:
+    return hs.Series([series.values[k] for k in kept], t=[series.t[k] for k in kept], names=CHANNELS)
 
 
 def pretrain(data: Path | None, out: Path) -> None:
@@ -86,6 +94,8 @@ def trial(row: Row, seed: int, data: Path | None, out: Path, part: str) -> Resul
     began = time.process_time()
     fit = fitted(row, seed, data, out)
     seconds, scored = time.process_time() - began, walks(data, part)
+    if part == "train":
+        scored = with_runs(scored, [k for k in range(len(scored.t)) if k not in pair_for(seed)])
     trials = [
         (fit.forecast(hs.Series(x[:SEEN], t=t[:SEEN], names=CHANNELS), t[SEEN:], seed=seed), x[SEEN:])
         for t, x in zip(scored.t, scored.values, strict=True)
@@ -142,12 +152,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", nargs="*", default=[""])
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--part", choices=["test", "validation"], default="test")
+    parser.add_argument("--part", choices=["test", "validation", "train"], default="test")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/mocap"))
     given = parser.parse_args()
     rows = [row for row in ROWS if any(text in row.name for text in given.text)]
+    if given.part == "train":
+        rows = [row for row in rows if row.few]
     if not has_raw_files(given.data):
         print("The animation and the rows with transfer need the raw files, and are left out.")
         rows = [row for row in rows if not row.transfers]

@@ -18,7 +18,9 @@ _PERSISTENT = 0.3  # correlation between neighbouring rows, below which a compon
 _LOOK_AHEAD, _LAGS = 5, 12  # in memories: about one period of a rhythm
 _RIDGE = 0.1
 _SAMPLE = 20_000
-_AS_WELL = 0.02  # of a channel's spread: the mean error of decoding that a borrowed encoder may add
+# The mean error of decoding that a borrowed encoder may add, in spreads of a channel. It is generous, since a new
+# encoder is judged on the rows that it was fitted to, and from few runs it serves unseen ones the worse.
+_AS_WELL = 0.05
 
 
 def survey(runs: list[Run]) -> tuple[int, int]:

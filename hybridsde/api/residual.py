@@ -23,6 +23,7 @@ from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.quadrature import EndCorrection
 from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_layer
 from hybridsde.inference.residuals import Residuals
+from hybridsde.inference.selection.wide.contest import CLEAR_WIN
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variables import Variables
 
@@ -36,7 +37,7 @@ def with_residual(
     """Add the built-in residual to a sparse fit, if the evidence calls for one. `model=neural` drops the terms.
 
     A law from the wide library cannot be displaced as a power can. So the polynomial and the law each get a residual,
-    and the criterion chooses.
+    and the criterion chooses. A close call goes to the law: it can be read, and is then the more accurate on average.
 
     Returns that fit, and a function that solves for the last layer again once Lightning has trained the features.
     """
@@ -51,7 +52,8 @@ def with_residual(
     if options.has_terms and options.library == "auto" and not (options.delay or options.is_for_horizon):
         lawful = with_laws(problem, runs, estimate, options, as_sparse=True)
         if lawful.model.drift.terms != estimate.model.drift.terms:
-            found = min(_fitted(problem, lawful, runs, options), found, key=_cost)
+            lawful = _fitted(problem, lawful, runs, options)
+            found = found if _cost(found) + CLEAR_WIN < _cost(lawful) else lawful
     return found, partial(_refitted, problem, found, runs)
 
 

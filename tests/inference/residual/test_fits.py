@@ -51,6 +51,13 @@ def test_it_finds_the_force_its_variable_and_the_noise(error, options):
     assert model.measurement_sd[0] == pytest.approx(error, abs=0.003)
 
 
+@pytest.mark.parametrize("seed", [10, 11, 12])
+def test_a_law_is_not_displaced_by_a_network_that_fits_about_as_well(seed):
+    series = System({"x": "-2*tanh(2*x)"}, noise=1.2, dt=0.05, n=3000, substeps=20, seed=seed).sample()
+    drift, sparse = closed_form(series, degree=3, library="auto").drift, hs.fit(series).result.model.drift
+    assert sparse.constants and drift.terms == sparse.terms and not drift.residuals
+
+
 def test_the_terms_and_the_physics_are_fitted_beside_it():
     physics = hs.Physics({"x": "y", "y": "-c**2*y"}, {"c": (1, 0.5)}, bounds={"c": (0, 3)})
     model = closed_form(SYSTEM.sample(), physics=physics, degree=3)

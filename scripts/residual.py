@@ -115,18 +115,22 @@ def drift_scores(name: str, model: StateSpaceModel) -> tuple[float, float]:
 
 
 def coverage_outside(name: str, model: StateSpaceModel, series: hs.Series, seed: int) -> float:
-    """Of 90% forecast bands, from starts on an ellipse around the data; only those within the system's domain."""
+    """Of 90% forecast bands, from starts on an ellipse around the data; only those within the system's domain.
+
+    A forecast that diverges covers nothing.
+    """
     (system, _, lowest), x, rng = CASES[name], series.values[0], np.random.default_rng(seed)
     directions = rng.normal(size=(50 * STARTS, x.shape[1]))
     starts = x.mean(axis=0) + OUTSIDE * x.std(axis=0) * directions / np.linalg.norm(directions, axis=1, keepdims=True)
-    t, covered = system.dt * np.arange(1, HORIZON + 1), []
+    t, no_inputs, covered = system.dt * np.arange(1, HORIZON + 1), np.empty((HORIZON, 0)), []
     for start in starts[starts.min(axis=1) > max(lowest, 0 if np.isfinite(lowest) else -np.inf)][:STARTS]:
         history = Run(np.zeros(1), start[None], np.empty((1, 0)))
-        bands, truth = (
-            forecast(each, history, t, np.empty((HORIZON, 0)), paths, rng, Solver())
-            for each, paths in ((model, 128), (replace(system.model, step=system.dt / 4), 32))
-        )
-        low, high = bands.quantile([0.05, 0.95])
+        try:
+            low, high = forecast(model, history, t, no_inputs, 128, rng, Solver()).quantile([0.05, 0.95])
+        except hs.FitError:
+            covered.append(0.0)
+            continue
+        truth = forecast(replace(system.model, step=system.dt / 4), history, t, no_inputs, 32, rng, Solver())
         covered.append(np.mean((truth.paths >= low) & (truth.paths <= high)))
     return float(np.mean(covered))
 

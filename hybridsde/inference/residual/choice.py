@@ -72,9 +72,9 @@ def choose_prior(
         scores = evidence.scores(evidence.profile(features), beside)
         level = _typical_level(scores)
         if chance <= 0.5:
-            support, undetected = contest.best_support_alone(), features.scaled(scores.gains[level])
+            support, undetected = contest.best_support_alone(), features.scaled(_rms_gain(scores))
             if chance > _NEGLIGIBLE and len(parts) > 1:  # the average of the priors with it and without
-                parts.append(undetected.scaled(np.sqrt(chance)))
+                parts.append(features.scaled(scores.gains[level] * np.sqrt(chance)))
             break
         kernels.append(contest.best())
         parts.append(features.scaled(scores.gains[level]))
@@ -95,6 +95,11 @@ def _probabilities(deviances: Array) -> Array:
 def _typical_level(scores: Scores) -> int:
     """Return the level of the gain's posterior median."""
     return int(np.searchsorted(_probabilities(scores.deviances).cumsum(), 0.5))
+
+
+def _rms_gain(scores: Scores) -> float:
+    """Return the gain that gives a force its posterior variance. The median would miss the tail of large gains."""
+    return float(np.sqrt(_probabilities(scores.deviances) @ scores.gains**2))
 
 
 class _Contest:

@@ -19,6 +19,7 @@ from hybridsde.inference.solution import Solution, solve
 from hybridsde.model.physics import KnownDrift
 
 _SELECTING_ITERATIONS = 10  # a support that flickers would never settle
+_NEGLIGIBLE = 0.01  # in standard errors
 
 
 class Settled(NamedTuple):
@@ -32,7 +33,10 @@ class Settled(NamedTuple):
 def gauss_newton(
     problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array, iterations: int = 60
 ) -> Settled:
-    """Gauss–Newton from `anchor`. One step suffices where the parameters enter linearly."""
+    """Gauss–Newton from `anchor`. One step suffices where the parameters enter linearly.
+
+    The solution's scatter is always that of its own values, whether they have settled or not.
+    """
     known, free = problem.known, len(anchor)
     damping, previous = 1.0, np.zeros(free)
     for iteration in range(iterations):
@@ -42,12 +46,30 @@ def gauss_newton(
         solution = solve(problem, regression, selection.support, selection.ridge)
         step = solution.values[:free] - anchor
         in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
-        unsettled = (np.abs(in_errors) > 0.01) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
+        unsettled = (np.abs(in_errors) > _NEGLIGIBLE) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
         if not unsettled.any():
-            return Settled(selection, solution, unsettled)
-        damping *= 0.6 if in_errors @ previous < 0 else 1
+            break
+        damping = min(damping * (0.6 if in_errors @ previous < 0 else 1.3), 1)
         anchor, previous = anchor + _trusted(known, sample, anchor, damping * step), in_errors
-    return Settled(selection, replace(solution, values=np.append(anchor, solution.values[free:])), unsettled)
+    if unsettled.any() or not _is_straight(known, sample, regression, solution):
+        exact = solve(problem, regression, selection.support, selection.ridge, linear_only=True)
+        solution = replace(exact, covariance=solution.covariance)
+    return Settled(selection, solution, unsettled)
+
+
+def _is_straight(known: KnownDrift, sample: Chunk, regression: Regression, solution: Solution) -> bool:
+    """Whether the physics follows its linearisation as far as `solution`, to within what the data could show.
+
+    A step of few standard errors can still be long, where the data says next to nothing about a parameter.
+    """
+    if known.linear.all():
+        return True
+    anchor, values = regression.anchor, solution.values[: len(regression.anchor)]
+    with np.errstate(all="ignore"):
+        change = known(sample.start, values) - known(sample.start, anchor)
+        error = change - (values - anchor) @ known.slopes_at(sample.start, anchor)
+    variances = regression.floored(solution.scatter).diagonal()
+    return bool(np.all(regression.count * np.mean(error**2 * sample.dt, axis=1) <= _NEGLIGIBLE * variances))
 
 
 def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:

@@ -30,9 +30,16 @@ class Solution:
     deviance: float
 
 
-def solve(problem: Problem, regression: Regression, support: Array, ridge: Array | None = None) -> Solution:
-    """Generalised least squares, alternating with the noise that weights it. `ridge` is as in a `Selection`."""
-    system = _System(problem, regression, support, ridge)
+def solve(
+    problem: Problem, regression: Regression, support: Array, ridge: Array | None = None, linear_only: bool = False
+) -> Solution:
+    """Generalised least squares, alternating with the noise that weights it.
+
+    Args:
+        ridge: as in a `Selection`.
+        linear_only: holds at the anchor the physics parameters that do not enter linearly, so that the result is exact.
+    """
+    system = _System(problem, regression, support, ridge, linear_only)
     scatter = regression.unexplained / regression.count
     coupled = problem.noise_kind == "full" or len(problem.known.free) > 0
     for _ in range(_REWEIGHTINGS if coupled else 2):
@@ -70,9 +77,12 @@ class _Group(NamedTuple):
 class _System:
     """The unknowns are the physics parameters' changes from the anchor, then the coefficients."""
 
-    def __init__(self, problem: Problem, regression: Regression, support: Array, ridge: Array | None) -> None:
+    def __init__(
+        self, problem: Problem, regression: Regression, support: Array, ridge: Array | None, linear_only: bool
+    ) -> None:
         self.problem, self.regression = problem, regression
         self.free = len(problem.known.free)
+        self.moving = problem.known.linear if linear_only else np.ones(self.free, dtype=bool)
         self.states, self.terms = np.nonzero(support)
         self.ridge = np.zeros(len(self.terms)) if ridge is None else ridge[support]
         self.size = self.free + len(self.terms)
@@ -97,7 +107,7 @@ class _System:
         groups = []
         for states, shares_physics in self._groups():
             is_own = (self.states[:, None] == states).any(axis=1)
-            if len(unknowns := np.flatnonzero(np.append(np.full(self.free, shares_physics), is_own))):
+            if len(unknowns := np.flatnonzero(np.append(self.moving & shares_physics, is_own))):
                 groups.append(self._group(states, unknowns))
         return groups
 
@@ -123,7 +133,8 @@ class _System:
             ]
         )
         mean, limits = np.zeros(len(unknowns)), np.array([[-np.inf], [np.inf]]).repeat(len(unknowns), axis=1)
-        mean[free], limits[:, free] = ((each - regression.anchor)[..., free] for each in (space.mean, space.limits))
+        mean[: len(free)] = (space.mean - regression.anchor)[free]
+        limits[:, : len(free)] = (space.limits - regression.anchor)[:, free]
         pulls = np.append(1 / space.sd[free], self.ridge[own])
         priors = (np.column_stack([np.eye(len(unknowns)), mean]) * pulls[:, None])[pulls > 0]
         return _Group(states, unknowns, rows, priors, limits, [self._name(i) for i in unknowns])

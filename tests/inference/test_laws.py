@@ -170,3 +170,14 @@ def test_the_filter_is_not_tried_again_for_each_law_where_euler_steps_made_the_d
     fit = hs.fit(series)
     assert_recovers(fit, {("x", "y"): 1, ("y", "sin(x)"): -4, ("y", "y"): -2})
     assert len(tried) == 1
+
+
+@pytest.mark.parametrize(
+    ("force", "noise", "seed"), [("-x + 2*tanh(3*x)", 1.2, 100), ("-x + 1.5*sin(2*x + x**2)", 1.3, 104)]
+)
+def test_a_law_whose_constant_runs_off_does_not_win(force, noise, seed):
+    """On these runs a Hill function's K loses all effect, and a step of few standard errors leaves the data behind."""
+    series = sampled({"x": force}, noise=noise, dt=0.05, n=3000, seed=seed, substeps=20)
+    x = series.values[0][:, 0]
+    left = np.diff(x) - 0.05 * hs.fit(series).drift(x[:-1])[:, 0]
+    assert left.std() / np.sqrt(0.05) == pytest.approx(noise, rel=4 / np.sqrt(2 * len(left)))

@@ -122,3 +122,15 @@ def test_arrhenius_in_si_units():
     physics = hs.Physics({"x": "-A*exp(-E/(kB*T))*x"}, {"A": None, "E": None, "kB": 1.38e-23})
     fit = hs.fit(hs.Series(runs, dt=0.01, inputs={"T": temperatures}), model="physics", physics=physics)
     assert_parameters(fit, {"E": 5000 * 1.38e-23})
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.FitWarning")
+@pytest.mark.parametrize("force", ["-c*sin(k*x)", "-c*tanh(k*x)"])
+@pytest.mark.parametrize("seed", [1, 5, 9])
+def test_the_noise_is_what_the_drift_leaves_even_if_a_parameter_cannot_settle(force, seed):
+    """The true force is linear, so k tends to 0 and c grows without end."""
+    series = exact_ou(n=1000, seed=seed)
+    fit = hs.fit(series, model="physics", physics=hs.Physics({"x": force}, {"c": None, "k": None}), likelihood="euler")
+    x = series.values[0][:, 0]
+    left = np.diff(x) - 0.05 * fit.drift(x[:-1])[:, 0]
+    assert fit.diffusion(0).item() == pytest.approx(np.sqrt(left @ left / (len(left) - 2) / 0.05), rel=1e-4)

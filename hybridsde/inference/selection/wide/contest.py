@@ -177,7 +177,8 @@ class _Contest:
         """Whether it is comparable with the first fit, and no constant has run to its bound."""
         model = estimate.model
         own = model.space.index(model.drift.constants)
-        return estimate.count == self.first.count and not np.any(model.values[own] == model.space.limits[:, own])
+        at_bound = np.isclose(model.values[own], model.space.limits[:, own], rtol=1e-9, atol=0)
+        return estimate.count == self.first.count and not at_bound.any()
 
     def _may_win(self, state: int, equation: Equation) -> bool:
         return _may_win(self.search, self.first, state, equation)

@@ -52,8 +52,8 @@ def with_residual(
     if options.has_terms and options.library == "auto" and not (options.delay or options.is_for_horizon):
         lawful = with_laws(problem, runs, estimate, options, as_sparse=True)
         if lawful.model.drift.terms != estimate.model.drift.terms:
-            lawful = _fitted(problem, lawful, runs, options)
-            found = found if _cost(found) + CLEAR_WIN < _cost(lawful) else lawful
+            rival = _fitted(problem, lawful, runs, options)
+            found = found if _cost(estimate, found) + CLEAR_WIN < _cost(lawful, rival) else rival
     return found, partial(_refitted, problem, found, runs)
 
 
@@ -95,10 +95,13 @@ def _problem_again(variables: Variables, runs: list[Run], options: Options) -> P
         return problem_of(variables, runs, options)
 
 
-def _cost(found: Estimate) -> float:
-    """Return the criterion, with the price of choosing each layer's kernel and gain."""
+def _cost(sparse: Estimate, found: Estimate) -> float:
+    """Return the criterion of `found`, with the price of choosing each layer's kernel and gain.
+
+    It is at most that of the `sparse` fit behind it, so that a residual never counts against the terms beside it.
+    """
     residual = found.model.drift.feature_residual
-    return found.criterion + (_LAYER_COST * len(residual.layers) if residual else 0)
+    return min(found.criterion + (_LAYER_COST * len(residual.layers) if residual else 0), sparse.criterion)
 
 
 def untrainable(model: StateSpaceModel, options: Options) -> str | None:

@@ -58,6 +58,12 @@ def test_a_law_is_not_displaced_by_a_network_that_fits_about_as_well(seed):
     assert sparse.constants and drift.terms == sparse.terms and not drift.residuals
 
 
+def test_a_slight_residual_does_not_count_against_the_law_beside_it():
+    series = System({"x": "-x + 1.5*sin(3*x)"}, dt=0.05, n=3000, substeps=20, seed=4).sample()
+    terms = closed_form(series, degree=3, library="auto").drift.terms
+    assert {str(term.expression) for term in terms} == {"x", "sin(3*x)"}
+
+
 def test_the_terms_and_the_physics_are_fitted_beside_it():
     physics = hs.Physics({"x": "y", "y": "-c**2*y"}, {"c": (1, 0.5)}, bounds={"c": (0, 3)})
     model = closed_form(SYSTEM.sample(), physics=physics, degree=3)

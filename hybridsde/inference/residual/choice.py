@@ -72,7 +72,9 @@ def choose_prior(
         scores = evidence.scores(evidence.profile(features), beside)
         level = _typical_level(scores)
         if chance <= 0.5:
-            support, undetected = contest.best_support_alone(), features.scaled(_rms_gain(scores))
+            # A kernel's own variance already holds a part of what a further one would add.
+            gain = scores.gains[level] if kernels else _rms_gain(scores)
+            support, undetected = contest.best_support_alone(), features.scaled(gain)
             if chance > _NEGLIGIBLE and len(parts) > 1:  # the average of the priors with it and without
                 parts.append(features.scaled(scores.gains[level] * np.sqrt(chance)))
             break

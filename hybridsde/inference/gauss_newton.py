@@ -4,14 +4,16 @@ The trapezoid's estimate is the root of its instrumental-variable equations, and
 `inference.optimiser`, which judges a step by an objective, cannot serve here. The two share their bounded step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk
+from hybridsde.errors import ConfigError, FitError
 from hybridsde.inference.problem import Problem, Selection
 from hybridsde.inference.regression import Regression
 from hybridsde.inference.selection.by_regression import select
@@ -30,16 +32,36 @@ class Settled(NamedTuple):
     unsettled: Array
 
 
+@np.errstate(all="ignore")  # a parameter that runs off overflows, which `linearise` reports
 def gauss_newton(
     problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array, iterations: int = 60
 ) -> Settled:
     """Gauss–Newton from `anchor`. One step suffices where the parameters enter linearly.
 
+    If the steps lead to where the physics is undefined or a parameter has no effect, the start stands, as unsettled.
     The solution's scatter is always that of its own values, whether they have settled or not.
     """
+    steps = _steps(problem, linearise, sample, anchor)
+    start = last = next(steps)
+    try:
+        for step in islice(steps, iterations - 1):
+            last = step
+    except (ConfigError, FitError):
+        last = start
+    regression, found = last
+    if found.unsettled.any() or not _is_straight(problem.known, sample, regression, found.solution):
+        exact = solve(problem, regression, found.selection.support, found.selection.ridge, linear_only=True)
+        return found._replace(solution=replace(exact, covariance=found.solution.covariance))
+    return found
+
+
+def _steps(
+    problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array
+) -> Iterator[tuple[Regression, Settled]]:
+    """Each linearisation with its solution, until that has settled."""
     known, free = problem.known, len(anchor)
     damping, previous = 1.0, np.zeros(free)
-    for iteration in range(iterations):
+    for iteration in count():
         regression = linearise(anchor)
         if iteration < _SELECTING_ITERATIONS:
             selection = select(problem, regression)
@@ -47,14 +69,11 @@ def gauss_newton(
         step = solution.values[:free] - anchor
         in_errors = step / np.sqrt(solution.covariance.diagonal()[:free])
         unsettled = (np.abs(in_errors) > _NEGLIGIBLE) & (np.abs(step) > 1e-9 * np.abs(anchor)) & ~known.linear
+        yield regression, Settled(selection, solution, unsettled)
         if not unsettled.any():
-            break
+            return
         damping = min(damping * (0.6 if in_errors @ previous < 0 else 1.3), 1)
         anchor, previous = anchor + _trusted(known, sample, anchor, damping * step), in_errors
-    if unsettled.any() or not _is_straight(known, sample, regression, solution):
-        exact = solve(problem, regression, selection.support, selection.ridge, linear_only=True)
-        solution = replace(exact, covariance=solution.covariance)
-    return Settled(selection, solution, unsettled)
 
 
 def _is_straight(known: KnownDrift, sample: Chunk, regression: Regression, solution: Solution) -> bool:
@@ -65,9 +84,8 @@ def _is_straight(known: KnownDrift, sample: Chunk, regression: Regression, solut
     if known.linear.all():
         return True
     anchor, values = regression.anchor, solution.values[: len(regression.anchor)]
-    with np.errstate(all="ignore"):
-        change = known(sample.start, values) - known(sample.start, anchor)
-        error = change - (values - anchor) @ known.slopes_at(sample.start, anchor)
+    change = known(sample.start, values) - known(sample.start, anchor)
+    error = change - (values - anchor) @ known.slopes_at(sample.start, anchor)
     variances = regression.floored(solution.scatter).diagonal()
     return bool(np.all(regression.count * np.mean(error**2 * sample.dt, axis=1) <= _NEGLIGIBLE * variances))
 

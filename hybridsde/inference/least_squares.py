@@ -1,5 +1,7 @@
 """Linear least squares that does not depend on the units of its columns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.linalg import blas, lapack, qr
 from scipy.optimize import lsq_linear
@@ -86,6 +88,14 @@ def bounded_least_squares(
     design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
 ) -> tuple[Array, Array]:
     """The solution within `limits`, and its covariance for residuals of unit variance."""
+    solution, root = bounded_solution(design, target, limits, names)
+    return solution, covariance_from(root, names)
+
+
+def bounded_solution(
+    design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
+) -> tuple[Array, Array]:
+    """As `bounded_least_squares`, with a square root of the covariance, which does not overflow so soon."""
     unit, lengths = unit_columns(design)
     size = len(lengths)
     rows = np.zeros((max(len(target), size), size + 1), order="F")
@@ -98,15 +108,30 @@ def bounded_least_squares(
     solution, low, high = inverse @ target, limits[0] * lengths, limits[1] * lengths
     if ((solution < low) | (solution > high)).any():
         solution = lsq_linear(triangle, target, (low, high), method="bvls").x
-    root = inverse / lengths[:, None]
-    return solution / lengths, root @ root.T
+    return solution / lengths, inverse / lengths[:, None]
+
+
+def covariance_from(root: Array, names: Sequence[object]) -> Array:
+    """`root` times its transpose. An unknown whose variance overflows is refused by name."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        covariance = root @ root.T
+    if (overflows := np.isinf(covariance.diagonal())).any():
+        raise FitError(
+            f"The standard error of {_named(names, overflows)} overflows: it has next to no effect on this data. "
+            "Fix it, give it a prior (mean, sd), or rescale the data nearer to 1."
+        )
+    return covariance
 
 
 def undetermined(triangle: Array, names: list[object]) -> FitError:
     """The error that names the unknowns in the flattest direction of a design."""
     flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
-    involved = [name if isinstance(name, str) else to_text(name) for name, bad in zip(names, flat, strict=True) if bad]
     return FitError(
-        f"The data cannot determine {listing(involved)}: some change in them leaves the model the same. "
+        f"The data cannot determine {_named(names, flat)}: some change in them leaves the model the same. "
         "Fix one of them, give it a prior (mean, sd), or remove it."
     )
+
+
+def _named(names: Sequence[object], marks: Array) -> str:
+    marked = [name for name, is_marked in zip(names, marks, strict=True) if is_marked]
+    return listing(name if isinstance(name, str) else to_text(name) for name in marked)

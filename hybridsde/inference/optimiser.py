@@ -13,7 +13,7 @@ import sympy
 from scipy.linalg import qr
 
 from hybridsde.arrays import Array
-from hybridsde.inference.least_squares import bounded_least_squares, unit_columns
+from hybridsde.inference.least_squares import bounded_solution, unit_columns
 from hybridsde.model.parameters import ParameterSpace
 
 _LARGEST_FACTOR = 20  # by which a variance, or a value on a logarithmic scale, changes in one step
@@ -123,9 +123,7 @@ class Objective:
         """The step to the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
         lengths = unit_columns(quadratic.design)[1]
         design = np.vstack([quadratic.design, np.diag(max(damping, 1e-8) * lengths)])
-        return bounded_least_squares(
-            design, np.append(quadratic.target, np.zeros(len(values))), self._limits(values), []
-        )[0]
+        return bounded_solution(design, np.append(quadratic.target, np.zeros(len(values))), self._limits(values), [])[0]
 
     def _on_log_scale(self, values: Array) -> Array:
         return ((self.space.limits[0] > 0) | self.logarithmic) & ~self.space.is_sd & (values != 0)

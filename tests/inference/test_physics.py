@@ -134,3 +134,33 @@ def test_the_noise_is_what_the_drift_leaves_even_if_a_parameter_cannot_settle(fo
     x = series.values[0][:, 0]
     left = np.diff(x) - 0.05 * fit.drift(x[:-1])[:, 0]
     assert fit.diffusion(0).item() == pytest.approx(np.sqrt(left @ left / (len(left) - 2) / 0.05), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.FitWarning")
+@pytest.mark.parametrize(
+    ("truth", "physics", "keys"),
+    [
+        ({"x": "1 - exp(0.8*x)"}, {"x": "a - c*exp(k*x)"}, {"noise": 0.7, "seed": 10}),
+        (
+            {"x": "y", "y": "-3*x - 0.6*y*abs(y)**0.5"},
+            {"x": "y", "y": "-a*x - c*y*abs(y)**k"},
+            {"noise": [0.05, 1], "start": [1, 0], "seed": 0},
+        ),
+    ],
+)
+def test_a_parameter_that_runs_off_does_not_end_the_fit(truth, physics, keys):
+    """On these short runs, the steps lead to where the physics overflows or a parameter has no effect."""
+    series = sampled(truth, dt=0.05, n=400, substeps=10, **keys)
+    fit = hs.fit(series, model="physics", physics=hs.Physics(physics, dict.fromkeys("ack")))
+    x = series.values[0]
+    left = (np.diff(x, axis=0) - 0.05 * fit.drift(x[:-1]))[:, -1]
+    assert left.std() / np.sqrt(0.05) == pytest.approx(np.max(keys["noise"]), rel=4 / np.sqrt(2 * len(left)))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"model": "physics"}, {"model": "physics", "likelihood": "filter"}, {"model": "hybrid"}]
+)
+def test_a_parameter_whose_error_overflows_is_named(keys):
+    physics = hs.Physics({"x": "-a*x + c*exp(-(x - 23)**2)"}, {"a": None, "c": None})
+    with pytest.raises(hs.FitError, match="error of 'c' overflows"):
+        hs.fit(exact_ou(n=600), physics=physics, **keys)

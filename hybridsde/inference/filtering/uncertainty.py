@@ -7,7 +7,7 @@ from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
 from hybridsde.errors import listing
-from hybridsde.inference.least_squares import outside, span, undetermined, unit_columns
+from hybridsde.inference.least_squares import covariance_from, outside, span, undetermined, unit_columns
 from hybridsde.inference.optimiser import Objective
 from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
@@ -35,7 +35,7 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
     root[sds] /= np.maximum(2 * model.values[sds], np.sqrt(of_squares))[:, None]
     if not model.noise.is_constant:
         root[model.index(model.noise)] *= np.sqrt(dispersion)
-    model = replace(model, covariance=root @ root.T)
+    model = replace(model, covariance=covariance_from(root, model.space.names))
     is_absent = model.space.has_role("measurement_sd") & (model.values <= _ABSENT * model.errors)
     absent = [model.space.parameters[j] for j in np.flatnonzero(is_absent)]
     is_needed = not model.amplitude.any()  # without process noise, some error has to remain

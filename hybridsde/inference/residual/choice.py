@@ -52,7 +52,8 @@ def choose_prior(
         log_odds: the log prior odds of a component.
         affine: whether to offer a constant and slopes first, as a drift without sparse terms needs.
     """
-    parts, kernels, support, total = [Features.empty(domain.centre)], [], evidence.support, 0.0
+    parts, support, total = [Features.empty(domain.centre)], evidence.support, 0.0
+    kernels: list[Kernel] = []
     if affine:
         features = domain.affine_features()
         scores = evidence.scores(evidence.profile(features), support)

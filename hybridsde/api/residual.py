@@ -53,7 +53,11 @@ def with_residual(
         lawful = with_laws(problem, runs, estimate, options, as_sparse=True)
         if lawful.model.drift.terms != estimate.model.drift.terms:
             rival = _fitted(problem, lawful, runs, options)
-            found = found if _cost(estimate, found) + CLEAR_WIN < _cost(lawful, rival) else rival
+            cost = _cost(estimate, found)
+            if found.likelihood != rival.likelihood:
+                with suppress(FitError, ConfigError):
+                    cost = _polynomial_cost(problem, runs, replace(options, likelihood=rival.likelihood))
+            found = found if cost + CLEAR_WIN < _cost(lawful, rival) else rival
     return found, partial(_refitted, problem, found, runs)
 
 
@@ -102,6 +106,15 @@ def _cost(sparse: Estimate, found: Estimate) -> float:
     """
     residual = found.model.drift.feature_residual
     return min(found.criterion + (_LAYER_COST * len(residual.layers) if residual else 0), sparse.criterion)
+
+
+def _polynomial_cost(problem: Problem, runs: list[Run], options: Options) -> float:
+    """Return the `_cost` of the polynomial with its residual, under the likelihood of `options`.
+
+    Criteria compare only under one likelihood: on a sharp force the filter's is the lower even for the same drift.
+    """
+    sparse = fit_problem(problem, runs, options)
+    return _cost(sparse, _fitted(problem, sparse, runs, options))
 
 
 def untrainable(model: StateSpaceModel, options: Options) -> str | None:

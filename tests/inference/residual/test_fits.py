@@ -64,6 +64,13 @@ def test_a_slight_residual_does_not_count_against_the_law_beside_it():
     assert {str(term.expression) for term in terms} == {"x", "sin(3*x)"}
 
 
+def test_a_law_and_a_network_are_compared_under_one_likelihood():
+    """The polynomial's misfit makes this clean run look rough, so that `auto` takes the filter for it alone."""
+    series = System({"x": "-x + 1.5*sin(3*x)"}, dt=0.05, n=3000, substeps=20, seed=31).sample()
+    drift = closed_form(series, degree=3, library="auto").drift
+    assert {str(term.expression) for term in drift.terms} == {"x", "sin(3*x)"} and not drift.residuals
+
+
 def test_the_terms_and_the_physics_are_fitted_beside_it():
     physics = hs.Physics({"x": "y", "y": "-c**2*y"}, {"c": (1, 0.5)}, bounds={"c": (0, 3)})
     model = closed_form(SYSTEM.sample(), physics=physics, degree=3)

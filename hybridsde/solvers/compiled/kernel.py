@@ -7,15 +7,15 @@ once for all lanes, and its loop vectorises.
 from functools import partial
 
 import numpy as np
-from numba import config, njit
+from numba import config
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.cache import CACHEABLE
+from hybridsde.solvers.compiled.cache import cached_njit
 from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
 # Cached on disk, free of the interpreter lock, and with IEEE results in place of exceptions.
-_compiler = partial(njit, cache=CACHEABLE, nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=False)
+_compiler = partial(cached_njit, nogil=True, error_model="numpy", fastmath={"contract"}, forceinline=False)
 compiled = _compiler(_nrt=True)
 # For a function that makes no array. It counts no references, which would cost more than its arithmetic.
 in_place = _compiler(_nrt=False)

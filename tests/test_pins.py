@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hybridsde as hs
@@ -58,12 +59,58 @@ def rippled():
     return hs.Series(integrated(lambda t, x: [3 * np.sin(5 * x) - x], lambda x: 1.5, [0], 4000, 0.01, 2), dt=0.01)
 
 
+def jumping():
+    rng = np.random.default_rng(0)
+    jumps = rng.normal(1, 1.5, 1500) * (rng.random(1500) < 0.03)
+    return hs.Series(lfilter([1], [1, -np.exp(-0.05)], 0.1 * rng.normal(size=1500) + jumps), dt=0.05)
+
+
+def remembering():
+    """A double well under a force with a memory time of 0.3."""
+    x = integrated(lambda t, x, f: [x - x**3 + f, -f / 0.3], lambda *_: [0, 1.5 / 0.3], [1, 0], 1000, 0.1)
+    return hs.Series(x[:, 0], dt=0.1)
+
+
+def decays():
+    """Eight runs, each at its own rate."""
+    rng, t = np.random.default_rng(0), np.linspace(0, 3, 15)
+    runs = [10 * np.exp(-rate * t) + rng.normal(0, 0.1, len(t)) for rate in rng.lognormal(0, 0.3, 8)]
+    return hs.Series(runs, t=[t] * len(runs))
+
+
+def projected():
+    """A pendulum of which only the bob's sideways position is seen."""
+    angle = pendulum(1).values[0][:500]
+    return hs.Series(np.sin(angle) + 0.02 * np.random.default_rng(1).normal(size=angle.shape), dt=0.05, names=["s"])
+
+
+def filmed():
+    """Each row is the mean over the later half of its step."""
+    x = integrated(lambda t, x: [-x], lambda x: 1, [0], 20_000, 0.01, 1)
+    return hs.Series(x.reshape(-1, 20)[:, 10:].mean(1), dt=0.2)
+
+
+def lagged(*times, late=0):
+    """A held input that acts `late` rows late, through a chain of lags with these time constants."""
+    rng = np.random.default_rng(0)
+    x = u = np.repeat(rng.normal(size=40), 15)
+    for keep in np.exp(-1 / np.array(times)):
+        x = lfilter([0, 1 - keep], [1, -keep], x)
+    x = np.concatenate([np.zeros(late), x])[: len(u)]
+    return hs.Series(x + 0.01 * rng.normal(size=len(u)), dt=1.0, inputs={"u": u})
+
+
+def saturating():
+    return hs.Series(integrated(lambda t, x: [-6 * np.tanh(x)], lambda x: 4, [0], 6000, 0.05, 5), dt=0.05)
+
+
 PENDULUM = hs.Physics(
     {"x": "y", "y": "-g*sin(w*x) - c*y"}, {"g": (4, 2), "w": (1, 0.3), "c": None}, bounds={"c": (0, 9)}
 )
 UNSEEN_SPEED = hs.Physics({"x": "v", "v": "-g*sin(x) - c*v"}, {"g": (4, 1), "c": (0.5, 0.3)})
 MASKED = hs.Physics({"x": "5*y", "y": "-k*x"}, {"k": (1, 0.1)}, gamma=[0, 1])
 POWER = hs.Physics({"x": "sigma*x**beta"}, {"sigma": None, "beta": None})
+DECAY = hs.Physics({"x": "-k*x"}, {"k": None}, bounds={"k": (0, None)})
 SHORTLY = {"network": {"width": 16}, "trainer": {"max_steps": 50}}
 
 FITS = {
@@ -84,6 +131,15 @@ FITS = {
     "noise_selected": (square_root, {"noise": "state"}),
     "noise_law": (square_root, {"noise": POWER}),
     "noise_law_filter": (lambda: square_root(0.1), {"noise": POWER, "likelihood": "filter"}),
+    "jumps": (jumping, {"jumps": True, "degree": 1}),
+    "memory": (remembering, {"memory": 1}),
+    "vary": (decays, {"model": "physics", "physics": DECAY, "noise": "none", "vary": ["k"]}),
+    "observe": (projected, {"model": "physics", "physics": UNSEEN_SPEED, "observe": {"s": "sin(x)"}}),
+    "exposure": (filmed, {"exposure": "fit", "degree": 1}),
+    "horizon": (lambda: lagged(8, 3), {"horizon": 30, "degree": 1}),
+    "delay": (lambda: lagged(8, late=4), {"delay": {"u": None}, "degree": 1}),
+    "learned_hidden": (lambda: lagged(8, 3), {"hidden": 1, "horizon": 30}),
+    "wide_library": (saturating, {"library": "wide"}),
 }
 TRAINED = {
     "neural": (pendulum, {"model": "neural", **SHORTLY}),

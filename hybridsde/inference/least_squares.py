@@ -97,7 +97,8 @@ def bounded_solution(
 ) -> tuple[Array, Array]:
     """As `bounded_least_squares`, with a square root of the covariance, which does not overflow so soon."""
     unit, lengths = unit_columns(design)
-    size = len(lengths)
+    if not (size := len(lengths)):  # LAPACK refuses an empty matrix
+        return np.empty(0), np.empty((0, 0))
     rows = np.zeros((max(len(target), size), size + 1), order="F")
     rows[: len(target), :size], rows[: len(target), size] = unit, target
     factor = lapack.dgeqrf(np.asarray_chkfinite(rows), overwrite_a=True)[0]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
@@ -18,14 +19,14 @@ class FilterInputs(NamedTuple):
     """The data as a filter reads it. A run gains an empty first row if its initial state holds at an earlier time.
 
     Attributes:
-        measured: (rows, columns), on the scale of the observation's signals.
+        measured: (rows, columns), on the scale of the observation's signals; NaN where there is nothing to read.
         forcing, change: the inputs and time at each row, and their change up to the next.
         substeps: those that lead to each row. At 0 the filter restarts: at a run's start, and after a pause.
         guesses: (rows, states), rough values to restart from; NaN where there is none.
         starts: for each row at which the stated initial values hold, its number among such rows; else −1.
         scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
         data_rows: where the rows of the data are.
-        bends: those of the model's `InputCurve`.
+        bends: the spline coefficients of the inputs between rows, from the model's `InputCurve`.
     """
 
     measured: Array
@@ -40,7 +41,7 @@ class FilterInputs(NamedTuple):
 
 
 def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
-    """The inputs for `model`, with substeps no longer than its `step`."""
+    """Lay out the runs for the filter of `model`, with substeps no longer than its `step`."""
     whole = [_from_initial_time(run, model.initial.time) for run in runs]
     firsts = np.cumsum([0, *map(len, whole)])
     measured = np.array(model.observation.scaled(np.concatenate([run.values for run in whole])), order="C")
@@ -53,6 +54,7 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
     starts, counts = np.full(len(measured), -1), np.tile((substeps > 0)[:, None], measured.shape[1])
     if model.initial.stated:
         starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
+        measured[np.ix_(firsts[:-1], _singular_at_start(model, measured[firsts[:-1]]))] = np.nan
     data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
     bends = np.concatenate([model.input_curve.bends(run.t, run.filled_inputs(), run.bends) for run in whole])
     scored = counts & ~np.isnan(measured)
@@ -60,6 +62,7 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
 
 
 def _from_initial_time(run: Run, time: float | None) -> Run:
+    """Prepend an empty row if the initial values hold before the run's first row."""
     if time is None or np.isclose(time, run.t[0], rtol=0, atol=1e-9 * (run.t[-1] - run.t[0])):
         return run
     if time > run.t[0]:
@@ -72,7 +75,10 @@ def _from_initial_time(run: Run, time: float | None) -> Run:
 
 
 def _substeps(model: StateSpaceModel, run: Run) -> Array:
-    """Unless the start is stated, nothing is carried into the first measured row or across a long pause."""
+    """Count the substeps that lead to each row.
+
+    Unless the start is stated, the count is 0, a restart, up to the first measured row and after a long pause.
+    """
     substeps = np.append(0, substep_counts(np.diff(run.t), model.step))
     seen = np.flatnonzero(~np.isnan(run.values).all(axis=1))
     if len(seen) and not model.initial.stated:
@@ -83,8 +89,36 @@ def _substeps(model: StateSpaceModel, run: Run) -> Array:
 
 
 def _follow_from_stated(model: StateSpaceModel) -> list[bool]:
-    """Marks the columns that depend on no state with a vague prior."""
+    """Mark the columns that depend on no state with a vague prior."""
     vague = [
         symbol for symbol, stated in zip(model.variables.symbols, model.initial.is_stated, strict=False) if not stated
     ]
     return [not (vague and row.has_free(*vague)) for row in model.observation.averaged or model.observation.signals]
+
+
+def _singular_at_start(model: StateSpaceModel, readings: Array) -> Array:
+    """Mark the columns whose first `readings` (runs, columns) would make the likelihood unbounded.
+
+    At an exact start a reading's only variance is the sensor's. Process noise lets that go to zero at a finite cost in
+    the later rows, so a start that matches the reading has an infinite density. A stated number may well be copied
+    from the reading. A fitted one can match as many readings as it has parameters, and with more they all count.
+    A proportional error leaves a signal of zero no variance at all, even without process noise.
+    """
+    observation, initial = model.observation, model.initial
+    states = dict(zip(model.variables.states, model.variables.symbols, strict=False))
+    stated = zip(initial.stated, initial.expressions[::2], initial.expressions[1::2], strict=True)
+    exact = {states[name]: mean for name, mean, sd in stated if not (sd.is_number and sd != 0)}
+    uncertain = (set(states.values()) - set(exact)) | {each.symbol for each in model.variation.varying}
+    with_free_sds_at = np.where(observation.space.is_sd, [[0], [1]], model.values_of(observation))
+    least, usual = observation.variance_function(with_free_sds_at).T  # (columns, powers of the signal) each
+
+    def is_singular(column: int, signal: Expr) -> bool:
+        if signal.is_zero and not usual[column, :2].any():
+            return True
+        if signal.free_symbols & uncertain or least[column].any() or not model.amplitude.any():
+            return False
+        fitted, own = signal.free_symbols & set(model.space.symbols), readings[:, column]
+        return not fitted or len(np.unique(own[~np.isnan(own)])) <= len(fitted)
+
+    signals = observation.averaged or observation.signals
+    return np.array([is_singular(column, signal.xreplace(exact)) for column, signal in enumerate(signals)])

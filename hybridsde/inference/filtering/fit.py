@@ -116,7 +116,7 @@ class FilterFit:
 
     def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
         """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
-        if (key := (model.step, model.input_curve, model.variation)) not in self._likelihoods:
+        if (key := (model.step, model.input_curve, model.variation, model.amplitude.any())) not in self._likelihoods:
             self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: self._kind(model, self.runs)}
         return self._likelihoods[key]
 

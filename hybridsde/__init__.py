@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from hybridsde.model.physics import Physics
     from hybridsde.training.data import SDEDataModule
 
+__version__ = "0.3.0"
+
 __all__ = [
     "ConfigError",
     "DataError",

@@ -1,6 +1,7 @@
 """What can go wrong, and how it is worded."""
 
 import difflib
+import errno
 import inspect
 import math
 import numbers
@@ -60,6 +61,15 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
     guess = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
     return f"Unknown {kind} {name!r}.{guess} Choose from: {listing(known)}."
+
+
+def remedy_for(error: OSError) -> str:
+    """Say what to do about a file that could not be written or removed."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Make room, or choose another place."
+    if isinstance(error, PermissionError):  # which is also how Windows says that a file is in use
+        return "Close it if another program, such as Excel, has it open; or choose a place where you may write."
+    return "Check the path, or choose another place."
 
 
 def require_choice(option: str, value: Any, choices: Collection[str]) -> str:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import yaml
 
-from hybridsde.errors import WriteError
+from hybridsde.errors import WriteError, remedy_for
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ def write_together(contents: dict[Path, bytes | str]) -> None:
     except OSError as error:
         for draft in [] if replaced else filter(os.path.exists, drafts.values()):
             draft.unlink()
-        raise WriteError(f"Cannot write {path}: {error.strerror}. Make room, or choose another place.") from None
+        raise WriteError(f"Cannot write {path}: {error.strerror}. {remedy_for(error)}") from None
     for draft in [draft for path in contents for draft in drafts_of(path)]:
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:

@@ -33,3 +33,10 @@ def test_a_library_past_the_limit(states, options, message):
 def test_paths_past_the_limit(lorenz_fit, keys, message):
     with pytest.raises(hs.ConfigError, match=message):
         lorenz_fit.simulate([1, 1, 28], np.arange(100) * 0.01, **keys)
+
+
+def test_sizes_that_would_exhaust_the_machine(lorenz_fit):
+    with pytest.raises(hs.ConfigError, match=r"at most 1,000 dimensions. Lower latent\.size"):
+        hs.fit(hs.Series(WALKS, dt=1), model="latent", latent={"size": 10**6})
+    with pytest.raises(hs.ConfigError, match="Lower chains"):
+        lorenz_fit.posterior(10, chains=10**6)

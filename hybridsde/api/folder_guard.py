@@ -1,10 +1,10 @@
-"""Keep a folder to one result: one writer at a time, and nothing of an old model beside a new one."""
+"""Keep a folder to one result: one writer at a time, nothing of an old model beside a new one, no user's file lost."""
 
 import hashlib
 import json
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 
 from hybridsde.api import storage
 from hybridsde.api.result import FitResult
-from hybridsde.api.run_outputs import METRICS, REPORT, TERMS
-from hybridsde.api.saved_files import STRUCTURE, read_files
-from hybridsde.errors import ConfigError, DataError, listing
+from hybridsde.api.saved_files import MALFORMED, STRUCTURE, read_files
+from hybridsde.errors import ConfigError, WriteError, listing
 from hybridsde.files import write_together
 from hybridsde.training import CHECKPOINT
 
 CONFIG, FINGERPRINT = "config.yaml", "fingerprint"
+TERMS, METRICS, REPORT = "terms.csv", "metrics.json", "report.html"
+BY_FIT = [CONFIG, TERMS, METRICS, REPORT]
 TRAINING_FILES = [CHECKPOINT, "events.out.tfevents.*.training"]
 
 _LOCK, _MANIFEST = ".lock", ".written.json"
@@ -28,7 +29,7 @@ _IDENTITY = ("model", "signature", "settings", "log_likelihood")
 
 
 @contextmanager
-def locked(folder: Path, wait: float = 0) -> Iterator[None]:
+def locked(folder: Path, wait: float = _PATIENCE) -> Iterator[None]:
     """Be the only writer of `folder`, or raise after `wait` seconds. The system releases the lock of a killed process.
 
     A folder that is made here and then stays empty is removed again.
@@ -37,10 +38,11 @@ def locked(folder: Path, wait: float = 0) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         try:
-            held.enter_context(FileLock(folder / _LOCK, timeout=wait))
+            # Preserving the file also rules out a soft lock, which a killed process would leave for ever.
+            held.enter_context(FileLock(folder / _LOCK, timeout=wait, preserve_lock_file=True))
         except Timeout:
             raise ConfigError(f"Another run is writing to {folder}. Wait until it ends, or change out.") from None
-        except (NotImplementedError, OSError) as error:  # as on some network file systems
+        except OSError as error:  # as on some network file systems
             warnings.warn(f"Cannot lock {folder} ({error}). Let only one run write to it.", RuntimeWarning, 3)
         try:
             yield
@@ -55,53 +57,61 @@ def locked(folder: Path, wait: float = 0) -> Iterator[None]:
 def holds(folder: Path, result: FitResult) -> bool:
     """Whether the model in `folder` comes from the same fit as `result`, whatever draws either has."""
     try:
-        stored = read_files(folder, math.inf)[0]["record"]
-    except DataError:
+        stored = dict(read_files(folder, math.inf)[0]["record"])
+    except MALFORMED:
         return False
     return all(json.dumps(stored[key]) == json.dumps(getattr(result.info, key)) for key in _IDENTITY if key in stored)
 
 
 def save_model(folder: Path, result: FitResult, overwrite: bool) -> None:
     """Save `result` outside a fit. Over another model, it also removes what was written about that one."""
-    if not (folder / _LOCK).exists() and not (folder / FINGERPRINT).exists():  # nothing but a model was written there
+    if not any((folder / name).exists() for name in (_LOCK, _MANIFEST, FINGERPRINT)):  # at most a model is there
         storage.save(folder, result, overwrite)
         return
-    with locked(folder, _PATIENCE):
+    with locked(folder):
         is_other = not holds(folder, result)
         storage.save(folder, result, overwrite)
         if is_other:
             remove_results(folder)
             if (folder / FINGERPRINT).exists():
-                remove(folder, [*TRAINING_FILES, CONFIG, FINGERPRINT])
+                remove(folder, [*TRAINING_FILES, *_ours(folder, [CONFIG]), FINGERPRINT])
 
 
 @contextmanager
 def adding_to(folder: Path, result: FitResult) -> Iterator[None]:
     """Lock `folder` for a command that loaded `result` from it, and make sure that it is still the model there."""
-    with locked(folder, _PATIENCE):
+    with locked(folder):
         if not holds(folder, result):
             raise ConfigError(f"Another run has replaced the model in {folder} meanwhile. Repeat the command.")
         yield
 
 
-def write_recorded(folder: Path, contents: dict[str, bytes | str]) -> None:
-    """Write files about the model into its locked `folder`, and record them so that they go when the model does."""
+def require_replaceable(folder: Path, names: Iterable[str], overwrite: bool) -> None:
+    """Without `overwrite`, raise if one of these files is in `folder`, and is not as `write_recorded` left it."""
+    for name in () if overwrite else names:
+        if (folder / name).exists() and not _ours(folder, [name]):
+            raise WriteError(
+                f"{folder / name} was not written by hybridsde, or has been edited. Move it, change out, or set "
+                "overwrite=true."
+            )
+
+
+def write_recorded(folder: Path, contents: Mapping[str, bytes | str], overwrite: bool) -> None:
+    """Write files into the locked `folder`, and record their checksums, by which to know them as ours.
+
+    The record is replaced first and also lists what is replaced, so that it holds wherever a crash falls.
+    """
+    require_replaceable(folder, contents, overwrite)
     encoded = {name: content.encode() if isinstance(content, str) else content for name, content in contents.items()}
-    manifest = _manifest(folder) | {name: hashlib.sha256(content).hexdigest() for name, content in encoded.items()}
-    write_together(
-        {folder / name: content for name, content in encoded.items()} | {folder / _MANIFEST: json.dumps(manifest)}
-    )
+    manifest = _manifest(folder) | {name: _checksum(content) for name, content in encoded.items()}
+    for name in _ours(folder, contents):
+        manifest[name] += " " + _checksum((folder / name).read_bytes())
+    write_together({folder / _MANIFEST: json.dumps(manifest)} | {folder / name: encoded[name] for name in encoded})
 
 
 def remove_results(folder: Path) -> None:
     """Remove what was written about the model in `folder`. Others' files stay, and so do ours that were edited."""
-    manifest = _manifest(folder)
-    for path in (folder / name for name in [*_BY_COMMANDS, METRICS, REPORT] if name in manifest):
-        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == manifest[path.name]:
-            path.unlink()
-    if (folder / FINGERPRINT).exists():
-        remove(folder, [TERMS, METRICS, REPORT, "events.out.tfevents.*.selection"])
-    remove(folder, [_MANIFEST])
+    remove(folder, [*_ours(folder, [*_BY_COMMANDS, TERMS, METRICS, REPORT]), "events.out.tfevents.*.selection"])
     if (folder / STRUCTURE).exists() and (kept := [name for name in _BY_COMMANDS if (folder / name).exists()]):
         warnings.warn(
             f"Kept {listing(kept)} in {folder}, as not known to be written by a command. They do not describe the "
@@ -117,9 +127,24 @@ def remove(folder: Path, patterns: list[str]) -> None:
         path.unlink(missing_ok=True)
 
 
+def _ours(folder: Path, names: Iterable[str]) -> list[str]:
+    """Return the names of those files that are in `folder` just as we wrote them."""
+    manifest = _manifest(folder)
+    recorded = [name for name in names if name in manifest and (folder / name).is_file()]
+    return [name for name in recorded if _checksum((folder / name).read_bytes()) in str(manifest[name]).split()]
+
+
 def _manifest(folder: Path) -> dict[str, str]:
-    """The checksum of each file that a command wrote. A damaged list names none."""
+    """The checksums of each file that we wrote, between spaces. A damaged list names none."""
     try:
-        return dict(json.loads((folder / _MANIFEST).read_bytes()))
+        manifest = dict(json.loads((folder / _MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):
-        return {}
+        manifest = {}
+    if CONFIG in manifest or not (folder / FINGERPRINT).exists():
+        return manifest
+    # A run folder without a record of its fit, such as a copy without the hidden files, is taken as it is.
+    return {name: _checksum((folder / name).read_bytes()) for name in BY_FIT if (folder / name).is_file()} | manifest
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

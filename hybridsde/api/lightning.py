@@ -119,7 +119,7 @@ class ResultModule(TrainingModule):
         checkpoint["signature"] = self._series and signature(self._prefit.runs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint of other data, such as one that Lightning picks up under Slurm."""
+        """Refuse a checkpoint of other data or other modules, such as one that Lightning picks up under Slurm."""
         super().on_load_checkpoint(checkpoint)
         self._saved = None
         if self._series is not None and checkpoint.get("signature") is not None:
@@ -129,6 +129,8 @@ class ResultModule(TrainingModule):
                     "The checkpoint was trained on other data. Check ckpt_path; under Slurm, Lightning also resumes "
                     "any hpc_ckpt_*.ckpt in the trainer's default_root_dir."
                 )
+        if self.options.modules and checkpoint.get("model"):
+            self._opened(checkpoint["model"])  # which checks that they compute what they did
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -168,9 +170,12 @@ class ResultModule(TrainingModule):
     def _saved_result(self) -> FitResult:
         if self._saved is None:
             raise DataError("The module has no data yet. Use hs.SDEModule.from_data(data, ...).")
+        return self._opened(self._saved[1])
+
+    def _opened(self, files: dict[str, torch.Tensor]) -> FitResult:
         with tempfile.TemporaryDirectory() as folder:
             for name in (STRUCTURE, WEIGHTS):
-                (Path(folder) / name).write_bytes(self._saved[1][name].cpu().numpy().tobytes())
+                (Path(folder) / name).write_bytes(files[name].cpu().numpy().tobytes())
             return storage.load(Path(folder), self.options.modules)
 
 

@@ -14,6 +14,7 @@ from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_choice, require_integer
 
 _DRAWS, _CHAINS = 1000, 4
+_MOST_CHAINS = 1000
 
 Face = TypeVar("Face")
 
@@ -57,15 +58,17 @@ def with_draws(
     result: FitResult, draws: int | None, chains: int | None, seed: int | None, terms: str | None, series: Series | None
 ) -> FitResult:
     """A copy of `result` with new posterior draws. The arguments are those of `Fit.posterior`."""
-    from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
-
     draws = require_integer("draws", _DRAWS if draws is None else draws, 10)
     chains = require_integer("chains", _CHAINS if chains is None else chains, 1)
+    if chains > _MOST_CHAINS:
+        raise ConfigError(f"The posterior takes at most {_MOST_CHAINS:,} chains, not {chains:,}. Lower chains.")
     terms, seed = (
         require_choice("terms", terms or "selected", ["selected", "all"]),
         require_integer("seed", seed or 0, 0),
     )
     series = result.own_data(series, "the posterior")
+    from hybridsde.api.sampling import draw_posterior  # Pyro is slow to import
+
     return replace(
         result, series=series, draws=draw_posterior(result, result.runs_of(series), draws, chains, terms, seed)
     )

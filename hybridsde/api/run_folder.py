@@ -16,30 +16,58 @@ from typing import Any
 import numpy as np
 
 from hybridsde.api import folder_guard, storage
-from hybridsde.api.folder_guard import CONFIG, FINGERPRINT, TRAINING_FILES
+from hybridsde.api.folder_guard import BY_FIT, CONFIG, FINGERPRINT, TRAINING_FILES
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
-from hybridsde.api.run_outputs import METRICS, TERMS, write_outputs
+from hybridsde.api.run_outputs import write_outputs
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS, read_files
+from hybridsde.api.specification import variables_of
+from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
 from hybridsde.files import as_yaml, write_together
+from hybridsde.model.variables import Variables
 from hybridsde.training import CHECKPOINT
+from hybridsde.training.options import LATENT_SIZES
 from hybridsde.training.ranks import is_follower
 
-_RESULTS = [STRUCTURE, WEIGHTS, CONFIG, TERMS, METRICS, CHECKPOINT]
+_RESULTS = [STRUCTURE, WEIGHTS, CHECKPOINT, FINGERPRINT]
 
 
 def fingerprint(series: Series, options: Options) -> str:
-    """Hash the data and the settings, so that a run knows its own folder."""
-    return _digest(series, options.settings(), *[options.config()] * bool(options.recipes))
+    """Hash the data, the settings and what the user's modules compute, so that a run knows its own folder."""
+    layout: list[Any] = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
+    layout += [options.config()] * bool(options.recipes)
+    if options.modules:
+        from hybridsde.model.behaviour import behaviour  # torch is slow to import
+
+        layout += [behaviour(module, _variables(series, options), series) for module in options.modules.values()]
+    return _digest(json.dumps(layout), series.t, series.values, *series.inputs.values())
 
 
-def _digest(series: Series, *settings: dict[str, Any]) -> str:
-    layout = [series.names, list(series.inputs), [len(t) for t in series.t], *settings]
-    digest = hashlib.sha256(json.dumps(layout).encode())
-    for runs in (series.t, series.values, *series.inputs.values()):
+def _variables(series: Series, options: Options) -> list[Variables]:
+    """Those that the fit may give a module."""
+    own = variables_of(series.names, list(series.inputs), options)
+    if options.model != "latent":
+        return [own.with_memory(1) if options.memory else own]
+    sizes = [options.latent.size] if options.latent.size else LATENT_SIZES
+    return [Variables(tuple(f"h{i + 1}" for i in range(size)), own.inputs) for size in sizes]
+
+
+def is_data_of(folder: Path, series: Series) -> bool:
+    """Whether `series` has exactly the values that the run in `folder` was given, as far as the folder says."""
+    return _marks(folder)[1:] in ([], [_digest("", series.values).encode()])
+
+
+def _marks(folder: Path) -> list[bytes]:
+    """The lines of a folder's fingerprint file: the `fingerprint`, and a hash of the values alone."""
+    return (folder / FINGERPRINT).read_bytes().split() if (folder / FINGERPRINT).is_file() else []
+
+
+def _digest(text: str, *columns: list[Array]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for runs in columns:
         for block in blocks(*runs):
             digest.update(np.ascontiguousarray(block).data)
     return digest.hexdigest()
@@ -52,23 +80,9 @@ def open_run_folder(series: Series, options: Options, source: dict[str, Any] | N
         yield None
         return
     folder = RunFolder(Path(options.out), series, options, source)
-    with folder_guard.locked(folder.path) if folder.writes else nullcontext():
-        folder.require_free(options.overwrite or _repeats_older_run(folder.path, series, options))
+    with folder_guard.locked(folder.path, wait=0) if folder.writes else nullcontext():
+        folder.require_free()
         yield folder
-
-
-def _repeats_older_run(folder: Path, series: Series, options: Options) -> bool:
-    """Whether an earlier version wrote `folder` from the same data and options.
-
-    Its fingerprint differs, because it lacks the options that came later. Those count as left at their defaults.
-    """
-    try:
-        saved = read_files(folder, math.inf)[0]["record"]["settings"]
-        if saved.keys() >= options.settings().keys() or (folder / FINGERPRINT).read_text() != _digest(series, saved):
-            return False
-        return Options.of({"library": options.library} | saved).settings() == options.settings()
-    except (OSError, ValueError, KeyError, AttributeError):
-        return False
 
 
 class RunFolder:
@@ -76,19 +90,22 @@ class RunFolder:
 
     def __init__(self, path: Path, series: Series, options: Options, source: dict[str, Any] | None) -> None:
         self.path = path.expanduser()
-        self.fingerprint = fingerprint(series, options)
+        self.marks = [fingerprint(series, options), _digest("", series.values)]
+        self.overwrite = options.overwrite
         self.writes = not is_follower(options.trainer)
         self.config = ({"data": source} if source else {}) | options.config()
         nearest = next(place for place in (self.path, *self.path.absolute().parents) if place.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise ConfigError(f"Cannot write to {self.path}: {nearest} is not a writable folder. Change out.")
 
-    def require_free(self, overwrite: bool) -> None:
-        """Refuse to replace another run's results unless asked to, or to resume from a damaged checkpoint."""
-        if self.writes and not (overwrite or self._is_ours()) and any((self.path / name).exists() for name in _RESULTS):
+    def require_free(self) -> None:
+        """Refuse to replace another run's results or a user's files unasked, or to resume a damaged training."""
+        may_replace = self.overwrite or not self.writes
+        if not (may_replace or self._is_ours()) and any((self.path / name).exists() for name in _RESULTS):
             raise ConfigError(
                 f"{self.path} holds the results of other data or options. Change out, or set overwrite=true."
             )
+        folder_guard.require_replaceable(self.path, BY_FIT, may_replace)
         if self._is_ours() and _is_damaged(self.path / CHECKPOINT):
             raise DataError(
                 f"{self.path / CHECKPOINT} is damaged, so training cannot resume. Restore it, or delete it to train "
@@ -96,8 +113,7 @@ class RunFolder:
             )
 
     def _is_ours(self) -> bool:
-        marker = self.path / FINGERPRINT
-        return marker.exists() and marker.read_bytes() == self.fingerprint.encode()
+        return _marks(self.path)[:1] == [self.marks[0].encode()]
 
     def begin(self) -> Path:
         """Claim the folder. Another run's checkpoint must not be resumed, nor its events shown."""
@@ -105,9 +121,9 @@ class RunFolder:
             return self.path
         if not self._is_ours():
             folder_guard.remove(self.path, TRAINING_FILES)
-        write_together({self.path / FINGERPRINT: self.fingerprint})
         if not (self.path / STRUCTURE).exists():  # an old model keeps its config until it is replaced
-            write_together({self.path / CONFIG: as_yaml(self.config)})
+            folder_guard.write_recorded(self.path, {CONFIG: as_yaml(self.config)}, self.overwrite)
+        write_together({self.path / FINGERPRINT: "\n".join(self.marks)})
         return self.path
 
     def finish(self, result: FitResult) -> None:
@@ -122,8 +138,8 @@ class RunFolder:
             warnings.warn(f"The model is not in {self.path}. {error} {_rescued(result)}", UnsavedWarning, stacklevel=2)
             return
         try:
-            write_together({self.path / CONFIG: as_yaml(self.config)})
-            write_outputs(self.path, self._with_saved_draws(result), self.config)
+            folder_guard.write_recorded(self.path, {CONFIG: as_yaml(self.config)}, self.overwrite)
+            write_outputs(self.path, self._with_saved_draws(result), self.config, self.overwrite)
         except Exception as error:
             message = f"The model is saved in {self.path}, but not all that goes with it. {error}"
             warnings.warn(message, UnsavedWarning, stacklevel=2)

@@ -7,16 +7,15 @@ from typing import Any
 from hybridsde.analysis import tables
 from hybridsde.analysis.finding import Finding
 from hybridsde.api.comparison import bic
+from hybridsde.api.folder_guard import METRICS, REPORT, TERMS, write_recorded
 from hybridsde.api.result import FitResult
 from hybridsde.errors import is_number
-from hybridsde.files import as_csv, write_together
+from hybridsde.files import as_csv
 from hybridsde.progress import stage
-
-TERMS, METRICS, REPORT = "terms.csv", "metrics.json", "report.html"
 
 
 @stage("Writing the scores and the report")
-def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> None:
+def write_outputs(folder: Path, result: FitResult, config: dict[str, Any], overwrite: bool) -> None:
     """Write them all, from one set of held-out forecasts. `config` is the content of the run's `config.yaml`."""
     from hybridsde.api.events import write_events  # TensorBoard, Matplotlib and Numba are slow to import
     from hybridsde.api.report import report_of
@@ -25,10 +24,10 @@ def write_outputs(folder: Path, result: FitResult, config: dict[str, Any]) -> No
     held_out = held_out_forecasts(result, result.data(None, "a run folder"))
     metrics = _facts(result) | held_out.metrics() | _added_scores(folder)
     table = as_csv(tables.terms(result.model))
-    write_together({folder / TERMS: table, folder / METRICS: json.dumps(metrics, indent=2) + "\n"})
+    write_recorded(folder, {TERMS: table, METRICS: json.dumps(metrics, indent=2) + "\n"}, overwrite)
     scores = {key: value for key, value in metrics.items() if is_number(value)}
     write_events(folder, result, config | {key: metrics[key] for key in ("held_out", "scored_rows")}, scores)
-    write_together({folder / REPORT: report_of(result, None, config.get("data"), held_out)})
+    write_recorded(folder, {REPORT: report_of(result, None, config.get("data"), held_out)}, overwrite)
 
 
 def _added_scores(folder: Path) -> dict[str, Any]:

@@ -6,13 +6,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-import safetensors
+from safetensors import SafetensorError, deserialize
 
 from hybridsde.api.migration import migrate
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.files import drafts_of, write_together
 
 STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
+# What a structure raises whose fields are missing, or of the wrong kind.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, SafetensorError)
 
 
 def write_files(folder: Path, structure: dict[str, Any], weights: bytes, overwrite: bool = False) -> None:
@@ -30,7 +32,6 @@ def write_files(folder: Path, structure: dict[str, Any], weights: bytes, overwri
 
 def read_files(folder: Path, newest_format: float) -> tuple[dict[str, Any], bytes]:
     """Return the structure and the weights, after checking their format and their checksum."""
-    damaged = DataError(f"The model in {folder} is damaged or was edited. Restore it, or fit again.")
     try:
         structure = json.loads((folder / STRUCTURE).read_bytes())
         version, checksum = int(structure["format"]), structure.pop("checksum", None)
@@ -40,13 +41,18 @@ def read_files(folder: Path, newest_format: float) -> tuple[dict[str, Any], byte
         raise DataError(
             f"Cannot open {error.filename}: {error.strerror}. Give the folder of a run, or one from Fit.save."
         ) from None
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise damaged from None
+    except MALFORMED:
+        raise damaged(folder) from None
     if version > newest_format:
         raise DataError(f"The model in {folder} has format {version}, newer than {newest_format}. Upgrade hybridsde.")
     if weights is None:
-        raise damaged
+        raise damaged(folder)
     return structure, weights
+
+
+def damaged(folder: Path) -> DataError:
+    """Return the error for a saved model that cannot be understood."""
+    return DataError(f"The model in {folder} is damaged or was edited. Restore it, or fit again.")
 
 
 def _checksum(structure: dict[str, Any], weights: bytes) -> str:
@@ -57,14 +63,14 @@ def _checksum(structure: dict[str, Any], weights: bytes) -> str:
 def _parts(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
     return {
         "structure": json.loads(json.dumps(structure)),
-        "arrays": dict(safetensors.deserialize(weights)),
+        "arrays": dict(deserialize(weights)),
     }
 
 
 def _stored_parts(folder: Path) -> dict[str, Any] | None:
     try:
         return _parts(*migrate(*read_files(folder, math.inf)))
-    except DataError:
+    except MALFORMED:
         return None
 
 

@@ -12,9 +12,10 @@ from hybridsde.api.migration import FORMAT, migrate
 from hybridsde.api.packing import pack, pack_covariance, unpack, unpack_covariance
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
-from hybridsde.api.saved_files import read_files, write_files
+from hybridsde.api.saved_files import MALFORMED, damaged, read_files, write_files
+from hybridsde.api.text import describe
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError
+from hybridsde.errors import ConfigError, DataError
 from hybridsde.model import chain, decoder, module_parts, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
 from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
@@ -39,7 +40,17 @@ def save(folder: Path, result: FitResult, overwrite: bool) -> None:
 
 def load(folder: Path, modules: Mapping[str, Any]) -> FitResult:
     """Open a model of any format. `modules` are the user's torch modules that it was fitted with, by option."""
-    described = unpack(*migrate(*read_files(folder, FORMAT)))
+    try:
+        result = _result(unpack(*migrate(*read_files(folder, FORMAT))), modules)
+        describe(result)  # which reads most fields, so that a wrong one shows now
+    except (ConfigError, DataError):
+        raise
+    except MALFORMED as error:
+        raise damaged(folder) from error
+    return result
+
+
+def _result(described: Saved, modules: Mapping[str, Any]) -> FitResult:
     surroundings = Surroundings(Variables.of(**described["variables"]), modules)
     model, info = _restored(described["model"], surroundings), FitInfo(**described["record"])
     probe = _probe(model, info)

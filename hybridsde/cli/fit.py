@@ -1,6 +1,9 @@
 """`hybridsde fit`."""
 
 import io
+import subprocess
+import sys
+import tempfile
 import textwrap
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
@@ -10,16 +13,17 @@ from hybridsde.analysis import tables
 from hybridsde.analysis.writing import as_text, with_error
 from hybridsde.api.entry import fit_with
 from hybridsde.api.fit import Fit
+from hybridsde.api.folder_guard import REPORT
 from hybridsde.api.run_folder import fingerprint
-from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.arguments import rewrite
 from hybridsde.cli.flags import SEARCH_PATH, split_flags
 from hybridsde.cli.inspection import config_text, info_text
 from hybridsde.cli.jobs import Job, check_jobs, given_configs
-from hybridsde.cli.sources import load_source
+from hybridsde.cli.sources import Source, load_source
 from hybridsde.cli.sweep import run_sweep
-from hybridsde.errors import ConfigError
-from hybridsde.training.ranks import is_follower
+from hybridsde.errors import ConfigError, FitError
+from hybridsde.files import as_yaml
+from hybridsde.training.ranks import in_slurm_job, is_distributed, is_follower
 
 _TABLE_ROWS = 40
 
@@ -36,7 +40,7 @@ def main(arguments: list[str]) -> int | None:
         print(info_text(flags.info, overrides + launcher), end="")
     elif multirun:
         jobs = check_jobs(given_configs(paths, overrides))
-        return run_sweep(jobs, _fit, launcher and launcher + flags.search_path)
+        return run_sweep(jobs, _fit_in_worker if launcher else _fit, launcher and launcher + flags.search_path)
     elif launcher:
         raise ConfigError(f"{launcher[0]} sets how a sweep is launched. Add --multirun.")
     else:
@@ -52,7 +56,7 @@ def _fit(job: Job) -> Path:
         print(f"Data: {source.series.describe()}", flush=True)
         if source.truth:
             _section("True equations", "\n".join(as_text(source.truth)))
-        out = Path(options.out or source.folder(fingerprint(source.series, options)))
+        out = _folder(job, source)
         fit = fit_with(source.series, replace(options, out=out), source.keys)
         _section("Found equations", str(fit))
         _section("Estimates and standard errors", _estimates(fit))
@@ -60,6 +64,30 @@ def _fit(job: Job) -> Path:
             _section("Lesser findings", "\n".join(lesser))
         print(f"\nRun folder: {out}\nReport: {out / REPORT}")
     return out.expanduser()
+
+
+def _fit_in_worker(job: Job) -> Path:
+    """As `_fit`, in a launcher's worker.
+
+    Lightning starts further processes by repeating the program, which here is the worker. So a job that spreads runs as
+    a command of its own, unless Slurm has started its processes.
+    """
+    if not is_distributed(job.options.trainer) or in_slurm_job():
+        return _fit(job)
+    out = _folder(job, load_source(job.data, job.options.seed))
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch) / "job.yaml"
+        config.write_bytes(as_yaml(job.keys | {"data": job.data, "out": str(out)}).encode())
+        command = [sys.executable, "-X", "utf8", "-m", "hybridsde", "fit", f"experiment={config}"]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    print(done.stdout.decode(errors="replace"), end="")
+    if done.returncode:
+        raise (ConfigError if done.returncode == 2 else FitError)(f"The job ended with exit code {done.returncode}.")
+    return out.expanduser()
+
+
+def _folder(job: Job, source: Source) -> Path:
+    return Path(job.options.out or source.folder(fingerprint(source.series, job.options)))
 
 
 def _section(title: str, text: str) -> None:

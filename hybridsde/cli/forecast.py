@@ -1,6 +1,7 @@
 """`hybridsde forecast`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from hybridsde.analysis.forecast import Forecast
 from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.paths import require_room
 from hybridsde.analysis.plots import forecast_figure
-from hybridsde.api.run_outputs import METRICS
+from hybridsde.api.folder_guard import METRICS
 from hybridsde.cli.saved_run import SavedRun
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.series import Series
@@ -30,6 +31,9 @@ def main(arguments: list[str]) -> None:
     measured = saved.fit.result.model.measured
     run = saved.fit.result.applied_runs_of(saved.series)[-1]
     holdout = require_flag("holdout", keys.pop("holdout", False))
+    picture = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
+    saved.claim_out(picture)
+    saved.claim([METRICS] if holdout else [])
     past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit.result.info.sampling_step)
     history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
@@ -40,7 +44,7 @@ def main(arguments: list[str]) -> None:
             )
     forecast = saved.fit.forecast(history, future.t, **keys)
     saved.write(_table(forecast), f"a forecast of {len(future)} samples")
-    _draw(saved, forecast, past[-2 * len(future) :], future)
+    _draw(saved, picture, forecast, past[-2 * len(future) :], future)
     if holdout:
         _record_scores(saved, summary([(forecast, future.values)]))
 
@@ -71,8 +75,7 @@ def _table(forecast: Forecast) -> pd.DataFrame:
     return pd.DataFrame({"t": forecast.t} | columns)
 
 
-def _draw(saved: SavedRun, forecast: Forecast, past: Run, future: Run) -> None:
-    path = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
+def _draw(saved: SavedRun, path: Path, forecast: Forecast, past: Run, future: Run) -> None:
     measured = np.append(past.t, future.t), np.vstack([past.values, future.values])
     saved.write_out(path, as_png(forecast_figure([(forecast, *measured)])))
     print(f"Wrote its picture to {path}")

@@ -2,8 +2,10 @@
 
 import io
 import sys
-from importlib import import_module, metadata
+from importlib import import_module
+from importlib.util import find_spec
 
+from hybridsde import __version__
 from hybridsde.cli.outcome import exit_code
 from hybridsde.cli.usage import COMMANDS, usage
 from hybridsde.errors import ConfigError, unknown
@@ -13,9 +15,13 @@ def main(argv: list[str] | None = None) -> int:
     """Run the command in `argv`, by default the process's own, and return its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks θ or ± must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
+    program = sys.modules["__main__"]
+    if argv is None and program.__spec__ and program.__spec__.name == "__main__":
+        # Lightning starts further processes by `python -m` and this name, which Windows' hybridsde.exe lacks.
+        program.__spec__ = find_spec("hybridsde.__main__")
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command == "--version":
-        print(f"hybridsde {metadata.version('hybridsde')}")
+        print(f"hybridsde {__version__}")
         return 0
     if command == "help" or {"--help", "-h"} & {command, *arguments}:
         print(usage(next((word for word in [command, *arguments] if word in COMMANDS), None)))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, UnsavedWarning
+from hybridsde.errors import ConfigError, DataError, FitError, FitWarning, UnsavedWarning, remedy_for
 
 INTERRUPTED = 130
 
@@ -18,7 +18,7 @@ def exit_code(work: Callable[[], int | None]) -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 1 if isinstance(error, FitError) else 2
     except OSError as error:
-        print(f"Error: {error}. Check the path, and that the disk has room.", file=sys.stderr)
+        print(f"Error: {error}. {remedy_for(error)}", file=sys.stderr)
         return 1
     except MemoryError:
         print("Error: Out of memory. Use fewer rows, terms or paths.", file=sys.stderr)

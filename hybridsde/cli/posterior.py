@@ -1,9 +1,8 @@
 """`hybridsde posterior`."""
 
 from hybridsde.api import storage
-from hybridsde.api.folder_guard import adding_to
+from hybridsde.api.folder_guard import REPORT, adding_to
 from hybridsde.api.report import report_of
-from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.saved_run import SavedRun
 from hybridsde.files import as_png
 
@@ -11,6 +10,7 @@ from hybridsde.files import as_png
 def main(arguments: list[str]) -> None:
     """Sample a saved model's posterior, and save the draws with it."""
     saved = SavedRun("posterior", arguments, ["draws", "chains", "seed", "terms"], "posterior.csv")
+    saved.claim(["corner.png", "trace.png", REPORT])
     saved.keys.setdefault("seed", 0)  # with no argument at all, it would return the saved draws
     posterior = saved.fit.posterior(**saved.keys, series=saved.data())
     with adding_to(saved.folder, saved.fit.result):

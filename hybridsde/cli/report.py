@@ -1,7 +1,7 @@
 """`hybridsde report`."""
 
+from hybridsde.api.folder_guard import REPORT
 from hybridsde.api.report import report_of
-from hybridsde.api.run_outputs import REPORT
 from hybridsde.cli.saved_run import SavedRun
 
 

@@ -1,13 +1,15 @@
 """What the commands that use a saved model share: its folder, a file to go with it, and a CSV to write."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from hybridsde.api.entry import load
-from hybridsde.api.folder_guard import CONFIG, adding_to, write_recorded
+from hybridsde.api.folder_guard import CONFIG, adding_to, require_replaceable, write_recorded
+from hybridsde.api.run_folder import is_data_of
 from hybridsde.api.targets import MODULES, build_targets, names_target
 from hybridsde.cli.arguments import GROUPS, rewrite
 from hybridsde.cli.config import configs
@@ -46,10 +48,10 @@ class SavedRun:
         self.folder = Path(paths[0]).expanduser()
         self.fit = load(self.folder, **_modules(of_modules, flags.search_path))
         out, overwrite, data = (self.keys.pop(key, None) for key in ("out", "overwrite", "data"))
-        self._is_in_folder = not out
+        self._is_in_folder, self._overwrite = not out, overwrite is True
         self.out = Path(out).expanduser() if out else self.folder / default_out
-        if out and self.out.exists() and overwrite is not True:
-            raise ConfigError(f"{self.out} exists. Change out, or set overwrite=true.")
+        if default_out:
+            self.claim_out(self.out)
         if data and len(paths) == 1:
             raise ConfigError("The data.* keys say how to read a FILE, but none was given.")
         self.series = self._read(paths[1], data or {}) if len(paths) == 2 else None
@@ -58,16 +60,33 @@ class SavedRun:
     def source(self) -> dict[str, Any]:
         """The `data.*` keys of the run."""
         config = self.folder / CONFIG
-        return read_yaml(config).get("data", {}) if config.exists() else {}
+        keys = (read_yaml(config).get("data") if config.exists() else None) or {}
+        if not isinstance(keys, dict):
+            raise ConfigError(f"In {config}, data must hold keys such as path, not {keys!r}. Correct or remove it.")
+        return keys
 
     def data(self) -> Series:
         """The file that was given, or else the run's own data, read again."""
-        if self.series is None and not self.source:
+        if self.series is not None:
+            return self.series
+        if not (keys := self.source):
             raise ConfigError(f"{self.folder} does not say where its data is. Give the file after the folder.")
+        paths = [Path(str(path)).expanduser() for path in listed(keys.get("path"))]
+        if not all(path.is_absolute() for path in paths):  # the fit was mostly run from a folder above its own
+            for start in (self.folder, *self.folder.absolute().parents):
+                found = [str(start / path) for path in paths]
+                with suppress(DataError, ConfigError):
+                    return self._own_data(keys | {"path": found if len(found) > 1 else found[0]})
         try:
-            return self.series or load_source(self.source).series
+            return self._own_data(keys)
         except DataError as error:
             raise DataError(f"{error} If the run's data has moved, give the file after the folder.") from None
+
+    def _own_data(self, keys: dict[str, Any]) -> Series:
+        series, result = load_source(keys).series, self.fit.result
+        if not (is_data_of(self.folder, series) and result.was_fitted_to(result.runs_of(series))):
+            raise DataError(f"{keys.get('path', CONFIG)} does not hold the data that the model was fitted to.")
+        return series
 
     def _read(self, path: str, given: dict[str, Any]) -> Series:
         """Read a file as the run's own data was."""
@@ -82,6 +101,17 @@ class SavedRun:
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():
                 del earlier[key]  # it describes another type of file
         return load_source(earlier | given | {"path": path}).series
+
+    def claim_out(self, path: Path) -> None:
+        """Before any work, refuse to replace a user's file by `out`, or by a file beside it."""
+        if self._is_in_folder:
+            self.claim([path.name])
+        elif path.exists() and not self._overwrite:
+            raise ConfigError(f"{path} exists. Change out, or set overwrite=true.")
+
+    def claim(self, names: list[str]) -> None:
+        """Before any work, refuse to replace a user's file by one that is to be added to the model's folder."""
+        require_replaceable(self.folder, names, self._overwrite)
 
     def write(self, table: pd.DataFrame, what: str) -> None:
         """Write the command's table, and say so."""
@@ -98,7 +128,7 @@ class SavedRun:
     def add(self, contents: dict[str, bytes | str]) -> None:
         """Write files into the model's folder, unless the model has been replaced since it was loaded."""
         with adding_to(self.folder, self.fit.result):
-            write_recorded(self.folder, contents)
+            write_recorded(self.folder, contents, self._overwrite)
 
 
 def _modules(overrides: list[str], search_path: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hybridsde.io.reader import read
 from hybridsde.io.request import listed
 
 if TYPE_CHECKING:
-    from hybridsde.model.equations import Equations
+    from hybridsde.model.model import StateSpaceModel
 
 READ_KEYS = inspect.signature(read).parameters.keys()
 
@@ -23,7 +23,7 @@ class Source(NamedTuple):
     series: Series
     name: str
     keys: dict[str, Any]
-    truth: "Equations | None" = None
+    truth: "StateSpaceModel | None" = None
 
     def folder(self, fingerprint: str) -> Path:
         """The default place for results."""

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from hybridsde.api.run_outputs import METRICS
+from hybridsde.api.folder_guard import METRICS, locked, require_replaceable, write_recorded
 from hybridsde.cli.jobs import Job
 from hybridsde.cli.launch import launch
 from hybridsde.cli.outcome import INTERRUPTED, exit_code
-from hybridsde.files import as_csv, write_together
+from hybridsde.files import as_csv
 from hybridsde.training.ranks import is_distributed, is_follower
 
 TABLE = "sweep.csv"
@@ -39,13 +39,17 @@ def run_sweep(jobs: list[Job], fit: FitJob, launcher: list[str]) -> int:
         # Lightning started this process by repeating the command. It takes part in the distributed jobs alone.
         spread = [is_distributed(job.options.trainer) for job in numbered.values()]
         return max(run().code for run, is_spread in zip(work, spread, strict=True) if is_spread)
+    overwrite = all(job.options.overwrite for job in jobs)
+    if shared:
+        require_replaceable(shared, [TABLE], overwrite)
     outcomes = launch(work, launcher, shared or Path("runs")) if launcher else list(_in_turn(work))
     codes = [outcome.code for outcome in outcomes]
     print(f"\n{codes.count(0)} of {len(work)} jobs succeeded.")
     table = _table(dict(zip(numbered, outcomes, strict=False)), numbered)
     print(_as_text(table))
     if shared:
-        write_together({shared / TABLE: as_csv(table)})
+        with locked(shared):
+            write_recorded(shared, {TABLE: as_csv(table)}, overwrite)
         print(f"Wrote this table to {shared / TABLE}")
     return max(codes)
 

@@ -14,6 +14,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
+from hybridsde.api.folder_guard import locked, require_replaceable, write_recorded
 from hybridsde.api.run_folder import fingerprint
 from hybridsde.api.study import FAILURE, REPEAT, Space, open_study, score, tune
 from hybridsde.api.targets import TARGET
@@ -25,9 +26,10 @@ from hybridsde.cli.jobs import Job, check_jobs, given_configs, job_without_idle
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.trial import score_apart
 from hybridsde.errors import ConfigError, FitError, require_integer, require_known
-from hybridsde.files import as_csv, as_yaml, write_together
+from hybridsde.files import as_csv, as_yaml
 from hybridsde.training.ranks import is_distributed
 
+_TRIALS, _BEST = "trials.csv", "best.yaml"
 _RANK_SETTERS = ("RANK", "LOCAL_RANK")  # as torchrun sets them
 
 
@@ -63,15 +65,18 @@ def main(arguments: list[str]) -> None:
     name = hashlib.sha256(f"{fingerprint(source.series, options)}{space}{horizon}".encode()).hexdigest()[:16]
     folder = Path(options.out or source.folder(name)).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):  # which other workers may share
+        require_replaceable(folder, [_TRIALS, _BEST], options.overwrite)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = open_study(str(keys.get("storage") or _sqlite(folder / "study.db")), name)
     for trial in tune(study, space, scored, trials, options.seed):
         print(f"Trial {trial.number}: {_options(trial)}: {_result(trial)}", flush=True)
-    best = _write_trials(study, folder)
-    chosen = job_without_idle(config_at(best.params))[0].options
-    write_together({folder / "best.yaml": as_yaml({"data": source.keys} | chosen.config())})
+    with locked(folder):
+        best = _write_trials(study, folder, options.overwrite)
+        chosen = job_without_idle(config_at(best.params))[0].options
+        write_recorded(folder, {_BEST: as_yaml({"data": source.keys} | chosen.config())}, options.overwrite)
     print(f"\nBest: {_options(best)}: {_result(best)}")
-    print(f"Fit it to all rows with: hybridsde fit experiment={folder / 'best.yaml'}")
+    print(f"Fit it to all rows with: hybridsde fit experiment={folder / _BEST}")
 
 
 def _split(overrides: list[str]) -> tuple[list[str], Space]:
@@ -135,14 +140,14 @@ def _sqlite(path: Path) -> str:
     return URL.create("sqlite", database=str(path)).render_as_string()
 
 
-def _write_trials(study: optuna.Study, folder: Path) -> FrozenTrial:
+def _write_trials(study: optuna.Study, folder: Path, overwrite: bool) -> FrozenTrial:
     """Write `trials.csv`, and return the best trial."""
     trials = [trial for trial in study.trials if REPEAT not in trial.user_attrs]
     rows = [
         {"trial": each.number, "state": each.state.name.lower(), "score": each.value, **_chosen(each)}
         for each in trials
     ]
-    write_together({folder / "trials.csv": as_csv(pd.DataFrame(rows))})
+    write_recorded(folder, {_TRIALS: as_csv(pd.DataFrame(rows))}, overwrite)
     if not (scored := [trial for trial in trials if trial.state == TrialState.COMPLETE and math.isfinite(trial.value)]):  # type: ignore[arg-type]
         raise FitError("No trial has a score yet. Wait for the other workers, or see why the trials failed.")
     return min(scored, key=lambda trial: trial.values[0])

@@ -31,7 +31,7 @@ Examples:
   hybridsde forecast runs/a run.csv horizon=100
   hybridsde simulate runs/a horizon=1000 paths=10
 
-`hybridsde COMMAND --help` lists a command's keys."""
+`hybridsde COMMAND --help` lists a command's keys, and `hybridsde --version` prints the version."""
 
 _DETAILS = {
     "demo": """\
@@ -99,7 +99,7 @@ Rows at its end that have no states give the times and inputs to forecast.
   posterior=false    take the parameters from the draws of `hybridsde posterior`
   solver             builtin, or torchsde with solver.method
   out                the CSV file; RUN/forecast.csv
-  overwrite=false    replace the file named by out""",
+  overwrite=false    replace the file named by out, and the picture beside it""",
     "posterior": """\
 Usage: hybridsde posterior RUN [FILE] [key=value ...]
 

@@ -11,7 +11,9 @@ SCHEDULERS = ("cosine", "constant")
 HELD_OUT: float = group_defaults("training")["training"]["held_out"]
 DELTA: float = group_defaults("training")["training"]["delta"]
 TRAINER: dict[str, Any] = group_defaults("training")["trainer"]
+LATENT_SIZES = range(2, 7)  # among which the data chooses
 _MAX_WEIGHTS = 20_000_000
+_MAX_LATENT_SIZE = 1000
 
 
 def trainer_arguments(name: str, given: Any) -> dict[str, Any]:
@@ -89,3 +91,8 @@ class LatentOptions(Section):
     drift: str = option(choice("hybrid", "neural"))
     horizon: int | None = option(optional(integer(1)))
     pace: bool | None = option(optional(require_flag))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size and self.size > _MAX_LATENT_SIZE:
+            raise ConfigError(f"A latent state has at most {_MAX_LATENT_SIZE:,} dimensions. Lower latent.size.")

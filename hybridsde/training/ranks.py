@@ -16,3 +16,8 @@ def is_distributed(trainer: Mapping[str, Any]) -> bool:
 def is_follower(trainer: Mapping[str, Any]) -> bool:
     """Whether this process only helps the first. Unless the trainer spreads, ranks number independent fits."""
     return is_distributed(trainer) and any(os.environ.get(name, "0") != "0" for name in _RANKS)
+
+
+def in_slurm_job() -> bool:
+    """Whether Slurm has started this process as a task."""
+    return "SLURM_NTASKS" in os.environ

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,10 @@ from hybridsde.training import CHECKPOINT
 from hybridsde.training.callbacks import ForecastFigures, Progress
 from hybridsde.training.optimization import DEFAULT_STEPS
 from hybridsde.training.options import trainer_arguments
-from hybridsde.training.ranks import is_distributed, is_follower
+from hybridsde.training.ranks import in_slurm_job, is_distributed, is_follower
 
 _FLUSH_SECONDS = 2  # closing a writer that Ctrl-C caught in a write can wait this long
+_SLURM = threading.RLock()  # its variables belong to the whole process
 _DEFAULTS: dict[str, Any] = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
@@ -101,9 +102,8 @@ def run_trainer(
 
 
 def _saved_step(path: Path) -> int:
-    """The steps that a checkpoint has made; 0 if there is none, or an older version's, which cannot be resumed."""
-    checkpoint = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
-    return checkpoint["global_step"] if "hyper_parameters" in checkpoint else 0
+    """The steps that a checkpoint has made; 0 if there is none."""
+    return torch.load(path, map_location="cpu", weights_only=True)["global_step"] if path.exists() else 0
 
 
 def _arguments(
@@ -155,31 +155,44 @@ def _listed(arguments: dict[str, Any], key: str, kind: type) -> list[Any]:
 def _cluster(given: Mapping[str, Any]) -> Iterator[ClusterEnvironment | None]:
     """The cluster environment to train in, or None for Lightning's choice.
 
-    A fit on one device is a world of its own, whatever task of a job it runs in. And where Lightning sees Slurm,
-    it resumes any `hpc_ckpt_*.ckpt` in the working folder, whoever wrote it. The job name `interactive` is its
-    switch for not seeing Slurm.
+    A fit on one device is a world of its own, whatever task of a job it runs in.
     """
-    spreads, name = is_distributed(given), os.environ.get("SLURM_JOB_NAME")
-    try:
-        in_slurm = spreads and SLURMEnvironment.detect()
-        environment = SLURMEnvironment(auto_requeue=False) if in_slurm else None if spreads else LightningEnvironment()
-    except RuntimeError as error:
-        raise ConfigError(f"Lightning cannot spread over this Slurm job: {error}") from None
+    spreads = is_distributed(given)
     marked: Any = rank_zero_only
-    rank, marked.rank = marked.rank, marked.rank if spreads else 0
-    os.environ["SLURM_JOB_NAME"] = "interactive"
-    try:
-        yield environment
-    finally:
-        marked.rank = marked.rank if spreads else rank
-        del os.environ["SLURM_JOB_NAME"]
-        os.environ.update({} if name is None else {"SLURM_JOB_NAME": name})
+    with _unseen_slurm(spreads) if in_slurm_job() else nullcontext() as slurm:
+        rank, marked.rank = marked.rank, marked.rank if spreads else 0
+        try:
+            yield slurm if spreads else LightningEnvironment()
+        finally:
+            marked.rank = marked.rank if spreads else rank
+
+
+@contextmanager
+def _unseen_slurm(spreads: bool) -> Iterator[SLURMEnvironment | None]:
+    """Hide the Slurm job from Lightning, and yield its environment if the fit `spreads` over it. Threads take turns.
+
+    Where Lightning sees Slurm, it resumes any `hpc_ckpt_*.ckpt` in the working folder, whoever wrote it. The job name
+    `interactive` is its switch for not seeing Slurm.
+    """
+    with _SLURM:
+        try:
+            environment = SLURMEnvironment(auto_requeue=False) if spreads and SLURMEnvironment.detect() else None
+        except RuntimeError as error:
+            raise ConfigError(f"Lightning cannot spread over this Slurm job: {error}") from None
+        name = os.environ.get("SLURM_JOB_NAME")
+        os.environ["SLURM_JOB_NAME"] = "interactive"
+        try:
+            yield environment
+        finally:
+            del os.environ["SLURM_JOB_NAME"]
+            os.environ.update({} if name is None else {"SLURM_JOB_NAME": name})
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Silence Lightning's advice, which is about its defaults and not about anything that the user chose."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    loggers = [logger for logger in loggers if logger.level < logging.ERROR]  # another thread restores its own
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")

@@ -1,17 +1,20 @@
 """A run folder never mixes two results."""
 
+import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import hybridsde as hs
-from hybridsde.api import pipeline
-from hybridsde.api.options import Options
+from hybridsde.api import folder_guard, pipeline
 from hybridsde.cli.main import main
 from hybridsde.cli.saved_run import SavedRun
 from tests.cases import exact_ou
@@ -29,6 +32,31 @@ with locked(pathlib.Path(sys.argv[1])):
 @pytest.fixture(scope="module")
 def series():
     return exact_ou(n=500)
+
+
+def write_data(path, seed):
+    """In kelvin, so that two such files have nearly the same sums."""
+    series = exact_ou(n=300, noise=0.01, seed=seed)
+    pd.DataFrame({"t": series.t[0], "x": 300 + series.values[0][:, 0]}).to_csv(path, index=False)
+
+
+@pytest.fixture(scope="module")
+def fitted_project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for seed, name in enumerate(["run.csv", "new.csv"]):
+            write_data(name, seed)
+        assert main(["fit", "run.csv", "degree=1", "out=run"]) == 0
+    return folder
+
+
+@pytest.fixture
+def project(fitted_project, tmp_path, monkeypatch):
+    """The working folder, with two files and the run folder of the first."""
+    shutil.copytree(fitted_project, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 def names(folder):
@@ -105,13 +133,84 @@ def test_a_command_does_not_write_beside_a_model_that_replaced_its_own(series, t
     assert "simulation.csv" not in names(tmp_path)
 
 
-def test_the_command_of_an_older_version_may_be_repeated_in_its_folder(tmp_path, monkeypatch):
-    series, settings = exact_ou(n=600), Options.settings
-    with monkeypatch.context() as older:  # which had one option less
-        older.setattr(Options, "settings", lambda self: {k: v for k, v in settings(self).items() if k != "noise"})
-        hs.fit(series, out=tmp_path)
-    for other, options in [(series, {"noise": "state"}), (series, {"seed": 1}), (exact_ou(n=601), {})]:
-        with pytest.raises(hs.ConfigError, match="other data or options"):
-            hs.fit(other, out=tmp_path, **options)
-    hs.fit(series, out=tmp_path)
-    assert hs.load(tmp_path).result.info.settings["noise"] == "diagonal"
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        *((f"fit {' '.join(DATA)} out=project", f"project/{name}") for name in folder_guard.BY_FIT),
+        (f"fit {' '.join(DATA)} seed=0,1 --multirun out=project", "project/sweep.csv"),
+        (f"tune {' '.join(DATA)} degree=1,2 out=project", "project/best.yaml"),
+        ("forecast run new.csv out=figure.csv", "figure.png"),
+        ("forecast run new.csv", "run/forecast.png"),
+        ("forecast run new.csv horizon=5 holdout=true", "run/metrics.json"),
+        ("simulate run", "run/simulation.csv"),
+        ("report run", "run/report.html"),
+        ("posterior run", "run/trace.png"),
+    ],
+)
+def test_a_users_file_is_not_replaced_unasked(project, capsys, line, name):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("{}")
+    before = {path: path.read_bytes() for path in project.rglob("[!.]*") if path.is_file()}
+    assert main(line.split()) == 2
+    assert str(Path(name)) in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in project.rglob("[!.]*") if path.is_file()} == before
+
+
+def test_our_own_files_are_replaced_and_a_users_on_request(project):
+    Path("run/report.html").write_text("mine")
+    for line in ("simulate run horizon=3", "simulate run horizon=4", "report run overwrite=true", "report run"):
+        assert main(line.split()) == 0
+    assert len(Path("run/simulation.csv").read_text().splitlines()) == 6
+    assert "<html" in Path("run/report.html").read_text(encoding="utf-8")
+
+
+def test_a_copy_without_the_hidden_files_is_still_a_run(project):
+    Path("run/.written.json").unlink()
+    assert main(["fit", "run.csv", "degree=1", "out=run"]) == 0
+
+
+def test_a_report_finds_the_runs_own_data_from_any_folder(project, monkeypatch, capsys):
+    (project / "other").mkdir()
+    write_data(project / "other/run.csv", seed=1)
+    monkeypatch.chdir(project / "other")
+    report = (project / "run/report.html").read_bytes()
+    assert main(["report", "../run"]) == 0
+    assert (project / "run/report.html").read_bytes() == report
+    (project / "run.csv").unlink()
+    assert main(["report", "../run"]) == 2
+    assert "run.csv does not hold the data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", ["data:", "data: run.csv", "data: {path: }", "data: {dt: 1}", "data: [1]"])
+def test_a_config_that_names_no_data(project, config):
+    Path("run/config.yaml").write_text(config)
+    assert main(["report", "run"]) == 2
+    assert main(["fit", "experiment=run/config.yaml"]) == 2
+    assert main(["simulate", "run", "new.csv"]) in (0, 2)
+
+
+def test_without_flock_a_leftover_lock_blocks_nothing(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    (tmp_path / ".lock").touch()
+    with pytest.warns(RuntimeWarning, match="Cannot lock"), folder_guard.locked(tmp_path, wait=0):
+        pass
+
+
+def test_another_model_removes_an_old_forecast_though_the_lock_file_is_gone(project, series):
+    hs.load("run").save("copy")
+    assert main(["simulate", "copy", "horizon=3"]) == 0
+    Path("copy/.lock").unlink()
+    hs.fit(series, select="none").save("copy", overwrite=True)
+    assert names(project / "copy") == {"model.json", "weights.safetensors"}
+
+
+def test_a_file_that_is_open_elsewhere_is_to_be_closed(project, monkeypatch, capsys):
+    def in_use(*_):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    monkeypatch.setattr(Path, "replace", in_use)
+    assert main(["simulate", "run", "horizon=3", "out=paths.csv"]) == 2
+    assert "Close it" in capsys.readouterr().err

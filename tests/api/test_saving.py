@@ -134,3 +134,25 @@ def test_any_other_model_file_is_refused(fits, tmp_path, content):
     (tmp_path / "model.json").write_text(content)
     with pytest.raises(hs.DataError, match="damaged"):
         hs.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda saved: saved.pop("variables"),
+        lambda saved: saved["record"].update(unheard_of=1),
+        lambda saved: saved["record"].update(count="many"),
+        lambda saved: saved["model"].update(drift=[]),
+        lambda saved: saved.update(record=None),
+        lambda saved: saved.update(format=1),
+    ],
+)
+def test_wrong_fields_under_a_right_checksum_are_refused(fits, tmp_path, change):
+    fits[0].save(tmp_path)
+    structure, weights = read_files(tmp_path, FORMAT)
+    change(structure)
+    write_files(tmp_path / "changed", structure, weights)
+    with pytest.raises(hs.DataError, match="damaged"):
+        hs.load(tmp_path / "changed")
+    fits[1].save(tmp_path / "changed", overwrite=True)
+    assert str(hs.load(tmp_path / "changed")) == str(fits[1])

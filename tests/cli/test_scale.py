@@ -1,6 +1,8 @@
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import optuna
 import pandas as pd
@@ -11,6 +13,7 @@ import hybridsde as hs
 from hybridsde.api.options import Options
 from hybridsde.api.study import score
 from hybridsde.cli.main import main
+from hybridsde.cli.yaml_file import read_yaml
 from tests.cases import exact_ou
 
 WELL = ["data=double_well", "data.n=3000", "data.dt=0.1", "data.substeps=4"]
@@ -93,3 +96,24 @@ def test_with_two_devices_every_process_trains_the_same_trial(tmp_path, monkeypa
     assert yaml.safe_load((tmp_path / "a/best.yaml").read_text())["training"]["lr"] == pytest.approx(
         trial["training.lr"]
     )
+
+
+def test_under_a_launcher_a_job_on_two_devices_is_a_command_of_its_own(tmp_path, monkeypatch):
+    def run(command, **_):
+        job = read_yaml(Path(command[-1].removeprefix("experiment=")))
+        started.append((job["data"]["n"], job["seed"], job["trainer"]["devices"], Path(job["out"])))
+        return subprocess.CompletedProcess(command, job["seed"], b"")
+
+    started = []
+    monkeypatch.setattr(subprocess, "run", run)
+    sweep = ["model=neural", "trainer.devices=2", "seed=0,1", "hydra/launcher=basic", "--multirun"]
+    assert main(["fit", *WELL, *sweep, f"out={tmp_path / 'θ'}"]) == 1
+    assert started == [(3000, seed, 2, tmp_path / "θ" / str(seed)) for seed in (0, 1)]
+
+
+def test_lightning_can_repeat_a_program_that_is_a_zip_archive_as_on_windows(tmp_path):
+    with zipfile.ZipFile(tmp_path / "hybridsde.exe", "w") as archive:
+        archive.writestr("__main__.py", "from hybridsde.cli.main import main\nmain()\nprint(__spec__.name)")
+    first = subprocess.check_output([sys.executable, tmp_path / "hybridsde.exe", "--version"], text=True).splitlines()
+    again = subprocess.check_output([sys.executable, "-m", first[1], "--version"], text=True).strip()
+    assert first[0] == again == f"hybridsde {hs.__version__}"

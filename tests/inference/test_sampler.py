@@ -47,3 +47,11 @@ def test_posteriors_in_two_threads_draw_what_each_draws_alone():
     alone = [draws(0), draws(1)]
     with ThreadPoolExecutor(2) as threads:
         np.testing.assert_array_equal(np.hstack(list(threads.map(draws, range(2)))), np.hstack(alone))
+
+
+@pytest.mark.filterwarnings("ignore:The posterior may be wrong")
+def test_a_posterior_seeds_no_gpu(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
+    hs.fit(exact_ou(n=200), degree=1).posterior(10, 1)
+    assert not seeds

@@ -1,6 +1,8 @@
 """The public Lightning objects in a user's own Trainer, and the Trainer's options in hs.fit."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -12,6 +14,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.strategies import SingleDeviceStrategy
 
 import hybridsde as hs
+from hybridsde.training.runner import run_trainer
 from tests.cases import FINDINGS, exact_ou, sampled
 
 pytestmark = [
@@ -239,3 +242,18 @@ def test_bad_options_of_fit_are_named(options, message):
 def test_bad_options_of_the_module_are_named(options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.SDEModule.from_data(hs.SDEDataModule(SERIES, batch_size=8), **options)
+
+
+def test_two_threads_train_at_once():
+    together = threading.Barrier(2, timeout=60)
+
+    def train(seed):
+        callback = LambdaCallback(on_train_start=lambda *_: together.wait())
+        module, data = prepared(seed=seed)
+        run_trainer(module, data, {"max_steps": 2, "callbacks": callback}, None)
+        return module.global_step
+
+    job = os.environ.get("SLURM_JOB_NAME")
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(train, range(2))) == [2, 2]
+    assert os.environ.get("SLURM_JOB_NAME") == job

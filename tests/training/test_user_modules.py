@@ -12,6 +12,8 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 import hybridsde as hs
+from hybridsde.api.options import Options
+from hybridsde.api.run_folder import RunFolder
 from hybridsde.cli.main import main
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
 from hybridsde.model.variables import Variables
@@ -209,3 +211,51 @@ def test_a_certificate_keeps_the_users_module():
     certificate = fit.certificate(1.0, 2)
     assert certificate.risk < certificate.bound < 1
     assert isinstance(certificate.fit.sde.network.module, nn.Sequential)
+
+
+class Leak(nn.Module):
+    def __init__(self, level):
+        super().__init__()
+        self.level = level
+
+    def forward(self, h):
+        return -1.0 * (h > self.level).to(h.dtype)
+
+
+def starting_at_zero(activation):
+    network = perceptron(activation=activation)
+    nn.init.zeros_(network[-1].weight)
+    return network
+
+
+@pytest.mark.parametrize(
+    ("option", "first", "second"),
+    [
+        ("network", perceptron, partial(perceptron, activation=nn.ReLU)),
+        ("network", partial(starting_at_zero, nn.Tanh), partial(starting_at_zero, nn.ReLU)),
+        ("noise", partial(perceptron, activation=nn.ELU), partial(perceptron, activation=partial(nn.ELU, 0.9))),
+        ("physics", partial(Leak, 300), partial(Leak, 300.2)),
+    ],
+)
+def test_a_folder_knows_a_module_by_what_it_computes(tmp_path, option, first, second):
+    def folder(make):
+        series = hs.Series(300 + SERIES.values[0], dt=0.05)
+        return RunFolder(tmp_path, series, Options.of({"model": "neural", option: make()}), None)
+
+    folder(first).begin()
+    folder(first).require_free()
+    with pytest.raises(hs.ConfigError, match="other data or options"):
+        folder(second).require_free()
+
+
+def test_a_trainer_does_not_resume_the_checkpoint_of_another_activation(tmp_path):
+    def train(activation, **keys):
+        data = hs.SDEDataModule(exact_ou(n=200))
+        module = hs.SDEModule.from_data(data, model="neural", network=perceptron(activation=activation))
+        trainer = pl.Trainer(max_steps=1, logger=False, enable_checkpointing=False, accelerator="cpu")
+        trainer.fit(module, data, **keys)
+        return trainer
+
+    train(nn.Tanh).save_checkpoint(tmp_path / "a.ckpt")
+    with pytest.raises(hs.ConfigError, match="same activations"):
+        train(nn.ReLU, ckpt_path=tmp_path / "a.ckpt")

@@ -50,7 +50,7 @@ def _chain(potential: Potential, draws: int, rng: np.random.Generator, bar: tqdm
         value, gradient = potential(z.detach().numpy())
         return (z - z.detach()) @ torch.from_numpy(gradient) + value
 
-    torch.manual_seed(int(rng.integers(2**62)))
+    torch.default_generator.manual_seed(int(rng.integers(2**62)))  # torch.manual_seed would also seed every GPU
     kernel = NUTS(potential_fn=energy, step_size=0.5, adapt_mass_matrix=False, max_tree_depth=_LONGEST_TREE)
     point = kernel.initial_params = {"z": torch.tensor(_first_point(potential, rng))}
     kernel.setup(_WARM_UP)

@@ -11,9 +11,9 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
 from hybridsde.model.codec import Codec
+from hybridsde.training.options import LATENT_SIZES
 from hybridsde.training.windows import Windows, evenly
 
-_SIZES = (2, 6)  # unless given
 _PERSISTENT = 0.3  # correlation between neighbouring rows, below which a component counts as measurement error
 _LOOK_AHEAD, _LAGS = 5, 12  # in memories: about one period of a rhythm
 _RIDGE = 0.1
@@ -28,7 +28,7 @@ def survey(runs: list[Run]) -> tuple[int, int]:
     values = np.concatenate([run.values for run in runs])
     scaled = np.nan_to_num((values - np.nanmean(values, axis=0)) / _spread(values))
     _, sizes, directions = np.linalg.svd(scaled[:: len(scaled) // _SAMPLE + 1], full_matrices=False)
-    components = scaled @ directions[sizes > 1e-6 * sizes[0]][: _SIZES[1]].T
+    components = scaled @ directions[sizes > 1e-6 * sizes[0]][: LATENT_SIZES[-1]].T
     longest = max(int(np.median([len(run) for run in runs])) // 4, 2)
     covariances = np.zeros((longest + 1, components.shape[1]))
     for part in np.split(components, np.cumsum([len(run) for run in runs[:-1]], dtype=int)):
@@ -42,7 +42,7 @@ def survey(runs: list[Run]) -> tuple[int, int]:
         )
     decay = covariances[1:, persistent].sum(axis=1)
     memory = np.argmax(np.append(decay < decay[0] / np.e, True)) + 1
-    return max(int(persistent.sum()), _SIZES[0]), int(memory)
+    return max(int(persistent.sum()), LATENT_SIZES[0]), int(memory)
 
 
 def fit_projection(codec: Codec, windows: Windows, memory: int) -> None:

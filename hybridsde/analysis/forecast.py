@@ -81,10 +81,11 @@ def forecast(
     times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
     grid = grid_for(model, times, signals, as_fitted=True)
     if model.smooth_inputs:  # one spline through the past and the future, since each alone must guess where they meet
-        bends = model.input_curve.bends(
+        spline = model.input_curve.spline_coefficients(
             np.append(history.t[:first], times), np.vstack([history.filled_inputs()[:first], signals])
         )
-        history, grid = replace(history[: first + 1], bends=bends[: first + 1]), grid._replace(bends=bends[first:])
+        history = replace(history[: first + 1], spline_coefficients=spline[: first + 1])
+        grid = grid._replace(spline_coefficients=spline[first:])
     members = last_states(model, history, values, rng)
     paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng)[:, -len(t) :]
     _end_runaways(paths, model, history)

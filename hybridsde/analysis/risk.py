@@ -10,7 +10,7 @@ from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
 
 
-def misses(predicted: Array, future: Run, tolerance: float) -> Array:
+def miss_rate(predicted: Array, future: Run, tolerance: float) -> Array:
     """The share of a window's measured rows that forecasts (..., horizon, states) miss. NaN is a miss."""
     truth = future.values[1:]
     with np.errstate(all="ignore"):
@@ -18,13 +18,13 @@ def misses(predicted: Array, future: Run, tolerance: float) -> Array:
         return np.mean(~(np.linalg.norm(errors, axis=-1) <= tolerance)[..., ~np.isnan(truth).all(axis=1)], axis=-1)
 
 
-def forecast_misses(
+def forecast_miss_rates(
     model: StateSpaceModel, windows: list[Window], tolerance: float, paths: int, rng: np.random.Generator
 ) -> Array:
     """For each window, the mean over `paths` independent paths, as `forecast` draws them; and that of their mean."""
     found = np.empty((len(windows), 2))
     for i, own in window_paths(model, windows, paths, rng):
-        found[i] = [misses(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
+        found[i] = [miss_rate(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
     return found
 
 

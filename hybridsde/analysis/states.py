@@ -16,7 +16,7 @@ from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoo
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in torch is slow.
 _MEMORY, _TORCH_MEMORY = 20_000, 300
-_NUDGE = 0.1  # standard errors
+_DIFFERENCE_STEP = 0.1  # standard errors
 _DIRECTIONS = 12
 
 
@@ -46,7 +46,7 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
     mean, covariance = smoothed(filtered(model, runs))
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)
     for nearby in _nearby(model) if model.is_symbolic else ():
-        variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _NUDGE) ** 2
+        variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _DIFFERENCE_STEP) ** 2
     return Smoothed(times, names, _by_run(mean, runs), _by_run(np.sqrt(variance), runs))
 
 
@@ -62,9 +62,9 @@ def _nearby(model: StateSpaceModel) -> Iterator[StateSpaceModel]:
     root[moving] = root_of(model.covariance[np.ix_(moving, moving)])
     signs = np.random.default_rng(0).choice([-1, 1], (moving.sum(), _DIRECTIONS)) / np.sqrt(_DIRECTIONS)
     for direction in (root if moving.sum() <= _DIRECTIONS else root @ signs).T:
-        values = model.values + _NUDGE * direction
+        values = model.values + _DIFFERENCE_STEP * direction
         if np.any(values != np.clip(values, *limits)):
-            values = np.clip(model.values - _NUDGE * direction, *limits)
+            values = np.clip(model.values - _DIFFERENCE_STEP * direction, *limits)
         yield model.at(values)
 
 

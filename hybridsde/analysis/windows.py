@@ -12,7 +12,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.solvers.compiled.simulation import Members
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid
 from hybridsde.solvers.ensemble import Ensemble
 
 _HISTORY = 20  # rows before a window, if the state has to be filtered
@@ -24,6 +24,12 @@ class Window(NamedTuple):
 
     history: Run
     future: Run
+
+
+def grid_along(model: StateSpaceModel, run: Run) -> TimeGrid:
+    """Return the grid on which the fit's own steps follow the times and the inputs of `run`."""
+    grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)
+    return grid._replace(spline_coefficients=run.spline_coefficients)
 
 
 def windows_of(model: StateSpaceModel, run: Run, horizon: int) -> list[Window]:
@@ -79,6 +85,6 @@ def _paths(model: StateSpaceModel, windows: list[Window], count: int, rng: np.ra
     shares = zip(windows, np.split(values, len(windows)), strict=True)
     each = [last_states(model, window.history, own, rng) for window, own in shares]
     members = Members(np.vstack([own.starts for own in each]), np.vstack([own.values for own in each]))
-    grid = grid_for(model, first.t, first.filled_inputs(), as_fitted=True)._replace(bends=first.bends)
+    grid = grid_along(model, first)
     paths = Ensemble(model, uncertain=True).measurements(members, grid, rng)[:, 1:]
     return paths.reshape(len(windows), count, *paths.shape[1:])

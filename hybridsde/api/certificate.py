@@ -17,7 +17,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from hybridsde.analysis.risk import forecast_misses, kl_inverse, misses
+from hybridsde.analysis.risk import forecast_miss_rates, kl_inverse, miss_rate
 from hybridsde.analysis.windows import Window, windows_of
 from hybridsde.api.distillation import distill
 from hybridsde.api.result import FitResult
@@ -115,9 +115,9 @@ def certify(
     def by_unit(shares: object) -> float:
         return float(np.mean(np.bincount(owners, np.asarray(shares)) / np.bincount(owners)))
 
-    persistence = by_unit([misses(future.values[:1], future, tolerance) for _, future in windows])
+    persistence = by_unit([miss_rate(future.values[:1], future, tolerance) for _, future in windows])
     for model, kl in options:
-        risk, mean_risk = map(by_unit, forecast_misses(model, windows, tolerance, paths, rng).T)
+        risk, mean_risk = map(by_unit, forecast_miss_rates(model, windows, tolerance, paths, rng).T)
         upper, n = kl_inverse(risk, sampling), len(units)
         bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
         paper = upper + float(pac_penalty(torch.tensor(kl, dtype=torch.float64), n, delta))

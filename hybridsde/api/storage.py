@@ -80,4 +80,4 @@ def _probe(model: StateSpaceModel, info: FitInfo) -> Array | None:
         return None
     point = np.array([*info.start, *[1.0] * len(model.variables.inputs), info.start_time])
     points = np.column_stack([point, point * np.linspace(0.9, 0.7, len(point)) + 0.1])
-    return model.drift.known.unwritten(points, model.physics_values)
+    return model.drift.known.nonsymbolic(points, model.physics_values)

@@ -10,7 +10,7 @@ from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run, bridged
 
 
-def spline_bends(t: Array, inputs: Array) -> Array:
+def cubic_coefficients(t: Array, inputs: Array) -> Array:
     """Return by how much a cubic spline through `inputs` (n, m) leaves the straight lines, as (a, b) in (n, 2, m).
 
     A share s of the way from row k to the next, the spline is u[k] + s (u[k + 1] − u[k]) + s (1 − s) (a + b s).
@@ -18,14 +18,14 @@ def spline_bends(t: Array, inputs: Array) -> Array:
     """
     from scipy.interpolate import CubicSpline  # slow to import
 
-    bends = np.zeros((len(t), 2, inputs.shape[1]))
+    spline = np.zeros((len(t), 2, inputs.shape[1]))
     for rows in np.split(np.arange(len(t)), np.flatnonzero(pauses(t) | (np.diff(t) <= 0)) + 1):
         if len(rows) > 2 and inputs.size:
             times = (t[rows] - t[rows[0]]) / (t[rows[-1]] - t[rows[0]])
             slopes, steps = CubicSpline(times, inputs[rows])(times, 1), np.diff(times)[:, None]
             start, end, change = slopes[:-1] * steps, slopes[1:] * steps, np.diff(inputs[rows], axis=0)
-            bends[rows[:-1], 0], bends[rows[:-1], 1] = start - change, 2 * change - start - end
-    return bends
+            spline[rows[:-1], 0], spline[rows[:-1], 1] = start - change, 2 * change - start - end
+    return spline
 
 
 class InputCurve(NamedTuple):
@@ -41,14 +41,14 @@ class InputCurve(NamedTuple):
     smooth: bool = False
     delays: tuple[float, ...] = ()
 
-    def bends(self, t: Array, inputs: Array, known: Array | None = None) -> Array:
-        """Return the `spline_bends` (n, 2, m + 1) of the inputs and of time; with no rows unless they are smooth.
+    def spline_coefficients(self, t: Array, inputs: Array, known: Array | None = None) -> Array:
+        """Return the `cubic_coefficients` (n, 2, m + 1) of the inputs and time; no rows unless they are smooth.
 
         Those that are `known` from a longer run are better near the ends, where a spline has to guess.
         """
         if not self.smooth:
             return np.zeros((0, 2, inputs.shape[1] + 1))
-        return np.pad(spline_bends(t, inputs), [(0, 0), (0, 0), (0, 1)]) if known is None else known
+        return np.pad(cubic_coefficients(t, inputs), [(0, 0), (0, 0), (0, 1)]) if known is None else known
 
     def at(self, times: Array, t: Array, inputs: Array) -> Array:
         """Read the inputs at other `times`. Outside `t` they keep their first or last value."""
@@ -59,7 +59,7 @@ class InputCurve(NamedTuple):
         share = (places - rows)[:, None]
         found = inputs[rows] + share * (inputs[np.minimum(rows + 1, len(t) - 1)] - inputs[rows])
         if self.smooth:
-            a, b = np.moveaxis(spline_bends(t, inputs)[rows], 1, 0)
+            a, b = np.moveaxis(cubic_coefficients(t, inputs)[rows], 1, 0)
             found += share * (1 - share) * (a + b * share)
         return found
 
@@ -88,7 +88,9 @@ class InputCurve(NamedTuple):
         return Run(history.t, history.values, acting[: len(history)]), acting[past:]
 
     def acting_in(self, runs: list[Run]) -> list[Run]:
-        """Return the runs with their inputs as they act, and with any bends for stretches that are cut from them."""
+        """Return the runs with their inputs as they act, and with any spline for stretches that are cut from them."""
         if any(self.delays):
             runs = [Run(run.t, run.values, self.acting(run.t, run.inputs)) for run in runs]
-        return [replace(run, bends=self.bends(run.t, run.filled_inputs())) for run in runs] if self.smooth else runs
+        if not self.smooth:
+            return runs
+        return [replace(run, spline_coefficients=self.spline_coefficients(run.t, run.filled_inputs())) for run in runs]

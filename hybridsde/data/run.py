@@ -18,20 +18,21 @@ class Run:
     """Arrays (n,), (n, states) and (n, inputs).
 
     Attributes:
-        bends: those of a spline through the inputs, if they are known from the longer run that this was cut from.
+        spline_coefficients: those of the inputs, if they are known from the longer run that this was cut from.
     """
 
     t: Array
     values: Array
     inputs: Array
-    bends: Array | None = None
+    spline_coefficients: Array | None = None
 
     def __len__(self) -> int:
         return len(self.t)
 
     def __getitem__(self, rows: slice) -> Self:
-        bends = None if self.bends is None or getattr(rows, "step", 0) is not None else self.bends[rows]
-        return type(self)(self.t[rows], self.values[rows], self.inputs[rows], bends)
+        whole = self.spline_coefficients
+        spline = None if whole is None or getattr(rows, "step", 0) is not None else whole[rows]
+        return type(self)(self.t[rows], self.values[rows], self.inputs[rows], spline)
 
     def filled_inputs(self) -> Array:
         """Return the inputs, with their gaps bridged by straight lines."""

@@ -70,9 +70,11 @@ class Drift(Part, saved_as="drift"):
 
     def __call__(self, points: Array, values: Array) -> Array:
         """The drift (d, n) at points (variables, n)."""
-        return sum((part.unwritten(points, own) for part, own in self._unwritten(values)), self.tape(points, values))
+        return sum(
+            (part.nonsymbolic(points, own) for part, own in self._nonsymbolic(values)), self.tape(points, values)
+        )
 
-    def _unwritten(self, values: Array) -> list[tuple[DriftTerm, Array]]:
+    def _nonsymbolic(self, values: Array) -> list[tuple[DriftTerm, Array]]:
         return [(part, values[self.space.index(part.free)]) for part in self.parts if not part.is_symbolic]
 
     @property
@@ -132,7 +134,7 @@ class Drift(Part, saved_as="drift"):
         d = len(self.expressions)
         written = np.zeros((points.shape[1], d, d))
         written[:, *self.jacobian_pattern] = self.jacobian_tape(points, values).T
-        return sum((part.unwritten_slopes(points, own)[:d].T for part, own in self._unwritten(values)), written)
+        return sum((part.nonsymbolic_jacobian(points, own)[:d].T for part, own in self._nonsymbolic(values)), written)
 
     @cached_property
     def _acceleration_tape(self) -> Tape:
@@ -146,7 +148,7 @@ class Drift(Part, saved_as="drift"):
     def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
         """The drift's rate of change along the flow, (d, n)."""
         flow = np.vstack([self(points, values), *input_rates, np.ones(points.shape[1])])
-        slopes = [part.unwritten_slopes(points, own) for part, own in self._unwritten(values)]
+        slopes = [part.nonsymbolic_jacobian(points, own) for part, own in self._nonsymbolic(values)]
         written = self._acceleration_tape(np.vstack([points, flow]), values)
         return sum(((each * flow[:, None]).sum(axis=0) for each in slopes), written)
 

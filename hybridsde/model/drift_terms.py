@@ -15,7 +15,7 @@ from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
 
-_NUDGE = 1e-3  # of a variable's spread: central differences that also work in single precision
+_DIFFERENCE_STEP = 1e-3  # of a variable's spread: central differences that also work in single precision
 
 
 class DriftTerm(Formulas):
@@ -33,7 +33,7 @@ class DriftTerm(Formulas):
 
     def __call__(self, points: Array, values: Array) -> Array:
         """The term (d, n) at points (variables, n)."""
-        return self.tape(points, values) + self.unwritten(points, values)
+        return self.tape(points, values) + self.nonsymbolic(points, values)
 
     @property
     def is_compiled(self) -> bool:
@@ -42,7 +42,7 @@ class DriftTerm(Formulas):
 
     @property
     def states(self) -> Array:
-        """Marks the states to which `unwritten` may add something."""
+        """Marks the states to which `nonsymbolic` may add something."""
         return self.variables.learned
 
     @property
@@ -50,17 +50,20 @@ class DriftTerm(Formulas):
         """Whether the term is known to depend on t."""
         return any(row.has_free(self.variables.symbols[-1]) for row in self.expressions)
 
-    def unwritten(self, points: Array, values: Array) -> Array:
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
         """What the term adds to its expressions, (d, n)."""
         return np.zeros((len(self.expressions), 1))
 
-    def unwritten_slopes(self, points: Array, values: Array) -> Array:
-        """The derivative of `unwritten` by each variable, (variables, d, n)."""
+    def nonsymbolic_jacobian(self, points: Array, values: Array) -> Array:
+        """The derivative of `nonsymbolic` by each variable, (variables, d, n)."""
         spreads = np.where(points.std(axis=1) > 0, points.std(axis=1), np.abs(points[:, 0]) + 1e-30)
         spreads[-1] /= points.shape[1]  # time has structure on the scale of a step
-        nudges = np.diag(_NUDGE * spreads)[:, :, None]
+        steps = np.diag(_DIFFERENCE_STEP * spreads)[:, :, None]
         return np.stack(
-            [(self.unwritten(points + e, values) - self.unwritten(points - e, values)) / (2 * e.max()) for e in nudges]
+            [
+                (self.nonsymbolic(points + e, values) - self.nonsymbolic(points - e, values)) / (2 * e.max())
+                for e in steps
+            ]
         )
 
 

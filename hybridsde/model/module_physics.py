@@ -37,7 +37,7 @@ class ModulePhysics(KnownDrift, saved_as="module_physics"):
             raise ConfigError(f"The parameter {name!r} has the name of a state, an input or time. Rename it.")
         self.module = ExternalDrift(physics.module, variables, gamma, physics.priors)
 
-    def unwritten(self, points: Array, values: Array) -> Array:
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
         return self.module.at(points, values)
 
     def slopes_at(self, points: Array, values: Array) -> Array:

@@ -29,7 +29,7 @@ class NetworkTerm(DriftTerm, saved_as="network"):
     def uses_time(self) -> bool:
         return self.module.sizes[0] == len(self.variables.names)
 
-    def unwritten(self, points: Array, values: Array) -> Array:
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
         import torch
 
         with torch.no_grad():

@@ -112,16 +112,16 @@ class FeatureResidual(DriftTerm, saved_as="features"):
         ]
         return FeatureResidual(layers, self.variables, self.warp)
 
-    def unwritten(self, points: Array, values: Array) -> Array:
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
         found, points = np.zeros((len(self.expressions), points.shape[1])), self._warped(points)
         for block in _blocks(points):
             for layer in self.layers:
                 found[layer.state, block] += layer.features(points[:, block]) @ layer.mean
         return found
 
-    def unwritten_slopes(self, points: Array, values: Array) -> Array:
+    def nonsymbolic_jacobian(self, points: Array, values: Array) -> Array:
         if self.warp:
-            return super().unwritten_slopes(points, values)
+            return super().nonsymbolic_jacobian(points, values)
         found = np.zeros((len(points), len(self.expressions), points.shape[1]))
         for block in _blocks(points):
             for layer in self.layers:

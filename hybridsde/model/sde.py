@@ -109,8 +109,8 @@ class HybridSDE(nn.Module):
 
     def _module_physics(self, values: Tensor) -> Part:
         """The module's drift, and under order 2 each velocity as the drift of its position."""
-        unwritten, written = self.external.function(values), physics_part(self.form.known.tape, values)
-        return unwritten if self.variables.order == 1 else lambda points: unwritten(points) + written(points)
+        nonsymbolic, written = self.external.function(values), physics_part(self.form.known.tape, values)
+        return nonsymbolic if self.variables.order == 1 else lambda points: nonsymbolic(points) + written(points)
 
     def draw_values(self, count: int, generator: torch.Generator) -> Tensor:
         """Rows (count, values) for training: the physics parameters are drawn, and the coefficients are not."""
@@ -202,7 +202,9 @@ class HybridSDE(nn.Module):
         times = time_grid(t)
         driven = copy.copy(self)
         acting = self.input_curve.acting(times, self.variables.input_rows(inputs, len(times)))
-        driven.signal = tuple(map(torch.tensor, (times, acting, self.input_curve.bends(times, acting)[..., :-1])))
+        driven.signal = tuple(
+            map(torch.tensor, (times, acting, self.input_curve.spline_coefficients(times, acting)[..., :-1]))
+        )
         return driven
 
     def written(self) -> dict[str, str] | None:
@@ -222,13 +224,13 @@ class HybridSDE(nn.Module):
             return t.new_empty(0)
         if self.signal is None:
             raise ConfigError("This model has inputs. Integrate sde.driven(t, inputs) in place of sde.")
-        times, values, bends = self.signal
+        times, values, spline = self.signal
         before = (torch.searchsorted(times, t, right=True) - 1).clamp(0)
         if self.held_inputs or before == len(times) - 1:
             return values[before]
         share = ((t - times[before]) / (times[before + 1] - times[before])).clamp(0)
-        bend = share * (1 - share) * (bends[before, 0] + share * bends[before, 1]) if len(bends) else 0
-        return torch.lerp(values[before], values[before + 1], share) + bend
+        bulge = share * (1 - share) * (spline[before, 0] + share * spline[before, 1]) if len(spline) else 0
+        return torch.lerp(values[before], values[before + 1], share) + bulge
 
 
 def _form_hash(model: StateSpaceModel) -> Array:

@@ -140,9 +140,9 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
 
     def first_values(self, runs: list[Run]) -> Array:
         scaled = [bridged(run.t, self.scaled(self._cleaned(run).values)) for run in runs]
-        whole, bends = np.concatenate(scaled), np.concatenate([np.diff(rows, 2, axis=0) for rows in scaled])
+        whole, second = np.concatenate(scaled), np.concatenate([np.diff(rows, 2, axis=0) for rows in scaled])
         variance = np.nanvar(whole, axis=0)
-        roughness = np.sqrt((np.nanmean(bends**2, axis=0) / 6 if len(bends) else variance / 100) + 1e-12 * variance)
+        roughness = np.sqrt((np.nanmean(second**2, axis=0) / 6 if len(second) else variance / 100) + 1e-12 * variance)
         sizes, values = np.sqrt(np.nanmean(whole**2, axis=0)), self.space.neutral
         for family, own, rough, size in zip(self.families, self._of_errors, roughness, sizes, strict=True):
             for parameter, value in zip(own, family.first_values(rough, size), strict=True):

@@ -26,7 +26,7 @@ class FilterInputs(NamedTuple):
         starts: for each row at which the stated initial values hold, its number among such rows; else −1.
         scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
         data_rows: where the rows of the data are.
-        bends: the spline coefficients of the inputs between rows, from the model's `InputCurve`.
+        spline_coefficients: of the inputs between rows, from the model's `InputCurve`.
     """
 
     measured: Array
@@ -37,7 +37,7 @@ class FilterInputs(NamedTuple):
     starts: Array
     scored: Array
     data_rows: Array
-    bends: Array
+    spline_coefficients: Array
 
 
 def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
@@ -56,9 +56,11 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
         starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
         measured[np.ix_(firsts[:-1], _singular_at_start(model, measured[firsts[:-1]]))] = np.nan
     data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
-    bends = np.concatenate([model.input_curve.bends(run.t, run.filled_inputs(), run.bends) for run in whole])
+    spline = np.concatenate(
+        [model.input_curve.spline_coefficients(run.t, run.filled_inputs(), run.spline_coefficients) for run in whole]
+    )
     scored = counts & ~np.isnan(measured)
-    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, bends)
+    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, spline)
 
 
 def _from_initial_time(run: Run, time: float | None) -> Run:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def filter_for(model: StateSpaceModel) -> "type[Filter | TorchFilter]":
-    """The compiled filter if it can run `model`, and else the one in torch."""
+    """Return the compiled filter if it can run `model`, and else the one in torch."""
     if model.is_compiled:
         return Filter
     from hybridsde.solvers.torch.chunked_filter import TorchFilter  # torch is slow to import

@@ -12,7 +12,7 @@ from hybridsde.model.variation import NO_VARIATION
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for
 
-_NUDGE = 1e-6
+_DIFFERENCE_STEP = 1e-6
 _ITERATIONS = 40
 _SETTLED = 1e-8  # in −2 ln L
 _LONGEST_STEP = 2  # in sds of the effects
@@ -53,16 +53,16 @@ def run_effects(model: StateSpaceModel, inputs: FilterInputs, values: Array, sta
 
 
 def _linearised(model: StateSpaceModel, inputs: FilterInputs, values: Array, scores: Array) -> tuple[Array, ...]:
-    """−2 ln of the joint density of the run and the effects, half its Fisher information, and −½ its gradient."""
+    """Return −2 ln of the joint density of run and effects, half its information, and −½ its gradient."""
     variation, (count, size) = model.variation, scores.shape
     sds, medians = model.values_of(variation, values), values[:, model.space.index(variation.varying)]
-    nudges = _NUDGE * np.where(variation.is_logarithmic, 1, np.abs(medians) + sds)
-    effects = (sds * scores)[:, None] + np.eye(size + 1, size, -1) * nudges[:, None]
+    steps = _DIFFERENCE_STEP * np.where(variation.is_logarithmic, 1, np.abs(medians) + sds)
+    effects = (sds * scores)[:, None] + np.eye(size + 1, size, -1) * steps[:, None]
     lanes = model.of_run(np.repeat(values, size + 1, axis=0), effects.reshape(-1, size))
     filtered = filter_for(model)(model, lanes, inputs).advance(0, len(inputs.measured))
     errors, variances = (each.reshape(-1, count, size + 1) for each in filtered)
     with np.errstate(all="ignore"):
-        error, variance, per_score = errors[..., :1], variances[..., :1], sds / nudges
+        error, variance, per_score = errors[..., :1], variances[..., :1], sds / steps
         rows = np.concatenate(
             [(errors[..., 1:] - error) / np.sqrt(variance), (variances[..., 1:] / variance - 1) / np.sqrt(2)]
         )
@@ -76,7 +76,7 @@ def _linearised(model: StateSpaceModel, inputs: FilterInputs, values: Array, sco
 
 
 def placed(model: StateSpaceModel, run: Run) -> StateSpaceModel:
-    """The model of this run alone: with the run's own values and their covariance, and without variation."""
+    """Return the model of this run alone, with the run's own values and their covariance."""
     if not model.variation.varying:
         return model
     modes, roots, _ = run_effects(model, filter_inputs(model, [run]), model.repeated(1))
@@ -88,7 +88,7 @@ def placed(model: StateSpaceModel, run: Run) -> StateSpaceModel:
 
 
 def draw_for_run(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Array:
-    """Each row of `values` with effects drawn for the run of `history`, given what that has shown of them."""
+    """Add to each row of `values` a draw of the random effects, from their posterior given `history`."""
     if not model.variation.varying:
         return values
     modes, roots, _ = run_effects(model, filter_inputs(model, [history]), values)

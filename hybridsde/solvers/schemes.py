@@ -36,7 +36,7 @@ class Solver:
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        """From `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`."""
+        """Read the option: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`."""
         if isinstance(given, cls):
             return given
         keys = (

@@ -27,7 +27,9 @@ class FilterPass(NamedTuple):
 
 
 def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array, Array]:
-    """The filtered means (rows, d) and covariances at the end of `run`, for each row of `values`; NaN if it diverged.
+    """Return the filtered means (rows, d) and covariances at the end of `run`, for each row of `values`.
+
+    The mean is NaN where the filter diverged.
 
     A model with a part that has no formula is filtered once, at its own values.
     """
@@ -59,7 +61,7 @@ def filtered(model: StateSpaceModel, runs: list[Run]) -> FilterPass:
 
 
 def smoothed(found: FilterPass) -> tuple[Array, Array]:
-    """The means (rows, d) and covariances (rows, d, d) of the states at the data's rows, given all of those."""
+    """Return the means (rows, d) and covariances (rows, d, d) of the states at the data's rows, given all of those."""
     moments, rows, own = found.moments, found.inputs.data_rows, slice(found.inputs.guesses.shape[1])
     sds = np.sqrt(np.einsum("kii->ki", moments.predicted[1:]).clip(0))[:, :, None]
     units = np.where(sds > 0, sds, 1)
@@ -73,7 +75,7 @@ def smoothed(found: FilterPass) -> tuple[Array, Array]:
 
 
 def draw_states(mean: Array, covariance: Array, rng: np.random.Generator) -> Array:
-    """One draw for each row of `mean`. The covariances may be singular, and in any units."""
+    """Draw one state for each row of `mean`. The covariances may be singular, and in any units."""
     units = np.sqrt(np.maximum(np.einsum("...ii->...i", covariance), 1e-300))[..., None]
     sizes, directions = np.linalg.eigh(np.clip(covariance / units / units.mT, -1, 1))
     normal = rng.standard_normal(mean.shape) * np.sqrt(np.maximum(sizes, 0))

@@ -62,7 +62,7 @@ program_of = lru_cache(maxsize=8)(DriftProgram)
 
 
 def is_plain(model: StateSpaceModel) -> bool:
-    """Whether a `Sweep` can filter the model.
+    """Return whether a `Sweep` can filter the model.
 
     It needs a smooth formula for the drift, a constant diagonal G, and columns that show states with normal errors.
     """
@@ -88,7 +88,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(model: StateSpaceModel, inputs: FilterInputs) -> list[Block]:
-    """The `inputs` in blocks, for models with the observation and the extent of `model`."""
+    """Cut the `inputs` into blocks, for models with the observation and the extent of `model`."""
     (count, d), substeps = inputs.guesses.shape, inputs.substeps
     seen = np.zeros((count, d), dtype=bool)
     for column, state in model.observation.shown.items():
@@ -105,13 +105,15 @@ def blocks_of(model: StateSpaceModel, inputs: FilterInputs) -> list[Block]:
 
 
 def _forcing(inputs: FilterInputs, first: int, substeps: Array) -> Array:
-    """The inputs and time at each stage of each substep, (substeps, 4, ·)."""
+    """Return the inputs and time at each stage of each substep, (substeps, 4, ·)."""
     own = np.repeat(np.arange(len(substeps)), substeps)
     done = np.arange(len(own)) - (np.cumsum(substeps) - substeps)[own]
     share, row = ((done[:, None] + SCHEMES["rk4"][:, 0]) / substeps[own, None])[..., None], first + own - 1
     forcing = inputs.forcing[row, None] + share * inputs.change[row, None]
-    if len(inputs.bends):
-        forcing += share * (1 - share) * (inputs.bends[row, :1] + share * inputs.bends[row, 1:])
+    if len(inputs.spline_coefficients):
+        forcing += (
+            share * (1 - share) * (inputs.spline_coefficients[row, :1] + share * inputs.spline_coefficients[row, 1:])
+        )
     return forcing
 
 
@@ -128,7 +130,7 @@ class Sweep:
         self.blocks = blocks
         self.system = System(
             *(tape.code, tape.outputs, make_registers(tape, len(model.variables.names), model.drift_values[None])),
-            *(expansion.slopes, expansion.bends, program.further),
+            *(expansion.slopes, expansion.hessian_entries, program.further),
             process=model.amplitude.diagonal() ** 2,
             noise=observation.variance_function(model.values_of(observation)[None])[0, :, 0].copy(),
             shown=np.array([observation.shown[column] for column in range(len(observation.columns))]),
@@ -151,12 +153,12 @@ class Sweep:
         return trace
 
     def forwards(self) -> Iterator[tuple[Rows, Trace]]:
-        """Each block's rows and trace."""
+        """Yield each block's rows and trace."""
         for block, (mean, covariance) in zip(self.blocks, self._before, strict=True):
             yield block.rows, self._trace(block, mean.copy(), covariance.copy())
 
     def backwards(self) -> Iterator[tuple[Rows, Trace, Adjoints]]:
-        """Each block with the derivatives of the whole −2 ln L, from the last block to the first."""
+        """Yield each block with the derivatives of the whole −2 ln L, from the last block to the first."""
         d = len(self.system.process)
         by_mean, by_covariance = np.zeros(d), np.zeros((d, d))
         for block, (mean, covariance) in zip(self.blocks[::-1], self._before[::-1], strict=True):
@@ -172,18 +174,21 @@ class Sweep:
     def term_scores(
         self, expansion: Expansion, tape: Tape, values: Array, block: tuple[Rows, Trace, Adjoints]
     ) -> Array:
-        """A block's part in the derivative of −2 ln L by adding each row of `expansion` to each state: (rows, d)."""
+        """Return a block's part in the score test of each row of `expansion` in each state.
+
+        That is the derivative of −2 ln L by the new term's coefficient, (rows, d).
+        """
         (rows, trace, by), d = block, len(self.system.process)
         scores = np.zeros((expansion.size, d))
         for stage in range(4):
-            terms, slopes, bends = expansion.split(tape(np.ascontiguousarray(trace.points[:, stage].T), values))
+            terms, slopes, hessians = expansion.split(tape(np.ascontiguousarray(trace.points[:, stage].T), values))
             scores += terms @ by.rates[:, stage]
             if stage != MIDPOINT:
                 continue
             for state in range(d):
                 own = expansion.slopes[1] == state
                 scores[expansion.slopes[0, own]] += slopes[own] @ np.ascontiguousarray(by.jacobian[:, :, state])
-            row, j, k = expansion.bends
-            kicked = np.outer((j == k) * self.system.process[j] / 3, np.repeat(rows.h, rows.substeps))
-            np.add.at(scores, row, (bends * (trace.spread[:, 0, j, k].T + kicked)) @ by.curvature)
+            row, j, k = expansion.hessian_entries
+            of_noise = np.outer((j == k) * self.system.process[j] / 3, np.repeat(rows.h, rows.substeps))
+            np.add.at(scores, row, (hessians * (trace.spread[:, 0, j, k].T + of_noise)) @ by.curvature)
         return scores

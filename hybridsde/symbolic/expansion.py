@@ -29,8 +29,8 @@ class Expansion:
 
     Attributes:
         slopes: (2, ·), the row and the state of each first derivative.
-        bends: (3, ·), the row and two states j ≥ k of each factor of Pⱼₖ in ½ ∇²f : P.
-        outputs: the rows, then the slopes, then the bends.
+        hessian_entries: (3, ·), the row and two states j ≥ k of each factor of Pⱼₖ in ½ ∇²f : P.
+        outputs: the rows, then the slopes, then the Hessian entries.
     """
 
     def __init__(self, rows: Sequence[Expr], smooth: Sequence[Expr], states: Sequence[Symbol]) -> None:
@@ -39,7 +39,7 @@ class Expansion:
         (row, j), of_smooth = sparse_slopes(smooth, states)
         (slope, k), second = sparse_slopes(of_smooth, states)
         lower = np.flatnonzero(j[slope] >= k)
-        self.bends = np.array([row[slope], j[slope], k])[:, lower].copy()
+        self.hessian_entries = np.array([row[slope], j[slope], k])[:, lower].copy()
         self.outputs = [*rows, *first, *(second[n] / (2 if j[slope[n]] == k[n] else 1) for n in lower)]
 
     def tape(self, arguments: Sequence[Symbol]) -> Tape:
@@ -47,5 +47,5 @@ class Expansion:
         return Tape(self.outputs, arguments)
 
     def split(self, outputs: Array) -> list[Array]:
-        """The values, the slopes and the bends, from an array whose first axis is that of the `outputs`."""
+        """The values, the slopes and the Hessian entries, from an array whose first axis is that of the `outputs`."""
         return np.split(outputs, [self.size, self.size + self.slopes.shape[1]])

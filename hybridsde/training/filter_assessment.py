@@ -20,7 +20,7 @@ from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.smoother import filtered
 from hybridsde.solvers.torch.filter import Rows, State, filter_steps
 from hybridsde.solvers.torch.filter_model import FilterModel
-from hybridsde.solvers.torch.rollout import Integrator, window_bends
+from hybridsde.solvers.torch.rollout import Integrator, window_splines
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.windows import Batch, Windows, evenly
@@ -69,7 +69,7 @@ class FilterAssessor(Assessor):
         super().__init__(windows, integrator, model)
         self.model, self.runs = model, runs
         self.parts = replace(
-            FilterModel.of(model, model.repeated(1)), unwritten=[], takes_euler_steps=scheme == "euler"
+            FilterModel.of(model, model.repeated(1)), nonsymbolic=[], takes_euler_steps=scheme == "euler"
         )
         self.is_complete = model.is_exact and not windows.targets.isnan().any()
         self.register_buffer("moments", _filtered_moments(start, runs), persistent=not self.is_complete)
@@ -98,8 +98,15 @@ class FilterAssessor(Assessor):
         state = State(nn.functional.pad(mean, extra), nn.functional.pad(covariance, extra * 2), parts.process)
         change = self.integrator.changes(batch.forcing)
         substeps = (change[..., -1] / self.integrator.step - 1e-3).ceil().clamp(1).long() * (change[..., -1] > 0)
-        bends = torch.cat([window_bends(each[None]) for each in batch.forcing]) if self.model.smooth_inputs else None
-        rows = Rows(batch.targets, batch.forcing[:, :, :-1], change, batch.forcing[:, :, 1:], substeps, bends=bends)
+        spline = torch.cat([window_splines(each[None]) for each in batch.forcing]) if self.model.smooth_inputs else None
+        rows = Rows(
+            batch.targets,
+            batch.forcing[:, :, :-1],
+            change,
+            batch.forcing[:, :, 1:],
+            substeps,
+            spline_coefficients=spline,
+        )
         steps = list(filter_steps(parts, state, rows))
         errors, variances, _ = torch.stack([step.innovations for step in steps], dim=2).unbind(3)
         constants = ~batch.targets.isnan() * math.log(2 * math.pi)
@@ -111,14 +118,14 @@ class FilterAssessor(Assessor):
         """The filter's model, with the drawn drift and the trained noise of `sde`."""
         base, values = self.parts.to(sde.noise.device), field.drawn[0]
         others = base.values[:, values.shape[1] :].expand(len(values), -1)
-        unwritten = [field.parts["network"]] if "network" in field.parts else []
+        nonsymbolic = [field.parts["network"]] if "network" in field.parts else []
         if sde.external is not None:
-            unwritten.append(sde.external.function(values[:, : len(sde.form.known.free)]))
+            nonsymbolic.append(sde.external.function(values[:, : len(sde.form.known.free)]))
         of_rows, of_errors = sde.gains()
         return replace(
             base,
             values=torch.cat([values, others], dim=1),
-            unwritten=unwritten,
+            nonsymbolic=nonsymbolic,
             diffusion=sde.noise_module,
             least=of_rows * base.least * of_rows.T,
             variance_function=base.variance_function + self.error_basis @ (of_errors**2 - 1)[:, None],

@@ -58,8 +58,8 @@ def test_the_filter_takes_the_expectation_of_the_residual_and_of_its_slopes():
     offsets = np.linalg.cholesky(covariance) @ np.reshape(np.meshgrid(nodes, nodes), (2, -1))
     points, weights = POINTS[:, :1] + np.pad(offsets, [(0, 1), (0, 0)]), np.outer(weights, weights).ravel() / 2 / np.pi
     residual = model.drift.feature_residual
-    assert rates[:, 0] == pytest.approx(residual.unwritten(points, []) @ weights, abs=1e-5)
-    assert pytest.approx(residual.unwritten_slopes(points, [])[:2] @ weights, abs=1e-4) == slopes[..., 0].T
+    assert rates[:, 0] == pytest.approx(residual.nonsymbolic(points, []) @ weights, abs=1e-5)
+    assert pytest.approx(residual.nonsymbolic_jacobian(points, [])[:2] @ weights, abs=1e-4) == slopes[..., 0].T
 
 
 def test_the_filter_predicts_the_path_of_a_nearly_noiseless_model():
@@ -79,7 +79,7 @@ def test_training_changes_torch_and_numpy_alike():
     points = torch.tensor(POINTS.T)
     with torch.no_grad():
         drift = network.function(network.weights())(points[None])[0].T
-        np.testing.assert_allclose(drift, fitted.unwritten(POINTS, []), atol=1e-5)
+        np.testing.assert_allclose(drift, fitted.nonsymbolic(POINTS, []), atol=1e-5)
         variances = network.function(network.weights(normal))(points.expand(4000, -1, -1)).var(0).T
     expected = np.zeros((2, 7))
     for state, _, by_normals in fitted.responses(POINTS):

@@ -125,7 +125,7 @@ def test_the_gradient_matches_finite_differences():
     def deviance(numbers):
         k, process, error = numbers[:1], numbers[1], numbers[2]
         changed = {"least": process * base.least, "variance_function": error * base.variance_function}
-        parts = replace(base, unwritten=[model.drift.known.module.function(k[None])], **changed)
+        parts = replace(base, nonsymbolic=[model.drift.known.module.function(k[None])], **changed)
         start = State(numbers.new_ones(1, 1, 2), 0.1 * torch.eye(2).to(numbers)[None, None], parts.process)
         found = torch.stack([step.innovations[0, 0] for step in filter_steps(parts, start, rows)])
         return (found[:, 0] ** 2 / found[:, 1] + found[:, 1].log()).sum()

@@ -15,7 +15,7 @@ from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.symbolic.tape import Tape
 
 _DRAWS, _DRAWS_OF_NETWORK, _LINEAR_DRAWS = 1000, 200, 400
-_NUDGE = 1e-3  # of a state's spread, which also suits a network in single precision
+_DIFFERENCE_STEP = 1e-3  # of a state's spread, which also suits a network in single precision
 _STRAIGHT = 1e-7
 _FEWEST_SUBSTEPS = 5
 
@@ -88,8 +88,8 @@ class AutonomousModel:
         """The drift's derivative (n, d, d) by the states."""
         if self.model.drift.is_symbolic:
             return self.model.drift.jacobian(self._points(states), self.model.drift_values)
-        nudges = np.diag(_NUDGE * self.extent[1])
-        return np.stack([(self.drift(states + e) - self.drift(states - e)) / (2 * e.max()) for e in nudges], axis=-1)
+        steps = np.diag(_DIFFERENCE_STEP * self.extent[1])
+        return np.stack([(self.drift(states + e) - self.drift(states - e)) / (2 * e.max()) for e in steps], axis=-1)
 
     def drift_draws(self, states: Array) -> Array:
         """The drift (draws, n, d) under each draw of the values, and of any network's weights."""

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hybridsde.analysis.finding import Finding
-from hybridsde.analysis.paths import grid_for
 from hybridsde.analysis.states import last_states
 from hybridsde.analysis.uncertainty import Z90, drift_sd
+from hybridsde.analysis.windows import grid_along
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import one_in
@@ -55,7 +55,7 @@ def _reached(model: StateSpaceModel, runs: list[Run], stretch: Run, seed: int) -
     chosen, values = measured[:: len(measured) // _PATHS + 1], model.draw(_PATHS, rng)
     shares = zip(chosen, np.array_split(values, len(chosen)), strict=True)
     starts = np.vstack([last_states(model, run, own, rng).starts for run, own in shares])
-    grid = grid_for(model, stretch.t, stretch.filled_inputs(), as_fitted=True)._replace(bends=stretch.bends)
+    grid = grid_along(model, stretch)
     forcing = np.tile(np.column_stack([grid.inputs, grid.t]), (_PATHS, 1))
     ensemble = Ensemble(model, uncertain=True, shared_draws=(_PATHS, seed))  # a path keeps its weights in every lap
     laps = []

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import fft
 
 from hybridsde.analysis.paths import grid_for
+from hybridsde.analysis.windows import grid_along
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
@@ -62,7 +63,7 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
     for run in _stretches(runs, model.is_exact, budget, effort * _MOST_RUNS):
         substeps = grid_for(model, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
-        grid = grid_for(model, run.t, run.filled_inputs(), as_fitted=True)._replace(bends=run.bends)
+        grid = grid_along(model, run)
         own = placed(model, run)
         start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
         paths = Ensemble(own).measurements(Members.at_means(own, np.tile(start, (_REPLICAS, 1))), grid, rng)

@@ -22,7 +22,7 @@ def plot_residual(axes: Axes, model: StateSpaceModel, points: Array, state: int,
     line = np.tile(np.nanmedian(points, axis=1)[:, None], 300)
     low, high = np.nanmin(seen), np.nanmax(seen)
     line[along] = np.linspace(low - _MARGIN * (high - low), high + _MARGIN * (high - low), line.shape[1])
-    mean, sd = residual.unwritten(line, np.empty(0))[state], drift_sd(model, line)[state]
+    mean, sd = residual.nonsymbolic(line, np.empty(0))[state], drift_sd(model, line)[state]
     axes.fill_between(line[along], mean - Z90 * sd, mean + Z90 * sd, alpha=0.25, linewidth=0, label="90% band")
     axes.plot(line[along], mean, **MODEL)
     ticks = np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen))))

@@ -66,8 +66,8 @@ class AdjointLikelihood(FilterLikelihood):
         sweep, own = Sweep(model, self._blocks), np.arange(len(model.values))[moving]
         if np.isfinite(deviance := self._deviance(sweep)):
             with np.errstate(all="ignore"):
-                gradient, pulls = _gradient(model, sweep)
-                information = _information(model, sweep, pulls)
+                gradient, adjoints = _gradient(model, sweep)
+                information = _information(model, sweep, adjoints)
             if np.isfinite(information).all() and np.isfinite(gradient).all():
                 return _as_least_squares(deviance, gradient[own], information[np.ix_(own, own)])
         return Quadratic(np.inf, np.zeros((len(own), len(own))), np.zeros(len(own)))
@@ -100,28 +100,30 @@ def _variance_places(model: StateSpaceModel) -> tuple[Array, Array]:
 
 
 def _gradient(model: StateSpaceModel, sweep: Sweep) -> tuple[Array, list[tuple[Array, Array]]]:
-    """The derivative of −2 ln L by the values, with variances for sds; and each block's `kicks` and `misses`."""
+    """The derivative of −2 ln L by the values, with variances for sds; and each block's adjoints."""
     (states, values), expansion, tape = program_of(model.drift).by_values
-    (process, errors), gradient, pulls = _variance_places(model), np.zeros(len(model.values)), []
+    (process, errors), gradient, adjoints = _variance_places(model), np.zeros(len(model.values)), []
     for block in sweep.backwards():
         scores, by = sweep.term_scores(expansion, tape, model.drift_values, block), block[2]
         np.add.at(gradient, values, scores[np.arange(len(states)), states])
         np.add.at(gradient, process[0], by.process[process[1]])
         np.add.at(gradient, errors[0], by.noise[errors[1]])
-        pulls.append((-by.rates.sum(axis=1) / 2, by.measured / 2))
-    return gradient, pulls[::-1]
+        adjoints.append((-by.rates.sum(axis=1) / 2, by.measured / 2))
+    return gradient, adjoints[::-1]
 
 
-def _information(model: StateSpaceModel, sweep: Sweep, pulls: list[tuple[Array, Array]]) -> Array:
+def _information(model: StateSpaceModel, sweep: Sweep, adjoints: list[tuple[Array, Array]]) -> Array:
     (states, values), expansion, tape = program_of(model.drift).by_values
     size, (row, by) = len(model.values), expansion.slopes
     places = (np.array([values, states]), np.array([values[row], states[row], by]), *_variance_places(model))
     # Far from the optimum the residuals are not of the size that the model expects, and nor would w be.
     scale = np.sqrt(np.mean(sweep.errors**2 / sweep.variances))
     shifts, information = np.zeros((len(model.variables.states), 2 * size)), np.zeros((size, size))
-    for (rows, trace), (kicks, misses) in zip(sweep.forwards(), pulls, strict=True):
+    for (rows, trace), (process_adjoints, measurement_adjoints) in zip(sweep.forwards(), adjoints, strict=True):
         outputs = expansion.split(tape(np.ascontiguousarray(trace.points[:, MIDPOINT].T), model.drift_values))
-        changes = Changes(outputs[0].T.copy(), outputs[1].T.copy(), *places, kicks / scale, misses / scale)
+        changes = Changes(
+            outputs[0].T.copy(), outputs[1].T.copy(), *places, process_adjoints / scale, measurement_adjoints / scale
+        )
         found = np.zeros((*rows.measured.shape, 2 * size))
         whiten(sweep.system.shown, rows, trace, changes, shifts, found)
         of_mean, of_covariance = np.hsplit(found[rows.scored > 0], 2)

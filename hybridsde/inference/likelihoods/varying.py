@@ -15,7 +15,7 @@ from hybridsde.model.parameters import root_of
 from hybridsde.progress import progress
 from hybridsde.solvers.run_effects import placed, run_effects
 
-_NUDGE = 0.05  # standard errors
+_DIFFERENCE_STEP = 0.05  # standard errors
 
 
 class VaryingLikelihood(FilterLikelihood):
@@ -86,10 +86,10 @@ class VaryingLikelihood(FilterLikelihood):
     def _gradient(self, model: StateSpaceModel, precisions: Array, units: Array) -> Array:
         """By differences that stop at the bounds. Where those make them lopsided, the curvature is taken out."""
         space, squared = model.space, model.space.squared(model.values)
-        nudges = np.minimum(_NUDGE / np.maximum(precisions, 1e-150), np.where(space.is_sd, np.inf, units))
-        nudges[precisions == 0] = 0
+        steps = np.minimum(_DIFFERENCE_STEP / np.maximum(precisions, 1e-150), np.where(space.is_sd, np.inf, units))
+        steps[precisions == 0] = 0
         low, high = space.squared(space.limits)
-        up, down = np.minimum(nudges, high - squared), np.minimum(nudges, (squared - low) / 2)
+        up, down = np.minimum(steps, high - squared), np.minimum(steps, (squared - low) / 2)
         deviances = self.deviances(model, space.unsquared(squared + np.vstack([np.diag(up), -np.diag(down)])))
         with np.errstate(all="ignore"):
             slopes = np.subtract(*np.split(deviances, 2)) / (up + down) - precisions**2 * (up - down)

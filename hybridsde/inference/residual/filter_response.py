@@ -27,11 +27,11 @@ def filter_linearisation(model: StateSpaceModel, found: FilterPass) -> Linearisa
     whitening, kept = _updates(_signal_slopes(model, found) * seen[..., None], moments.predicted, variances)
     dt = np.where(inputs.substeps > 0, np.roll(inputs.change[:, -1], 1), 0)
     carried = np.ascontiguousarray(moments.transition @ np.roll(kept, 1, axis=0))
-    pushes = (moments.transition + identity) * (dt / 2)[:, None, None]
+    input_matrices = (moments.transition + identity) * (dt / 2)[:, None, None]
 
     def respond(state: int, changes: Array) -> Array:
         rows = np.empty((int(seen.sum()), changes.shape[1]))
-        _respond(carried, pushes[:, :, state].copy(), whitening, seen, np.ascontiguousarray(changes), rows)
+        _respond(carried, input_matrices[:, :, state].copy(), whitening, seen, np.ascontiguousarray(changes), rows)
         return rows
 
     return Linearisation(
@@ -75,8 +75,8 @@ def _midpoints(model: StateSpaceModel, found: FilterPass, dt: Array) -> Array:
     ends = np.hstack([moments.predicted_mean[:, own], forcing + change]).T
     middles = (starts + ends) / 2
     with np.errstate(all="ignore"):  # a path bends away from its chord
-        bends = (model.drift_at(starts) - model.drift_at(ends)) * dt / 8
-    middles[own] += np.nan_to_num(bends, posinf=0, neginf=0)
+        sagittas = (model.drift_at(starts) - model.drift_at(ends)) * dt / 8
+    middles[own] += np.nan_to_num(sagittas, posinf=0, neginf=0)
     return np.where(dt > 0, middles, middles[:, [np.argmax(dt > 0)]])
 
 
@@ -88,7 +88,7 @@ def _typical(covariances: Array) -> Array:
 
 
 @compiled
-def _respond(carried: Array, pushes: Array, whitening: Array, seen: Array, changes: Array, rows: Array) -> None:
+def _respond(carried: Array, input_matrices: Array, whitening: Array, seen: Array, changes: Array, rows: Array) -> None:
     """Fill `rows` (scored measurements, columns) for `changes` (filter's rows, columns)."""
     size, columns, row = carried.shape[1], changes.shape[1], 0
     moved, before = np.zeros((size, columns)), np.zeros((size, columns))
@@ -96,7 +96,7 @@ def _respond(carried: Array, pushes: Array, whitening: Array, seen: Array, chang
         moved, before = before, moved
         for i in range(size):
             for column in range(columns):
-                moved[i, column] = pushes[k, i] * changes[k, column]
+                moved[i, column] = input_matrices[k, i] * changes[k, column]
             for j in range(size):
                 factor = carried[k, i, j]
                 for column in range(columns):

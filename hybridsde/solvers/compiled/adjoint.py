@@ -21,8 +21,8 @@ class System(NamedTuple):
 
     Attributes:
         code, outputs, registers: a tape of the drift's `Expansion`, followed by the derivatives in `further`.
-        slopes, bends: as in that `Expansion`.
-        further: (2, ·), the slope or bend (as an output) and the state of each derivative of those.
+        slopes, hessian_entries: as in that `Expansion`.
+        further: (2, ·), the slope or Hessian entry (as an output) and the state of each derivative of those.
         process, noise: the variances of each state's process noise and of each column's error.
         shown: the state that each column shows.
     """
@@ -31,7 +31,7 @@ class System(NamedTuple):
     outputs: Array
     registers: Array
     slopes: Array
-    bends: Array
+    hessian_entries: Array
     further: Array
     process: Array
     noise: Array
@@ -152,8 +152,8 @@ def _move_mean(system: System, h: float, mean: Array, covariance: Array, points:
     for stage in range(4):
         for i in range(d):
             mean[i] += _STAGES[stage, 1] * h * outputs[stage, i]
-    for n in range(system.bends.shape[1]):
-        i, j, k = system.bends[0, n], system.bends[1, n], system.bends[2, n]
+    for n in range(system.hessian_entries.shape[1]):
+        i, j, k = system.hessian_entries[0, n], system.hessian_entries[1, n], system.hessian_entries[2, n]
         mean[i] += h * outputs[MIDPOINT, first_bend + n] * (covariance[j, k] + (j == k) * h / 2 * system.process[j])
 
 
@@ -175,15 +175,15 @@ def backward(system: System, rows: Rows, trace: Trace, by_mean: Array, by_covari
             if np.isnan(rows.measured[k, column]):
                 continue
             state, cross, precision = system.shown[column], trace.cross[k, column], 1 / trace.variances[k, column]
-            pull, along, square = trace.errors[k, column] * precision, 0.0, 0.0
+            score, along, square = trace.errors[k, column] * precision, 0.0, 0.0
             np.dot(by_covariance, cross, by_cross)
             for i in range(d):
                 along += by_mean[i] * cross[i] * precision
                 square += by_cross[i] * cross[i] * precision**2
-            by_error = along + 2 * pull * rows.scored[k, column]
-            by_variance = square - along * pull + (precision - pull**2) * rows.scored[k, column]
+            by_error = along + 2 * score * rows.scored[k, column]
+            by_variance = square - along * score + (precision - score**2) * rows.scored[k, column]
             for i in range(d):
-                shared = by_mean[i] * pull / 2 - by_cross[i] * precision
+                shared = by_mean[i] * score / 2 - by_cross[i] * precision
                 by_covariance[i, state] += shared
                 by_covariance[state, i] += shared
             by_covariance[state, state] += by_variance
@@ -224,12 +224,16 @@ def backward(system: System, rows: Rows, trace: Trace, by_mean: Array, by_covari
 def _through_midpoint(
     system: System, h: float, trace: Trace, n: int, found: Adjoints, by_outputs: Array, by_covariance: Array
 ) -> None:
-    """The derivatives by the slopes and the bends, and what the curvature adds to those by P and Q."""
+    """Backpropagate through the midpoint's Jacobian and curvature, to the tape's outputs and to P and Q."""
     d, first_bend = len(by_covariance), len(by_covariance) + system.slopes.shape[1]
     for entry in range(system.slopes.shape[1]):
         by_outputs[d + entry] = found.jacobian[n, system.slopes[0, entry], system.slopes[1, entry]]
-    for entry in range(system.bends.shape[1]):
-        weight, j, k = found.curvature[n, system.bends[0, entry]], system.bends[1, entry], system.bends[2, entry]
+    for entry in range(system.hessian_entries.shape[1]):
+        weight, j, k = (
+            found.curvature[n, system.hessian_entries[0, entry]],
+            system.hessian_entries[1, entry],
+            system.hessian_entries[2, entry],
+        )
         by_outputs[first_bend + entry] = weight * (trace.spread[n, 0, j, k] + (j == k) * h / 3 * system.process[j])
         weight *= trace.outputs[n, MIDPOINT, first_bend + entry] / 2
         by_covariance[j, k] += weight
@@ -241,7 +245,7 @@ def _through_midpoint(
 def _through_stages(
     system: System, h: float, outputs: Array, by_outputs: Array, by_mean: Array, by_rates: Array
 ) -> None:
-    """The Runge–Kutta step in reverse."""
+    """Backpropagate through the stages of one Runge–Kutta step."""
     d, first_further = len(by_mean), outputs.shape[1] - system.further.shape[1]
     by_point = np.zeros(d)
     for stage in range(4):
@@ -267,7 +271,8 @@ class Changes(NamedTuple):
     Attributes:
         rates, slopes: (substeps, ·), the changes in the drift and in its Jacobian at the midpoints.
         of_rates, of_slopes, of_process, of_noise: for each change the value, and then the indices of what changes.
-        kicks, misses: half the derivative of −2 ln L by each substep's kick, negated, and by each measurement.
+        process_adjoints: half the derivative of −2 ln L by each substep's process noise, negated.
+        measurement_adjoints: half that by each measurement.
     """
 
     rates: Array
@@ -276,8 +281,8 @@ class Changes(NamedTuple):
     of_slopes: Array
     of_process: Array
     of_noise: Array
-    kicks: Array
-    misses: Array
+    process_adjoints: Array
+    measurement_adjoints: Array
 
 
 @compiled
@@ -287,31 +292,30 @@ def whiten(shown: Array, rows: Rows, trace: Trace, changes: Changes, shifts: Arr
     `found` (rows, columns, 2 values) comes as zeros, and gets their standardised innovations.
     """
     (d, width), n = shifts.shape, 0
-    work, pushed, count = np.zeros((d, width)), np.zeros(d), width // 2
+    work, moved, count = np.zeros((d, width)), np.zeros(d), width // 2
     for k in range(len(rows.measured)):
         if rows.substeps[k] == 0:
             shifts.fill(0)
         for _ in range(rows.substeps[k]):
-            kick, covariance = changes.kicks[n], trace.spread[n, 1]
+            adjoint, covariance = changes.process_adjoints[n], trace.spread[n, 1]
             np.dot(trace.flow[n], shifts, work)
-            np.dot(covariance, kick, pushed)
+            np.dot(covariance, adjoint, moved)
             for entry in range(changes.of_rates.shape[1]):
                 work[changes.of_rates[1, entry], changes.of_rates[0, entry]] += rows.h[k] * changes.rates[n, entry]
             for entry in range(changes.of_slopes.shape[1]):  # a change dJ acts like dQ = dJ P + P dJᵀ
                 value, i, j = changes.of_slopes[0, entry], changes.of_slopes[1, entry], changes.of_slopes[2, entry]
-                work[i, count + value] += changes.slopes[n, entry] * pushed[j]
-                weight = changes.slopes[n, entry] * kick[i]
+                work[i, count + value] += changes.slopes[n, entry] * moved[j]
+                weight = changes.slopes[n, entry] * adjoint[i]
                 for state in range(d):
                     work[state, count + value] += weight * covariance[j, state]
             for entry in range(changes.of_process.shape[1]):
-                work[changes.of_process[1, entry], count + changes.of_process[0, entry]] += kick[
-                    changes.of_process[1, entry]
-                ]
+                value, state = changes.of_process[0, entry], changes.of_process[1, entry]
+                work[state, count + value] += adjoint[state]
             np.dot(trace.flow[n], work, shifts)
             n += 1
         for entry in range(changes.of_noise.shape[1]):
             column = changes.of_noise[1, entry]
-            found[k, column, count + changes.of_noise[0, entry]] = changes.misses[k, column]
+            found[k, column, count + changes.of_noise[0, entry]] = changes.measurement_adjoints[k, column]
         for column in range(len(shown)):
             if np.isnan(rows.measured[k, column]):
                 continue

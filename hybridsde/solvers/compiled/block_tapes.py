@@ -1,6 +1,6 @@
 """A tape cut down, for each block of lanes, to the instructions that matter there.
 
-A search nudges each candidate term in one lane, so in any one block most coefficients are zero.
+A search perturbs each candidate term in one lane, so in any one block most coefficients are zero.
 """
 
 from typing import NamedTuple
@@ -44,7 +44,10 @@ def block_tapes(code: Array, outputs: Array, registers: Array, is_fixed: Array, 
 
 @compiled
 def _cut(code: Array, outputs: Array, is_fixed: Array, is_zero: Array, first_part: int) -> tuple[Array, int, Array]:
-    """The instructions that are left, how many of them are of the first part, and the outputs' registers."""
+    """Simplify a tape for one block of lanes.
+
+    Returns the instructions that are left, how many of them belong to the first part, and the outputs' registers.
+    """
     code, outputs, stand_in = code.copy(), outputs.copy(), np.arange(len(is_fixed))
     for row in code:
         _simplify(row, stand_in, is_fixed, is_zero)

@@ -36,7 +36,7 @@ class Dynamics(NamedTuple):
 def dynamics_of(
     model: StateSpaceModel, program: FilterProgram, values: Array, starts_certain: bool, residual: FeatureLayers
 ) -> Dynamics:
-    """The dynamics for each row of `values`."""
+    """Lay out the drift and the noise for the compiled loops, with a lane for each row of `values`."""
     size, lanes, own, tape = program.size, len(values), slice(len(model.variables.states)), program.dynamics
     least, process = aligned_zeros(2, size, size, lanes)
     least[own, own] = np.moveaxis(model.noise.least_covariance(model.values_of(model.noise, values)), 0, -1)
@@ -54,7 +54,10 @@ def dynamics_of(
 
 @in_place
 def carry(flow: Array, transition: Array, work: Array) -> None:
-    """transition ← Φ transition, for the first lane. `work` is shaped like `flow`, and is overwritten."""
+    """Multiply the first lane's transition matrix by Φ from the left.
+
+    `work` is shaped like `flow`, and is overwritten.
+    """
     d = len(transition)
     for j in range(d):
         for i in range(d):

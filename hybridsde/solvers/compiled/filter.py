@@ -35,7 +35,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, d: int) -> Self:
-        """Zeros, which a filter fills. A restart keeps its zero transition."""
+        """Allocate zeros for a filter to fill. A restart keeps its zero transition."""
         return cls(*(np.zeros((rows, *[d] * axes)) for axes in (1, 2, 1, 2, 2)))
 
 
@@ -112,7 +112,7 @@ class Filter:
         self._parts = _Parts(
             *(dynamics, block_tapes(*dynamics[:3], program.is_fixed, dynamics.rate_length), sensing, prior),
             np.array(observation.exposure_time(of_observation), dtype=float),
-            *((measured, *inputs[1:6], inputs.bends), mean, covariance, tuple(self.moments)),
+            *((measured, *inputs[1:6], inputs.spline_coefficients), mean, covariance, tuple(self.moments)),
             (np.zeros((3, inputs.forcing.shape[1])), np.zeros((0, 0)), *aligned_zeros(3, lanes)),
         )
 
@@ -127,7 +127,10 @@ class Filter:
         return Innovations(*found[..., : self._lanes].transpose(2, 0, 1, 3))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
-        """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
+        """Filter these rows, and return the errors and variances of `Observation.as_normal`.
+
+        Each is an array (scored measurements, lanes).
+        """
         found, scored = self.innovations(first, last, as_normal=True), self.inputs.scored[first:last]
         with np.errstate(all="ignore"):
             scaled, normal = self.inputs.measured[first:last], self.observation.is_normal
@@ -142,7 +145,10 @@ def _by_lane(rows: Array) -> Array:
 
 @in_place
 def _run(parts: _Parts, credit: Array | None, jumps: JumpInputs | None, first: int, found: Array) -> None:
-    """A stiff model gives a `credit`. With None there or for `jumps`, Numba does not even compile their code."""
+    """Filter the rows from `first` on, with unrolled loops for two or three states.
+
+    Only a stiff model gives a `credit`. With None there or for `jumps`, Numba does not compile their code.
+    """
     size = len(parts.mean)
     is_plain = len(parts.dynamics.residual.layers) == 0 and len(parts.moments[0]) == 0
     if credit is None and jumps is None:
@@ -158,7 +164,7 @@ def _run_rows(
     size: Count, is_few: Flag, parts: _Parts, credit: Array | None, jumps: JumpInputs | None, first: int, found: Array
 ) -> None:
     dynamics, tapes, sensing, prior, exposure, inputs, mean, covariance, moments, room = parts
-    measured, forcing, change, substeps, guesses, starts, bends = inputs
+    measured, forcing, change, substeps, guesses, starts, spline = inputs
     lanes, d, recording = mean.shape[1], guesses.shape[1], not is_few and len(moments[0]) > 0
     rates, transition, zeros, closed, opened = room
     for k in range(first, first + len(found)):
@@ -175,7 +181,7 @@ def _run_rows(
         else:
             dt = change[row, -1]
             for j in range(forcing.shape[1]):
-                a, b = (bends[row, 0, j], bends[row, 1, j]) if len(bends) else (0.0, 0.0)
+                a, b = (spline[row, 0, j], spline[row, 1, j]) if len(spline) else (0.0, 0.0)
                 rates[0, j], rates[1, j], rates[2, j] = (change[row, j] + a) / dt, (b - a) / dt**2, -b / dt**3
             for lane in range(0, lanes, WIDTH):
                 block = block_at(lane)

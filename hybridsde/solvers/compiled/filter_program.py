@@ -59,17 +59,20 @@ class FilterProgram:
 
     @staticmethod
     def of(model: StateSpaceModel, observed: bool = True) -> "FilterProgram":
-        """The program of `model`, which is made once for all models of the same form; or of its dynamics alone."""
+        """Return the program of `model`, or of its dynamics alone. It is made once for all models of the same form."""
         observation = model.observation if observed else None
         return _cached(model.drift, tuple(model.noise.variances), observation, tuple(model.space.symbols))
 
     def _contracted(self, matrix: list[list[Expr]]) -> Expr:
-        """Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""
+        """Return Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""
         pairs = [(i, j) for i in range(self.size) for j in range(i + 1) if matrix[i][j] != 0]
         return sympy.Add(*[(2 - (i == j)) * matrix[i][j] * self._covariance[i * self.size + j] for i, j in pairs])
 
     def _curvature(self, function: Expr) -> Expr:
-        """½ ∇²f : P, of the polynomial terms only: that of a root is unbounded, and would throw the mean."""
+        """Return the second-order term ½ ∇²f : P of the polynomial summands.
+
+        The curvature of a root is unbounded, and would throw the mean off.
+        """
         smooth = sympy.Add(*[term for term in sympy.Add.make_args(function) if term.is_polynomial(*self._states)])
         slopes = [derivative(smooth, state) for state in self._states]
         return (
@@ -78,7 +81,10 @@ class FilterProgram:
         )
 
     def _softened(self, expression: Expr) -> Expr:
-        """Each sign as its expectation, nearly: else the likelihood would jump wherever a state crosses a kink."""
+        """Replace each sign function by an approximation of its expectation.
+
+        Otherwise the likelihood would jump wherever a state crosses a kink.
+        """
 
         def expected(sign: Expr) -> Expr:
             slopes = [derivative(sign.args[0], state) for state in self._states]

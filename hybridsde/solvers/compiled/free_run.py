@@ -31,7 +31,7 @@ class Windows(NamedTuple):
 
 
 def free_run_errors(drift: Tape, signals: Tape, values: Array, inputs: FilterInputs, windows: Windows) -> Array:
-    """The measurements less their forecasts, (rows after the origins, columns, lanes), for each row of `values`.
+    """Return the errors of free runs, (rows after the origins, columns, lanes), for each row of `values`.
 
     Both tapes take the states, the inputs, time and the values.
     """
@@ -39,7 +39,7 @@ def free_run_errors(drift: Tape, signals: Tape, values: Array, inputs: FilterInp
     tapes = [(t.code, t.outputs, make_registers(t, d + inputs.forcing.shape[1], values)) for t in (drift, signals)]
     errors = np.empty((int(np.sum(windows.rows[:, 2] - windows.rows[:, 1])), inputs.measured.shape[1], lanes))
     starts = np.array(np.broadcast_to(windows.starts, (count, d, lanes)), order="C")
-    schedule = (inputs.forcing, inputs.change, inputs.bends, inputs.substeps)
+    schedule = (inputs.forcing, inputs.change, inputs.spline_coefficients, inputs.substeps)
     _run(tapes[0], tapes[1], schedule, inputs.measured, windows.rows, windows.gains, starts, errors)
     return errors
 
@@ -75,8 +75,8 @@ def _run(
 
 @in_place
 def _step(drift: tuple, schedule: tuple, k: int, state: Array, work: Array) -> None:
-    """Runge–Kutta substeps from row k − 1 to row k."""
-    (code, outputs, registers), (forcing, change, bends, substeps) = drift, schedule
+    """Take the Runge–Kutta substeps from row k − 1 to row k."""
+    (code, outputs, registers), (forcing, change, spline, substeps) = drift, schedule
     (d, lanes), begun, slope, h = state.shape, work[0], work[1], change[k - 1, -1] / substeps[k]
     for substep in range(substeps[k]):
         for i in range(d):
@@ -86,8 +86,8 @@ def _step(drift: tuple, schedule: tuple, k: int, state: Array, work: Array) -> N
             along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
             s = (substep + along) / substeps[k]
             for j in range(forcing.shape[1]):
-                bend = bends[k - 1, 0, j] + s * bends[k - 1, 1, j] if len(bends) else 0.0
-                level = forcing[k - 1, j] + s * (change[k - 1, j] + (1 - s) * bend)
+                bulge = spline[k - 1, 0, j] + s * spline[k - 1, 1, j] if len(spline) else 0.0
+                level = forcing[k - 1, j] + s * (change[k - 1, j] + (1 - s) * bulge)
                 for lane in range(lanes):
                     registers[d + j, lane] = level
             for i in range(d):

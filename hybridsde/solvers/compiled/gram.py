@@ -11,7 +11,10 @@ from hybridsde.solvers.compiled.simd import STRIP, WIDTH, aligned_zeros, block_a
 
 
 def whitened_gram(triangle: Array, rows: Array) -> Array:
-    """The upper triangle of ZᵀZ, where Z = `rows` R⁻¹ for the upper `triangle` R. `rows` are best in Fortran order."""
+    """Return the upper triangle of ZᵀZ, where Z = `rows` R⁻¹ for the upper `triangle` R.
+
+    `rows` are best in Fortran order.
+    """
     size, lower = len(triangle), np.ascontiguousarray(triangle.T)
     sums = aligned_zeros(size, size, WIDTH)
     _add_products(lower, np.ascontiguousarray(rows.T), aligned_zeros(size, STRIP), sums)

@@ -40,7 +40,7 @@ class JumpInputs(NamedTuple):
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array, inputs: FilterInputs) -> Self:
-        """The inputs for a lane for each row of `values`."""
+        """Gather the inputs, with a lane for each row of `values`."""
         jumps, observation = model.jumps, model.observation
         column_of = {state: column for column, state in observation.shown.items()}
         columns = np.array([column_of[place] for place in jumps.places], dtype=np.int64)
@@ -56,19 +56,19 @@ class JumpInputs(NamedTuple):
         return cls(jumps.places, columns, table, noise, measured, spans, fading)
 
     def without_own(self, measured: Array) -> Array:
-        """The filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
+        """Return the filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
         rest = measured.copy()
         rest[:, self.columns] = np.where(np.isnan(self.measured), measured[:, self.columns], np.nan)
         return rest
 
     def probabilities(self, found: Innovations) -> Array:
-        """For each row, state and lane, the probability that it jumped since its last measurement."""
+        """Return, for each row, state and lane, the probability that it jumped since its last measurement."""
         weights, scores, sds = self._components(found)
         with np.errstate(divide="ignore"):
             return 1 - softmax(np.log(weights / sds) - scores**2 / 2, axis=-1)[..., 0]
 
     def standardized(self, found: Innovations, residuals: Array) -> Array:
-        """`residuals` (rows, columns, lanes), with normal quantiles of the mixture's distribution where states jump."""
+        """Replace the `residuals` (rows, columns, lanes) of states that jump by normal quantiles of the mixture."""
         if not len(self.columns):
             return residuals
         (weights, scores, _), residuals = self._components(found), residuals.copy()
@@ -78,7 +78,7 @@ class JumpInputs(NamedTuple):
         return residuals
 
     def _components(self, found: Innovations) -> tuple[Array, Array, Array]:
-        """For each count of jumps, on a last axis: its prior probability, the error in its sds, and that sd."""
+        """Return each count's prior probability, standardised error and sd. The counts are on a last axis."""
         errors, variances = (each[:, self.columns, :, None] for each in found[:2])
         weights, counts = np.empty((2, *errors.shape[:-1], _COUNTS))
         _fill_poisson(self.spans[..., None] * self.table[0], weights, counts)
@@ -89,7 +89,7 @@ class JumpInputs(NamedTuple):
 
 @compiled
 def _poisson(expected: float, weights: Array, counts: Array) -> None:
-    """The probability of each count. The last stands for all from there on, at their mean."""
+    """Fill in the probability of each count of jumps. The last stands for all from there on, at their mean."""
     weights[0], counts[0] = np.exp(-expected), 0
     for count in range(1, _COUNTS):
         weights[count], counts[count] = weights[count - 1] * expected / count, count
@@ -143,23 +143,23 @@ def update_with_jumps(jumps: JumpInputs, k: int, mean: Array, covariance: Array,
             square = _posterior(jumps, k, j, lane, error, variance, work)
             if jumps.as_normal:
                 found[column, 0, lane] = np.sqrt(square * variance)
-            pull, second, precision, kept, count = 0.0, 0.0, 0.0, 0.0, 0.0
+            score, second, precision, kept, count = 0.0, 0.0, 0.0, 0.0, 0.0
             for c in range(_COUNTS):
-                pull += work[0, c] * work[2, c] * work[3, c]
+                score += work[0, c] * work[2, c] * work[3, c]
                 second += work[0, c] * (work[2, c] * work[3, c]) ** 2
                 precision += work[0, c] * work[3, c]
                 kept += work[0, c] * work[3, c] * (signal + 1 / work[3, c] - variance)
                 count += work[0, c] * work[1, c]
-            scatter = max(second - pull * pull, 0.0)
+            scatter = max(second - score * score, 0.0)
             precision -= scatter
             for a in range(d):
                 for b in range(d if a != state else 0):
                     if b != state:
                         covariance[a, b, lane] -= covariance[a, state, lane] * precision * covariance[b, state, lane]
             for a in range(d):
-                mean[a, lane] += covariance[a, state, lane] * pull
+                mean[a, lane] += covariance[a, state, lane] * score
                 covariance[a, state, lane] = covariance[state, a, lane] = covariance[a, state, lane] * noise * precision
-            mean[state, lane], covariance[state, state, lane] = value - noise * pull, noise * (kept + noise * scatter)
+            mean[state, lane], covariance[state, state, lane] = value - noise * score, noise * (kept + noise * scatter)
             if lane == 0 and len(moments[0]):
                 moments[0][k, state] += count * jumps.fading[k, j] * jumps.table[1, j, 0]
                 moments[1][k, state, state] += count * (jumps.fading[k, j] * jumps.table[2, j, 0]) ** 2

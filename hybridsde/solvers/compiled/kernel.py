@@ -36,7 +36,10 @@ _EXP, _LOG, _SQRT, _ABS, _SIGN, _MIN, _MAX = range(14, len(OPERATIONS))
 
 
 def make_registers(tape: Tape, first_value: int, values: Array) -> Array:
-    """Registers for one lane a row of `values`, which go in from register `first_value` on."""
+    """Allocate a tape's registers, with a lane for each row of `values`.
+
+    The values go in from register `first_value` on.
+    """
     registers = aligned_zeros(tape.size, len(values))
     registers[first_value : first_value + values.shape[1]] = values.T
     for register, constant in tape.constants.items():
@@ -46,7 +49,7 @@ def make_registers(tape: Tape, first_value: int, values: Array) -> Array:
 
 @summing
 def dot(first: Array, second: Array) -> float:
-    """The inner product of two vectors."""
+    """Return the inner product of two vectors."""
     total = 0.0
     for j in range(len(first)):
         total += first[j] * second[j]

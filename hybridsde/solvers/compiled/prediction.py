@@ -49,7 +49,7 @@ def predict(
 def predict_few(
     d: Count, dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array
 ) -> None:
-    """Like `predict`, without a residual or a transition, for a constant `d` of at most 3.
+    """Run `predict` without a residual or a transition, for a constant `d` of at most 3.
 
     In few states, loops and memory cost more than the arithmetic. Here the loops unroll and arrays become registers.
     """
@@ -83,7 +83,7 @@ def _predict_block(
     first_own: Count,
     transition: Array,
 ) -> None:
-    """For the block of lanes from `first` on, which in `arrays` begins at `first_own`."""
+    """Predict the block of lanes from `first` on, which in `arrays` begins at `first_own`."""
     mean, covariance, process, begun, slope, half, flow, work = arrays
     forcing, rates, begin, length, substeps = interval
     registers, residual, is_certain, steps = (
@@ -162,7 +162,7 @@ def rescale(first: int, factors: Array, mean: Array, covariance: Array, transiti
 
 @inlined
 def _exponential(d: Count, matrix: Array, result: Array, block: Block) -> None:
-    """To second order."""
+    """Compute the matrix exponential to second order."""
     for i in range(d):
         for j in range(d):
             square = matrix[i, 0, block] * matrix[0, j, block]
@@ -173,7 +173,7 @@ def _exponential(d: Count, matrix: Array, result: Array, block: Block) -> None:
 
 @inlined
 def _spread(d: Count, flow: Array, process: Array, span: Vector, covariance: Array, work: Array, block: Block) -> None:
-    """P ← Φ P Φᵀ + span Q. One triangle is computed and mirrored, so P stays symmetric."""
+    """Propagate the covariance: P ← Φ P Φᵀ + span Q. One triangle is computed and mirrored, so P stays symmetric."""
     for i in range(d):
         for j in range(d):
             total = flow[i, 0, block] * covariance[j, 0, block]

@@ -33,17 +33,20 @@ intrinsic: Callable[[Any], Any] = extending.intrinsic  # whose own types expect 
 
 
 def padded(rows: Array) -> Array:
-    """`rows`, one for each lane, with the last repeated until they fill whole blocks."""
+    """Repeat the last of `rows`, one for each lane, until they fill whole blocks."""
     return np.concatenate([rows, np.repeat(rows[-1:], -len(rows) % WIDTH, axis=0)])
 
 
 def aligned_zeros(*shape: int) -> Array:
-    """Zeros whose blocks each fill one line of the cache. A vector across two lines is far slower to write and read."""
+    """Allocate zeros whose blocks each fill one line of the cache.
+
+    A vector across two lines is far slower to write and read.
+    """
     return _aligned(np.zeros(math.prod(shape) + WIDTH), shape)
 
 
 def aligned_empty(*shape: int) -> Array:
-    """Like `aligned_zeros`, with any values."""
+    """Allocate an array as `aligned_zeros` does, and leave its values unset."""
     return _aligned(np.empty(math.prod(shape) + WIDTH), shape)
 
 
@@ -74,26 +77,26 @@ register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager,
 
 @intrinsic
 def block_at(_: Any, first: Any) -> Any:
-    """The block of the lanes from `first` on."""
+    """Return the block of the lanes from `first` on."""
     return _BlockType(WIDTH)(types.intp), lambda _context, _builder, _signature, given: given[0]
 
 
 @intrinsic
 def strip_at(_: Any, first: Any) -> Any:
-    """The strip of the lanes from `first` on."""
+    """Return the strip of the lanes from `first` on."""
     return _BlockType(STRIP)(types.intp), lambda _context, _builder, _signature, given: given[0]
 
 
 @intrinsic
 def zeros(_: Any) -> Any:
-    """A block's vector of zeros."""
+    """Return a block's vector of zeros."""
     kind = _VectorType(types.float64, WIDTH)
     return kind(), lambda *_: kind.in_llvm(None)
 
 
 @intrinsic
 def on_stack(_: Any, shape: Any) -> Any:
-    """An array of at most `_STACK_BLOCKS` blocks of doubles, on the caller's stack, where it may become registers."""
+    """Allocate at most `_STACK_BLOCKS` blocks of doubles on the caller's stack. There they may become registers."""
     kind = types.Array(types.float64, len(shape), "C")
 
     def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
@@ -109,7 +112,7 @@ def on_stack(_: Any, shape: Any) -> Any:
 
 @intrinsic
 def folded(_: Any, total: Any, strip: Any) -> Any:
-    """The vector `total` of a block, plus each block of a `strip`'s vector."""
+    """Add each block of a `strip`'s vector to the vector `total` of one block."""
 
     def emit(_context: Any, builder: Any, _signature: Any, given: Any) -> Any:
         found = given[0]
@@ -122,7 +125,7 @@ def folded(_: Any, total: Any, strip: Any) -> Any:
 
 
 def _as_vector(context: Any, builder: Any, kind: Any, value: Any, wanted: _VectorType) -> Any:
-    """A vector as it is, and a number in every lane."""
+    """Broadcast a number to every lane, and leave a vector as it is."""
     if kind == wanted:
         return value
     number, blank = context.cast(builder, value, kind, wanted.dtype), wanted.in_llvm(ir.Undefined)
@@ -135,7 +138,7 @@ def _vector_at(array: Any, index: Any) -> _VectorType:
 
 
 def _address(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-    """Of `array[index]`, which are the first two arguments. Negative indices do not wrap around."""
+    """Return the address of `array[index]`, the first two arguments. Negative indices do not wrap around."""
     kind, index_kind = signature.args[:2]
     *leading, first = cgutils.unpack_tuple(builder, given[1])
     places = [context.cast(builder, *each, types.intp) for each in zip(leading, index_kind, strict=False)]
@@ -181,7 +184,10 @@ def _vector_among(*kinds: Any) -> Any:
 
 
 def _lane_by_lane(instruction: Callable[[Any, Any, Any], Any], *operators: Any) -> Any:
-    """A compiled function of two vectors or numbers, which also serves as the `operators` where one is a vector."""
+    """Compile an elementwise function of two vectors or numbers.
+
+    It also serves as the `operators` where one operand is a vector.
+    """
 
     @intrinsic
     def function(_: Any, a: Any, b: Any) -> Any:

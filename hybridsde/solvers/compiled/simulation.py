@@ -31,7 +31,7 @@ class TimeGrid(NamedTuple):
     inputs: Array
     substeps: Array
     scheme: str = "rk4"
-    bends: Array | None = None  # of smooth inputs, if they are known as in a `Run`
+    spline_coefficients: Array | None = None  # of smooth inputs, if they are known as in a `Run`
 
 
 class Members(NamedTuple):
@@ -44,20 +44,20 @@ class Members(NamedTuple):
 
     @classmethod
     def at_means(cls, model: StateSpaceModel, starts: Array) -> Self:
-        """Paths from `starts` (paths, d) that all have the estimated values."""
+        """Start paths from `starts` (paths, d), all with the estimated values."""
         return cls(starts, model.repeated(len(starts)))
 
 
 def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-    """States (paths, times, d). A path that overflows is NaN from there on."""
+    """Simulate the states (paths, times, d). A path that overflows is NaN from there on."""
     tape, law, starts, substeps = model.drift.tape, model.noise.tape, members.starts, grid.substeps
     forcing = np.column_stack([grid.inputs, grid.t])
-    change = np.zeros((len(forcing) - 1, 3, forcing.shape[1]))  # over each interval, and its two bends
+    change = np.zeros((len(forcing) - 1, 3, forcing.shape[1]))  # over each interval, and its two spline coefficients
     change[:, 0] = np.diff(forcing, axis=0)
     if model.held_inputs:
         change[:, 0, :-1] = 0
     elif model.smooth_inputs:
-        change[:, 1:] = model.input_curve.bends(grid.t, grid.inputs, grid.bends)[:-1]
+        change[:, 1:] = model.input_curve.spline_coefficients(grid.t, grid.inputs, grid.spline_coefficients)[:-1]
     paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
     paths[:, 0] = starts
     blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]
@@ -84,7 +84,7 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
 
 
 def spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
-    """Ranges of intervals that each take a moment, so that progress shows and Ctrl-C is heard."""
+    """Split the intervals into ranges that each take a moment, so that progress shows and Ctrl-C is heard."""
     length = max(int(_STEPS_PER_SPAN / (paths * substeps.max(initial=1))), 1)
     return [(first, min(first + length, len(substeps))) for first in range(0, len(substeps), length)]
 
@@ -101,7 +101,10 @@ def _advance(
     rng: np.random.Generator,
     paths: Array,
 ) -> None:
-    """`drift` and `law` are each a tape's code, its outputs and its registers."""
+    """Advance the paths through a range of intervals.
+
+    `drift` and `law` are each a tape's code, its outputs and its registers.
+    """
     (_, outputs, registers), (forcing, change, substeps, stages) = drift, schedule
     lanes, _, d = paths.shape
     state = paths[:, span[0]].T.copy()

@@ -14,7 +14,9 @@ from hybridsde.solvers.compiled.features import add_residual
 from hybridsde.solvers.compiled.kernel import compiled, execute, in_place
 
 _TOLERANCE = 1e-5  # of a state's size, in the error of the embedded method of order 2
-_OF_NOISE = 0.05  # of what noise does to a state in a step: or every kick's fast decay would be followed in detail
+_OF_NOISE = (
+    0.05  # of what noise does to a state in a step: or the fast decay of each increment would be followed in detail
+)
 _NEGLIGIBLE = 1e-3  # of what a state may change in a whole substep: below this, its size does not matter
 _TICKS = 2**24  # in a substep: the shortest step
 _INCOME = 4  # halvings that each substep adds to the credit. It bounds the work on a model that is far off.
@@ -37,7 +39,10 @@ def predict_stiff(
     transition: Array,
     credit: Array,
 ) -> None:
-    """As `prediction.predict`, with `substeps` as the fewest steps. `credit` holds how many more may be halved."""
+    """Predict as `prediction.predict` does, but in at least `substeps` implicit steps.
+
+    `credit` holds how many more steps may be halved.
+    """
     vectors, jacobian = dynamics.vectors, dynamics.matrices[0]
     stages, slope, by_time, trial, scratch = vectors[:4], vectors[4], vectors[5], vectors[6], vectors[7]
     now, h, later = vectors[8, 0], vectors[9, 0], np.empty(len(begin))
@@ -73,7 +78,7 @@ def predict_stiff(
 def _evaluate(
     dynamics: Dynamics, forcing: Array, rates: Array, elapsed: Array, states: Array, slope: Array, jacobian: Array
 ) -> None:
-    """The drift; and unless `jacobian` is empty, that and any noise law."""
+    """Evaluate the drift. Unless `jacobian` is empty, also evaluate that and any noise law."""
     registers, outputs, (d, lanes) = dynamics.registers, dynamics.outputs, states.shape
     _copy(states, registers)
     for j in range(len(forcing)):
@@ -108,7 +113,7 @@ def _rosenbrock(
     trial: Array,
     scratch: Array,
 ) -> None:
-    """Leave the state after the step in `trial`, and its error in the last of the `stages`."""
+    """Take one Rosenbrock step. The new state is left in `trial`, and its error in the last of the `stages`."""
     jacobian, factors, (d, lanes) = dynamics.matrices[0], dynamics.matrices[1], mean.shape
     for i in range(d):
         for j in range(d):
@@ -140,7 +145,7 @@ def _rosenbrock(
 
 @in_place
 def _factorise(matrix: Array) -> None:
-    """LU in place, without pivoting: a short enough step makes the diagonal dominant."""
+    """Factorise by LU in place. There is no pivoting, since a short enough step makes the diagonal dominant."""
     d, _, lanes = matrix.shape
     for k in range(d):
         for i in range(k + 1, d):
@@ -168,7 +173,10 @@ def _solve(factors: Array, side: Array) -> None:
 
 @in_place
 def _error(dynamics: Dynamics, h: Array, before: Array, after: Array, error: Array, steps: float) -> float:
-    """The largest error over its tolerance, in the lanes that had not diverged. `steps` such steps make a substep."""
+    """Return the largest error over its tolerance, in the lanes that had not diverged.
+
+    `steps` such steps make a substep.
+    """
     worst = 0.0
     for i in range(len(before)):
         for lane in range(before.shape[1]):
@@ -183,7 +191,7 @@ def _error(dynamics: Dynamics, h: Array, before: Array, after: Array, error: Arr
 
 @compiled
 def _spread_exactly(dynamics: Dynamics, h: Array, covariance: Array, transition: Array) -> None:
-    """P ← Φ P Φᵀ + ∫ Φ(s) Q Φ(s)ᵀ ds over the step, for Φ(s) = exp(J s)."""
+    """Propagate the covariance over the step: P ← Φ P Φᵀ + ∫ Φ(s) Q Φ(s)ᵀ ds, for Φ(s) = exp(J s)."""
     jacobian, flow, noise, work = dynamics.matrices[0], dynamics.matrices[1], dynamics.matrices[2], dynamics.matrices[3]
     process, (d, _, lanes), fastest = dynamics.process, covariance.shape, 0.0
     for i in range(d):
@@ -228,7 +236,7 @@ def _multiply(first: Array, second: Array, product: Array) -> None:
 
 @in_place
 def _transform(flow: Array, covariance: Array, total: Array, work: Array) -> None:
-    """total += Φ covariance Φᵀ. One triangle is computed and mirrored."""
+    """Add Φ covariance Φᵀ to `total`. One triangle is computed and mirrored."""
     d, _, lanes = flow.shape
     _multiply(flow, covariance, work)
     for i in range(d):
@@ -242,7 +250,7 @@ def _transform(flow: Array, covariance: Array, total: Array, work: Array) -> Non
 
 @in_place
 def _copy(source: Array, target: Array) -> None:
-    """Numba takes seconds to compile an assignment of slices."""
+    """Copy an array in a loop, since Numba takes seconds to compile an assignment of slices."""
     for i in range(len(source)):
         for lane in range(source.shape[1]):
             target[i, lane] = source[i, lane]

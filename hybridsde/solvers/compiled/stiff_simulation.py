@@ -22,7 +22,7 @@ _CREDIT = 20_000  # halvings in a substep
 
 
 def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-    """States (paths, times, d). A path that overflows is NaN from there on."""
+    """Simulate the states (paths, times, d) in implicit steps. A path that overflows is NaN from there on."""
     program = FilterProgram.of(model, observed=False)
     residual = feature_layers(model.drift, len(members.values), members.weights)
     dynamics = dynamics_of(model, program, members.values, True, residual)
@@ -32,7 +32,7 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
         change[:, :-1] = 0
     is_smooth = model.smooth_inputs and not model.held_inputs
     a, b = (
-        np.moveaxis(model.input_curve.bends(grid.t, grid.inputs, grid.bends)[:-1], 1, 0)
+        np.moveaxis(model.input_curve.spline_coefficients(grid.t, grid.inputs, grid.spline_coefficients)[:-1], 1, 0)
         if is_smooth
         else (0, 0 * change)
     )
@@ -81,7 +81,10 @@ def _advance(
 
 @compiled
 def _add_draw(covariance: Array, rng: np.random.Generator, states: Array) -> None:
-    """By Cholesky's method, which overwrites `covariance`. A direction without variance is skipped."""
+    """Add a normal draw with this `covariance` to the `states`.
+
+    Cholesky's method overwrites `covariance`, and skips a direction without variance.
+    """
     d, lanes = states.shape
     whole = np.empty(d)
     for lane in range(lanes):

@@ -8,7 +8,9 @@ from hybridsde.solvers.compiled.kernel import compiled, dot, in_place
 
 @compiled
 def moved_misfits(table: Array, members: Array, penalties: Array, shortest: float) -> tuple[Array, Array]:
-    """The residual sums of squares and the penalties, each (member dropped, column added). The last of each is "none".
+    """Return the residual sums of squares and the penalties after each swap of columns.
+
+    Both are arrays (member dropped, column added), and the last index of each axis stands for none.
 
     `table` has a row for each column, and then the target. A column cannot be added, and so has an infinite penalty,
     if it is a member or if less than the length `shortest` of it lies outside the span of the rest.
@@ -46,7 +48,7 @@ def moved_misfits(table: Array, members: Array, penalties: Array, shortest: floa
 
 @in_place
 def _orthogonalise(rows: Array, members: Array, along: Array) -> None:
-    """Modified Gram–Schmidt: take each member's direction out of all other `rows`, and note how much `along` it."""
+    """Orthogonalise all other `rows` to each member by modified Gram–Schmidt, and note how far `along` it."""
     for k in range(len(members)):
         direction = rows[members[k]]
         length = along[k, members[k]] = np.sqrt(dot(direction, direction))
@@ -61,7 +63,7 @@ def _orthogonalise(rows: Array, members: Array, along: Array) -> None:
 
 @in_place
 def _own_direction(along: Array, members: Array, place: int, found: Array) -> None:
-    """The unit direction that one member alone contributes: its row of the inverse of the members' triangle."""
+    """Return the unit direction that one member alone contributes: its row of the inverse of the members' triangle."""
     for k in range(place, len(members)):
         total = 1.0 if k == place else 0.0
         for i in range(place, k):

@@ -59,12 +59,12 @@ def update(
             noise += variance_function[2, i, block] * signal * signal + variance_function[2, i, block] * v
             error, precision = measured[i] - signal, 1 / (v + noise)
             found[i, 0, block], found[i, 1, block], found[i, 2, block] = error, v + noise, v
-            pull, kept = error * precision, noise * precision
+            score, kept = error * precision, noise * precision
             if mixture.shape[1] > 1 and mixture[0, 1, i, 0] > 0:
                 _mix(mixture[:, :, i], found[i, 0], found[i, 2], variance_function[0, i], scalars, first)
-                pull, precision, kept = scalars[0, block], scalars[1, block], scalars[2, block]
+                score, precision, kept = scalars[0, block], scalars[1, block], scalars[2, block]
             for j in range(d):
-                mean[j, block] += cross[j, block] * pull
+                mean[j, block] += cross[j, block] * score
                 for k in range(j + 1):
                     less = covariance[j, k, block] - cross[j, block] * precision * cross[k, block]
                     covariance[j, k, block] = covariance[k, j, block] = less
@@ -78,7 +78,10 @@ def update(
 def _project(
     registers: Array, value: int, slopes: Array, mean: Array, covariance: Array, cross: Array, block: Block
 ) -> tuple[Array, Array]:
-    """The signal's mean and variance, from its tangent's registers. `cross` gets its covariance with the states."""
+    """Return the signal's mean and variance, from its tangent's registers.
+
+    `cross` gets its covariance with the states.
+    """
     signal, variance = registers[value, block], zeros()
     for j in range(len(mean)):
         signal += registers[slopes[j], block] * (mean[j, block] - registers[j, block])
@@ -92,7 +95,7 @@ def _project(
 @in_place
 def _mix(mixture: Array, errors: Array, v: Array, noise: Array, averages: Array, first_lane: int) -> None:
     """Average the update of a block over the components, each weighted by how well it explains the error."""
-    pull, precision, kept = averages[0], averages[1], averages[2]
+    score, precision, kept = averages[0], averages[1], averages[2]
     for lane in range(first_lane, first_lane + WIDTH):
         error, total, first, second, rest = errors[lane], 0.0, 0.0, 0.0, 0.0
         widest = 1 / (v[lane] + noise[lane] * mixture[1, -1, lane])
@@ -104,6 +107,6 @@ def _mix(mixture: Array, errors: Array, v: Array, noise: Array, averages: Array,
             first += weight * inverse
             second += weight * (error * inverse) ** 2
             rest += weight * own * inverse
-        pull[lane] = error * first / total
-        scatter = second / total - pull[lane] ** 2
+        score[lane] = error * first / total
+        scatter = second / total - score[lane] ** 2
         precision[lane], kept[lane] = first / total - scatter, rest / total + v[lane] * scatter

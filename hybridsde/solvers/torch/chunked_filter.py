@@ -68,7 +68,10 @@ class TorchFilter:
         return Innovations(*np.moveaxis(self._found[: last - first], 1, 0))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
-        """Like `innovations`, but `Observation.as_normal`, and (scored measurements, lanes) each."""
+        """Filter these rows, and return the errors and variances of `Observation.as_normal`.
+
+        Each is an array (scored measurements, lanes).
+        """
         found, scored, observation = (
             self.innovations(first, last),
             self.inputs.scored[first:last],
@@ -80,7 +83,10 @@ class TorchFilter:
 
     @torch.inference_mode()
     def _block(self, first: int, last: int) -> Array:
-        """The innovations (rows, 3, columns, lanes) of these rows. Also moves the state on, and fills `moments`."""
+        """Return the innovations (rows, 3, columns, lanes) of these rows.
+
+        Also moves the state on, and fills `moments`.
+        """
         count = max(min(_SIDE_BY_SIDE // len(self.values), (last - first) // _SHORTEST_CHUNK), 1)
         length = -(-(last - first) // count)
         # The last chunk ends at the last row, and so may overlap the one before it.
@@ -117,7 +123,8 @@ class TorchFilter:
         inputs, before = self.inputs, np.maximum(places - 1, 0)
         shared = [inputs.measured[places], inputs.forcing[before], inputs.change[before], inputs.forcing[places]]
         arrays = [*(each[None] for each in shared), inputs.substeps[places][None], self._prior(places)]
-        arrays.append(inputs.bends[before][None] if len(inputs.bends) else np.empty((1, *places.shape, 0)))
+        spline = inputs.spline_coefficients
+        arrays.append(spline[before][None] if len(spline) else np.empty((1, *places.shape, 0)))
         return Rows(*(torch.tensor(each) for each in arrays))
 
     def _prior(self, places: Array) -> Array:
@@ -138,7 +145,10 @@ class TorchFilter:
 
 
 def _pass(parts: FilterModel, starts: State, rows: Rows, recording: bool) -> dict[str, Tensor]:
-    """All that the filter finds, each as (lanes, chunks, rows, ...), under the names of `State` and `Moments`."""
+    """Filter the chunks side by side.
+
+    Each result is (lanes, chunks, rows, ...), under its name in `State` or `Moments`.
+    """
 
     def named(step: Step) -> dict[str, Tensor]:
         mean, covariance, process = step.filtered

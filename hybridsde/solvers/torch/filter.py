@@ -34,7 +34,7 @@ class Rows(NamedTuple):
         forcing: the inputs and time at the row.
         substeps: those that lead to the row. At 0 the state restarts from `prior`, or stands still without one.
         prior: the means and then the variances, (..., 2, d).
-        bends: the `spline_bends` of smooth inputs since the row before, (..., 2, inputs + 1); else none or empty.
+        spline_coefficients: of smooth inputs since the row before, (..., 2, inputs + 1); else none or empty.
     """
 
     measured: Tensor
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     forcing: Tensor
     substeps: Tensor
     prior: Tensor | None = None
-    bends: Tensor | None = None
+    spline_coefficients: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -68,9 +68,10 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         before, change, substeps = rows.before[:, :, k], rows.change[:, :, k], rows.substeps[:, :, k, None]
         moves, flow = substeps > 0, _identity(state) if recording else None
         dt = change[..., -1:] * moves
-        bends = rows.bends[:, :, k] if rows.bends is not None and rows.bends.numel() else None
+        splines = rows.spline_coefficients
+        spline = splines[:, :, k] if splines is not None and splines.numel() else None
         forcing_at = partial(
-            _forcing_at, before.where(moves, rows.forcing[:, :, k]), change, bends, moves / dt.where(moves, 1)
+            _forcing_at, before.where(moves, rows.forcing[:, :, k]), change, spline, moves / dt.where(moves, 1)
         )
         opened = torch.minimum(model.exposure, dt)
         state, flow = _predict(model, state, flow, forcing_at, 0 * dt, dt - opened, substeps, most)
@@ -86,11 +87,11 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         state = filtered
 
 
-def _forcing_at(before: Tensor, change: Tensor, bends: Tensor | None, per_time: Tensor, elapsed: Tensor) -> Tensor:
-    """The inputs and time, so long after the row before."""
+def _forcing_at(before: Tensor, change: Tensor, spline: Tensor | None, per_time: Tensor, elapsed: Tensor) -> Tensor:
+    """Interpolate the inputs and time, at the time `elapsed` since the row before."""
     share = elapsed * per_time
-    if bends is not None:
-        change = change + (1 - share) * (bends[..., 0, :] + share * bends[..., 1, :])
+    if spline is not None:
+        change = change + (1 - share) * (spline[..., 0, :] + share * spline[..., 1, :])
     return before + share * change
 
 
@@ -173,8 +174,8 @@ def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor)
             v = (cross * slope).sum(-1).clamp(0)
         here, noise = seen[..., i], model.error_variance(i, signal, v)
         error, variance = (values[..., i] - signal).where(here, 0), (v + noise).where(here, 1)
-        pull, precision, kept = _weights(model.mixture(i), error, v.where(here, 1), noise.where(here, 1))
-        mean = torch.addcmul(mean, cross, pull[..., None])
+        score, precision, kept = _weights(model.mixture(i), error, v.where(here, 1), noise.where(here, 1))
+        mean = torch.addcmul(mean, cross, score[..., None])
         changed = covariance - (cross * precision[..., None])[..., None] * cross[..., None, :]
         if shown >= 0:  # as a product, this row does not cancel to rounding error when the measurement is nearly exact
             row, is_own = cross * kept[..., None], torch.arange(mean.shape[-1], device=mean.device) == shown
@@ -185,7 +186,7 @@ def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor)
 
 
 def _weights(mixture: Tensor | None, error: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The factors on the cross-covariance that move the mean, shrink the covariance, and give a shown state's row.
+    """Return the factors on the cross-covariance in the update of the mean, the covariance and a shown row.
 
     Under a `mixture` of errors (2, components, lanes, 1) they are averaged, by how well each component explains it.
     """

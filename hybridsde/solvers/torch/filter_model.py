@@ -15,7 +15,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.vector_field import Part, run_tape
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 
-_NUDGE = 1e-3  # of a state's spread: central differences that also work in single precision
+_DIFFERENCE_STEP = 1e-3  # of a state's spread: central differences that also work in single precision
 _JITTER = 1e-10  # of a state's variance over the data, so that a singular covariance has a root
 
 
@@ -28,7 +28,7 @@ class FilterModel:
 
     Attributes:
         values: all of the model's, (lanes, values).
-        unwritten: the drift's parts without a formula, each from the model's points (lanes, n, variables).
+        nonsymbolic: the drift's parts without a formula, each from the model's points (lanes, n, variables).
         diffusion: likewise G's diagonal, if that has no formula.
         least: G Gᵀ (lanes, 1, d, d), whose diagonal a law or `diffusion` raises.
         variance_function, scale_mixture, exposure: as the `Observation` gives them; (..., lanes, 1) or (lanes, 1, 1).
@@ -38,7 +38,7 @@ class FilterModel:
 
     program: FilterProgram
     values: Tensor
-    unwritten: list[Part]
+    nonsymbolic: list[Part]
     diffusion: Part | None
     least: Tensor
     variance_function: Tensor
@@ -49,7 +49,7 @@ class FilterModel:
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array) -> Self:
-        """`model` with a lane for each row of `values`."""
+        """Convert `model` to tensors, with a lane for each row of `values`."""
         tensor = partial(torch.tensor, dtype=torch.float64)
         observation, noise, of_observation = model.observation, model.noise, model.values_of(model.observation, values)
         parts = [part for part in model.drift.parts if not part.is_symbolic]
@@ -66,7 +66,7 @@ class FilterModel:
         )
 
     def to(self, device: torch.device) -> Self:
-        """This model with its tensors on `device`."""
+        """Return this model with its tensors on `device`."""
         own = {field.name: getattr(self, field.name) for field in fields(self)}
         return replace(self, **{name: each.to(device) for name, each in own.items() if isinstance(each, Tensor)})  # type: ignore[arg-type]
 
@@ -77,7 +77,7 @@ class FilterModel:
 
     @property
     def size(self) -> int:
-        """How many the filter has: those, and the averages over an exposure."""
+        """The number of the filter's states: the model's, and the averages over an exposure."""
         return self.program.size
 
     @cached_property
@@ -96,21 +96,21 @@ class FilterModel:
         return pad(self.least, (0, self.size - self.states) * 2)
 
     def rates(self, points: Tensor, covariance: Tensor) -> Tensor:
-        """The drift, (lanes, n, size)."""
+        """Return the drift, (lanes, n, size)."""
         rates = run_tape(self.program.rates, points, self._arguments(covariance))
-        return sum((self._padded(part(self._own(points))) for part in self.unwritten), rates)
+        return sum((self._padded(part(self._own(points))) for part in self.nonsymbolic), rates)
 
     def linearised(self, points: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The drift, its Jacobian, its curvature, and the expected G Gᵀ, for states with this `covariance`."""
+        """Return the drift, its Jacobian, its curvature, and the expected G Gᵀ, for states with this `covariance`."""
         size, d = self.size, self.states
         found = run_tape(self.program.dynamics, points, self._arguments(covariance))
         rates, jacobian, curvature, variances = found.tensor_split([size, size * (size + 1), size * (size + 2)], -1)
         jacobian = jacobian.unflatten(-1, (size, size))
-        if self.unwritten or self.diffusion is not None:
+        if self.nonsymbolic or self.diffusion is not None:
             around = self._around(self._own(points), covariance[..., :d, :d])
-        for part in self.unwritten:
+        for part in self.nonsymbolic:
             at = part(around.flatten(1, 2)).unflatten(1, (-1, 4 * d + 1))
-            slopes = (at[:, :, -2 * d : -d] - at[:, :, -d:]).mT / (2 * _NUDGE * self.spread)
+            slopes = (at[:, :, -2 * d : -d] - at[:, :, -d:]).mT / (2 * _DIFFERENCE_STEP * self.spread)
             rates, jacobian = rates + self._padded(at[:, :, 0]), jacobian + pad(slopes, (0, size - d) * 2)
             curvature = curvature + self._padded(_curvature(at, d))
         if self.diffusion is not None:
@@ -122,12 +122,12 @@ class FilterModel:
         return rates, jacobian, curvature, self.process + raised.diag_embed()
 
     def sensed(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The signals (lanes, n, columns), and their Jacobian (lanes, n, columns, size)."""
+        """Return the signals (lanes, n, columns), and their Jacobian (lanes, n, columns, size)."""
         found, columns = run_tape(self.program.sensing, points, self._columns), len(self.direct)
         return found[..., :columns], found[..., columns:].unflatten(-1, (columns, self.size))
 
     def error_variance(self, column: int, signal: Tensor, variance: Tensor) -> Tensor:
-        """The expected variance (lanes, n) of a column's error, for a signal with this mean and variance."""
+        """Return the expected variance (lanes, n) of a column's error, for a signal with this mean and variance."""
         constant, linear, square = self.variance_function[:, column]
         if not self._errors_vary:
             return constant.expand_as(signal)
@@ -135,7 +135,7 @@ class FilterModel:
         return constant + linear * torch.maximum(signal, variance.clamp(max=1)) + square * (signal**2 + variance)
 
     def mixture(self, column: int) -> Tensor | None:
-        """The weights and the variance factors (2, components, lanes, 1) of a heavy-tailed error; else None."""
+        """Return the weights and the variance factors (2, components, lanes, 1) of a heavy-tailed error; else None."""
         mixture = self.scale_mixture[:, :, column]
         return mixture if mixture.shape[1] > 1 and mixture[0, 1, 0] > 0 else None
 
@@ -151,7 +151,7 @@ class FilterModel:
         return [*self._columns, *covariance.flatten(-2).unbind(-1)]
 
     def _own(self, points: Tensor) -> Tensor:
-        """The points less the averages."""
+        """Drop the averages over an exposure from the points."""
         if self.size == self.states:
             return points
         return torch.cat([points[..., : self.states], points[..., self.size :]], dim=-1)
@@ -160,23 +160,29 @@ class FilterModel:
         return rows if self.size == self.states else pad(rows, (0, self.size - self.states))
 
     def _around(self, points: Tensor, covariance: Tensor) -> Tensor:
-        """(lanes, n, 4d + 1, variables): each point, ± the columns of the covariance's root, and ± the nudges."""
+        """Return the points of the finite differences, (lanes, n, 4d + 1, variables).
+
+        They are each point, ± the columns of the covariance's root, and ± the difference steps.
+        """
         root = torch.linalg.cholesky_ex(covariance + (_JITTER * self.spread**2).diag()).L.mT
-        nudges = (_NUDGE * self.spread).diag().expand_as(root)
-        offsets = torch.cat([root, -root, nudges, -nudges], dim=-2)
+        steps = (_DIFFERENCE_STEP * self.spread).diag().expand_as(root)
+        offsets = torch.cat([root, -root, steps, -steps], dim=-2)
         return points[:, :, None] + pad(offsets, (0, points.shape[-1] - self.states, 1, 0))
 
 
 def _curvature(at: Tensor, d: int) -> Tensor:
-    """½ ∇²f : P from f at the points of `_around`; zero where those leave f's domain."""
+    """Estimate ½ ∇²f : P from f at the points of `_around`. It is zero where those leave f's domain."""
     return ((at[:, :, 1 : 2 * d + 1] - at[:, :, :1]).sum(2) / 2).nan_to_num(0, 0, 0)
 
 
 def _in_torch(part: DriftTerm, values: Tensor) -> Part:
-    """The unwritten share of `part`, for rows of its `values`. If it has none, all lanes are one call of NumPy's."""
+    """Wrap the nonsymbolic share of `part` as a torch function, for rows of its `values`.
+
+    If it has no values, all lanes are one call of NumPy's.
+    """
     return part.module.function(values) if part.free else partial(_by_numpy, part)
 
 
 def _by_numpy(part: DriftTerm, points: Tensor) -> Tensor:
-    found = part.unwritten(points.flatten(0, 1).numpy().T, np.empty(0))
+    found = part.nonsymbolic(points.flatten(0, 1).numpy().T, np.empty(0))
     return torch.from_numpy(found.T).unflatten(0, points.shape[:2])

@@ -11,7 +11,7 @@ class Interval(NamedTuple):
 
     forcing: Tensor
     change: Tensor
-    bends: Tensor | None = None  # of smooth inputs, as `spline_bends` gives them
+    spline_coefficients: Tensor | None = None  # of smooth inputs, as `cubic_coefficients` gives them
 
     @property
     def dt(self) -> Tensor:
@@ -19,8 +19,8 @@ class Interval(NamedTuple):
         return self.change[..., -1:]
 
     def points(self, states: Tensor, along: float | Tensor) -> Tensor:
-        """`states` with the inputs and time at the share `along` of the interval, (draws, n, variables)."""
+        """Append to `states` the inputs and time at the share `along` of the interval: (draws, n, variables)."""
         forcing = self.forcing + along * self.change
-        if self.bends is not None:
-            forcing = forcing + along * (1 - along) * (self.bends[..., 0, :] + along * self.bends[..., 1, :])
+        if (spline := self.spline_coefficients) is not None:
+            forcing = forcing + along * (1 - along) * (spline[..., 0, :] + along * spline[..., 1, :])
         return torch.cat([states, forcing], dim=-1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.arrays import Array
-from hybridsde.data.inputs import spline_bends
+from hybridsde.data.inputs import cubic_coefficients
 from hybridsde.model.vector_field import VaryingNoise, VectorField
 from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
@@ -44,7 +44,10 @@ class Integrator:
         generator: torch.Generator | None = None,
         substeps: Array | None = None,
     ) -> Tensor:
-        """Paths (draws, n, times, d) from `starts` (draws, n, d), with `forcing` (draws, n, times, inputs + 1)."""
+        """Integrate paths (draws, n, times, d) from `starts` (draws, n, d).
+
+        `forcing` is (draws, n, times, inputs + 1).
+        """
         change, states = self.changes(forcing), [starts]
         if substeps is None:
             substeps = substep_counts(change[..., -1].amax((0, 1)).cpu().numpy(), self.step)
@@ -68,12 +71,12 @@ class Integrator:
         return torch.stack(states, dim=2)
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
-        """The intervals between the times of `forcing`."""
-        parts = [forcing, self.changes(forcing), *([window_bends(forcing)] if self.smooth_inputs else [])]
+        """Return the intervals between the times of `forcing`."""
+        parts = [forcing, self.changes(forcing), *([window_splines(forcing)] if self.smooth_inputs else [])]
         return [Interval(*each) for each in zip(*(part.unbind(2) for part in parts), strict=False)]
 
     def changes(self, forcing: Tensor) -> Tensor:
-        """The change of the inputs and time across each interval."""
+        """Return the change of the inputs and time across each interval."""
         change = forcing.diff(dim=2)
         if self.held_inputs:
             change[..., :-1] = 0
@@ -105,15 +108,15 @@ class Integrator:
         return states
 
 
-def window_bends(forcing: Tensor) -> Tensor:
-    """The `spline_bends` (1, n, times, 2, inputs + 1) of each window. All draws share their inputs."""
+def window_splines(forcing: Tensor) -> Tensor:
+    """Return the `cubic_coefficients` (1, n, times, 2, inputs + 1) of each window. All draws share their inputs."""
     windows = forcing[0].detach().cpu().double().numpy()
-    bends = np.stack([spline_bends(window[:, -1], window[:, :-1]) for window in windows])
-    return torch.nn.functional.pad(torch.tensor(bends[None]), (0, 1)).to(forcing)
+    spline = np.stack([cubic_coefficients(window[:, -1], window[:, :-1]) for window in windows])
+    return torch.nn.functional.pad(torch.tensor(spline[None]), (0, 1)).to(forcing)
 
 
 def _noise_increments(starts: Tensor, steps: int, noise: Noise, generator: torch.Generator | None) -> Tensor | None:
-    """Standard normals (draws, steps, n, d), times G if that is constant."""
+    """Draw standard normals (draws, steps, n, d), times G if that is constant."""
     if noise is None:
         return None
     draws, n, d = starts.shape

@@ -16,7 +16,7 @@ _RATE_ERROR = 0.05  # of a mode's rate of decay or growth, which makes half that
 _LEAST_DAMPING = 0.025  # of a mode's frequency: without a floor, an undamped mode would need infinitely many steps
 _MOST_SUBSTEPS = 256
 _PROBES = 16
-_NUDGE = 1e-3
+_DIFFERENCE_STEP = 1e-3
 
 
 class _UnitInterval(torch.nn.Module):
@@ -53,7 +53,7 @@ def torchsde_step(
     noise: Tensor | VaryingNoise | None,
     generator: torch.Generator | None,
 ) -> Tensor:
-    """The states (draws, n, d) at the end of `interval`, after at least `substeps` steps."""
+    """Return the states (draws, n, d) at the end of `interval`, after at least `substeps` steps."""
     import torchsde
 
     rows, method = states.flatten(0, 1), str(solver.method)
@@ -79,7 +79,7 @@ def torchsde_step(
 
 @torch.no_grad()
 def first_order_substeps(field: VectorField, states: Tensor, interval: Interval) -> int:
-    """The Euler steps that `interval` needs, by the drift's Jacobian at a few of `states` (draws, n, d).
+    """Return the Euler steps that `interval` needs, by the drift's Jacobian at a few of `states` (draws, n, d).
 
     An Euler step h adds up to |λ|² h / 2 to the rate of a mode λ. A lightly damped oscillation thus needs far
     shorter steps than under a Runge–Kutta scheme.
@@ -87,10 +87,10 @@ def first_order_substeps(field: VectorField, states: Tensor, interval: Interval)
     d = states.shape[-1]
     points = interval.points(states, 0)[:, :_PROBES, None]
     reach = states.abs().nanmean((0, 1)) + (field(points[:, :, 0]) * interval.dt[:, :_PROBES]).abs().nanmean((0, 1))
-    nudges = _NUDGE * reach.where(reach > 0, 1)
-    offsets = torch.nn.functional.pad(torch.cat([nudges.diag(), -nudges.diag()]), (0, points.shape[-1] - d))
+    steps = _DIFFERENCE_STEP * reach.where(reach > 0, 1)
+    offsets = torch.nn.functional.pad(torch.cat([steps.diag(), -steps.diag()]), (0, points.shape[-1] - d))
     above, below = field((points + offsets).flatten(1, 2)).unflatten(1, (-1, 2, d))[:_PROBES].unbind(2)
-    modes = torch.linalg.eigvals(((above - below) / (2 * nudges[:, None])).nan_to_num(0, 0, 0).cpu())
+    modes = torch.linalg.eigvals(((above - below) / (2 * steps[:, None])).nan_to_num(0, 0, 0).cpu())
     damping = torch.maximum(modes.real.abs(), _LEAST_DAMPING * modes.abs())
     per_time = (modes.abs() ** 2 / (2 * _RATE_ERROR * damping)).nan_to_num(0).amax(-1).median()
     return math.ceil(min(float(per_time) * float(interval.dt.max()), _MOST_SUBSTEPS))

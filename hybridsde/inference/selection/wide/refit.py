@@ -34,8 +34,8 @@ class PhysicsWithTerms(KnownDrift):
         DriftTerm.__init__(self, rows, [*known.parameters, *terms.parameters], known.variables)
         self.known, self.physics, self.is_symbolic, self.module = known, known.physics, known.is_symbolic, known.module
 
-    def unwritten(self, points: Array, values: Array) -> Array:
-        return self.known.unwritten(points, values[: len(self.known.free)])
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
+        return self.known.nonsymbolic(points, values[: len(self.known.free)])
 
 
 def fit_terms(

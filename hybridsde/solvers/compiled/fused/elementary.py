@@ -26,7 +26,7 @@ def squares_and_sines(values: Array, amplitudes: Array) -> None:
 
 @in_place
 def squares_and_sines_with_slopes(values: Array, amplitudes: Array, slopes: Array) -> None:
-    """As `squares_and_sines`, and fill in the derivatives."""
+    """Compute `squares_and_sines`, and their derivatives."""
     for i in range(len(values)):
         x, amplitude = values[i], amplitudes[i]
         sine, cosine = _sine_and_cosine(x)
@@ -43,7 +43,7 @@ def silu(sums: Array, values: Array) -> None:
 
 @in_place
 def silu_with_slopes(sums: Array, values: Array, slopes: Array) -> None:
-    """As `silu`, and fill in the derivatives."""
+    """Compute `silu`, and its derivatives."""
     for i in range(len(sums)):
         x = sums[i]
         share = _sigmoid(x)
@@ -52,7 +52,7 @@ def silu_with_slopes(sums: Array, values: Array, slopes: Array) -> None:
 
 @_inlined
 def _sine_and_cosine(x: f) -> tuple[f, f]:
-    """By Taylor's series, within a quarter turn of a multiple of π."""
+    """Compute the sine and the cosine by Taylor's series, within a quarter turn of a multiple of π."""
     turns = np.rint(x * f(1 / np.pi))
     r = x - turns * _PI_HIGH - turns * _PI_LOW
     sign, s = f(1) - f(2) * turns + f(4) * np.floor(turns * f(0.5)), r * r
@@ -63,7 +63,7 @@ def _sine_and_cosine(x: f) -> tuple[f, f]:
 
 @_inlined
 def _sigmoid(x: f) -> f:
-    """From exp(−x/32) − 1 by Taylor's series, and five doublings of its argument."""
+    """Compute the sigmoid from exp(−x/32) − 1, by Taylor's series and five doublings of its argument."""
     y = min(max(x, f(-20)), f(20)) * f(-1 / 32)
     e = y * (f(1) + y * (f(1 / 2) + y * (f(1 / 6) + y * (f(1 / 24) + y * (f(1 / 120) + y * f(1 / 720))))))
     e *= f(2) + e

@@ -22,7 +22,7 @@ _BATCH_ROWS = 128
 
 
 def can_fuse(field: VectorField, starts: Tensor) -> bool:
-    """Whether the compiled loops can run `field`: it has a compiled form, on the CPU and in their precisions."""
+    """Return whether the compiled loops can run `field`: it has a compiled form, on the CPU and in their precisions."""
     precisions = zip([starts, *field.drawn], [torch.float64, torch.float64, torch.float32], strict=False)
     return field.form is not None and all(each.is_cpu and each.dtype == dtype for each, dtype in precisions)
 
@@ -34,9 +34,13 @@ def fused_rollout(
     change: Tensor,
     substeps: Array,
     stages: Array,
-    kicks: Tensor | None,
+    noise_increments: Tensor | None,
 ) -> Tensor:
-    """`forcing` and its `change` are (draws, n, intervals, inputs + 1). `kicks` (draws, substeps, n, d) are G ξ."""
+    """Integrate paths in the compiled loops, as one differentiable operation.
+
+    `forcing` and its `change` are (draws, n, intervals, inputs + 1). `noise_increments` (draws, substeps, n, d) are G
+    ξ.
+    """
     assert field.form is not None
     draws, lanes, d = starts.shape
     values, weights = (each.expand(draws, -1) for each in (*field.drawn, torch.empty(1, 0))[:2])
@@ -48,7 +52,11 @@ def fused_rollout(
         torch.is_grad_enabled(),
     )
     return _Rollout.apply(
-        plan, starts, values, weights, starts.new_empty(draws, 0, lanes, d) if kicks is None else kicks
+        plan,
+        starts,
+        values,
+        weights,
+        starts.new_empty(draws, 0, lanes, d) if noise_increments is None else noise_increments,
     )
 
 
@@ -73,7 +81,7 @@ class _Plan(NamedTuple):
         return Scales(*fixed, amplitudes.ravel(), FADING * network.fades / network.sizes[0])
 
     def layers(self, weights: Array) -> Layers:
-        """Views of one draw's `weights`."""
+        """Return views of one draw's `weights`."""
         inputs, depth, width, d = self.sizes
         middle = (inputs + 1) * width
         last = middle + (depth - 1) * (width + 1) * width
@@ -86,7 +94,10 @@ class _Plan(NamedTuple):
         )
 
     def memories(self, draws: int, rows: int) -> list[Memory]:
-        """One array serves all draws, since large ones get their pages faster."""
+        """Allocate each draw's memory for the backward pass.
+
+        One array serves all draws, since large ones get their pages faster.
+        """
         inputs, depth, width, d = self.sizes
         shapes = [(rows, inputs + 1), (depth - 1, rows, width), (rows, d)]
         return list(map(Memory, *(np.empty((draws, *shape), np.float32) for shape in shapes)))
@@ -103,7 +114,7 @@ class _Plan(NamedTuple):
 class _Rollout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, *given: Tensor) -> Tensor:
-        starts, values, weights, kicks = (np.ascontiguousarray(each.detach().numpy()) for each in given)
+        starts, values, weights, noise_increments = (np.ascontiguousarray(each.detach().numpy()) for each in given)
         (draws, lanes, d), (_, _, substeps, stages) = starts.shape, plan.schedules[0]
         kept = int(substeps.sum()) * len(stages) * (plan.recording and any(ctx.needs_input_grad))
         batch_rows = max(_BATCH_ROWS // lanes, 1) * lanes
@@ -114,8 +125,8 @@ class _Rollout(torch.autograd.Function):
         paths[:, :, 0] = starts
         for i, schedule in enumerate(plan.schedules):
             machine = plan.machine(plan.form.tape, values[i], lanes)
-            forwards(machine, networks[i], schedule, kicks[i], memories[i], trials[i], paths[i])
-        ctx.kept = plan, networks, memories, trials, batch_rows, (starts, values, weights, kicks)
+            forwards(machine, networks[i], schedule, noise_increments[i], memories[i], trials[i], paths[i])
+        ctx.kept = plan, networks, memories, trials, batch_rows, (starts, values, weights, noise_increments)
         return torch.from_numpy(paths)
 
     @staticmethod

@@ -22,9 +22,15 @@ from hybridsde.solvers.compiled.kernel import compiled, execute, in_place
 
 @compiled
 def forwards(
-    machine: tuple, network: tuple, schedule: tuple, kicks: Array, memory: Memory, trials: Array, paths: Array
+    machine: tuple,
+    network: tuple,
+    schedule: tuple,
+    noise_increments: Array,
+    memory: Memory,
+    trials: Array,
+    paths: Array,
 ) -> None:
-    """Fills `paths` (lanes, times, d) from their first states. With room in `trials`, every evaluation is kept."""
+    """Fill `paths` (lanes, times, d) from their first states. With room in `trials`, every evaluation is kept."""
     (code, outputs, registers), (_, change, substeps, stages) = machine, schedule
     (scales, layers), (lanes, _, d) = network, paths.shape
     work = np.empty((lanes, layers.entry.shape[1]), np.float32)
@@ -51,7 +57,9 @@ def forwards(
                 for i in range(d):
                     for lane in range(lanes):
                         dt = change[k, -1, lane] / substeps[k]
-                        move[i, lane] = move[i, lane] * dt + (np.sqrt(dt) * kicks[step, lane, i] if len(kicks) else 0)
+                        move[i, lane] = move[i, lane] * dt + (
+                            np.sqrt(dt) * noise_increments[step, lane, i] if len(noise_increments) else 0
+                        )
                         state[i, lane] += weight * move[i, lane]
             step += 1
         for lane in range(lanes):
@@ -70,7 +78,10 @@ def backwards(
     by_paths: Array,
     found: tuple,
 ) -> None:
-    """`machine` runs `Drift.pullback_tape`. Fills `found`: the derivatives by the starts, values, weights and kicks."""
+    """Fill `found` with the derivatives by the starts, values, weights and noise increments.
+
+    `machine` runs `Drift.pullback_tape`.
+    """
     (code, outputs, registers), (forcing, change, substeps, stages) = machine, schedule
     (scales, layers), (by_starts, by_values, gradients, by_kicks), (lanes, _, d) = network, found, by_paths.shape
     transposed = _transposed(layers)
@@ -122,7 +133,7 @@ def backwards(
 
 @compiled
 def _transposed(layers: Layers) -> Layers:
-    """Copies of the matrices without their biases. BLAS is slower to read a small matrix transposed."""
+    """Return copies of the matrices without their biases. BLAS is slower to read a small matrix transposed."""
     depth, _, width = layers.middle.shape
     middle = np.empty((depth, width, width), np.float32)
     for k in range(depth):

@@ -110,7 +110,9 @@ def pull_back(
     work: tuple[Array, Array],
     by_state: Array,
 ) -> None:
-    """From the derivatives `by_drift` (d, lanes) of the evaluation whose rows begin at `first`, onto `by_state`.
+    """Backpropagate `by_drift` (d, lanes) through the network onto `by_state`.
+
+    The evaluation is the one whose rows begin at `first`.
 
     `transposed` has no biases. `work` is room for the derivatives by one layer's values, and by the inputs.
     """

@@ -147,8 +147,6 @@ class Options(Section):
             raise ConfigError(
                 "jumps and memory are fitted by the likelihood. Leave out horizon, or a number of hidden."
             )
-        if self.jumps and self.vary:
-            raise ConfigError("jumps cannot go with vary. Leave out either, or fit each run alone.")
         if self.memory and (self.observe or self.noise == "none"):
             raise ConfigError(
                 "memory is for the noise of states that are measured directly, so it cannot go with observe or "

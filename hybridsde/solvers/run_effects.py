@@ -63,11 +63,15 @@ def _linearised(model: StateSpaceModel, inputs: FilterInputs, values: Array, sco
     errors, variances = (each.reshape(-1, count, size + 1) for each in filtered)
     with np.errstate(all="ignore"):
         error, variance, per_score = errors[..., :1], variances[..., :1], sds / steps
-        rows = np.concatenate(
-            [(errors[..., 1:] - error) / np.sqrt(variance), (variances[..., 1:] / variance - 1) / np.sqrt(2)]
-        )
+        if model.jumps.states:  # under a mixture, the information is the outer product of the rows' scores
+            log_densities = -(errors**2 / variances + np.log(variances)) / 2
+            rows, targets = log_densities[..., 1:] - log_densities[..., :1], np.ones(1)
+        else:
+            rows = np.concatenate(
+                [(errors[..., 1:] - error) / np.sqrt(variance), (variances[..., 1:] / variance - 1) / np.sqrt(2)]
+            )
+            targets = np.concatenate([-error / np.sqrt(variance), (error**2 / variance - 1) / np.sqrt(2)])
         rows *= per_score
-        targets = np.concatenate([-error / np.sqrt(variance), (error**2 / variance - 1) / np.sqrt(2)])
         deviances = np.sum(error**2 / variance + np.log(2 * np.pi * variance), axis=0)[:, 0] + np.sum(scores**2, axis=1)
         information, gradient = np.einsum("nki,nkj->kij", rows, rows), np.sum(rows * targets, axis=0) - scores
         lost = ~np.isfinite(deviances + information.sum(axis=(1, 2)))

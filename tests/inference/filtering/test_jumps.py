@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 from scipy.stats import norm, poisson
 
 import hybridsde as hs
@@ -74,3 +75,21 @@ def test_jumps_are_saved_and_refused_where_they_cannot_work(fit, series, tmp_pat
     for options in [{"order": 2}, {"model": "hybrid"}, {"likelihood": "euler"}]:
         with pytest.raises(hs.ConfigError, match="jumps"):
             hs.fit(series, jumps=True, **options)
+
+
+def leaping(rng, rate=1.0, jump_rate=0.6, n=400):
+    """A run whose jumps come at any time within a step, and then relax as the state does."""
+    jumps = (rng.random(10 * n) < jump_rate * 0.005) * rng.normal(0.5, 1.5, 10 * n)
+    faded = lfilter([np.exp(-rate * 0.0025)], [1, -np.exp(-rate * 0.005)], jumps)[::10]
+    return relaxing(rng, n, 0.05, rate, 0.3) + faded
+
+
+@pytest.mark.parametrize(("name", "keyword"), [("k", "rate"), ("jump_rate[x]", "jump_rate")])
+def test_runs_with_jumps_may_differ(name, keyword):
+    truth = {"k": 1, "G[x]": 0.3, "jump_rate[x]": 0.6, "jump_mean[x]": 0.5, "jump_sd[x]": 1.5}
+    rng, effects = np.random.default_rng(0), 0.6 * norm.ppf((np.arange(8) + 0.5) / 8)
+    own = truth[name] * np.exp(effects)
+    series = hs.Series([leaping(rng, **{keyword: value}) for value in own], dt=0.05)
+    fit = hs.fit(series, **DECAY, jumps=True, vary=[name], measurement_sd=0)
+    assert_parameters(fit, truth | {f"sd[{name}]": effects.std()}, errors=3)
+    assert np.abs((fit.run_parameters[name] - own) / fit.run_parameters[f"stderr[{name}]"]).max() < 3.5

@@ -28,6 +28,7 @@ _QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic 
 def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
     """The given parts, and the candidates that the data can carry."""
     known, law, observation, initial = given_parts(variables, options, median_step(runs))
+    initial.require_near(runs)
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else _measured_steps(runs)
     degree = None if options.model == "physics" or not variables.measured else options.degree
     origins = far_origins(variables, runs)

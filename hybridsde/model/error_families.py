@@ -42,6 +42,10 @@ class Normal:
         """The measurements on the scale of the signal."""
         return measured
 
+    def unscaling(self, scaled: Array) -> Array:
+        """Return the derivative of each measurement by its `scaled` value."""
+        return np.ones_like(scaled)
+
     def cleaned(self, measured: Array) -> Array:
         """A column as first guesses should see it."""
         return measured
@@ -60,7 +64,7 @@ class Normal:
 
     def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
         """See `Observation.as_normal`."""
-        return found.errors, found.variances
+        return found.errors * self.unscaling(scaled), found.variances * self.unscaling(scaled) ** 2
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
         """See `Observation.standardized`."""
@@ -79,6 +83,11 @@ class Proportional(Normal):
 
     def variance_function(self, own: Array) -> list[Array | float]:
         return [0, 0, own[0] ** 2]
+
+    def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        """Leave out a zero that was expected, since it has no error."""
+        residuals = super().standardized(scaled, found, own)
+        return np.where((scaled == 0) & (np.abs(residuals) < 1), np.nan, residuals)
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         return means * (1 + own[0] * rng.standard_normal(means.shape))
@@ -102,8 +111,8 @@ class LogNormal(Normal):
     def scaled(self, measured: Array) -> Array:
         return np.log(measured)
 
-    def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
-        return found.errors * np.exp(scaled), found.variances * np.exp(2 * scaled)
+    def unscaling(self, scaled: Array) -> Array:
+        return np.exp(scaled)
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         return np.maximum(means, 0) * np.exp(own[0] * rng.standard_normal(means.shape))

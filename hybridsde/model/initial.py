@@ -7,10 +7,14 @@ import numpy as np
 from sympy import Expr
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run, median_step
+from hybridsde.errors import DataError
 from hybridsde.model.formulas import Formulas, restored_rows, saved_rows
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.variables import Variables
+
+_LEAD_STEPS, _LEAD_RUNS = 10_000, 10  # how far before the data the initial values may hold: the longer of these
 
 
 class InitialState(Formulas, saved_as="initial_state"):
@@ -35,6 +39,24 @@ class InitialState(Formulas, saved_as="initial_state"):
     def is_stated(self) -> Array:
         """Marks the states that are stated."""
         return np.array([state in self.stated for state in self.variables.states], dtype=bool)
+
+    def require_near(self, runs: list[Run], longest_lead: float | None = None) -> None:
+        """Refuse `runs` that begin before `time`, or so long after it that they must be on another clock."""
+        if self.time is None:
+            return
+        if longest_lead is None:
+            longest_lead = max(_LEAD_STEPS * median_step(runs), _LEAD_RUNS * max(np.ptp(run.t) for run in runs))
+        for run in runs:
+            seen = f"The initial values hold at t = {self.time:.12g}, but a run begins"
+            if run.t[0] < self.time - 1e-9 * np.ptp(run.t):
+                raise DataError(
+                    f"{seen} earlier, at {run.t[0]:.12g}. Leave out the earlier rows, or correct initial.t."
+                )
+            if run.t[0] > self.time + longest_lead:
+                raise DataError(
+                    f"{seen} far later, at {run.t[0]:.12g}. Give initial.t on the clock of the data's time stamps, "
+                    "or leave it out if the values hold at each run's first row."
+                )
 
     def moments(self, forcing: Array, values: Array) -> Array:
         """The means and the variances (2, runs, d, rows), NaN where none is stated.

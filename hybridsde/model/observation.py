@@ -98,6 +98,10 @@ class Observation(Part):
         """Measurements (rows, columns) on the scale of the signals."""
         return measured
 
+    def unscaling(self, scaled: Array) -> Array:
+        """Return the derivative of each measurement (rows, columns) by its `scaled` value."""
+        return np.ones_like(scaled)
+
     def scale_mixture(self, values: Array) -> Array:
         """The weights, and the factors on the variance, of a heavy-tailed error: (2, components, columns, lanes)."""
         return np.ones((2, 1, len(self.columns), len(values)))
@@ -107,7 +111,10 @@ class Observation(Part):
         return np.zeros(len(values))
 
     def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
-        """Errors e and variances S for which N(e; 0, S) is the density of each measurement, given those before it."""
+        """Return errors e and variances S for which N(e; 0, S) is each measurement's density, given those before it.
+
+        They are in the units of the measurements, which differ from those of the signals by `unscaling`.
+        """
         return found.errors, found.variances
 
     def standardized(self, scaled: Array, found: Innovations, values: Array) -> Array:

@@ -111,6 +111,9 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
             family.require_valid(name, column)
         return np.column_stack([family.scaled(each) for family, each in zip(self.families, measured.T, strict=True)])
 
+    def unscaling(self, scaled: Array) -> Array:
+        return np.column_stack([family.unscaling(each) for family, each in zip(self.families, scaled.T, strict=True)])
+
     def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
         errors, variances = self._by_column("as_normal", scaled, found, values)
         return errors, variances

@@ -8,11 +8,13 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
-from hybridsde.errors import DataError
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Observation
 from hybridsde.solvers.schemes import substep_counts
 
 _HIDDEN_PAUSE = 1000
+_MOST_LEAD_SUBSTEPS = 1e7  # from the initial values to a run's first row
+_NEAR_ZERO = 1e-3  # of a column's RMS
 
 
 class FilterInputs(NamedTuple):
@@ -27,6 +29,8 @@ class FilterInputs(NamedTuple):
         scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
         data_rows: where the rows of the data are.
         spline_coefficients: of the inputs between rows, from the model's `InputCurve`.
+        zero_variances: for each column whose error is proportional, the variance of a reading or a signal that is
+            exactly zero; else 0. Without it such a row would have an infinite density, and decide the whole fit.
     """
 
     measured: Array
@@ -38,10 +42,12 @@ class FilterInputs(NamedTuple):
     scored: Array
     data_rows: Array
     spline_coefficients: Array
+    zero_variances: Array
 
 
 def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
     """Lay out the runs for the filter of `model`, with substeps no longer than its `step`."""
+    model.initial.require_near(runs, _MOST_LEAD_SUBSTEPS * model.step)
     whole = [_from_initial_time(run, model.initial.time) for run in runs]
     firsts = np.cumsum([0, *map(len, whole)])
     measured = np.array(model.observation.scaled(np.concatenate([run.values for run in whole])), order="C")
@@ -60,18 +66,21 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
         [model.input_curve.spline_coefficients(run.t, run.filled_inputs(), run.spline_coefficients) for run in whole]
     )
     scored = counts & ~np.isnan(measured)
-    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, spline)
+    at_zero = _zero_variances(model.observation, measured)
+    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, spline, at_zero)
+
+
+def _zero_variances(observation: Observation, measured: Array) -> Array:
+    constant, _, square = observation.variance_function(np.ones((1, len(observation.free))))[..., 0]
+    if not (is_proportional := (constant == 0) & (square > 0)).any():
+        return np.zeros(len(constant))
+    return is_proportional * (_NEAR_ZERO**2 * np.mean(np.nan_to_num(measured) ** 2, axis=0) + 1e-300)
 
 
 def _from_initial_time(run: Run, time: float | None) -> Run:
     """Prepend an empty row if the initial values hold before the run's first row."""
     if time is None or np.isclose(time, run.t[0], rtol=0, atol=1e-9 * (run.t[-1] - run.t[0])):
         return run
-    if time > run.t[0]:
-        raise DataError(
-            f"The initial values hold at t = {time:.12g}, but a run begins earlier, at {run.t[0]:.12g}. "
-            "Leave out the earlier rows, or correct initial.t."
-        )
     values = np.pad(run.values, [(1, 0), (0, 0)], constant_values=np.nan)
     return Run(np.append(time, run.t), values, np.pad(run.filled_inputs(), [(1, 0), (0, 0)], "edge"))
 
@@ -104,19 +113,16 @@ def _singular_at_start(model: StateSpaceModel, readings: Array) -> Array:
     At an exact start a reading's only variance is the sensor's. Process noise lets that go to zero at a finite cost in
     the later rows, so a start that matches the reading has an infinite density. A stated number may well be copied
     from the reading. A fitted one can match as many readings as it has parameters, and with more they all count.
-    A proportional error leaves a signal of zero no variance at all, even without process noise.
     """
     observation, initial = model.observation, model.initial
     states = dict(zip(model.variables.states, model.variables.symbols, strict=False))
     stated = zip(initial.stated, initial.expressions[::2], initial.expressions[1::2], strict=True)
     exact = {states[name]: mean for name, mean, sd in stated if not (sd.is_number and sd != 0)}
     uncertain = (set(states.values()) - set(exact)) | {each.symbol for each in model.variation.varying}
-    with_free_sds_at = np.where(observation.space.is_sd, [[0], [1]], model.values_of(observation))
-    least, usual = observation.variance_function(with_free_sds_at).T  # (columns, powers of the signal) each
+    without_free_sds = np.where(observation.space.is_sd, 0, model.values_of(observation))
+    (least,) = observation.variance_function(without_free_sds[None]).T  # (columns, powers of the signal)
 
     def is_singular(column: int, signal: Expr) -> bool:
-        if signal.is_zero and not usual[column, :2].any():
-            return True
         if signal.free_symbols & uncertain or least[column].any() or not model.amplitude.any():
             return False
         fitted, own = signal.free_symbols & set(model.space.symbols), readings[:, column]

@@ -97,6 +97,16 @@ def test_it_equals_the_compiled_filter(name):
     assert_same(results(TorchFilter, model, data, values), results(Filter, model, data, values), 1e-5)
 
 
+def test_both_filters_pass_the_zeros_of_a_proportional_error():
+    model = measured(sensors=[Sensor("x", X, "proportional", 0.3), Sensor("y", Y, "proportional", 0.3)])
+    start = dict.fromkeys("xy", (sympy.Float(0), sympy.Float(0)))
+    model, data = model.with_parts(initial=InitialState(model.variables, start)), runs()
+    data[0].values[:5, 0] = 0
+    found = results(Filter, model, data)
+    assert all(np.isfinite(each).all() for each in found)
+    assert_same(results(TorchFilter, model, data), found, 1e-5)
+
+
 def test_a_filter_that_never_forgets_is_still_exact():
     model = stated(measured({"x": "y", "y": "-x"}, (1e-9, 1e-9)), 0)
     data = [runs()[0][:70]]

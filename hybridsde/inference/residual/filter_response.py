@@ -24,7 +24,8 @@ def filter_linearisation(model: StateSpaceModel, found: FilterPass) -> Linearisa
             errors, variances = model.observation.as_normal(inputs.measured, innovations, values)
     seen, identity = inputs.scored, np.eye(moments.mean.shape[1])
     variances = np.where(seen, variances[..., 0], 1)
-    whitening, kept = _updates(_signal_slopes(model, found) * seen[..., None], moments.predicted, variances)
+    slopes = _signal_slopes(model, found) * np.where(seen, model.observation.unscaling(inputs.measured), 0)[..., None]
+    whitening, kept = _updates(slopes, moments.predicted, variances)
     dt = np.where(inputs.substeps > 0, np.roll(inputs.change[:, -1], 1), 0)
     carried = np.ascontiguousarray(moments.transition @ np.roll(kept, 1, axis=0))
     input_matrices = (moments.transition + identity) * (dt / 2)[:, None, None]

@@ -105,6 +105,7 @@ class Filter:
         sensing = Sensing(
             *(tape.code, tape.outputs, make_registers(tape, program.first_value, values), program.direct),
             np.array(observation.variance_function(of_observation), dtype=float, order="C"),
+            inputs.zero_variances,
             np.array(observation.scale_mixture(of_observation), dtype=float, order="C"),
             *(aligned_zeros(size, lanes), aligned_zeros(3, lanes), bool(program.direct.min() < 0)),
         )

@@ -21,6 +21,7 @@ class Sensing(NamedTuple):
     registers: Array
     direct: Array
     variance_function: Array
+    zero_variances: Array
     mixture: Array
     cross: Array
     scalars: Array
@@ -32,7 +33,7 @@ def update(
     d: Count, sensing: Sensing, measured: Array, forcing: Array, mean: Array, covariance: Array, found: Array
 ) -> None:
     """Take in one row. `found` (columns, 3, lanes) gets the fields of `Innovations`: 0, 1, 0 for a missing value."""
-    code, outputs, registers, direct, variance_function, mixture, cross, scalars, is_indirect = sensing
+    code, outputs, registers, direct, variance_function, zero_variances, mixture, cross, scalars, is_indirect = sensing
     columns = len(measured)
     for first in range(0, mean.shape[1], WIDTH):
         block = block_at(first)
@@ -57,6 +58,10 @@ def update(
             # A count whose mean may be anywhere near zero is still uncertain.
             noise = variance_function[0, i, block] + variance_function[1, i, block] * maximum(signal, minimum(v, 1))
             noise += variance_function[2, i, block] * signal * signal + variance_function[2, i, block] * v
+            if zero_variances[i] > 0 and measured[i] == 0:
+                noise = zero_variances[i] + variance_function[2, i, block] * signal * signal
+            elif zero_variances[i] > 0:  # vectors cannot branch: the floor is there only if the signal is surely zero
+                noise = maximum(noise, zero_variances[i] - 1e200 * (signal * signal + v))
             error, precision = measured[i] - signal, 1 / (v + noise)
             found[i, 0, block], found[i, 1, block], found[i, 2, block] = error, v + noise, v
             score, kept = error * precision, noise * precision

@@ -6,6 +6,8 @@ changes. A filter forgets its start, so that takes a few passes. If it never for
 Either way the result is that of reading the rows in order.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ class TorchFilter:
     ) -> None:
         self.model, self.values, self.inputs, self.recording = model, values, inputs, recording
         self.of_observation = model.values_of(model.observation, values)
-        self.parts = FilterModel.of(model, values)
+        self.parts = replace(FilterModel.of(model, values), zero_variances=inputs.zero_variances)
         self.extents = np.tile(model.extent, (len(values), 1, 1)) if extents is None else extents
         self.moments = Moments.empty(len(inputs.measured) * recording, self.parts.size)
         process = self.parts.process.expand(len(values), -1, -1, -1)
@@ -128,7 +130,7 @@ class TorchFilter:
         return Rows(*(torch.tensor(each) for each in arrays))
 
     def _prior(self, places: Array) -> Array:
-        """The means and variances (lanes, chunks, rows, 2, d) from which the filter would restart at each row."""
+        """Return the means and variances (lanes, chunks, rows, 2, d) of a restart at each row."""
         inputs, model = self.inputs, self.model
         guesses, (centre, spread) = inputs.guesses[places], np.moveaxis(self.extents, 1, 0)[:, :, None, None]
         widths = np.ones_like(guesses)

@@ -34,6 +34,7 @@ class FilterModel:
         variance_function, scale_mixture, exposure: as the `Observation` gives them; (..., lanes, 1) or (lanes, 1, 1).
         spread: of each state over the data, (d,).
         takes_euler_steps: for training a model that was fitted by Euler steps.
+        zero_variances: those of the `FilterInputs`, if there are any.
     """
 
     program: FilterProgram
@@ -46,6 +47,7 @@ class FilterModel:
     exposure: Tensor
     spread: Tensor
     takes_euler_steps: bool = False
+    zero_variances: Array | None = None
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array) -> Self:
@@ -126,11 +128,14 @@ class FilterModel:
         found, columns = run_tape(self.program.sensing, points, self._columns), len(self.direct)
         return found[..., :columns], found[..., columns:].unflatten(-1, (columns, self.size))
 
-    def error_variance(self, column: int, signal: Tensor, variance: Tensor) -> Tensor:
+    def error_variance(self, column: int, measured: Tensor, signal: Tensor, variance: Tensor) -> Tensor:
         """Return the expected variance (lanes, n) of a column's error, for a signal with this mean and variance."""
         constant, linear, square = self.variance_function[:, column]
         if not self._errors_vary:
             return constant.expand_as(signal)
+        if self.zero_variances is not None and (floor := float(self.zero_variances[column])):
+            is_zero = (measured == 0) | (signal**2 + variance == 0)
+            return (floor + square * signal**2).where(is_zero, square * (signal**2 + variance))
         # A count whose mean may be anywhere near zero is still uncertain.
         return constant + linear * torch.maximum(signal, variance.clamp(max=1)) + square * (signal**2 + variance)
 

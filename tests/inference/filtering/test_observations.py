@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.optimize import minimize
+from scipy.signal import lfilter
 
 import hybridsde as hs
 from tests.cases import FINDINGS, LORENZ_TERMS, assert_parameters, assert_recovers, coefficients, lorenz
@@ -117,3 +119,45 @@ def test_what_cannot_be_is_refused_with_its_cause(options, message):
     series = hs.Series(relaxing(np.random.default_rng(0), 200, 0.1, 1, 1), dt=0.1, names=["x"])
     with pytest.raises((hs.ConfigError, hs.DataError), match=message):
         hs.fit(series, **options)
+
+
+@pytest.mark.parametrize(("begin", "initial", "first"), [(1, {"x": 0}, 0), (1, {"x": 0}, 0.005), (12, {}, 0)])
+def test_a_proportional_error_may_start_from_zero(begin, initial, first):
+    """The estimates are those of the rows after the zeros, which say nothing of the rate or of the error."""
+    t = np.arange(100) * 0.2
+    x = 5 * -np.expm1(-0.7 * np.maximum(t - begin, 0)) * (1 + 0.05 * np.random.default_rng(0).normal(size=100))
+    later, x[0] = t > begin, first
+
+    def deviance(values):
+        mean = values[1] * -np.expm1(-values[0] * (t[later] - begin))
+        return -stats.norm.logpdf(x[later], mean, values[2] * mean).sum()
+
+    expected = minimize(deviance, [0.7, 5, 0.05], method="Nelder-Mead").x
+    series = hs.Series(x, t=t, inputs={"u": 1.0 * (t >= begin)})
+    physics = unknown({"x": "k*(top*u - x)"}, "k", "top")
+    fit = hs.fit(series, model="physics", physics=physics, error="proportional", noise="none", initial=initial)
+    assert np.abs((fit.parameters.value - expected) / fit.parameters.stderr).max() < 0.3
+    assert fit.diagnose() == []
+    assert np.isfinite(fit.smooth(series).mean[0]).all()
+
+
+@pytest.mark.parametrize("step", [0.01, 60, 86_400])
+def test_initial_values_on_another_clock_are_refused(step):
+    x = np.exp(-0.1 * np.arange(40)) + 0.01 * np.random.default_rng(0).normal(size=40)
+    stamped, t = hs.Series(x, t=1.7e9 + step * np.arange(40)), step * np.arange(40)
+    options = {"model": "physics", "physics": unknown({"x": "-k*x"}, "k"), "initial": {"t": 0, "x": 1}}
+    with pytest.raises(hs.DataError, match=r"initial\.t on the clock"):
+        hs.fit(stamped, **options)
+    if step < 1:
+        with pytest.raises(hs.DataError, match=r"initial\.t on the clock"):
+            hs.fit(hs.Series(x, t=t), **options).smooth(stamped)
+
+
+@pytest.mark.parametrize("level", [0.002, 2000])
+def test_a_network_learns_under_a_lognormal_error_in_any_units(level):
+    rng = np.random.default_rng(0)
+    u = np.repeat(rng.normal(size=60), 7)
+    x = 20 + lfilter([0, 1 - np.exp(-0.2)], [1, -np.exp(-0.2)], 3 * u + 3 * rng.normal(size=420))
+    series = hs.Series(level * x * rng.lognormal(0, 0.01, 420), dt=0.2, inputs={"u": u})
+    drift = hs.fit(series, model="neural", error="lognormal").drift(level * x, inputs={"u": u})[:, 0] / level
+    assert np.std(drift - (20 - x + 3 * u)) < 0.25 * np.std(20 - x + 3 * u)

@@ -1,10 +1,13 @@
 """A model's estimates and their standard errors, as DataFrames."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from hybridsde.inference.search.improve import Decision
 from hybridsde.model.chain import StateChain
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import Parameter
@@ -27,6 +30,11 @@ def terms(model: StateSpaceModel) -> pd.DataFrame:
 def parameters(model: StateSpaceModel) -> pd.DataFrame:
     """Every parameter but the terms' coefficients, by name: `value, stderr`. A fixed one has no error."""
     return _table(model, _named(model))
+
+
+def decisions(made: Sequence[Sequence[Any]]) -> pd.DataFrame:
+    """Tabulate the fields of each `Decision`. The difference is NaN where no rival was scored."""
+    return pd.DataFrame(made, columns=Decision._fields).astype({"difference": float})
 
 
 def unprinted_parameters(model: StateSpaceModel) -> pd.DataFrame:

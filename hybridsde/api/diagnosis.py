@@ -1,6 +1,5 @@
 """Check a fitted model against data."""
 
-import warnings
 from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
@@ -8,11 +7,11 @@ from threadpoolctl import threadpool_limits
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.free_run import poor_free_run
 from hybridsde.analysis.finding import Finding
-from hybridsde.api.estimation import problem_of
+from hybridsde.api.plan import problem_again
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
-from hybridsde.errors import FitError, FitWarning
+from hybridsde.errors import FitError
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
 
@@ -42,8 +41,7 @@ def findings_of(result: FitResult, series: Series, library: Library | None = Non
     if not result.model.drift.terms or result.options.learns_hidden or result.options.select in ("none", "ridge"):
         library = None  # no term was preferred to another
     elif library is None:
-        with warnings.catch_warnings(action="ignore", category=FitWarning):  # the fit has given these
-            library = problem_of(result.variables, context.runs, sparse_options(result)).library
+        library = problem_again(result.variables, context.runs, sparse_options(result)).library
     try:
         with threadpool_limits(1, "blas"):
             found = context.findings(library)

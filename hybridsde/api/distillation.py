@@ -1,14 +1,18 @@
 """From a `Fit` to a sparse one whose terms name what it had learned."""
 
+from functools import partial
 from typing import Any
 
-from hybridsde.api.estimation import fit_problem, problem_of
-from hybridsde.api.laws import with_laws
+from threadpoolctl import threadpool_limits
+
 from hybridsde.api.options import Options
 from hybridsde.api.pipeline import assemble, finish, issue_warnings
+from hybridsde.api.plan import estimate
 from hybridsde.api.refitting import sparse_options, with_origin
 from hybridsde.api.result import FitResult
 from hybridsde.data.series import Series
+from hybridsde.inference.moves.laws import laws
+from hybridsde.inference.search.improve import improve
 
 
 def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
@@ -19,8 +23,9 @@ def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
         result, terms=own, library="wide" if terms is None else "polynomial", likelihood=result.options.likelihood
     )
     runs = result.runs_of(series)
-    problem = problem_of(result.variables, runs, options)
-    estimate = with_laws(problem, runs, fit_problem(problem, runs, options), options, guide=result.model)
-    distilled = finish(assemble(series, runs, options, estimate), problem.library)
+    first = estimate(result.variables, runs, options)
+    with threadpool_limits(1, "blas"):
+        found = improve(first, [partial(laws, library=options.library, guide=result.model)])
+    distilled = finish(assemble(series, runs, options, found), first.problem.library)
     issue_warnings(distilled)
     return with_origin(distilled, result, distill={"terms": None if terms is None else Options(terms=terms).terms})

@@ -71,6 +71,14 @@ class Fit:
         return tables.parameters(self.result.model)
 
     @property
+    def decisions(self) -> pd.DataFrame:
+        """Each choice that the fit made: `question, chosen, rival, difference, reason`.
+
+        The `difference` is by how much the rival's score is worse, in −2 ln L. Under 6 is a close call.
+        """
+        return tables.decisions(self.result.info.decisions or [])
+
+    @property
     def measurement_sd(self) -> Array:
         """The measurement error of each state; zero where it is taken as exact, or not measured.
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybridsde.data.run import Run
+from hybridsde.inference.search.improve import Decision
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class FitInfo:
         origin: if the terms were chosen from another fit, the options that this has replaced, and any `distill`.
         held_out: the run, and the first and last row, of each stretch that training held out.
         conserved: the linear relations that hold among the columns of the data.
-        library: a sentence on why the terms are polynomial or not, if a wider library was considered.
+        decisions: the fields of each `Decision`.
+        library: in place of those, format 3 has a sentence on why the terms are polynomial or not.
         runners_up: unlike equations that fit about as well. Each has the `state`, its `drift`, how its `criterion`
             compares, the `place` near the data where it differs most, and both drifts `there`.
         solver_error: whether the residuals were taken to be the error of an ODE solver, and not noise.
@@ -59,6 +61,7 @@ class FitInfo:
     library: str | None = None
     runners_up: list[dict[str, str]] | None = None
     solver_error: bool = False
+    decisions: list[list[Any]] | None = None
 
     @property
     def seed(self) -> int:
@@ -66,10 +69,10 @@ class FitInfo:
         return int((self.settings or {}).get("seed", 0))
 
     def method(self) -> list[str]:
-        """Lines that say how the model was fitted."""
+        """Write the lines that say how the model was fitted."""
         likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
         if not self.training:
-            return [likelihood, *filter(None, [self.library])]
+            return [likelihood, *filter(None, [self.library]), *self._choices()]
         facts = self.training
         kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
         trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."
@@ -78,9 +81,15 @@ class FitInfo:
             return [facts["latent"], trained, f"Share of the drift: {shares}."]
         return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]
 
+    def _choices(self) -> list[str]:
+        """Word the last decision on each further question, if it came with a reason."""
+        last = {each.question: each for each in map(Decision._make, self.decisions or []) if each.reason}
+        last.pop("likelihood", None)
+        return [f"{each.question.capitalize()}: {each.chosen}, because {each.reason}." for each in last.values()]
+
 
 def signature(runs: list[Run]) -> list[float]:
-    """A few sums that tell one data set from another, but survive a trip through a text file."""
+    """Compute a few sums that tell one data set from another, but survive a trip through a text file."""
     stride = sum(map(len, runs)) // 100_000 + 1
     sizes = sum(np.nansum(np.abs(np.hstack([run.values[::stride], run.inputs[::stride]])), axis=0) for run in runs)
     return [float(sum(run.t[-1] - run.t[0] for run in runs)), *np.ravel(sizes).tolist()]

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.analysis.states import smooth
-from hybridsde.api.estimation import estimate
 from hybridsde.api.options import OF_THE_EXPERIMENT, Options
+from hybridsde.api.plan import estimate
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import ConfigError, DataError, FitWarning, listing
 from hybridsde.inference.problem import Estimate
+from hybridsde.inference.search.improve import Decision
 from hybridsde.model.codec import Codec
 from hybridsde.model.variables import Variables
 from hybridsde.training.latent.start import start_from
@@ -38,14 +39,16 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
         found = estimate(variables, start.encoded_runs(), replace(options, likelihood="trapezoid"))
     task = latent_task(found.model, start, Recipe.of(options), options.has_terms, shape.horizon)
-    return replace(found, reason="it gives the latent drift its start"), task
+    return replace(
+        found, decisions=(Decision("likelihood", "trapezoid", reason="it gives the latent drift its start"),)
+    ), task
 
 
 def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple[Estimate, Trained, Array]:
     """Add what a latent fit records of itself, and return with it the state at the first row."""
     codec = trained.model.observation.encoder
     assert codec is not None
-    found = replace(found, doubts=() if trained.facts["best_step"] else (_UNHELPED,))
+    found = replace(found, warnings=() if trained.facts["best_step"] else (_UNHELPED,))
     first = next(run for run in runs if len(run) > codec.frames)
     trained = trained._replace(facts=trained.facts | {"latent": _description(codec)})
     return found, trained, smooth(trained.model, [first]).mean[0][0]

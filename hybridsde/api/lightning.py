@@ -14,7 +14,6 @@ import torch
 from hybridsde.api import pipeline, storage
 from hybridsde.api.fit_info import signature
 from hybridsde.api.options import Options
-from hybridsde.api.residual import untrainable
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_folder import RunFolder
@@ -70,7 +69,7 @@ class ResultModule(TrainingModule):
         with one_thread():
             self._prefit = before or pipeline.prefit(series, options)
             if self._prefit.task is None:
-                reason = untrainable(self._prefit.estimate.model, options)
+                reason = pipeline.training_obstacle(self._prefit.estimate.model, options)
                 raise ConfigError(f"Lightning cannot train this model, because {reason}. Use hs.fit.")
             self.assign(self._prefit.task, options.objective, options.training, options.seed)
         self.options, self._series = options, series

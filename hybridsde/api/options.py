@@ -130,10 +130,6 @@ class Options(Section):
 
     def _refuse_conflicts(self) -> None:
         """Raise for options that cannot go together."""
-        if self.filter_reason and self.likelihood in ("euler", "trapezoid"):
-            raise ConfigError(
-                f"likelihood={self.likelihood} cannot serve, because {self.filter_reason}. Use auto or filter."
-            )
         for name in (*OF_THE_EXPERIMENT, "jumps", "memory", "horizon") if self.noise_module is not None else ():
             if not self.is_default(name):
                 raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
@@ -210,18 +206,6 @@ class Options(Section):
     def _idle(self) -> list[str]:
         """The options that this model does not read."""
         return [*([] if self.is_trained else TRAINING), *([] if self.model == "latent" else ["latent"])]
-
-    @property
-    def filter_reason(self) -> str | None:
-        """Why these options need the filter, if they do."""
-        if self.jumps or self.memory:
-            return "there may be jumps" if self.jumps else "the noise may have memory"
-        if self.hidden or self.order == 2:
-            return "some states are hidden" if self.hidden else "the velocities are not measured"
-        if self.noise == "none":
-            return "there is no process noise"
-        given = [name for name in (*OF_THE_EXPERIMENT, "measurement_sd") if getattr(self, name)]
-        return next((f"{name} is given" for name in given if not self.is_default(name)), None)
 
     @property
     def learns_hidden(self) -> bool:

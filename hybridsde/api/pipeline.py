@@ -5,16 +5,18 @@ that works on a finished model is a function from `FitResult` to `FitResult`, ca
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hybridsde.analysis.diagnostics.physics import physics_warnings
 from hybridsde.analysis.finding import Finding
+from hybridsde.analysis.rivals import runners_up
 from hybridsde.api.comparison import with_own_likelihood
-from hybridsde.api.estimation import physics_doubts
 from hybridsde.api.fit_info import FitInfo, signature
-from hybridsde.api.free_run import fit_runs, with_bands_for_horizon
 from hybridsde.api.options import Options
+from hybridsde.api.plan import horizon_of, search, with_network
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import variables_of
 from hybridsde.arrays import Array
@@ -26,7 +28,9 @@ from hybridsde.errors import ConfigError, warn
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import stage
+from hybridsde.solvers.capabilities import needs_of, obstacle
 
 if TYPE_CHECKING:
     from hybridsde.training.task import Task
@@ -61,23 +65,18 @@ def prefit(series: Series, options: Options) -> Prefit:
         return Prefit(runs, estimate, None, task)
     if options.vary and len(runs) < 2:
         raise ConfigError("vary needs several runs, but the data has one. If a column labels them, read it as group.")
-    estimate, library = fit_runs(variables, runs, options)
+    estimate = search(variables, runs, options)
     runs = estimate.model.input_curve.acting_in(runs)
+    library = None if options.learns_hidden else estimate.problem.library
     if not options.is_trained:
         return Prefit(runs, estimate, library, None)
-    from hybridsde.api.residual import (  # Numba and torch are slow to import
-        best_for_horizon,
-        untrainable,
-        with_residual,
-    )
+    from hybridsde.inference.moves.residual import refitted  # Numba and torch are slow to import
     from hybridsde.training.train import Recipe, task_of
 
-    sparse = estimate
-    estimate, refit = with_residual(estimate, runs, options) if options.network.width else (estimate, None)
-    if options.is_for_horizon and estimate.model.drift.residuals:
-        estimate, refit = best_for_horizon(estimate, sparse, runs, options), None
-    if untrainable(estimate.model, options):
+    estimate = with_network(estimate, options) if options.network.width else estimate
+    if training_obstacle(estimate.model, options):
         return Prefit(runs, estimate, library, None)
+    refit = partial(refitted, estimate) if options.network.width and not options.is_for_horizon else None
     task = task_of(estimate, runs, Recipe.of(options), options.has_terms, refit)
     if options.network_module is not None or options.noise_module is not None:
         from hybridsde.training.user_modules import with_modules
@@ -85,6 +84,12 @@ def prefit(series: Series, options: Options) -> Prefit:
         modules = options.network_module, options.noise_module
         task = with_modules(task, estimate, runs, Recipe.of(options), options.has_terms, *modules)
     return Prefit(runs, estimate, library, task)
+
+
+def training_obstacle(model: StateSpaceModel, options: Options) -> str | None:
+    """Say why Lightning cannot train the built-in residual of `model`, if so. Its closed form is then the result."""
+    is_built_in = options.network.width and not options.modules.keys() - {"physics"}
+    return obstacle("training", needs_of(model)) if is_built_in else None
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
@@ -111,12 +116,12 @@ def assemble(
     info = FitInfo(
         model=options.model,
         likelihood=estimate.likelihood,
-        reason=estimate.reason,
+        reason=_reason(estimate, options),
         count=estimate.count,
-        log_likelihood=-estimate.deviance / 2,
-        criterion=estimate.criterion,
+        log_likelihood=-estimate.score.deviance / 2,
+        criterion=estimate.score.total,
         threshold=estimate.selection.threshold,
-        doubts=list(estimate.doubts),
+        doubts=list(estimate.warnings),
         sampling_step=median_step(runs),
         start_time=float(runs[0].t[0]),
         start=np.where(np.isnan(first), estimate.model.extent[0], first).tolist(),
@@ -128,8 +133,8 @@ def assemble(
         signature=signature(runs),
         path=_best_visits(estimate.selection.path),
         conserved=[] if options.model == "latent" else list(map(str, linear_relations(series))),
-        library=estimate.library,
-        runners_up=list(estimate.runners_up),
+        decisions=[list(each) for each in estimate.decisions],
+        runners_up=runners_up(estimate.model, estimate.rivals, runs),
         solver_error=estimate.dispersion > 1,
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
@@ -139,8 +144,18 @@ def assemble(
 @stage("Checking the fit")
 def finish(result: FitResult, library: Library | None = None) -> FitResult:
     """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
-    result = with_bands_for_horizon(result)
+    result = _with_bands_for_horizon(result)
     return _diagnose(with_own_likelihood(result) if result.options.out else result, library)
+
+
+def _with_bands_for_horizon(result: FitResult) -> FitResult:
+    """Set the noise of a fit for a horizon so that its bands hold there. A latent model calibrates itself."""
+    if not result.options.is_for_horizon or result.is_latent:
+        return result
+    from hybridsde.analysis.bands import with_bands_that_hold  # Numba is slow to import
+
+    runs, horizon = result.runs_of(result.data(None, "a horizon")), horizon_of(result.variables, result.options)
+    return replace(result, model=with_bands_that_hold(result.model, runs, horizon, result.info.seed))
 
 
 def _diagnose(result: FitResult, library: Library | None) -> FitResult:
@@ -152,7 +167,7 @@ def _diagnose(result: FitResult, library: Library | None) -> FitResult:
     findings = [*(Finding(*each) for each in result.info.findings or []), *findings_of(result, series, library)]
     doubts = [
         *result.info.doubts,
-        *physics_doubts(result.model, result.options),
+        *physics_warnings(result.model, result.options.model == "physics"),
         *(str(each) for each in findings if each.serious),
     ]
     saved = [(each.code, each.message, each.serious) for each in findings]
@@ -165,6 +180,20 @@ def issue_warnings(result: FitResult) -> None:
         warn(message)
 
 
+def _reason(estimate: Estimate, options: Options) -> str:
+    """Say why the fit has its likelihood."""
+    made = [each for each in estimate.decisions if each.question == "likelihood" and each.chosen == estimate.likelihood]
+    if reasons := [each.reason for each in made if each.reason]:
+        return reasons[-1]
+    return (
+        f"{made[-1].rival} does not fit clearly better"
+        if made
+        else "it was asked for"
+        if options.likelihood != "auto"
+        else "it suits the data"
+    )
+
+
 def _best_visits(path: Visits) -> Visits:
-    """The best sets of terms that selection tried, in their order."""
+    """Keep the best sets of terms that selection tried, in their order."""
     return [path[i] for i in sorted(np.argsort([visit["criterion"] for visit in path])[:_LONGEST_PATH])]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from hybridsde.api.draws_summary import DrawsSummary
-from hybridsde.api.estimation import problem_of
+from hybridsde.api.plan import problem_of
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.running import refit_with_terms

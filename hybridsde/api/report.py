@@ -26,6 +26,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.errors import listing
 from hybridsde.files import as_yaml
+from hybridsde.inference.search.improve import Decision
 
 _MOST_STATES, _MOST_FIXED_POINTS = 4, 12
 _MOST_VARIABLES = 3
@@ -194,7 +195,15 @@ def _runners_up(result: FitResult) -> Iterator[Section]:
         )
 
 
+def _decisions(result: FitResult) -> Iterator[Section]:
+    if contests := [each for each in map(Decision._make, result.info.decisions or []) if each.difference is not None]:
+        rows = [[each.question.capitalize(), each.chosen, each.rival, f"{each.difference:,.1f}"] for each in contests]
+        note = "What the fit chose between, in order, and by how much the rival's score was worse. Under 6 is close."
+        yield Section("Decisions", note, table=[["Question", "Chosen", "Rival", "Difference"], *rows])
+
+
 def _without_data(result: FitResult) -> Iterator[Section]:
+    yield from _decisions(result)
     if result.info.path and result.info.model not in ("neural", "physics"):
         figure = grid(1, 1)
         figure.subplots_adjust(right=0.55)

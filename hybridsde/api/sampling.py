@@ -3,7 +3,7 @@
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hybridsde.api.estimation import estimate, problem_of
+from hybridsde.api.plan import estimate, problem_of
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled

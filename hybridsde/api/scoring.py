@@ -1,19 +1,15 @@
 """Forecasts of held-out rows, by which runs of any mode on the same data are compared."""
 
 import hashlib
-import warnings
-from functools import partial
 from typing import Any, NamedTuple
 
 from hybridsde.analysis.metrics import Trial, forecast_windows, summary
-from hybridsde.api.estimation import fit_problem, problem_of
-from hybridsde.api.refitting import options_with_terms
+from hybridsde.api.refitting import refitted_beside_residual, refitted_terms
 from hybridsde.api.result import FitResult
 from hybridsde.data.held_out import Stretch, split_held_out, without_rows
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
-from hybridsde.errors import DataError, FitError, FitWarning
-from hybridsde.inference.selection.wide.refit import fit_again, owns_constants
+from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import StateSpaceModel
 
 _LONGEST_HORIZON = 50
@@ -53,11 +49,9 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
     if not result.was_fitted_to(runs):
         return _forecast(result.model, whole, "The model was fitted to other data.", True)
     kept, held = split_held_out(runs, result.options.training.held_out)
-    if held and result.model.drift.feature_residual:
-        from hybridsde.api.residual import refitted_to  # Numba is slow to import
-
-        if result.model.is_compiled and (model := refitted_to(result, kept)):
-            return _forecast(model, held, "The same terms and features were fitted again without these rows.", True)
+    has_residual = result.model.drift.feature_residual and result.model.is_compiled
+    if held and has_residual and (model := refitted_beside_residual(result, kept)):
+        return _forecast(model, held, "The same terms and features were fitted again without these rows.", True)
     if result.info.held_out:
         how = "Training held these rows out, though they chose when to stop, and "
         if not result.is_latent:
@@ -77,11 +71,7 @@ def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stret
         return None
     try:
         if result.info.likelihood != "filter":
-            with warnings.catch_warnings(action="ignore", category=FitWarning):
-                options = options_with_terms(result, [t for t in model.drift.terms if not owns_constants(t, model)])
-                fit = partial(fit_problem, runs=kept, options=options)
-                problem = problem_of(result.variables, kept, options)
-                return (fit_again(problem, fit, model) if model.drift.constants else fit(problem)).model
+            return refitted_terms(result, kept)
         if not model.is_compiled:
             return None
         from hybridsde.inference.filtering.refit import refit_from_optimum

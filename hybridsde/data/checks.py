@@ -13,6 +13,7 @@ from hybridsde.errors import DataError, listing, warn
 
 _FEWEST_STEPS = 8
 _SPIKE = 10
+_LOOKED_AT = 500_000  # rows of a run
 
 
 def require_learnable(series: Series) -> None:
@@ -57,6 +58,12 @@ def _check_independent(series: Series) -> None:
             f"Columns {listing(relation.names)} are linearly dependent: {relation} is conserved. So the equations are "
             "not unique. The fit takes the shortest, which hold only where that sum has this value."
         )
+
+
+def inputs_look_smooth(runs: list[Run]) -> bool:
+    """Tell whether some input seems to move between its samples: its consecutive changes correlate by over a half."""
+    changes = np.nan_to_num(np.diff(np.concatenate([run.inputs[:_LOOKED_AT] for run in runs]), axis=0))
+    return bool(np.any(np.sum(changes[1:] * changes[:-1], axis=0) > np.sum(changes**2, axis=0) / 2))
 
 
 def isolated_spike(runs: list[Run], names: Sequence[str]) -> str | None:

@@ -1,5 +1,6 @@
 """Fits by the `euler` and `trapezoid` likelihoods, and the choice between them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -7,16 +8,18 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
+from hybridsde.data.run import Run
 from hybridsde.errors import FitError, listing
 from hybridsde.inference.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
 from hybridsde.inference.gauss_newton import gauss_newton
 from hybridsde.inference.law_fit import fit_law, with_law_of
 from hybridsde.inference.physics_start import starting_values
-from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.problem import Estimate, Problem, name_of_input_curve
 from hybridsde.inference.quadrature import EndCorrection, centres, log_volume, noise_increments
 from hybridsde.inference.regression import Compressor
 from hybridsde.inference.residuals import Residuals
-from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.inference.search.improve import Candidate, Decision, Standing, improve
+from hybridsde.inference.search.score import Key
 from hybridsde.model.drift import Drift, integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of, gaussian_deviance
@@ -25,68 +28,77 @@ from hybridsde.model.physics import KnownDrift
 PILOT_STEPS = 50_000
 _LAW_STEPS = 200_000
 _LAW_ROUNDS = 2  # of fitting the law to the residuals, and the drift under its weights
-EULER_MARGIN = 10  # in the criterion. Measured data is continuous in time, so a tie goes to the trapezoid.
 
 
-def fit_closed_form(problem: Problem, increments: Increments, likelihood: str) -> Estimate:
-    """Compare the variants on a pilot sample, then fit the best of them to all increments."""
+def fit_closed_form(problem: Problem, runs: list[Run], likelihood: str) -> Estimate:
+    """Compare the variants on a pilot sample, then fit the best of them to all increments.
+
+    `likelihood` is `euler`, `trapezoid`, or `auto` for the better of the two.
+    """
+    increments, is_free = Increments.along(runs), likelihood == "auto"
     problem.require_steps(len(increments), "join two complete rows")
-    fitter, pilot = _Fitter(problem), increments.thinned(PILOT_STEPS)
+    fitter, pilot = _Fitter(problem, runs), increments.thinned(PILOT_STEPS)
     starts = starting_values(problem, pilot)
-    names = ["euler", "trapezoid"] if likelihood == "auto" else [likelihood]
-    pilots = {name: fitter.best_variant(pilot, name, starts) for name in names}
-    reason = Estimate.reason
-    if likelihood == "auto":
-        likelihood, reason = _choose(pilots["euler"].criterion - pilots["trapezoid"].criterion)
-    estimate = pilots[likelihood]
+
+    def euler_steps(_: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
+        fit = partial(fitter.best_variant, pilot, "euler", starts)
+        yield Candidate("likelihood", name_of_likelihood, fit, "the data looks made by Euler steps")
+
+    estimate = fitter.best_variant(pilot, "trapezoid" if is_free else likelihood, starts)
+    estimate = improve(estimate, [euler_steps] if is_free else [])
+    decisions, likelihood = estimate.decisions, estimate.likelihood
     increments = replace(increments, held_inputs=estimate.model.held_inputs)
     pilot = increments.thinned(PILOT_STEPS)
     correction = EndCorrection(estimate.model, pilot.whole()) if likelihood == "trapezoid" else None
     if correction or len(pilot) < len(increments):
         estimate = fitter.fit(increments, likelihood, estimate.model.physics_values, correction)
-    if correction and len(names) > 1 and (lagged := fitter.with_lag(estimate, increments)):
+    if correction and is_free and (lagged := fitter.with_lag(estimate, increments)):
         estimate, correction = lagged
         reason = f"the data looks simulated by about {1 / correction.lag:.0f} Euler steps a sample, which it allows for"
+        decisions += (Decision("likelihood", likelihood, reason=reason),)
     check = Residuals(estimate.model, pilot, likelihood, correction)
     if correction and np.any(check.systematic > correction.remainder):
         correction.remainder = np.maximum(correction.remainder, check.systematic)
         estimate = fitter.fit(increments, likelihood, estimate.model.physics_values, correction)
         check = Residuals(estimate.model, pilot, likelihood, correction)
-    doubts = estimate.doubts + (check.doubts() if len(names) == 1 else ())  # `auto` acts on the roughness itself
-    settings = {"lag": correction.lag} if correction and correction.lag else {}
-    return replace(estimate, reason=reason, doubts=doubts, rough=check.roughness(), likelihood_settings=settings)
+    return replace(
+        estimate,
+        decisions=decisions,
+        warnings=estimate.warnings + (() if is_free else check.warnings()),  # `auto` acts on the roughness itself
+        rough=check.roughness(),
+        likelihood_settings={"lag": correction.lag} if correction and correction.lag else {},
+    )
 
 
-def _choose(trapezoid_lead: float) -> tuple[str, str]:
-    if trapezoid_lead < -EULER_MARGIN:
-        return (
-            "euler",
-            f"the data looks made by Euler steps (its criterion is lower by {-trapezoid_lead:,.0f})",
-        )
-    if trapezoid_lead > EULER_MARGIN:
-        return "trapezoid", f"it fits better than euler (its criterion is lower by {trapezoid_lead:,.0f})"
-    return "trapezoid", "euler fits about as well, and is less accurate for a continuous process"
+def name_of_likelihood(fit: Estimate) -> str:
+    """Word a fit's answer to the question of its likelihood."""
+    return fit.likelihood
 
 
 class _Fitter:
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, runs: list[Run]) -> None:
+        self.problem, self.runs = problem, runs
         self.compress = Compressor(problem)
 
     def best_variant(self, increments: Increments, likelihood: str, starts: list[Array]) -> Estimate:
-        """Over the starting values, and over inputs that are held or interpolated between samples."""
-        holds = [True, False] if self.problem.known.variables.inputs and likelihood != "euler" else [True]
-        estimates, failures = [], []
-        for held in holds:
+        """Fit from each of the `starts`, with the inputs held between samples and with them moving."""
+
+        def fit(held: bool) -> Estimate:
+            estimates, failures = [], []
             for start in starts:
                 try:
                     estimates.append(self.fit(replace(increments, held_inputs=held), likelihood, start))
                 except FitError as failure:
                     failures.append(failure)
-        if not estimates:
-            raise failures[0]
-        inputs = increments.rows.inputs[: 10 * PILOT_STEPS]
-        return min(estimates, key=lambda found: found.criterion + zero_order_hold_cost(inputs, found.model.held_inputs))
+            if not estimates:
+                raise failures[0]
+            return min(estimates, key=lambda found: found.score.total)
+
+        def moving_inputs(_: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
+            if self.problem.known.variables.inputs and likelihood != "euler":
+                yield Candidate("inputs", name_of_input_curve, partial(fit, False))
+
+        return improve(fit(True), [moving_inputs])
 
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None
@@ -109,7 +121,7 @@ class _Fitter:
         correction: EndCorrection | None,
         guide: StateSpaceModel | None,
     ) -> Estimate:
-        """Under the noise law of `guide`, or with a constant G."""
+        """Fit with the rows weighted by the noise law of `guide`, or with a constant G."""
         problem, known, sample = self.problem, self.problem.known, increments.thinned(2000).whole()
         linearise = partial(self.compress, increments, likelihood, correction=correction, guide=guide)
         selection, solution, unsettled = gauss_newton(problem, linearise, sample, anchor)
@@ -132,13 +144,17 @@ class _Fitter:
         deviance = gaussian_deviance(solution.scatter, problem.noise_kind, len(increments))
         deviance -= 2 * len(increments) * log_volume(model, increments.thinned(PILOT_STEPS), likelihood)
         return Estimate(
-            *(model, selection, likelihood, len(increments), deviance),
-            criterion=deviance + problem.penalty(model, selection.support, len(increments)),
-            doubts=_unsettled(known, unsettled),
+            problem=problem,
+            runs=self.runs,
+            model=model,
+            selection=selection,
+            likelihood=likelihood,
+            score=problem.score(model, Key("transition", len(increments)), deviance),
+            warnings=_unsettled(known, unsettled),
         )
 
     def with_lag(self, estimate: Estimate, increments: Increments) -> tuple[Estimate, EndCorrection] | None:
-        """The fit that allows for a simulator's Euler steps, if that makes several terms unnecessary."""
+        """Return the fit that allows for a simulator's Euler steps, if that makes several terms unnecessary."""
         sample, anchor = increments.thinned(PILOT_STEPS).whole(), estimate.model.physics_values
         minor, major = minor_terms(estimate.model, sample), estimate.selection.support.copy()
         if self.problem.select != "search" or minor.sum() < FEWEST_EXPLAINED:
@@ -157,7 +173,7 @@ class _Fitter:
 
 
 def _unbiased(increments: Increments, values: Array) -> float:
-    """The residuals have lost a degree of freedom to each value fitted."""
+    """Return the factor on a variance that restores the degree of freedom lost to each fitted value."""
     return len(increments) / (len(increments) - len(values) / increments.states)
 
 

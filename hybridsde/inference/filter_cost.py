@@ -4,8 +4,7 @@ from hybridsde.data.run import Run
 from hybridsde.inference.problem import Problem
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import Term
-from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.noise import ConstantNoise
+from hybridsde.solvers.capabilities import obstacle
 
 _TORCH_COST = 100  # of a row of the filter, against the compiled one
 _QUICK_LANES = 3e9  # operations: about a second a pass
@@ -35,12 +34,9 @@ def takes_adjoint(problem: Problem, runs: list[Run]) -> bool:
     variables = problem.known.variables
     if len(variables.states) < _MANY_STATES or lanes_work(problem, runs) < _QUICK_LANES:
         return False
-    if problem.law or problem.jumps or problem.white or problem.vary or variables.hidden:
+    if obstacle("adjoint", problem.needs) or (problem.select != "search" and problem.library.terms):
         return False
-    if problem.noise_kind not in ("diagonal", "scalar") or (problem.select != "search" and problem.library.terms):
-        return False
-    from hybridsde.solvers.sweeps import is_plain  # Numba is slow to import
+    from hybridsde.solvers.sweeps import can_sweep  # Numba is slow to import
 
     others = [Term(0, term) for term in problem.library.terms if not term.is_polynomial(*variables.symbols)]
-    parts = {"noise": ConstantNoise(variables), "observation": problem.observation, "initial": problem.initial}
-    return is_plain(StateSpaceModel.of(Drift(problem.known, others), **parts))
+    return can_sweep(problem.blank.with_parts(drift=Drift(problem.known, others)))

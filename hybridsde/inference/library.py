@@ -16,6 +16,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import one_in
 from hybridsde.errors import ConfigError, listing, warn
+from hybridsde.inference.search import costs
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import as_number, round_within, to_text
@@ -54,21 +55,35 @@ class Library:
         return Tape(self.terms, self.variables.symbols)
 
     def penalties(self, count: int) -> Array:
-        """What each term costs in −2 ln L: BIC's ln n, 2 ln m for naming it among the m terms as simple as
-        itself, and 2 for each degree past the first, which gives a close call to the lower degree."""
+        """Return what each term costs by itself, in a fit to `count` rows."""
         as_simple = np.searchsorted(self.degrees, self.degrees, side="right")
-        return self.dispersion * (np.log(count) + 2 * np.log(as_simple) + 2 * np.maximum(self.degrees - 1, 0))
+        return self.dispersion * costs.of_monomial(self.degrees, as_simple, count)
+
+    def cost(self, support: Array, count: int) -> float:
+        """Return what the terms of `support` cost together."""
+        return float((support * self.penalties(count)).sum())
+
+    def __contains__(self, expression: Expr) -> bool:
+        return expression in self._places
 
     @cached_property
     def _places(self) -> dict[Expr, int]:
         return {term: place for place, term in enumerate(self.terms)}
 
     def support_of(self, terms: Sequence[Term]) -> Array:
-        """The inverse of `chosen`."""
+        """Mark these terms. It is the inverse of `chosen`."""
         support = np.zeros(self.allowed.shape, dtype=bool)
         for state, expression in terms:
             support[state, self._places[expression]] = True
         return support
+
+    def table_of(self, terms: Sequence[Term], coefficients: Array) -> Array:
+        """Lay out the coefficients of those `terms` that the library has as (states, terms); the rest are zero."""
+        table = np.zeros(self.allowed.shape)
+        for (state, expression), coefficient in zip(terms, coefficients, strict=True):
+            if expression in self:
+                table[state, self._places[expression]] = coefficient
+        return table
 
     def chosen(self, support: Array) -> list[Term]:
         """The terms that `support` marks, state by state."""

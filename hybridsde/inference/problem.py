@@ -1,18 +1,27 @@
 """What a likelihood fit is asked, and what it answers."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.errors import DataError
 from hybridsde.inference.library import Library
+from hybridsde.inference.search import costs
+from hybridsde.inference.search.improve import Scored
+from hybridsde.inference.search.score import Key, Score
+from hybridsde.model.drift import Drift
+from hybridsde.model.drift_terms import DriftTerm, SparseTerms
 from hybridsde.model.initial import InitialState
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
+from hybridsde.solvers.capabilities import Needs, needs_of
+from hybridsde.symbolic.notation import to_text
 
 Path = list[dict[str, Any]]  # for each set of terms: its size, its criterion, any setting, and a close rival's name
 
@@ -29,16 +38,32 @@ class Start(NamedTuple):
     like: StateSpaceModel
 
 
+class PhysicsWithTerms(KnownDrift):
+    """The physics plus sparse terms, as one part whose parameters are those of both. It is never saved."""
+
+    def __init__(self, known: KnownDrift, terms: SparseTerms) -> None:
+        rows = [own + added for own, added in zip(known.rows, terms.rows, strict=True)]
+        DriftTerm.__init__(self, rows, [*known.parameters, *terms.parameters], known.variables)
+        self.known, self.physics, self.is_symbolic, self.module = known, known.physics, known.is_symbolic, known.module
+
+    def nonsymbolic(self, points: Array, values: Array) -> Array:
+        return self.known.nonsymbolic(points, values[: len(self.known.free)])
+
+
 @dataclass(frozen=True)
 class Problem:
     """The parts that are given, and the candidates for those that are to be selected.
 
     Attributes:
         observation, initial: for the filter. The transition likelihoods take each row for the state.
+        likelihood: `auto`, or the name of one.
+        inputs_look_smooth: whether an input seems to move between its samples, and not to jump.
         law: a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal.
         jumps: whether to look for jumps.
         white: if the noise has memory, the same problem without it.
         vary: the names of the parameters that differ among the runs.
+        shaped: terms from outside the library that the drift must have, with their constants.
+        shaped_cost: what the score charges for those.
     """
 
     library: Library
@@ -49,10 +74,14 @@ class Problem:
     select: str
     threshold: float | None
     seed: int
+    likelihood: str = "auto"
+    inputs_look_smooth: bool = False
     law: StateDependentDiffusion | Library | None = None
     jumps: bool = False
     white: "Problem | None" = None
     vary: tuple[str, ...] = ()
+    shaped: SparseTerms | None = None
+    shaped_cost: float = 0.0
     start: Start | None = None
 
     @property
@@ -61,6 +90,20 @@ class Problem:
         if isinstance(self.law, StateDependentDiffusion):
             return np.array([not row.is_zero for row in self.law.rows])
         return self.known.variables.noisy & (self.noise_kind != "none")
+
+    @property
+    def blank(self) -> StateSpaceModel:
+        """The model of the given parts, with no term and no estimates."""
+        structure = "diagonal" if self.noise_kind == "none" else self.noise_kind
+        constant = ConstantNoise(self.known.variables, structure, np.outer(self.noisy, self.noisy))
+        noise = self.law if isinstance(self.law, StateDependentDiffusion) else constant
+        return StateSpaceModel.of(Drift(self.known), noise=noise, observation=self.observation, initial=self.initial)
+
+    @property
+    def needs(self) -> Needs:
+        """What the models that it allows need of a likelihood."""
+        wanted = {"jumps": self.jumps, "vary": self.vary, "noise law": self.law}
+        return needs_of(self.blank, *(need for need, is_wanted in wanted.items() if is_wanted))
 
     def require_steps(self, steps: int, which: str) -> None:
         """Refuse data with too few `steps`. `which` says what those do."""
@@ -72,11 +115,71 @@ class Problem:
                 "Record more, leave out columns with many missing values, or use fewer terms."
             )
 
-    def penalty(self, model: StateSpaceModel, support: Array, count: int) -> float:
-        """What the criterion adds to −2 ln L on `count` steps: for the terms, the priors, and any noise law."""
-        terms = (support * self.library.penalties(count)).sum()
-        extra = model.noise.extra_parameters() + len(model.jumps.free) + len(model.variables.remembering)
-        return float(terms + model.space.prior_deviance(model.values) + extra * np.log(count))
+    def score(self, model: StateSpaceModel, key: Key, deviance: float) -> Score:
+        """Return the score of a model of this problem, whose −2 ln L is `deviance`."""
+        support = self.library.support_of([term for term in model.drift.terms if term.expression in self.library])
+        numbers = model.noise.extra_parameters() + len(model.jumps.free) + len(model.variables.remembering)
+        curve = self.inputs_look_smooth, model.held_inputs, model.smooth_inputs
+        itemised = {
+            "terms": self.library.cost(support[: len(self.library.allowed)], key.rows) + self.shaped_cost,
+            "priors": float(model.space.prior_deviance(model.values)),
+            "noise": costs.of_numbers(numbers, key.rows),
+            "sensors": costs.MEASUREMENT_ERROR * int(model.space.has_role("measurement_sd").sum()),
+            "steps": costs.EULER_STEPS if model.euler_step else costs.of_input_curve(*curve),
+        }
+        return Score(key, deviance, itemised)
+
+    def changed(self, **changes: Any) -> Self:
+        """Return this problem with other parts or settings, also for the fit with white noise before a memory's."""
+        white = self.white
+        if white and (library := changes.get("library")):
+            d = len(white.library.allowed)
+            own = replace(
+                library, variables=white.library.variables, allowed=library.allowed[:d], kept=library.kept[:d]
+            )
+            return replace(self, **changes, white=replace(white, **changes | {"library": own}))
+        return replace(self, **changes, white=white and replace(white, **changes))
+
+    def starting_from(self, model: StateSpaceModel) -> Self:
+        """Return this problem with a start at the values of `model`, which has any `shaped` terms."""
+        table = self.library.table_of(model.drift.terms, model.coefficients)
+        support = (table != 0) & self.library.allowed | self.library.kept
+        physics = np.append(model.physics_values, model.values_of(self.shaped) if self.shaped else [])
+        return replace(self, start=Start(physics, support, table[support], model))
+
+    def without_memory(self) -> "Problem":
+        """Return the problem with white noise, with the `shaped` terms and the start of this one."""
+        if (white := self.white) is None:
+            return self
+        d, start = len(white.library.allowed), self.start
+        if start is not None:
+            is_time = np.isin(self.known.space.names, white.known.space.names, invert=True)
+            like = replace(start.like, extent=start.like.extent[:, :d])
+            start = Start(
+                np.delete(start.physics, np.flatnonzero(is_time)), start.support[:d], start.coefficients, like
+            )
+        shaped = self.shaped and SparseTerms(white.known.variables, self.shaped.terms, self.shaped.constants)
+        return replace(white, shaped=shaped, shaped_cost=self.shaped_cost, start=start)
+
+    def folded(self) -> Self:
+        """Return this problem with its `shaped` terms in the physics, whose parameters every likelihood can fit."""
+        known = PhysicsWithTerms(self.known, self.shaped) if self.shaped else self.known
+        start = self.start and self.start._replace(physics=np.clip(self.start.physics, *known.space.limits))
+        return replace(self, known=known, shaped=None, start=start, white=self.white and self.without_memory().folded())
+
+    def fold(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Return a model of this problem as one of the `folded` problem."""
+        if self.shaped is None:
+            return model
+        plain = [term for term in model.drift.terms if term not in self.shaped.terms]
+        return model.with_parts(drift=Drift(PhysicsWithTerms(self.known, self.shaped), plain))
+
+    def unfold(self, model: StateSpaceModel) -> StateSpaceModel:
+        """Return a model of the `folded` problem as one of this problem."""
+        if self.shaped is None:
+            return model
+        terms = sorted([*model.drift.terms, *self.shaped.terms], key=lambda term: term.state)
+        return model.with_parts(drift=Drift(self.known, terms, self.shaped.constants))
 
 
 @dataclass(frozen=True)
@@ -95,35 +198,46 @@ class Selection:
     is_abandoned: bool = False
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A fitted model.
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Scored):
+    """A fit of a `problem` to some `runs`, whose inputs are as they act.
 
     Attributes:
-        count: the n of the criterion.
-        deviance: −2 ln L.
-        criterion: the deviance with the priors and the terms' penalties; lower is better.
-        doubts: reasons not to trust the fit, each worded for the user.
+        likelihood, likelihood_settings: with which a `Method` makes the same likelihood again.
+        warnings: reasons not to trust the fit, each worded for the user.
         findings: the code and the message of each finding that only the fit itself can make.
         run_parameters: for each parameter that varies, its value in each run, and then those values' errors.
         rough: why the data needs the filter, if a closed form finds that it does.
-        likelihood_settings: with which a `Method` makes the same likelihood again.
         dispersion: that of the `Library` under which the terms were selected.
-        library, runners_up: as in a `FitInfo`.
     """
 
-    model: StateSpaceModel
+    problem: Problem
+    runs: list[Run]
     selection: Selection
     likelihood: str
-    count: int
-    deviance: float
-    criterion: float
-    reason: str = "it was asked for"
-    doubts: tuple[str, ...] = ()
+    likelihood_settings: dict[str, float] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
     findings: tuple[tuple[str, str], ...] = ()
     run_parameters: dict[str, list[list[float]]] | None = None
     rough: str | None = None
-    likelihood_settings: dict[str, float] = field(default_factory=dict)
     dispersion: float = 1.0
-    library: str | None = None
-    runners_up: tuple[dict[str, str], ...] = ()
+
+    @property
+    def count(self) -> int:
+        """How many rows the likelihood scored."""
+        return self.score.key.rows
+
+
+def name_of_input_curve(fit: Scored) -> str:
+    """Word a fit's answer to the question of how inputs move between samples."""
+    return "held" if fit.model.held_inputs else "spline" if fit.model.smooth_inputs else "linear"
+
+
+def name_of_library(fit: Estimate) -> str:
+    """Word a fit's answer to the question of its library, with the terms that are beyond the polynomials."""
+    shaped = fit.problem.shaped
+    return (
+        f"wide, with {', '.join(dict.fromkeys(to_text(term.expression) for term in shaped.terms))}"
+        if shaped
+        else "polynomial"
+    )

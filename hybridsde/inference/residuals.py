@@ -65,7 +65,7 @@ class Residuals:
             return "the step is too coarse for the closed forms"
         return None
 
-    def doubts(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[str, ...]:
         """Warn if the steps are too coarse for the end correction."""
         if self.correction and self.coarseness > _COARSE:
             return ("The state moves far within one step, so the coefficients may be biased. Use likelihood=filter.",)

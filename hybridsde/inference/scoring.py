@@ -60,8 +60,8 @@ class FisherScoring:
         return self.problem.library.support_of(model.drift.terms)
 
     def penalty(self, model: StateSpaceModel) -> float:
-        """What the model's terms cost in the criterion."""
-        return float((self.support(model) * self.problem.library.penalties(self.likelihood.count)).sum())
+        """Return what the model's terms cost."""
+        return self.problem.library.cost(self.support(model), self.likelihood.count)
 
     def with_support(self, model: StateSpaceModel, support: Array, drift: Drift | None = None) -> StateSpaceModel:
         """New terms start at zero. `drift` may give the support's drift if it is already made."""

@@ -13,8 +13,8 @@ from sympy.core.function import AppliedUndef
 from hybridsde.arrays import Array
 from hybridsde.model.drift import Drift
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.noise import ConstantNoise
 from hybridsde.progress import progress
+from hybridsde.solvers.capabilities import needs_of, obstacle
 from hybridsde.solvers.compiled.adjoint import MIDPOINT, Adjoints, Rows, System, Trace, backward, forward
 from hybridsde.solvers.compiled.filter import WIDE_PRIOR
 from hybridsde.solvers.compiled.kernel import make_registers
@@ -61,23 +61,9 @@ class DriftProgram:
 program_of = lru_cache(maxsize=8)(DriftProgram)
 
 
-def is_plain(model: StateSpaceModel) -> bool:
-    """Return whether a `Sweep` can filter the model.
-
-    It needs a smooth formula for the drift, a constant diagonal G, and columns that show states with normal errors.
-    """
-    observation, noise = model.observation, model.noise
-    if not (model.is_symbolic and isinstance(noise, ConstantNoise) and noise.structure != "full" and noise.free):
-        return False
-    if model.stiff or model.initial.stated or model.jumps.states or model.variation.varying or observation.averaged:
-        return False
-    return bool(
-        observation.is_normal
-        and len(observation.shown) == len(observation.columns)
-        and observation.space.is_sd.all()
-        and not observation.variance_function(np.ones((1, len(observation.free))))[1:].any()
-        and program_of(model.drift).is_smooth
-    )
+def can_sweep(model: StateSpaceModel) -> bool:
+    """Tell whether a `Sweep` can filter the model: it has the capabilities `adjoint`, and needs a smooth drift."""
+    return not obstacle("adjoint", needs_of(model)) and program_of(model.drift).is_smooth
 
 
 class Block(NamedTuple):
@@ -118,7 +104,7 @@ def _forcing(inputs: FilterInputs, first: int, substeps: Array) -> Array:
 
 
 class Sweep:
-    """One pass of the filter over the `blocks`, for a model that `is_plain`.
+    """One pass of the filter over the `blocks`, for a model that it `can_sweep`.
 
     Attributes:
         errors, variances: the innovations that are scored.

@@ -90,7 +90,7 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool
     if recipe.network.width:
         figures = model.drift.undetected.figures() if model.drift.undetected else {}
         patience = _RESIDUAL_PATIENCE if recipe.is_likelihood and recipe.network.depth == 1 else None
-        task = replace(task, patience=patience, figures=figures | {"log_evidence": -fitted.criterion / 2})
+        task = replace(task, patience=patience, figures=figures | {"log_evidence": -fitted.score.total / 2})
     if not isinstance(task.sde.network, FeatureNetwork):
         return task
     task.sde.network.precision = torch.float32

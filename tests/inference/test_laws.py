@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import least_squares
 
 import hybridsde as hs
-from hybridsde.inference import auto
+from hybridsde.inference.moves import likelihood
 from tests.cases import FINDINGS, FRICTION, assert_parameters, assert_recovers, exact_ou, sampled
 
 T = np.linspace(0, 10, 120)
@@ -145,7 +145,6 @@ def test_runners_up_say_where_to_measure(tmp_path):
     [
         ({"library": "large"}, "Unknown library"),
         ({"library": "wide", "model": "neural"}, "needs model=sparse"),
-        ({"library": "wide", "horizon": 10}, "cannot go with horizon"),
         ({"terms": ["x*q"]}, "Unknown name 'q'"),
         ({"terms": ["sinn(a*x)"]}, "Unknown"),
         ({"keep": {"x": ["x/(K + x)"]}}, "write it as physics"),
@@ -165,8 +164,8 @@ def test_a_saturating_friction_is_not_named_by_a_false_angle():
 
 def test_the_filter_is_not_tried_again_for_each_law_where_euler_steps_made_the_data(monkeypatch):
     series = sampled({"x": "y", "y": "-4*sin(x) - 2*y"}, noise=[1, 3], n=450, dt=0.3, substeps=1, scheme="euler")
-    tried, fit_filtered = [], auto.fit_filtered
-    monkeypatch.setattr(auto, "fit_filtered", lambda *given: tried.append(given) or fit_filtered(*given))
+    tried, fit_filtered = [], likelihood._filtered
+    monkeypatch.setattr(likelihood, "_filtered", lambda *given: tried.append(given) or fit_filtered(*given))
     fit = hs.fit(series)
     assert_recovers(fit, {("x", "y"): 1, ("y", "sin(x)"): -4, ("y", "y"): -2})
     assert len(tried) == 1

@@ -10,9 +10,10 @@ from hybridsde.data.run import Run
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.free_run.refit import maximise
-from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, can_roll_out, shapes_forecasts
+from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, shapes_forecasts
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.capabilities import needs_of, obstacle
 
 _HORIZON, _FEWEST_ROWS = 200, 20
 _ROWS = 3000
@@ -24,7 +25,8 @@ _WORSE = 1.3  # the ratio of the RMS errors
 def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
     """Refit a driven model to its free runs, for a few steps, and report a gain that is large and beyond chance."""
     horizon, size = min(_HORIZON, int(np.median([len(run) for run in runs])) // 2), shapes_forecasts(model).sum()
-    if not (model.variables.inputs and can_roll_out(model) and 0 < size <= _MOST_VALUES and horizon >= _FEWEST_ROWS):
+    can_run = model.variables.inputs and not obstacle("rollout", needs_of(model))
+    if not (can_run and 0 < size <= _MOST_VALUES and horizon >= _FEWEST_ROWS):
         return
     model = replace(model, euler_step=None)
     try:

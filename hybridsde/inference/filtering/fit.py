@@ -1,7 +1,7 @@
 """A fit by the filter likelihood, from first guesses to an `Estimate`."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,9 +11,8 @@ from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import beginnings, stretches
 from hybridsde.errors import ConfigError, FitError, unknown
 from hybridsde.inference.filter_cost import takes_adjoint
-from hybridsde.inference.filtering import optima, substeps, uncertainty
+from hybridsde.inference.filtering import jumps, optima, substeps, uncertainty
 from hybridsde.inference.filtering.drawn_starts import drawn_starts
-from hybridsde.inference.filtering.jumps import add_jumps, prune_jumps, require_plain_sensors
 from hybridsde.inference.filtering.law import with_law
 from hybridsde.inference.filtering.memory import fit_memory, stationary, with_memory
 from hybridsde.inference.filtering.starts import (
@@ -27,12 +26,14 @@ from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
-from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.inference.problem import Estimate, Problem, Selection, name_of_input_curve
 from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.search import costs
+from hybridsde.inference.search.improve import Candidate, Scored, Standing, improve
+from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, Patience
 from hybridsde.inference.selection.screening import select_screened
 from hybridsde.inference.selection.variance_terms import dispersion
-from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variation import RunVariation
@@ -41,7 +42,7 @@ from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _PILOT_ROWS, _MEMORY_ROWS, _JUMP_ROWS = 3000, 20_000, 40_000
-_CLEARLY_BETTER = 100  # in the criterion
+_CLEARLY_BETTER = 100  # in the score: more than a search for terms would make up
 _STARTS_TRIED = 3
 _TRIAL_ITERATIONS = 8
 _TRIAL_ROWS, _TRIAL_STRETCHES = 1000, 4  # measured rows, on which first guesses are compared
@@ -52,7 +53,6 @@ _SEARCH_PASSES = 150
 _MOST_RIVALS = 3
 _PRECISION = 1e-7  # of −2 ln L for each measurement, which fixes the estimates' digits however few those are
 _FIRST_EFFECT = 0.3  # of a parameter's size
-_NEEDED = 4.0  # in −2 ln L
 _DIVERGED = (
     "The filter diverged. Remove outliers or try error=student, give the physics priors or bounds, guard its roots as "
     "in sqrt(max(x, 0)), or lower degree."
@@ -65,13 +65,21 @@ _UNSETTLED = (
 LikelihoodOf = Callable[[StateSpaceModel, list[Run]], FilterLikelihood]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FilterOptimum(Scored):
+    """An `optimum` of the filter's likelihood with its score, before its covariance is found."""
+
+    optimum: Optimum
+    selection: Selection
+
+
 def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True) -> Estimate:
     """Find starts on the first rows, complete the fit from each of those that rival the best, and compare them.
 
     `lanes_allowed` is as in `AdjointLikelihood`.
     """
     if problem.jumps:
-        require_plain_sensors(problem.observation)
+        jumps.require_plain_sensors(problem.observation)
     white = problem.white or problem
     blank, scales = blank_model(white, runs)
     adjoint = partial(AdjointLikelihood, lanes_allowed=lanes_allowed)
@@ -81,27 +89,30 @@ def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True)
     found = [best for start in starts if np.isfinite((best := whole.before_search(start.model)).criterion)]
     # A start that suits the first rows may not suit the rest.
     found = found or [whole.maximise(whole.starts(blank, thorough=True)[0].model)]
-    doubts: list[str] = []
     if problem.white:
-        whole, remembering, doubts = _with_memory(problem, whole, min(found, key=optima.preference))
-        found = [remembering]
-    (best, selection), *rivals = sorted(map(whole.completed, found), key=lambda each: optima.preference(each[0]))
-    estimate = whole.estimate(best, selection)
-    estimate = replace(estimate, doubts=(*estimate.doubts, *doubts))
-    message = optima.several_optima(estimate.model, [(own.model, own.criterion - best.criterion) for own, _ in rivals])
+        return _with_memory(problem, whole, min(found, key=optima.preference))
+    chosen, *rivals = sorted(map(whole.completed, found), key=lambda each: optima.preference(each.optimum))
+    estimate = whole.estimate(chosen)
+    message = optima.several_optima(estimate.model, [(each.model, each.score - chosen.score) for each in rivals])
     return replace(estimate, findings=(("several_optima", message),)) if message else estimate
 
 
-def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> tuple["FilterFit", Optimum, list[str]]:
-    """Go on from the fit with white noise, or stay with it if memory does not pay for its parameters."""
+def _with_memory(problem: Problem, white: "FilterFit", best: Optimum) -> Estimate:
+    """Fit Ornstein–Uhlenbeck noise, and keep it if the score improves."""
     start, whole = with_memory(problem, best.model, white.dt), FilterFit(problem, white.runs, white.scales)
     pilot = FilterFit(problem, beginnings(white.runs, _MEMORY_ROWS), white.scales)
-    found, doubts = fit_memory(pilot.scoring, pilot.likelihood(start), start)
-    found = whole.maximise(stationary(found.model))
-    cost = len(start.variables.remembering) * np.log(white.likelihood(best.model).count)
-    if not found.criterion + cost + _CLEARLY_BETTER < best.criterion:
-        best = white.select(best)[0]
-    return (whole, found, doubts) if found.criterion + cost < best.criterion else (white, best, [])
+    found, warnings = fit_memory(pilot.scoring, pilot.likelihood(start), start)
+    remembering = whole.scored(whole.maximise(stationary(found.model)))
+
+    def white_noise(_: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+        is_hopeless = white.scored(best).score - remembering.score > _CLEARLY_BETTER
+        fit = partial(white.scored, best if is_hopeless else white.select(best).optimum)
+        yield Candidate("memory", lambda each: "memory" if each.model.variables.remembering else "white noise", fit)
+
+    chosen = improve(remembering, [white_noise])
+    fitter, warnings = (whole, warnings) if chosen.model.variables.remembering else (white, [])
+    estimate = fitter.estimate(fitter.completed(chosen.optimum))
+    return replace(estimate, decisions=chosen.decisions + estimate.decisions, warnings=(*estimate.warnings, *warnings))
 
 
 class FilterFit:
@@ -151,13 +162,12 @@ class FilterFit:
             judge = self if thorough or moving else self._sample(blank)
             found = [self._regressed(blank, judge)]
             others = [self._regressed(replace(blank, held_inputs=False), judge)] if moving else []
-        inputs = np.concatenate([run.inputs for run in self.runs])
-        found = min(
-            filter(None, [found, others]),
-            key=lambda own: (
-                min(each.criterion for each in own) + zero_order_hold_cost(inputs, own[0].model.held_inputs)
-            ),
-        )
+
+        def score(own: list[Optimum]) -> float:
+            curve = costs.of_input_curve(self.problem.inputs_look_smooth, own[0].model.held_inputs)
+            return min(each.criterion for each in own) + curve
+
+        found = min(filter(None, [found, others]), key=score)
         found = [each for each in optima.without_repeats(found) if np.isfinite(each.criterion)]
         if not found:
             raise FitError(_DIVERGED)
@@ -165,7 +175,7 @@ class FilterFit:
         return [
             each._replace(model=replace(model, step=min(model.step, longest)))
             for each, model in zip(found, stable, strict=True)
-            if each.criterion < found[0].criterion + 2 * optima.RIVAL
+            if each.criterion < found[0].criterion + 2 * costs.CLOSE
         ]
 
     def _sample(self, blank: StateSpaceModel) -> "FilterFit":
@@ -210,32 +220,79 @@ class FilterFit:
         found = self.maximise(replace(model, extent=np.where(is_hidden, [centre, spread], model.extent)))
         return found if np.isfinite(found.criterion) else best
 
-    def completed(self, best: Optimum) -> tuple[Optimum, Selection]:
-        """From an optimum with a constant G: select the terms, and bring in the problem's noise and variation."""
-        if self.problem.jumps:
-            best = self._with_jumps(best)
-        best, selection = self.select(best)
-        if best.model.variables.inputs and not best.model.held_inputs:
-            smooth = self.maximise(replace(best.model, smooth_inputs=True))
-            if smooth.criterion + SMOOTH_COST < best.criterion:
-                best, selection = self.select(smooth)
-        if best.model.amplitude[~self.problem.noisy].any():
-            best, selection = self.select(self._without_extra_noise(best.model))
-        if self.problem.law and (lawful := self.with_law(best)):
-            best, selection = self.select(lawful)
-        if self.problem.jumps:
-            best = prune_jumps(self.scoring(best.model), self.likelihood(best.model), best)
-        if self.problem.vary:
-            best, selection = self.select(self._with_variation(best))
-        return self._polished(self._without_readout_noise(best), selection), selection
+    def scored(self, best: Optimum, selection: Selection | None = None) -> FilterOptimum:
+        """Give an optimum its score. By default its terms are the selection."""
+        model, scoring = best.model, self.scoring(best.model)
+        selection = selection or Selection(scoring.support(model))
+        deviance = best.quadratic.deviance - replace(scoring, ridge=selection.ridge).objective(model).prior_deviance(
+            model.values
+        )
+        score = self.problem.score(model, Key("filter", scoring.likelihood.count), float(deviance))
+        return FilterOptimum(model=model, score=score, optimum=best, selection=selection)
 
-    def _with_jumps(self, best: Optimum) -> Optimum:
-        """Long data is searched in its first rows, and as a whole only for the states that show no jumps there."""
+    def completed(self, start: Optimum) -> FilterOptimum:
+        """From an optimum with a constant G, select the terms, and bring in the problem's noise and variation."""
+        problem, best = self.problem, self._with_jumps(start) if self.problem.jumps else self.scored(start)
+
+        def selected(optimum: Optimum) -> FilterOptimum:
+            return replace(self.select(optimum), decisions=best.decisions)
+
+        best = improve(first := selected(best.optimum), [self._spline_inputs])
+        if best.model is not first.model:
+            best = selected(best.optimum)
+        if best.model.amplitude[~problem.noisy].any():
+            best = selected(self._without_extra_noise(best.model))
+        if problem.law and (lawful := self.with_law(best.optimum)):
+            best = selected(lawful)
+        if problem.jumps:
+            best = self._without_needless_jumps(best)
+        if problem.vary:
+            best = selected(self._with_variation(best.optimum))
+        best = improve(best, [self._no_readout_noise])
+        return replace(best, optimum=(polished := self._polished(best.optimum, best.selection)), model=polished.model)
+
+    def _refitted(self, best: FilterOptimum, model: StateSpaceModel, give_up_above: float = np.inf) -> FilterOptimum:
+        """Fit `model`, which differs from `best` in something other than its terms."""
+        scoring = replace(self.scoring(model), ridge=best.selection.ridge)
+        return self.scored(scoring.maximise(model, give_up_above=give_up_above), best.selection)
+
+    def _spline_inputs(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+        if (model := standing.best.model).variables.inputs and not model.held_inputs:
+            fit = partial(self._refitted, standing.best, replace(model, smooth_inputs=True))
+            yield Candidate("inputs", name_of_input_curve, fit)
+
+    def _with_jumps(self, best: Optimum) -> FilterOptimum:
+        """Search long data for jumps in its first rows, and as a whole only in the states that show none there."""
         if sum(map(len, self.runs)) > 2 * _JUMP_ROWS:
             pilot = FilterFit(self.problem, beginnings(self.runs, _JUMP_ROWS), self.scales)
-            found = add_jumps(pilot.scoring(best.model), pilot.likelihood(best.model), pilot.maximise(best.model))
+            found = improve(pilot.scored(pilot.maximise(best.model)), [pilot.more_jumps])
             best = self.maximise(found.model) if found.model.jumps.states else best
-        return add_jumps(self.scoring(best.model), self.likelihood(best.model), best)
+        return improve(self.scored(best), [self.more_jumps])
+
+    def more_jumps(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+        """Propose jumps in each measured state in turn."""
+        for name in progress(jumps.still_smooth(standing.best.model), "Looking for jumps"):
+            model = standing.best.model
+            yield self._other_jumps(
+                standing.best, jumps.start_with(self.scoring(model), self.likelihood(model), model, name)
+            )
+
+    def _without_needless_jumps(self, best: FilterOptimum) -> FilterOptimum:
+        """Drop the jumps that only stood in for the terms or the noise law that have been found since."""
+
+        def fewer_jumps(standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+            for name in jumps.in_doubt(standing.best.optimum):
+                others = [other for other in standing.best.model.jumps.states if other != name]
+                yield self._other_jumps(standing.best, jumps.in_states(likelihood, standing.best.model, others))
+
+        likelihood = self.likelihood(best.model)
+        found = self._refitted(best, jumps.in_states(likelihood, best.model, list(best.model.jumps.states)))
+        return improve(replace(found, decisions=best.decisions), [fewer_jumps])
+
+    def _other_jumps(self, best: FilterOptimum, model: StateSpaceModel) -> Candidate[FilterOptimum]:
+        hopeless = best.optimum.criterion + costs.of_numbers(jumps.NUMBERS, best.score.key.rows)
+        fit = partial(self._refitted, best, model, hopeless)
+        return Candidate("jumps", lambda each: ", ".join(each.model.jumps.states) or "none", fit)
 
     def _polished(self, best: Optimum, selection: Selection) -> Optimum:
         """Go on where little data makes the likelihood so flat that the usual tolerance leaves the values open."""
@@ -247,7 +304,7 @@ class FilterFit:
             return best
         return scoring.maximise(model, 20, tolerance=tolerance)._replace(settled=best.settled)
 
-    def select(self, best: Optimum) -> tuple[Optimum, Selection]:
+    def select(self, best: Optimum) -> FilterOptimum:
         """Choose the terms, under a substep that is short enough for them.
 
         The substep is checked first too, since under one that is too long the search fits the solver's error.
@@ -268,7 +325,7 @@ class FilterFit:
             best, selection = best._replace(settled=False), replace(selection, is_abandoned=True)
         if not np.isfinite(best.criterion):
             raise FitError(_DIVERGED)
-        return best, selection
+        return self.scored(best, selection)
 
     def _patience(self) -> Patience:
         """Some seconds of work, or a number of passes over the whole library if that is more."""
@@ -303,14 +360,15 @@ class FilterFit:
         self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=True))})
         return self.maximise(model.with_parts(variation=variation).with_values(variation, sds))
 
-    def _without_readout_noise(self, best: Optimum) -> Optimum:
-        """A longer exposure with more readout error can look the same, so keep that error only if it is needed."""
-        model = best.model
+    def _no_readout_noise(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+        """Propose a sensor without error, since a longer exposure with more readout error can look the same."""
+        model = standing.best.model
         errors = [each for each in model.observation.free if each.role == "measurement_sd"]
-        if "exposure" not in model.observation.space.names or not errors or not self.problem.noisy.any():
-            return best
-        plain = self.maximise(model.with_parts(observation=model.observation.without(errors)))
-        return plain if plain.criterion < best.criterion + _NEEDED else best
+        if "exposure" in model.observation.space.names and errors and self.problem.noisy.any():
+            fit = partial(
+                self._refitted, standing.best, model.with_parts(observation=model.observation.without(errors))
+            )
+            yield Candidate("readout error", lambda each: "some" if each.model.measurement_sd.any() else "none", fit)
 
     def smoothed(self, best: Optimum) -> tuple[Array, Array]:
         """The means and the covariances of the states."""
@@ -328,17 +386,25 @@ class FilterFit:
         step = noise.shortened(min(step, model.step), points, values)
         return replace(model, noise=noise.scaled_to(points, values), step=step)
 
-    def estimate(self, best: Optimum, selection: Selection) -> Estimate:
-        """The result of the fit."""
-        uncertainty.require_determined(best)
+    def estimate(self, found: FilterOptimum) -> Estimate:
+        """Finish the fit: find its covariance, and what speaks against it."""
+        uncertainty.require_determined(best := found.optimum)
         likelihood, model = self.likelihood(best.model), self.finished(best)
         deviance = float(likelihood.deviances(best.model, best.model.repeated(1))[0])
+        warnings = uncertainty.undetermined_directions(best, model)
+        if not best.settled:
+            warnings.append(_UNSETTLED)
         return Estimate(
-            *(model, selection, "filter", likelihood.count, deviance),
-            criterion=deviance + self.problem.penalty(model, selection.support, likelihood.count),
-            doubts=(*uncertainty.undetermined_directions(best, model), *[_UNSETTLED] * (not best.settled)),
-            run_parameters=self._run_parameters(model) if model.variation.varying else None,
+            problem=self.problem,
+            runs=self.runs,
+            model=model,
+            selection=found.selection,
+            likelihood="filter",
             likelihood_settings={"substep": likelihood.step},
+            score=self.problem.score(model, found.score.key, deviance),
+            decisions=found.decisions,
+            warnings=tuple(warnings),
+            run_parameters=self._run_parameters(model) if model.variation.varying else None,
         )
 
     def _run_parameters(self, model: StateSpaceModel) -> dict[str, list[list[float]]]:

@@ -1,4 +1,4 @@
-"""Jumps under the filter: tried on each measured state, and kept where they pay for their three parameters."""
+"""Jumps under the filter: where they may be, and the values that they start from."""
 
 from itertools import product
 
@@ -13,8 +13,8 @@ from hybridsde.model.jumps import Jumps
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.observation import Observation
-from hybridsde.progress import progress
 
+NUMBERS = 3  # of the jumps in a state: their rate, their mean and their sd
 _MOST_A_STEP = 0.7
 _EVIDENT = 8  # standard errors of a rate
 _CHANCES = (0.002, 0.02, 0.15)  # of a jump in a step
@@ -35,43 +35,32 @@ def require_plain_sensors(observation: Observation) -> None:
         )
 
 
-def add_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
-    """From a fit with a constant G, add the jumps that lower the criterion, one state after another."""
-    for name in progress(
-        [name for name in _candidates(best.model) if name not in best.model.jumps.states], "Looking for jumps"
-    ):
-        model = _jumping(likelihood, best.model, [*best.model.jumps.states, name])
-        start = scoring.best_of(model, _starts(model, name, likelihood.dt))[0]
-        found = scoring.maximise(start, give_up_above=best.criterion + _cost(likelihood))
-        best = found if found.criterion < best.criterion - _cost(likelihood) else best
-    return best
+def still_smooth(model: StateSpaceModel) -> list[str]:
+    """Name the measured states that have no jumps."""
+    return [name for name in _candidates(model) if name not in model.jumps.states]
 
 
-def prune_jumps(scoring: FisherScoring, likelihood: FilterLikelihood, best: Optimum) -> Optimum:
-    """Drop the jumps that only stood in for the terms or the noise law that have been found since."""
-    best = scoring.maximise(_jumping(likelihood, best.model, list(best.model.jumps.states)))
-    evident = (
-        best.model.values_of(best.model.jumps) > _EVIDENT * standard_errors(best)[best.model.index(best.model.jumps)]
-    )
-    for name in [
-        name for name, is_evident in zip(best.model.jumps.states, evident[::3], strict=True) if not is_evident
-    ]:
-        model = _jumping(likelihood, best.model, [other for other in best.model.jumps.states if other != name])
-        found = scoring.maximise(model, give_up_above=best.criterion + _cost(likelihood))
-        best = found if found.criterion < best.criterion + _cost(likelihood) else best
-    return best
+def start_with(
+    scoring: FisherScoring, likelihood: FilterLikelihood, model: StateSpaceModel, name: str
+) -> StateSpaceModel:
+    """Add jumps in one state to a model with a constant G, at the likeliest of several first guesses."""
+    model = in_states(likelihood, model, [*model.jumps.states, name])
+    return scoring.best_of(model, _starts(model, name, likelihood.dt))[0]
 
 
-def _cost(likelihood: FilterLikelihood) -> float:
-    return 3 * np.log(likelihood.count)
+def in_doubt(best: Optimum) -> list[str]:
+    """Name the states whose rate of jumps is not evidently above zero."""
+    jumps = best.model.jumps
+    is_evident = best.model.values_of(jumps) > _EVIDENT * standard_errors(best)[best.model.index(jumps)]
+    return [name for name, evident in zip(jumps.states, is_evident[::NUMBERS], strict=True) if not evident]
 
 
 def _candidates(model: StateSpaceModel) -> list[str]:
     return [model.variables.states[state] for state in dict.fromkeys(model.observation.shown.values())]
 
 
-def _jumping(likelihood: FilterLikelihood, model: StateSpaceModel, names: list[str]) -> StateSpaceModel:
-    """`model` with jumps in these states. Those that it had keep their values."""
+def in_states(likelihood: FilterLikelihood, model: StateSpaceModel, names: list[str]) -> StateSpaceModel:
+    """Return `model` with jumps in these states. Those that it had keep their values."""
     states = {name: model.variables.states.index(name) for name in names}
     jacobians = model.drift.jacobian(likelihood.typical_points(model), model.drift_values)
     slopes = [float(np.nan_to_num(jacobians[:, i, i], posinf=0, neginf=0).mean()) for i in states.values()]
@@ -90,6 +79,6 @@ def _starts(model: StateSpaceModel, name: str, dt: float) -> Array:
         size = np.sqrt(share * variance / chance)
         amplitude = model.amplitude * np.where(is_own, np.sqrt(1 - share), 1)[:, None]
         row = model.with_values(noise, noise.values_for(amplitude)).values
-        row[model.index(model.jumps)[-3:]] = chance / dt, leaning * size, np.sqrt(1 - leaning**2) * size
+        row[model.index(model.jumps)[-NUMBERS:]] = chance / dt, leaning * size, np.sqrt(1 - leaning**2) * size
         rows.append(row)
     return np.array(rows)

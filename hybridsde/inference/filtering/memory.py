@@ -9,6 +9,7 @@ from hybridsde.arrays import Array
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.search import costs
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.model.drift import Drift
 from hybridsde.model.memory import delayed_amplitude, memory_times
@@ -16,7 +17,6 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.progress import progress
 
-_TIED = 6  # in −2 ln L
 _TIMES_TRIED = 8
 
 Scoring = Callable[[StateSpaceModel], FisherScoring]
@@ -60,21 +60,21 @@ def fit_memory(scoring_of: Scoring, likelihood: FilterLikelihood, start: StateSp
     longest = max(map(len, likelihood.runs)) / 20
     rows = [_at_time(start, time * likelihood.dt, likelihood.dt) for time in np.geomspace(0.5, longest, _TIMES_TRIED)]
     best = fitted(scoring_of(start).best_of(start, np.vstack(rows))[0])
-    doubts = []
+    warnings = []
     for place, name in enumerate(progress(list(start.variables.remembering), "Trying other memory times")):
         if not np.isfinite(best.criterion) or (swapped := _swapped(likelihood, best.model, place)) is None:
             continue
         short, long = sorted([best, fitted(swapped)], key=lambda each: each.model.values[_times(each.model)[place]])
         # Where the two are the same but for their starts, the memory is taken to be the shorter.
-        best = long if long.criterion < short.criterion - _TIED * _is_linear(likelihood, long.model) else short
+        best = long if long.criterion < short.criterion - costs.CLOSE * _is_linear(likelihood, long.model) else short
         times = [each.model.values[_times(each.model)[place]] for each in (short, long)]
-        if abs(long.criterion - short.criterion) < _TIED and times[1] > 1.3 * times[0]:
-            doubts.append(
+        if abs(long.criterion - short.criterion) < costs.CLOSE and times[1] > 1.3 * times[0]:
+            warnings.append(
                 f"The data cannot tell the memory time of {name!r} from its relaxation time: memory times of about "
                 f"{times[0]:.2g} and {times[1]:.2g} fit alike, each with the other as the relaxation time. Forecasts "
                 "are the same. To choose, write the drift as physics, with bounds or a prior on its rate."
             )
-    return best, doubts
+    return best, warnings
 
 
 def _is_linear(likelihood: FilterLikelihood, model: StateSpaceModel) -> bool:

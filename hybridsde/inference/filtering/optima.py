@@ -6,16 +6,14 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.search import costs
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-
-RIVAL = 6.0  # in −2 ln L: an optimum this close to the best fits about as well
 
 _ITERATIONS = 50
 _FEWEST_STARTS = 12
 _COUNTED = 40.0  # in −2 ln L above the best: optima that say how rugged the likelihood is
 _HOP = 300.0
-_NEGATIVE = 3.5  # in −2 ln L: odds of about one to six
 _DISTINCT = 3.0  # standard errors
 
 
@@ -56,7 +54,7 @@ def preference(optimum: Optimum) -> float:
     """The criterion, with a prior cost for each negative parameter: parameters are mostly written to be positive."""
     space = optimum.model.space
     is_odd = (optimum.model.values < 0) & space.is_named & np.isinf(space.sd) & (space.limits[1] > 0)
-    return optimum.criterion + _NEGATIVE * int(is_odd.sum())
+    return optimum.criterion + costs.NEGATIVE_PARAMETER * int(is_odd.sum())
 
 
 def without_repeats(optima: list[Optimum]) -> list[Optimum]:
@@ -98,7 +96,7 @@ def several_optima(best: StateSpaceModel, rivals: list[tuple[StateSpaceModel, fl
         # A value that is not determined even near the best lies on a ridge, which is another matter.
         differs = (np.abs(values - own) > _DISTINCT * errors) & (errors < np.abs(own) / 2)
         is_mirrored = np.abs(np.abs(values) - np.abs(own)) <= _DISTINCT * errors
-        if excess < RIVAL and (differs & ~is_mirrored).any():
+        if excess < costs.CLOSE and (differs & ~is_mirrored).any():
             described.append(f"{listed(values, differs)} (−2 ln L differs by {excess:+.2g})")
             involved |= differs
     if not described:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from hybridsde.arrays import Array
+from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.inputs import InputCurve
 from hybridsde.data.run import Run, bridged, median_step
 from hybridsde.errors import ConfigError
@@ -17,7 +18,7 @@ from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.scoring import Optimum
-from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.inference.search import costs
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 
@@ -32,7 +33,12 @@ def fit_with_delays(
 ) -> Estimate:
     """Fit by `fit` with the inputs of these indices delayed. Each delay of None is estimated in turn with it."""
     unknown, dt = [j for j, delay in given.items() if delay is None], median_step(runs)
-    held = not zero_order_hold_cost(np.concatenate([run.inputs for run in runs]), held=True)
+    longest, held = max(run.t[-1] - run.t[0] for run in runs), not inputs_look_smooth(runs)
+    for j in (j for j, delay in given.items() if delay and delay >= longest):
+        raise ConfigError(
+            f"The delay of {names[j]!r} is {given[j]:.4g}, but the longest run lasts {longest:.4g}, so the input would "
+            "never act. Give the delay in the data's unit of time, or None to estimate it."
+        )
     delays, errors = np.array([given.get(j) or 0.0 for j in range(len(names))]), np.zeros(len(names))
     head = _first_rows(runs)
     for j in unknown * min(len(unknown), 2):
@@ -50,14 +56,14 @@ def fit_with_delays(
             break
     covariance = estimate.model.covariance + sum(np.outer(s, s) * errors[j] ** 2 for j, s in slopes.items())
     found = {names[j]: [float(used.delays[j]), float(errors[j])] for j in given}
-    doubts = [
+    warnings = [
         f"The data hardly determines the delay of {names[j]!r}. Give it, or record with an input that changes faster."
         for j in unknown
         if errors[j] > max(delays[j], 2 * dt)
     ]
     model = replace(estimate.model, covariance=covariance, delays=found)
-    cost = len(unknown) * np.log(estimate.count)
-    return replace(estimate, model=model, criterion=estimate.criterion + cost, doubts=(*estimate.doubts, *doubts))
+    score = estimate.score.with_costs(delays=costs.of_numbers(len(unknown), estimate.count))
+    return replace(estimate, model=model, score=score, warnings=(*estimate.warnings, *warnings))
 
 
 def _first_rows(runs: list[Run]) -> list[Run]:

@@ -15,19 +15,21 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
+from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.free_run.bounded import stays_bounded
-from hybridsde.inference.free_run.horizon import HorizonFit, Penalty
+from hybridsde.inference.free_run.horizon import HorizonFit
 from hybridsde.inference.free_run.subspace import LinearModel, chain_of_lags, column_rates, subspace_fit
 from hybridsde.inference.least_squares import outside, span
+from hybridsde.inference.library import build_library
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood
 from hybridsde.inference.optimiser import NoiseScales
-from hybridsde.inference.problem import Estimate, Selection
-from hybridsde.inference.zero_order_hold import zero_order_hold_cost
+from hybridsde.inference.problem import Estimate, Problem, Selection
+from hybridsde.inference.search import costs
 from hybridsde.model.chain import StateChain
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import Term
@@ -120,14 +122,13 @@ class HiddenFit(HorizonFit):
             for x, v in zip([sympy.S.One, *symbols], [c[i], *a[i]], strict=False)
         }
         terms = sorted(found, key=lambda term: term.state)
-        inputs = np.concatenate([run.inputs for run in self.runs])
         model = StateSpaceModel.of(
             Drift(known, terms),
             noise=(noise := ConstantNoise(variables)),
             observation=(sensors := Sensors.direct(variables, self.sds)),
             extent=extent,
             step=self.dt / np.clip(np.ceil(self.dt * np.abs(np.linalg.eigvals(a)).max() / 0.75), 1, 4),
-            held_inputs=not zero_order_hold_cost(inputs, held=True),
+            held_inputs=not inputs_look_smooth(self.runs),
         )
         model = model.with_values(model.drift, np.array([found[term] for term in terms]))
         model = model.with_values(sensors, sensors.first_values(self.runs))
@@ -179,17 +180,17 @@ class HiddenFit(HorizonFit):
             return model if stays_bounded(model, self.runs) else None
         return None
 
-    def by_filter(self, model: StateSpaceModel, selection: Selection, penalty: Penalty) -> Estimate:
-        """Finish by the filter's likelihood, for a fit that is to be good one step ahead."""
-        likelihood = FilterLikelihood(model, self.runs)
-        best = self.maximise(likelihood, model)
-        deviance = float(likelihood.deviances(best.model, best.model.repeated(1))[0])
-        return Estimate(
-            *(with_covariance(best, likelihood.measurements, 1), selection, "filter", likelihood.count, deviance),
-            criterion=deviance + penalty(model, selection.support, likelihood.count),
-            reason="some states are hidden",
-            likelihood_settings={"substep": model.step},
-        )
+    def finish(self, model: StateSpaceModel, by_filter: bool = False) -> Estimate:
+        """Find the model's noise and covariance; `by_filter`, fit all its values to be good one step ahead."""
+        nothing = build_library(model.variables, None, 0)
+        problem = Problem(nothing, model.drift.known, model.observation, model.initial, "diagonal", "none", None, 0)
+        if by_filter:
+            likelihood = FilterLikelihood(model, self.runs)
+            model = with_covariance(self.maximise(likelihood, model), likelihood.measurements, 1)
+            found = self.scored_by_filter(problem, model, Selection(nothing.kept), "some states are hidden")
+        else:
+            found = self.estimate(problem, model, Selection(nothing.kept))
+        return replace(found, score=found.score.with_costs(terms=costs.of_numbers(len(model.drift.free), found.count)))
 
 
 def _size(model: StateSpaceModel) -> int:

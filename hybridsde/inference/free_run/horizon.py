@@ -1,12 +1,12 @@
 """Fit and select a model for its forecasts up to a horizon."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
@@ -18,12 +18,12 @@ from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikeli
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring, Optimum, ScoredLikelihood
+from hybridsde.inference.search import costs
+from hybridsde.inference.search.improve import Decision
+from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import select_terms
-from hybridsde.inference.zero_order_hold import SMOOTH_COST, zero_order_hold_cost
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-
-Penalty = Callable[[StateSpaceModel, Array, int], float]
 
 _SEARCH_ROWS, _FINAL_ROWS = 12_000, 200_000
 _MOST_COUNTED = 250  # independent errors, with which a term must lower their RMS by about 3%
@@ -41,6 +41,7 @@ def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, h
     A long horizon has many poor optima among the sets of terms too, so they are first selected for the rung below.
     That choice stands if the whole horizon leaves so few independent errors that any terms could match them.
     """
+    given, problem, start = problem, problem.folded(), problem.fold(start)
     scales, whole = blank_model(problem, runs)[1], bool(problem.initial.stated)
     fit, model = HorizonFit(runs, horizon, scales, whole), replace(start, euler_step=None)
     if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.rungs) > 1:
@@ -53,7 +54,8 @@ def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, h
         model, selection = fit.select(problem, fit.lengthen(model))
     if selection.ridge is None:
         model = fit.polish(model)
-    return fit.estimate(model, selection, problem.penalty)
+    found = fit.estimate(problem, model, selection)
+    return replace(found, problem=given, model=given.unfold(found.model))
 
 
 class HorizonFit:
@@ -66,7 +68,7 @@ class HorizonFit:
         self.horizon, self.scales, self.dt = min(horizon, max(map(len, runs)) - 1), scales, median_step(runs)
         length = max(3 * self.horizon, 1500)
         self.sample, self.runs = (stretches(runs, rows, length, whole) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
-        self._all_runs = runs
+        self.all_runs = runs
 
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
         """The rollout likelihood of the sample, with the gains of `model`."""
@@ -142,14 +144,14 @@ class HorizonFit:
         """Hold the inputs, or join them by lines or by a spline, whichever forecasts best."""
         if not model.variables.inputs or model.delays:  # a delay was found under the present curve
             return model
-        inputs, count, criteria = np.concatenate([run.inputs for run in self.sample]), self.likelihood(model).count, {}
+        look_smooth, count, criteria = inputs_look_smooth(self.sample), self.likelihood(model).count, {}
         for held, smooth in [(True, False), (False, False), (False, True)]:
             with suppress(FitError):
                 trial = replace(model, held_inputs=held, smooth_inputs=smooth)
                 likelihood = self.likelihood(trial)
                 likelihood.count = count
                 found = self.maximise(likelihood, trial, 6)
-                criteria[found.model] = found.criterion + zero_order_hold_cost(inputs, held) + SMOOTH_COST * smooth
+                criteria[found.model] = found.criterion + costs.of_input_curve(look_smooth, held, smooth)
         return min(criteria, key=criteria.__getitem__)
 
     def polish(self, model: StateSpaceModel, steps: int = 30) -> StateSpaceModel:
@@ -160,15 +162,24 @@ class HorizonFit:
             raise FitError(_DIVERGED)
         return found.model
 
-    def estimate(self, model: StateSpaceModel, selection: Selection, penalty: Penalty) -> Estimate:
-        """The model with its noise and its covariance, and with the filter's likelihood, which compares with any."""
+    def estimate(self, problem: Problem, model: StateSpaceModel, selection: Selection) -> Estimate:
+        """Finish the fit: find the model's noise and its covariance."""
         noise = fit_noise(model, self.runs, self.scales)
         model = rollout_covariance(noise, RolloutLikelihood(noise.model, self.runs, self.horizon), self.ridge(model))
-        likelihood = FilterLikelihood(model, self._all_runs)
+        reason = f"it starts the forecasts of up to {self.horizon:,} rows for which the drift was fitted"
+        return self.scored_by_filter(problem, model, selection, reason)
+
+    def scored_by_filter(self, problem: Problem, model: StateSpaceModel, selection: Selection, reason: str) -> Estimate:
+        """Give a finished model the filter's likelihood, which compares with that of any other fit."""
+        likelihood = FilterLikelihood(model, self.all_runs)
         deviance = float(likelihood.deviances(model, model.repeated(1))[0])
         return Estimate(
-            *(model, selection, "filter", likelihood.count, deviance),
-            criterion=deviance + penalty(model, selection.support, likelihood.count),
-            reason=f"it starts the forecasts of up to {self.horizon:,} rows for which the drift was fitted",
+            problem=problem,
+            runs=self.all_runs,
+            model=model,
+            selection=selection,
+            likelihood="filter",
             likelihood_settings={"substep": model.step},
+            score=problem.score(model, Key("filter", likelihood.count), deviance),
+            decisions=(Decision("likelihood", "filter", reason=reason),),
         )

@@ -18,7 +18,7 @@ from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.optimiser import Quadratic
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.adjoint import MIDPOINT, Changes, whiten
-from hybridsde.solvers.sweeps import Block, Sweep, blocks_of, is_plain, program_of
+from hybridsde.solvers.sweeps import Block, Sweep, blocks_of, can_sweep, program_of
 from hybridsde.symbolic.expansion import Expansion, polynomial_part
 
 _FLAT = 1e-14  # of the information with a unit diagonal: a smaller eigenvalue is rounding
@@ -43,7 +43,7 @@ class AdjointLikelihood(FilterLikelihood):
 
     def sweeps(self, model: StateSpaceModel) -> bool:
         """Whether the backward pass serves for `model`."""
-        return is_plain(model) and np.array_equal(model.extent, self.form.extent)
+        return can_sweep(model) and np.array_equal(model.extent, self.form.extent)
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
         if extents is not None or not self.sweeps(model):

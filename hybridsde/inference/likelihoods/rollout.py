@@ -171,18 +171,6 @@ class RolloutLikelihood:
         return np.ascontiguousarray(gains.reshape(len(rows), -1, *gains.shape[1:]))
 
 
-def can_roll_out(model: StateSpaceModel) -> bool:
-    """Whether explicit steps of formulas give the model's forecasts, with the same values in every run."""
-    observation, is_plain = model.observation, not (model.stiff or model.jumps.states or model.variation.varying)
-    return (
-        is_plain
-        and model.drift.is_symbolic
-        and observation.is_symbolic
-        and observation.is_normal
-        and not observation.averaged
-    )
-
-
 def shapes_forecasts(model: StateSpaceModel) -> Array:
     """Mark the values on which a forecast without noise depends."""
     symbols = {*model.drift.symbols, *model.initial.symbols}.union(*(s.free_symbols for s in model.observation.signals))

@@ -82,7 +82,3 @@ class TermCandidates:
     def drift(self, active: Array) -> Drift:
         """Make the drift, without a residual, whose values are the `active` unknowns in their order."""
         return Drift(self._known, self.chosen(active), self._constants if self._keeps_terms else ())
-
-    def penalty(self, active: Array) -> float:
-        """Return what the `active` terms cost in the criterion."""
-        return float(self._penalties @ active)

@@ -23,6 +23,7 @@ from hybridsde.inference.residual.kernels import Domain, Kernel
 from hybridsde.inference.residual.likelihoods import LinearisedLikelihood, linearised_likelihood
 from hybridsde.inference.residual.linearisation import Coefficients, Linearisation
 from hybridsde.inference.residual.posterior import Posterior, solve_posterior
+from hybridsde.inference.search.score import Score
 from hybridsde.model.drift import integration_step
 from hybridsde.model.features import Features
 from hybridsde.model.model import StateSpaceModel
@@ -54,40 +55,38 @@ class Shape(NamedTuple):
 
 
 class _Iterate(NamedTuple):
-    """`criterion` is −2 ln of the evidence, with the terms' penalties."""
+    """A model with its score, which is −2 ln of the evidence, with the terms' costs."""
 
     model: StateSpaceModel
-    deviance: float
-    criterion: float
+    score: Score
 
 
 def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: Shape) -> Estimate:
     """Return `estimate` with the residual that the evidence calls for; without one, its values are as they were."""
-    fitter, doubts = _Fitter(problem, estimate, runs, shape), estimate.doubts
-    fitter.charge_for_laws()
-    best = _Iterate(estimate.model, estimate.deviance, estimate.criterion if shape.keeps_terms else np.inf)
+    fitter, warnings = _Fitter(problem, estimate, runs, shape), estimate.warnings
+    best = _Iterate(estimate.model, estimate.score if shape.keeps_terms else estimate.score.with_costs(network=np.inf))
     for attempt in range(_CHOICES):
         choices, active = fitter.choose(best.model)
         is_absent = not any(len(choice.features) for choice in choices)
         found = None if is_absent and shape.keeps_terms else fitter.settle(best.model, fitter.priors(choices), active)
         if not attempt:
             last = choices
-        if found is None or found.criterion > best.criterion + _WORSE * (not attempt):
-            doubts += (_FAILED,) * (not attempt and not is_absent)
+        if found is None or found.score - best.score > _WORSE * (not attempt):
+            warnings += (_FAILED,) * (not attempt and not is_absent)
             break
-        gain, best, last = abs(best.deviance - found.deviance), found, choices
+        gain, best, last = abs(best.score.deviance - found.score.deviance), found, choices
         if gain < _MUCH * estimate.count * max(sum(len(each.features) > 0 for each in choices) / 2, 1):
             break
-    if not np.isfinite(best.criterion):
+    if not np.isfinite(best.score.total):
         raise FitError("The fit of the network diverged. Sample faster, give known physics, or use model=hybrid.")
     support = problem.library.support_of([t for t in best.model.drift.terms if t.expression in problem.library.terms])
     return replace(
         estimate,
         model=fitter.finish(best.model, last),
         selection=replace(estimate.selection, support=support),
-        doubts=doubts,
-        deviance=best.deviance,
-        criterion=best.criterion,
+        warnings=warnings,
+        score=best.score,
+        rivals=(),
     )
 
 
@@ -100,7 +99,7 @@ def refit_last_layer(
     fitter = _Fitter(problem, estimate, runs, Shape(0, 1, True, True, 0))
     active = fitter.candidates.at(trained, fitter.domain.centre[:, None]).active
     found = fitter.settle(trained, residual.layers, active, residual.warp)
-    if found is None or found.criterion > estimate.criterion + _WORSE:
+    if found is None or found.score.total > estimate.score.total + _WORSE:
         return estimate.model
     drift = found.model.drift
     return replace(
@@ -119,19 +118,7 @@ class _Fitter:
         if estimate.count > few:
             self.solved = linearised_likelihood(problem, estimate, runs, many)
         self.domain = Domain.of(self.searched.linearise(estimate.model).points, shape.with_time)
-        self.empty, self.surcharge = Features.empty(self.domain.centre), 0.0
-
-    def charge_for_laws(self) -> None:
-        """Carry over from the sparse fit's criterion what its terms from outside the library cost."""
-        model, estimate = self.estimate.model, self.estimate
-        if self.shape.keeps_terms:
-            active = self.candidates.at(model, self.domain.centre[:, None]).active
-            self.surcharge = estimate.criterion - estimate.deviance - self._cost(model, active)
-
-    def _cost(self, model: StateSpaceModel, active: Array) -> float:
-        """Return what the criterion adds to −2 ln L for the terms, the priors and any noise law."""
-        of_noise = model.noise.extra_parameters() * np.log(self.estimate.count)
-        return float(self.candidates.penalty(active) + model.space.prior_deviance(model.values) + of_noise)
+        self.problem, self.empty = problem, Features.empty(self.domain.centre)
 
     def linearise(
         self, likelihood: LinearisedLikelihood, model: StateSpaceModel
@@ -209,10 +196,10 @@ class _Fitter:
                 model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
             except (FitError, np.linalg.LinAlgError):
                 break
-            found = self._scored(model, posterior.complexity + self._cost(model, active) + self.surcharge)
-            if not found.criterion < (kept.criterion + _WORSE if kept else np.inf):
+            found = self._scored(model, posterior.complexity)
+            if not found.score.total < (kept.score.total + _WORSE if kept else np.inf):
                 break
-            is_settled = kept is not None and abs(found.criterion - kept.criterion) < _SETTLED
+            is_settled = kept is not None and abs(found.score - kept.score) < _SETTLED
             kept = found
             if is_settled or sum(change @ change for change in posterior.changes) < _SETTLED:
                 break
@@ -229,13 +216,14 @@ class _Fitter:
             layers.append(Layer(state, choice.features, *weights, scales, choice.log_bayes_factor))
         return [layer for layer in layers if len(layer.features)]
 
-    def _scored(self, model: StateSpaceModel, cost: float) -> _Iterate:
+    def _scored(self, model: StateSpaceModel, complexity: float) -> _Iterate:
         likelihood = Method(self.estimate.likelihood, self.estimate.likelihood_settings).on(model, self.runs)
         if isinstance(likelihood, TransitionLikelihood):
             likelihood.corrects_volume = False  # as in the sparse fit's criterion; it would cost a pass for each state
         with np.errstate(all="ignore"):
             deviance = float(likelihood.deviances(model, model.repeated(1))[0])
-        return _Iterate(model, deviance, deviance + cost)
+        score = self.problem.score(model, self.estimate.score.key, deviance)
+        return _Iterate(model, score.with_costs(network=complexity, delays=self.estimate.score.costs.get("delays", 0)))
 
     def finish(self, model: StateSpaceModel, choices: list[Choice]) -> StateSpaceModel:
         """Add the residual that the data could not rule out and any deeper layers, and shorten the step as needed."""

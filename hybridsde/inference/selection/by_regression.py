@@ -77,7 +77,7 @@ def _search_each_state(problem: Problem, regression: Regression) -> Selection:
         visits.append([(len(subset), score) for subset, score in scores.items() if len(optional)])
         subsets += [(state, optional, subset) for subset in scores if len(optional)]
     best = solve(problem, regression, support).deviance
-    best += (support * problem.library.penalties(regression.count)).sum()
+    best += problem.library.cost(support, regression.count)
     path: Path = []
     for visited in filter(None, visits):
         best_size, best_score = min(visited, key=lambda visit: visit[1])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import hybridsde as hs
-from hybridsde.api.estimation import problem_of
 from hybridsde.api.options import Options
+from hybridsde.api.plan import problem_of
 from hybridsde.data.run import Run
 from hybridsde.datasets.system import System
 from hybridsde.errors import FitError

@@ -156,7 +156,7 @@ def test_a_hidden_state_whose_scale_is_free_is_doubted():
 
 @pytest.mark.filterwarnings(FINDINGS)
 def test_auto_says_when_the_filter_is_too_large(monkeypatch):
-    monkeypatch.setattr("hybridsde.inference.auto._AUTO_WORK", 1000)
+    monkeypatch.setattr("hybridsde.inference.moves.likelihood._AUTO_WORK", 1000)
     with pytest.warns(hs.FitWarning, match="needs the filter.*false terms.*too large"):
         assert "Likelihood: filter" not in str(hs.fit(blurred(exact_ou(), 0.3)))
 

@@ -8,8 +8,7 @@ import pytest
 import hybridsde as hs
 from hybridsde.analysis.dependence import dependences
 from hybridsde.analysis.uncertainty import drift_sd
-from hybridsde.api.estimation import fit_problem, problem_of
-from hybridsde.api.residual import with_residual
+from hybridsde.api.plan import estimate, with_network
 from hybridsde.api.resolution import resolve_options
 from hybridsde.data.run import runs_of
 from hybridsde.datasets.system import System
@@ -28,12 +27,13 @@ def stages(series, **given):
     options = resolve_options({"model": "hybrid", "degree": 1} | given)
     variables = Variables.of(series.names, list(series.inputs), options.order, ())
     runs = runs_of(series, variables.measured, variables.inputs)
-    problem = problem_of(variables, runs, options)
-    return problem, fit_problem(problem, runs, options), runs, options
+    sparse = estimate(variables, runs, options)
+    return sparse.problem, sparse, runs, options
 
 
 def closed_form(series, **given):
-    return with_residual(*stages(series, **given)[1:])[0].model
+    _, sparse, _, options = stages(series, **given)
+    return with_network(sparse, options).model
 
 
 def rms(values):
@@ -79,8 +79,8 @@ def test_the_terms_and_the_physics_are_fitted_beside_it():
 
 
 def test_a_complete_equation_is_returned_as_it_is():
-    _, sparse, runs, options = stages(lorenz(n=1000), degree=2)
-    model = with_residual(sparse, runs, options)[0].model
+    _, sparse, _, options = stages(lorenz(n=1000), degree=2)
+    model = with_network(sparse, options).model
     assert not model.drift.residuals and model.drift.terms == sparse.model.drift.terms
     np.testing.assert_array_equal(model.values, sparse.model.values)
 

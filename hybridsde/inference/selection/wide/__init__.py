@@ -2,7 +2,7 @@
 
 A candidate is a monomial times one or two *shapes*, such as sin(k x) or 1/(K + x), which may own constants. Each
 state's equation is searched on a weak form of the data, which is a linear regression once the constants are set. The
-true likelihood then judges a few finalists. `contest.search_laws` runs it all. From the bottom up:
+true likelihood then judges a few finalists. `moves.laws` runs it all. From the bottom up:
 
     weak_form    the regression's rows, along a path
     shapes       the catalogue of shapes, and the values of their constants that suit the data
@@ -14,6 +14,5 @@ true likelihood then judges a few finalists. `contest.search_laws` runs it all. 
     beam         the search over one state's equations
     system       the beams of all states
     finalists    whole systems as expressions, with shared constants
-    refit        such a system under the true likelihood
-    rivals       where two equations differ
+    refit        what the search asks of a fit by the true likelihood
 """

@@ -1,68 +1,18 @@
-"""Fit terms that own constants by the true likelihood, whichever that is.
+"""What the wide search asks of a fit by the true likelihood: where to look, and what further terms would gain."""
 
-For the time of the fit such terms join the physics, whose parameters every likelihood can estimate. The plain terms
-are selected beside them as usual.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import beginnings
 from hybridsde.inference.least_squares import span
-from hybridsde.inference.library import Library
 from hybridsde.inference.optimiser import NoiseScales
-from hybridsde.inference.problem import Estimate, Problem, Start
+from hybridsde.inference.problem import Estimate
 from hybridsde.inference.selection.wide.pilot import Pilot
-from hybridsde.model.drift import Drift
-from hybridsde.model.drift_terms import DriftTerm, SparseTerms, Term
-from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.physics import KnownDrift
+from hybridsde.model.drift_terms import Term
 
-Fitter = Callable[[Problem], Estimate]
 _SHORTEST_BEGINNING = 1000  # rows
-
-
-class PhysicsWithTerms(KnownDrift):
-    """The physics plus sparse terms, as one part whose parameters are those of both. It is never saved."""
-
-    def __init__(self, known: KnownDrift, terms: SparseTerms) -> None:
-        rows = [own + added for own, added in zip(known.rows, terms.rows, strict=True)]
-        DriftTerm.__init__(self, rows, [*known.parameters, *terms.parameters], known.variables)
-        self.known, self.physics, self.is_symbolic, self.module = known, known.physics, known.is_symbolic, known.module
-
-    def nonsymbolic(self, points: Array, values: Array) -> Array:
-        return self.known.nonsymbolic(points, values[: len(self.known.free)])
-
-
-def fit_terms(
-    problem: Problem, fit: Fitter, shaped: SparseTerms, start: Array, plain: Array, like: StateSpaceModel
-) -> Estimate:
-    """Fit the problem with the `shaped` terms in it. Its criterion has no charge for them.
-
-    Args:
-        start: the values of the physics' parameters, then those of `shaped`.
-        plain: (states, the library's terms): coefficients to start from.
-        like: a fit of the same data, for the noise and all else to start from.
-    """
-    known = PhysicsWithTerms(problem.known, shaped) if shaped.terms else problem.known
-    support = (plain != 0) & problem.library.allowed | problem.library.kept
-    found = fit(
-        replace(problem, known=known, start=Start(np.clip(start, *known.space.limits), support, plain[support], like))
-    )
-    terms = sorted([*found.model.drift.terms, *shaped.terms], key=lambda term: term.state)
-    return replace(found, model=found.model.with_parts(drift=Drift(problem.known, terms, shaped.constants)))
-
-
-def fit_again(problem: Problem, fit: Fitter, model: StateSpaceModel) -> Estimate:
-    """Fit the terms of `model` that the problem's library lacks, beside those that it has, from the model's values."""
-    terms = [term for term in model.drift.terms if term.expression not in problem.library.terms]
-    shaped = SparseTerms(model.variables, terms, model.drift.constants)
-    start = np.append(model.physics_values, model.values_of(shaped))
-    return fit_terms(problem, fit, shaped, start, coefficient_table(model, problem.library), model)
 
 
 def gain_of_adding(first: Estimate, runs: list[Run], terms: list[Term]) -> float:
@@ -78,23 +28,9 @@ def gain_of_adding(first: Estimate, runs: list[Run], terms: list[Term]) -> float
     return float(np.sum((quadratic.target @ span(quadratic.design)) ** 2) - np.sum((quadratic.target @ span(old)) ** 2))
 
 
-def owns_constants(term: Term, model: StateSpaceModel) -> bool:
-    """Whether one of the model's terms has a constant inside."""
-    return any(term.expression.has_free(constant.symbol) for constant in model.drift.constants)
-
-
-def coefficient_table(model: StateSpaceModel, library: Library) -> Array:
-    """(states, the library's terms): the model's coefficients, and zero for a term that it lacks."""
-    table, places = np.zeros(library.allowed.shape), {term: j for j, term in enumerate(library.terms)}
-    for (state, expression), coefficient in zip(model.drift.terms, model.coefficients, strict=True):
-        if expression in places:
-            table[state, places[expression]] = coefficient
-    return table
-
-
-def pilot_of(problem: Problem, runs: list[Run], first: Estimate, most_rows: int) -> Pilot:
+def pilot_of(first: Estimate, most_rows: int) -> Pilot:
     """What the search needs of the first fit. The filter reads about `most_rows` rows at most."""
-    model, known, d = first.model, problem.known, len(problem.known.variables.states)
+    model, runs, known, d = first.model, first.runs, first.model.drift.known, len(first.model.variables.states)
     columns = {state: column for column, state in model.observation.shown.items()}
     if first.likelihood == "filter":
         from hybridsde.solvers.smoother import filtered  # Numba is slow to import

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,15 +10,17 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
+from hybridsde.inference.search import costs
 from hybridsde.inference.selection.wide.shapes import CIRCULAR, SATURATION, Extent, Shape
 from hybridsde.symbolic.functions import call
 from hybridsde.symbolic.notation import as_number
 
-_COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
 _NEAR_POLE = 1e-3  # of the typical size of a denominator
-_ROUND_VALUE = 1.0  # the charge of a constant that is fixed at a round value other than 1
-_OVER_MONOMIAL = 1.5
-_REUSE = 2.0  # the charge of a factor that another term has already paid for
+
+
+@cache  # the search asks again and again, and NumPy is slow on single numbers
+def _monomial_cost(degree: int, as_simple: int, rows: int) -> float:
+    return float(costs.of_monomial(degree, as_simple, rows))
 
 
 class Factor(NamedTuple):
@@ -111,30 +114,25 @@ def distinct_factors(terms: Iterable[Term]) -> list[Factor]:
 
 
 class Charges(NamedTuple):
-    """What terms with shapes cost in −2 ln L, on the scale of `Library.penalties`.
-
-    Each coefficient and each fitted constant costs BIC's ln n. Naming a monomial or a shape among m costs 2 ln m.
-    """
+    """What terms with shapes cost at the prices of `search.costs`, on so many `steps` of so many `variables`."""
 
     steps: int
     variables: int
     is_scouting: bool = False  # a scout only stands in for the right shape, and need not be a true angle
 
     def of_degree(self, degree: int) -> float:
-        """Of a coefficient and a monomial."""
-        as_simple = math.comb(self.variables + degree, degree)
-        return math.log(self.steps) + 2 * math.log(as_simple) + 2 * max(degree - 1, 0)
+        """Return the cost of a coefficient and a monomial."""
+        return _monomial_cost(degree, math.comb(self.variables + degree, degree), self.steps)
 
     def of_factor(self, factor: Factor) -> float:
-        """Of naming a shape and its variables, and of its constants."""
-        choices = _COMMON_SHAPES * max(math.comb(self.variables, len(factor.variables)), 1)
-        choices = self.variables + 2 if factor.shape.is_own else choices  # as a user's term without constants
-        rounded = sum(low == high != 1 for low, high in factor.bounds)
-        constants = len(factor.free) * math.log(self.steps) + rounded * _ROUND_VALUE
-        return 2 * math.log(choices) + factor.shape.rarity + constants
+        """Return the cost of naming a shape and its variables, and of its constants."""
+        as_plain_term = costs.of_naming(self.variables + 2)
+        named = as_plain_term if factor.shape.is_own else costs.of_shape(self.variables, len(factor.variables))
+        rounded = costs.ROUND_CONSTANT * sum(low == high != 1 for low, high in factor.bounds)
+        return named + factor.shape.rarity + costs.of_numbers(len(factor.free), self.steps) + rounded
 
     def of_terms(self, terms: Sequence[Term]) -> float:
-        """Of terms with shapes. A factor is charged in full only once.
+        """Return the cost of terms with shapes. A factor is charged in full only once.
 
         A term always costs more than a monomial that it could imitate: a cubic, as sin(x) − x is, or what it would be
         if its shapes were straight lines.
@@ -144,12 +142,14 @@ class Charges(NamedTuple):
             # The x of x/(K + x) is part of the shape, which is a little likelier than its mirror image 1/(K + x).
             saturates = any(f.shape is SATURATION and f.variables[0] in term.monomial for f in term.factors)
             degree = len(term.monomial) - saturates
-            named = sum(_REUSE if factor in paid else self.of_factor(factor) for factor in term.factors)
-            imitated = self.of_degree(max(degree + len(term.factors), 3)) + _OVER_MONOMIAL if term.factors else 0
-            constants = math.log(self.steps) * sum(len(factor.free) for factor in term.factors if factor not in paid)
+            named = sum(costs.SHARED_SHAPE if factor in paid else self.of_factor(factor) for factor in term.factors)
+            imitated = (
+                self.of_degree(max(degree + len(term.factors), 3)) + costs.SHAPE_OVER_MONOMIAL if term.factors else 0
+            )
+            constants = costs.of_numbers(sum(len(each.free) for each in term.factors if each not in paid), self.steps)
             total += max(self.of_degree(degree) + named, imitated + constants) - saturates
             if not self.is_scouting:
-                total += math.log(self.steps) * sum(_is_false_angle(factor, term) for factor in term.factors)
+                total += costs.of_numbers(sum(_is_false_angle(factor, term) for factor in term.factors), self.steps)
             paid.update(term.factors)
         return total
 

@@ -1,0 +1,192 @@
+"""The finalists of the wide search, as candidates under the true likelihood."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from hybridsde.errors import FitError
+from hybridsde.inference.moves.common_key import under_one_key
+from hybridsde.inference.moves.free_runs import diverges
+from hybridsde.inference.moves.likelihood import fit_problem
+from hybridsde.inference.problem import Estimate, Problem, Start, name_of_library
+from hybridsde.inference.search import costs
+from hybridsde.inference.search.improve import Candidate, Standing
+from hybridsde.inference.search.score import Score
+from hybridsde.inference.selection.wide import finalists
+from hybridsde.inference.selection.wide.finalists import Choice, Finalist
+from hybridsde.inference.selection.wide.projection import Equation
+from hybridsde.inference.selection.wide.refit import gain_of_adding
+from hybridsde.inference.selection.wide.system import WideSearch
+from hybridsde.model.drift_terms import SparseTerms, Term
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.progress import progress
+
+_REFITS = (2, 6)  # of alternatives: the fewest and the most
+_REFIT_WORK = 60_000  # refits times rows
+_REFIT_BUDGET = 50  # of (1 + constants)², summed over refits, which is about how their time grows
+_FLAWED = 5  # the dispersion
+
+
+@np.errstate(all="ignore")
+def may_win(search: WideSearch, first: Estimate, state: int, equation: Equation) -> bool:
+    """Tell whether the filter leaves an equation a chance against the polynomial, without the cost of a fit.
+
+    On coarse data the weak form has errors of its own, which shapes can fit. The bound is generous: it counts the gain
+    of adding the shapes to the polynomial, and also the costs of the terms that they replace.
+    """
+    if not equation.shaped or first.likelihood != "filter":
+        return True
+    regression, library = search.beams[state].regression, search.sample.library
+    terms = [Term(state, search.expression(term, {})) for term in equation.shaped]
+    gain = gain_of_adding(first, search.sample.pilot.runs, terms)
+    penalties = library.penalties(first.count) * ~library.kept[state]
+    saved = penalties @ first.selection.support[state] - regression.offer.penalties[list(equation.plain)].sum()
+    return gain > first.count / 10 or 1.5 * gain + saved + costs.CLOSE > regression.charges.of_terms(equation.shaped)
+
+
+class Contest:
+    """Proposes the search's best system, and then alternatives for one state at a time.
+
+    Args:
+        is_unasked: whether the user left the library to the fit. A law then pays for leaving the polynomials, and
+            must stay bounded in free runs if the polynomial does.
+    """
+
+    def __init__(self, standing: Standing[Estimate], search: WideSearch, is_unasked: bool) -> None:
+        self.standing, self.first, self.search, self.is_unasked = standing, standing.best, search, is_unasked
+        self.polynomial: Choice = {state: beam.polynomial for state, beam in search.beams.items()}
+        self.tried: list[Choice] = [self.polynomial]
+        self.choices: dict[StateSpaceModel, Choice] = {self.first.model: self.polynomial}
+        self.spent = 0
+
+    def candidates(self) -> Iterator[Candidate[Estimate]]:
+        """Yield the systems in their order, each chosen in view of those before."""
+        search, standing = self.search, self.standing
+        with np.errstate(all="ignore"):
+            choice = {
+                state: each if may_win(search, self.first, state, each) else self.polynomial[state]
+                for state, each in finalists.best_choice(search).items()
+            }
+        if self.is_unasked and finalists.score(search, choice) >= finalists.score(search, self.polynomial):
+            return
+        yield from self._with_its_strong_terms(choice)
+        has_led = any(rival.behind < costs.LAW for rival in standing.best.rivals if rival.model in self.choices)
+        if self.is_unasked and standing.best.model is self.first.model and not has_led:
+            return  # lesser finalists will not win clearly
+        for state, equation in progress(self._alternatives(choice), "Refitting the finalists"):
+            base = choice if standing.best.model is self.first.model else self.choices[standing.best.model]
+            is_extension = base[state].shaped and base[state].shapes < equation.shapes
+            if self.spent <= _REFIT_BUDGET and not is_extension:
+                with np.errstate(all="ignore"):
+                    other = finalists.shared(search, {**base, state: equation})
+                yield from self._with_its_strong_terms(other)
+        if standing.best.problem.shaped:
+            yield Candidate("library", name_of_library, self._completed, scores=self._scores_of_completed)
+
+    def _with_its_strong_terms(self, choice: Choice) -> Iterator[Candidate[Estimate]]:
+        """Propose `choice`, unless that has been done; and then the same without any terms that prove too weak."""
+        if any(not _differing(choice, other) for other in self.tried):
+            return
+        self.tried.append(choice)
+        model, library = self.first.model, self.first.problem.library
+        taken = [*model.variables.names, *model.measured, *(p.name for part in model.parts for p in part.parameters)]
+        with np.errstate(all="ignore"):
+            table = library.table_of(model.drift.terms, model.coefficients)
+            finalist, fitted = finalists.finalist_of(self.search, choice, table, taken), []
+
+        def fit() -> Estimate:
+            self.spent += (1 + len(finalist.constants)) ** 2
+            fitted.append(fit_problem(self._problem_of(finalist), self.first.runs))
+            return self._entered(fitted[0], choice)
+
+        yield Candidate("library", name_of_library, fit, scores=self._scores)
+        for found in fitted:
+            yield from self._with_its_strong_terms(self._pruned(choice, finalist, found.model))
+
+    def _problem_of(self, finalist: Finalist) -> Problem:
+        """State the fit of a finalist. Its plain terms may only be lost, which makes the fit quick."""
+        problem, model, library = self.first.problem, self.first.model, self.first.problem.library
+        if any(term.expression in library for term in finalist.terms):
+            raise FitError("A shape has turned into a plain term.")
+        constants = [replace(constant, mean=0.0) for constant in finalist.constants]
+        changes = finalist.physics.sum(axis=0) / np.maximum(np.count_nonzero(finalist.physics, axis=0), 1)
+        values = [
+            *(model.physics_values + changes),
+            *(each.mean for each in finalist.constants),
+            *finalist.coefficients,
+        ]
+        support = library.allowed & ((finalist.plain != 0) | library.kept)
+        return replace(
+            problem.changed(library=replace(library, allowed=support)),
+            shaped=SparseTerms(model.variables, finalist.terms, constants) if finalist.terms else None,
+            shaped_cost=finalist.charge,
+            start=Start(np.array(values), support, finalist.plain[support], model),
+        )
+
+    def _entered(self, found: Estimate, choice: Choice) -> Estimate:
+        """Note which `choice` a fit is of. Refuse one whose constant has run to where its shape is another."""
+        own = found.model.space.index(found.model.drift.constants)
+        if np.isclose(found.model.values[own], found.model.space.limits[:, own], rtol=1e-9, atol=0).any():
+            raise FitError("A constant has run to its bound.")
+        self.choices[found.model] = choice
+        return found
+
+    def _completed(self) -> Estimate:
+        """Fit the best system with its plain terms selected among all."""
+        best, library = self.standing.best, self.first.problem.library
+        # Where gains are discounted, the true likelihood would add terms for the sensor's flaws.
+        choice, allowed = self.choices[best.model], library.allowed[: len(best.selection.support)].copy()
+        closed = [state for state, each in choice.items() if each.shaped and self._dispersion(state) > _FLAWED]
+        allowed[closed] &= best.selection.support[closed]
+        problem = best.problem.changed(library=replace(best.problem.library, allowed=allowed))
+        return self._entered(fit_problem(problem.starting_from(best.model), best.runs), choice)
+
+    def _pruned(self, choice: Choice, finalist: Finalist, model: StateSpaceModel) -> Choice:
+        """Drop the terms that the true likelihood finds too weak for their costs, by Wald's test."""
+        places = [model.drift.terms.index(term) for term in finalist.terms]
+        gains = (model.coefficients / model.errors[model.drift.coefficients])[places] ** 2
+        gain_of, pruned = dict(zip(finalist.origins, gains, strict=True)), dict(choice)
+        for state, equation in choice.items():
+            regression = self.search.beams[state].regression
+            charges = {term: regression.charges.of_terms([term]) for term in equation.shaped}
+            strong = [term for term, charge in charges.items() if gain_of.get((state, term), np.inf) > charge]
+            if 0 < len(strong) < len(charges):
+                with np.errstate(all="ignore"):
+                    pruned[state] = regression.fit(equation.plain, strong)
+            elif charges and not strong:
+                pruned[state] = self.polynomial[state]
+        return pruned
+
+    def _alternatives(self, choice: Choice) -> list[tuple[int, Equation]]:
+        """List the equations nearest to the best on the weak form, as many as the size of the data allows."""
+        found = [(s, each) for s, chosen in choice.items() for each in finalists.alternatives(self.search, s, chosen)]
+        found.sort(key=lambda pair: pair[1].score - choice[pair[0]].score)
+        most = int(np.clip(_REFIT_WORK // self.first.count, *_REFITS))
+        return [pair for pair in found[: 2 * most] if may_win(self.search, self.first, *pair)][:most]
+
+    def _dispersion(self, state: int) -> float:
+        """Return the dispersion of a state's weak form, scaled from its rows to all."""
+        regression = self.search.beams[state].regression
+        return 1 + (regression.dispersion - 1) * max(self.first.count / len(regression.form), 1)
+
+    def _scores(self, best: Estimate, found: Estimate) -> tuple[Score, Score]:
+        """Score both with their deviances discounted as in the search, and with what an unasked law pays."""
+        states = _differing(self.choices[best.model], self.choices[found.model])
+        dispersion = min(map(self._dispersion, states), default=1)
+        old, new = (replace(each, deviance=each.deviance / dispersion) for each in under_one_key(best, found))
+        if not self.is_unasked:
+            return old, new
+        old, new = (s.with_costs(law=costs.LAW * bool(f.problem.shaped)) for s, f in ((old, best), (new, found)))
+        if new - old < 0 and diverges(found.model, found.runs, drawn=True) and not diverges(best.model, best.runs):
+            return old, new.with_costs(divergence=np.inf)
+        return old, new
+
+    def _scores_of_completed(self, best: Estimate, whole: Estimate) -> tuple[Score, Score]:
+        """Score as usual, unless another method than the search selects the terms: its choice then stands."""
+        old, new = self._scores(best, whole)
+        return old.with_costs(unselected=0 if best.problem.select == "search" else np.inf), new
+
+
+def _differing(first: Choice, second: Choice) -> list[int]:
+    return [state for state in first if first[state].shapes != second[state].shapes]

@@ -1,0 +1,60 @@
+"""The prior costs: what a model pays, in −2 ln L, for each thing that it claims. A cost of 6 is odds of 20 to 1.
+
+Two rules set most of them. A fitted number costs BIC's ln n, and naming one choice among m costs 2 ln m.
+"""
+
+import math
+
+import numpy as np
+
+from hybridsde.arrays import Array
+
+EULER_STEPS = 10  # measured processes are continuous in time
+INPUTS_AGAINST_THEIR_LOOK = 20  # holding a smooth input, or joining a jumping one by lines
+SPLINE_INPUTS = 10  # against straight lines, which never overshoot
+MEASUREMENT_ERROR = 2  # for each column: a sensor is expected to have some, so this is less than ln n
+NEGATIVE_PARAMETER = 3.5  # parameters are mostly written to be positive
+LAW = 6  # of leaving the polynomials, where the user has not asked for that
+NETWORK = 6  # of a network in place of a law, which can be read
+NETWORK_LAYER = 10  # about what the priors of a kernel and a gain charge
+ONE_STEP_FIT = 3  # in percent of the squared error, against the fit for a horizon that the user asked for
+DIVERGENCE = 2 * math.log(1.1)  # for each measurement: a bounded free run is worth a tenth more noise
+
+CLOSE = 6  # a rival within this of the best fits about as well
+
+_COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
+SHAPE_OVER_MONOMIAL = 1.5  # beyond the monomial that a shape could imitate
+SHARED_SHAPE = 2.0  # of a shape that another term has already paid for
+ROUND_CONSTANT = 1.0  # of a constant that is fixed at a round value other than 1
+
+
+def of_numbers(numbers: float, rows: int) -> float:
+    """Return the cost of so many fitted `numbers`."""
+    return numbers * math.log(rows)
+
+
+def of_naming(choices: float) -> float:
+    """Return the cost of naming one among so many `choices`."""
+    return 2 * math.log(choices)
+
+
+def of_monomial(degree: Array | int, as_simple: Array | int, rows: int) -> Array:
+    """Return the cost of a term and its coefficient, among `as_simple` candidates of at most its `degree`.
+
+    Each degree past the first costs 2 more, which gives a close call to the lower degree.
+    """
+    return np.log(rows) + 2 * np.log(as_simple) + 2 * np.maximum(degree - 1, 0)
+
+
+def of_shape(variables: int, arguments: int) -> float:
+    """Return the cost of naming a shape of the wide library, and its `arguments` among so many `variables`."""
+    return of_naming(_COMMON_SHAPES * max(math.comb(variables, arguments), 1))
+
+
+def of_input_curve(look_smooth: bool, held: bool, spline: bool = False) -> float:
+    """Return the cost of reading inputs as held, as moving linearly or as a spline.
+
+    The first two differ by a lag of half a step, which a time constant can absorb. So the likelihood must clearly
+    overrule the reading that a smooth signal moves and a jumping one is held.
+    """
+    return INPUTS_AGAINST_THEIR_LOOK * (held == look_smooth) + SPLINE_INPUTS * spline

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from hybridsde.errors import ConfigError, DataError, FitError, FitWarning
+from hybridsde.version import __version__
 
 if TYPE_CHECKING:
     from hybridsde.api.entry import compare, fit, load
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
     from hybridsde.training.data import SDEDataModule
-
-__version__ = "0.3.0"
 
 __all__ = [
     "ConfigError",
@@ -32,6 +31,7 @@ __all__ = [
     "SDEDataModule",
     "SDEModule",
     "Series",
+    "__version__",
     "compare",
     "fit",
     "load",

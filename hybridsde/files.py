@@ -2,7 +2,6 @@
 
 import glob
 import io
-import json
 import os
 import re
 import secrets
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import chardet
 import pandas as pd
 import yaml
 
@@ -20,14 +20,27 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ABANDONED_AFTER = 600  # seconds; a younger draft may be another process's
+# Unicode, and what Windows writes in Western, Cyrillic, Greek, Japanese, Chinese and Korean locales. Among more, a few
+# names are too little to go by: "T (°C)" passes for Thai.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+_ENCODINGS += ["cp1252", "cp1251", "cp1253", "cp932", "gb18030", "cp949"]
+_ASCII, _HEAD = bytes(range(128)), 256
 
 
-def decoded(content: bytes) -> str:
-    """Decode UTF-8, -16 or -32, with or without a byte-order mark; or else Windows-1252."""
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+def encoding_of(content: bytes) -> str:
+    """Ask chardet for the encoding of a file.
+
+    It is shown the line with most bytes beyond ASCII, since rows of numbers drown the evidence, and a stray byte
+    elsewhere should not count. Lines cannot be told apart in UTF-16, whose zero bytes show at once.
+    """
+    lines = [] if b"\0" in content[:_HEAD] else [line for line in content.splitlines() if not line.isascii()]
+    sample = max(lines, key=lambda line: len(line.translate(None, _ASCII)), default=content[:_HEAD])
+    return chardet.detect(sample, prefer_superset=True, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+
+
+def decoded(content: bytes, encoding: str) -> str:
+    """Decode a file without its byte-order mark. A byte that is no character shows as U+FFFD."""
+    return content.decode(encoding, "replace").removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
 
 
 def write_together(contents: dict[Path, bytes | str]) -> None:

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from hybridsde.analysis.paths import grid_for, is_runaway
 from hybridsde.analysis.states import last_row, last_states
 from hybridsde.arrays import Array
+from hybridsde.data.clock import Clock
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import StateSpaceModel
@@ -23,16 +25,23 @@ class Forecast:
 
     Attributes:
         paths: array (paths, len(t), d). A path that diverged is NaN from there on.
+        clock: what `t` stands for, if that is known.
     """
 
     t: Array
     names: tuple[str, ...]
     paths: Array
+    clock: Clock | None = None
 
     def __repr__(self) -> str:
         return (
             f"Forecast({len(self.paths)} paths, {self.diverged} diverged; t from {self.t[0]:.6g} to {self.t[-1]:.6g})"
         )
+
+    @property
+    def dates(self) -> pd.DatetimeIndex | None:
+        """The date of each time; None if the data had no dates."""
+        return self.clock.dates(self.t) if self.clock and self.clock.has_dates else None
 
     @property
     def diverged(self) -> int:
@@ -71,8 +80,8 @@ def forecast(
     end = history.t[-1]
     if t[0] < end - 1e-6 * model.step:
         raise DataError(
-            f"The history ends at t = {end:.12g}, after the first time to forecast, {t[0]:.12g}. "
-            "Give absolute times from there on."
+            f"The history ends {end - t[0]:.6g} after the first time to forecast. Give absolute times from its end on, "
+            "counted as its own t is."
         )
     values = model.draw(count, rng) if sampled is None else rng.choice(sampled, count)
     first = last_row(model, history)

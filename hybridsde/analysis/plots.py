@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from hybridsde.analysis.forecast import Forecast
@@ -45,11 +46,15 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
     figure = Figure(figsize=(max(7, 3.2 * len(panels)), 0.9 + 1.8 * len(names)), layout="constrained")
     grid = figure.subplots(len(names), len(panels), sharex="col", squeeze=False)
     for column, (forecast, t, measured) in zip(grid.T, panels, strict=True):
+        clock = forecast.clock if forecast.dates is not None else None
+        ahead, t = (clock.dates(each).tz_localize(None).to_numpy() if clock else each for each in (forecast.t, t))
         for state, axes in enumerate(column):
-            plot_band(axes, forecast, state, forecast.t)
+            plot_band(axes, forecast, state, ahead)
             if state < measured.shape[1]:
                 axes.plot(t, measured[:, state], "k.", markersize=2.5, label="measured")
-        column[-1].set_xlabel("t")
+        if clock:
+            column[-1].xaxis.set_major_formatter(ConciseDateFormatter(column[-1].xaxis.get_major_locator()))
+        column[-1].set_xlabel("date" if clock else "t")
     for axes, name in zip(grid[:, 0], names, strict=True):
         axes.set_ylabel(fill(name, 18), parse_math=False)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)

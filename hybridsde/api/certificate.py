@@ -147,6 +147,7 @@ def _prior(result: FitResult, runs: list[Run]) -> FitResult:
     trainer = {key: value for key, value in result.options.trainer.items() if key not in ("callbacks", "logger")}
     options = replace(result.options, trainer=trainer, out=None, delay={})  # the runs' inputs are delayed already
     origin, half = result.info.origin or {}, as_series(runs, result.model.measured, result.variables.inputs)
+    half.clock = result.clock
     with warnings.catch_warnings(record=True, action="always", category=FitWarning) as caught:
         prior = run(half, replace(options, **origin.get("options", {})))
         prior = distill(prior, half, **origin["distill"]) if "distill" in origin else prior

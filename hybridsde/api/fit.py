@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
 from hybridsde.api.text import describe
 from hybridsde.arrays import Array
+from hybridsde.data.clock import Clock, converted
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, require_integer, warn
 from hybridsde.files import write_together
@@ -79,6 +81,11 @@ class Fit:
         return tables.decisions(self.result.info.decisions or [])
 
     @property
+    def clock(self) -> Clock | None:
+        """The `origin` and the `unit` of the model's t, if its data had dates or clock times."""
+        return self.result.clock
+
+    @property
     def measurement_sd(self) -> Array:
         """The measurement error of each state; zero where it is taken as exact, or not measured.
 
@@ -112,7 +119,9 @@ class Fit:
         """The measurements that `error="student"` passes over: `run, t, column, value, expected`."""
         from hybridsde.analysis.outliers import outliers  # Numba is slow to import
 
-        return outliers(self.result.model, self.result.runs_of(self.result.data(series, "a list of outliers")))
+        series = self.result.data(series, "a list of outliers")
+        found = outliers(self.result.model, self.result.runs_of(series))
+        return found.assign(t=converted(found["t"].to_numpy(), self.clock, series.clock))
 
     @cached_property
     def sde(self) -> "HybridSDE":
@@ -156,7 +165,7 @@ class Fit:
 
         Args:
             x0: the state at `t[0]`, or one for each path.
-            t: rising, absolute times.
+            t: rising times on the model's clock, or dates.
             inputs: for each input, a constant or its values at `t`.
             substeps: solver steps between two times. By default, as many as the model's speed needs.
             solver: `builtin`, `torchsde`, or a mapping with torchsde's `method`.
@@ -174,9 +183,10 @@ class Fit:
         solver: Any = None,
         posterior: "Posterior[Fit] | bool" = False,
     ) -> "Forecast":
-        """Forecast the measurements at the absolute times `t`, from the end of the last run of `history`.
+        """Forecast the measurements at the times `t`, from the end of the last run of `history`.
 
-        Each path draws its own last state, parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
+        `t` holds dates, or absolute times that are counted as `history.t` is. Each path draws its own last state,
+        parameters, weights and noise. `inputs` and `solver` are as in `simulate`.
         The parameters come from their standard errors, or from a `posterior`; `True` means this fit's latest.
         """
         return prediction.forecast(
@@ -290,7 +300,7 @@ class Fit:
         """Estimate every state at the times of `series`, measured or not, with its standard deviation."""
         from hybridsde.analysis.states import smooth
 
-        return smooth(self.result.model, self.result.runs_of(series))
+        return replace(smooth(self.result.model, self.result.runs_of(series)), t=list(series.t))
 
     def decode(self, h: Any) -> Array:
         """For `model=latent`, decode states (..., d), as from `simulate` or `smooth`, into the channels' means."""
@@ -331,7 +341,7 @@ class Fit:
         from hybridsde.api.distillation import distill
 
         self.result.require_measured_states("distilling")
-        return Fit(distill(self.result, self.result.data(series, "distilling"), terms))
+        return Fit(distill(self.result, self.result.data(series, "distilling").on_clock(self.clock), terms))
 
     def certificate(
         self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None

@@ -54,9 +54,10 @@ class ResultModule(TrainingModule):
         if not isinstance(data, SDEDataModule):
             raise DataError(f"Expected an SDEDataModule, not {type(data).__name__}. Use hs.SDEDataModule(series).")
         options = _with_options_of(data, self.options, settled=self._series is not None)
+        series = data.series.on_clock(options.physics.clock if options.physics else None)
         if self._series is None:
-            self._build(data.series, options, before)
-        elif data.series is not self._series and not _is_same(data.series, self._series):
+            self._build(series, options, before)
+        elif series is not self._series and not _is_same(series, self._series):
             raise DataError(
                 "This module was made from other data. Use hs.SDEModule.from_data with this data; to start from what "
                 "was learned, give it physics=module.to_fit()."

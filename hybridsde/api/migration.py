@@ -1,6 +1,8 @@
-"""Rewrite a model that was saved in format 1 or 2 in the present format.
+"""Rewrite a model that was saved in an earlier format in the present one.
 
-Those formats kept the drift's values, the noise law's, G and the measurement errors in arrays of their own. Format 1
+Format 3 lacks only the clock and the version.
+
+Formats 1 and 2 kept the drift's values, the noise law's, G and the measurement errors in arrays of their own. Format 1
 has no noise law, codec or posterior, and a shorter record.
 """
 
@@ -17,15 +19,15 @@ from hybridsde.model.parameters import Parameter
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.notation import to_text
 
-FORMAT = 3
+FORMAT = 4
 
 Described = dict[str, Any]
 
 
 def migrate(structure: Described, weights: bytes) -> tuple[Described, bytes]:
     """The structure and the weights of a saved model, in `FORMAT`."""
-    if structure["format"] >= FORMAT:
-        return structure, weights
+    if structure["format"] >= 3:
+        return structure | {"format": max(structure["format"], FORMAT)}, weights
     arrays, record = safetensors.numpy.load(weights), dict(structure["record"])
     lag, substep = record.pop("lag", 0.0), record.pop("substep", None)
     record["likelihood_settings"] = {name: value for name, value in {"lag": lag, "substep": substep}.items() if value}

@@ -1,6 +1,8 @@
 """Evaluate, simulate and forecast a fitted model from a user's arguments. `Fit` documents those."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from datetime import date
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from hybridsde.analysis import uncertainty
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array, as_floats
+from hybridsde.data.clock import Clock, converted
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_choice, require_integer, warn
 from hybridsde.model.variables import Variables, per_row, time_grid
@@ -23,7 +26,9 @@ Inputs = Mapping[str, Any] | None
 
 def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     """The drift at the states `x`, as an array (n, d)."""
-    found = result.model.drift_at(points_of(result.variables, x, t, inputs, result.model.drift.uses_time)).T
+    found = result.model.drift_at(
+        points_of(result.variables, x, _as_numbers(t, result.clock), inputs, result.model.drift.uses_time)
+    ).T
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
         warn(f"The drift is undefined or infinite at {undefined} of the {len(found)} states.")
     return found
@@ -31,6 +36,7 @@ def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
 
 def drift_sd(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     """The standard deviation of the drift at the states `x`, as an array (n, d)."""
+    t = _as_numbers(t, result.clock)
     points = points_of(result.variables, x, t, inputs, result.model.drift.with_undetected.uses_time)
     found = uncertainty.drift_sd(result.model, points).T
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=1)):
@@ -42,7 +48,9 @@ def diffusion(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
     """G at the states `x`, as an array (n, d, d)."""
     noise, names = result.model.noise, result.variables.inputs
     inputs = inputs if noise.uses(*names) else dict.fromkeys(names, 0)
-    found = result.model.diffusion_at(points_of(result.variables, x, t, inputs, noise.uses("t")))
+    found = result.model.diffusion_at(
+        points_of(result.variables, x, _as_numbers(t, result.clock), inputs, noise.uses("t"))
+    )
     if undefined := np.count_nonzero(~np.isfinite(found).all(axis=(1, 2))):
         warn(f"The noise law is undefined or infinite at {undefined} of the {len(found)} states.")
     return found
@@ -57,6 +65,19 @@ def points_of(variables: Variables, x: Any, t: Any, inputs: Inputs, uses_time: b
     return np.column_stack([rows, variables.input_rows(inputs, len(rows)), times]).T
 
 
+def _as_numbers(t: Any, clock: Clock | None) -> Any:
+    """Return a user's times on `clock` if they are dates, and else as they are."""
+    is_several = isinstance(t, list | tuple) or getattr(t, "ndim", 0) == 1
+    if not isinstance(next(iter(t), None) if is_several else t, str | date | np.datetime64):
+        return t
+    if clock is None or not clock.has_dates:
+        raise DataError("t holds dates, but the data had none. Give numbers, counted as the data's times are.")
+    try:
+        return clock.times(pd.to_datetime(t if is_several else [t], format="ISO8601"))
+    except (ValueError, TypeError):
+        raise DataError("t cannot be read as dates. Give them in one time zone, as in '2024-01-31 14:30'.") from None
+
+
 def simulate(
     result: FitResult, x0: Any, t: Any, paths: int, seed: int, inputs: Inputs, substeps: int | None, solver: Any
 ) -> Array:
@@ -65,7 +86,7 @@ def simulate(
     from hybridsde.solvers.compiled.simulation import Members
     from hybridsde.solvers.ensemble import Ensemble
 
-    times, variables = time_grid(t), result.variables
+    times, variables = time_grid(_as_numbers(t, result.clock)), result.variables
     starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
     signals = result.model.input_curve.acting(times, variables.input_rows(inputs, len(times)))
     grid = grid_for(result.model, times, signals, substeps)
@@ -89,13 +110,18 @@ def forecast(
     from hybridsde.analysis.forecast import forecast as forecast_run  # Numba is slow to import
     from hybridsde.analysis.paths import report_divergence, require_room
 
-    run, times, count = result.applied_runs_of(history)[-1], time_grid(t), require_integer("paths", paths, 1)
+    run, count = result.applied_runs_of(history)[-1], require_integer("paths", paths, 1)
+    clock = history.clock or result.clock
+    asked = time_grid(_as_numbers(t, clock))
+    times = converted(asked, clock, result.clock)
+    if history.clock and not result.clock and result.model.drift.uses_time:
+        warn("The drift depends on t, but the model has no dates, so t counts from the history's first. Fit it again.")
     require_room(count, len(times), max(len(result.variables.states), len(result.model.measured)))
     run, signals = result.model.input_curve.acting_after(run, times, result.variables.input_rows(inputs, len(times)))
     model, rows = (draws.model, np.concatenate(draws.samples)) if draws else (result.model, None)
     found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
-    report_divergence(found.paths, times)
-    return found
+    report_divergence(found.paths, asked)
+    return replace(found, t=asked, clock=clock)
 
 
 def decode(result: FitResult, h: Any) -> Array:
@@ -133,7 +159,7 @@ def jump_probabilities(result: FitResult, series: Series) -> pd.DataFrame:
     inputs, _, innovations = filtered(model, runs)
     found = JumpInputs.of(model, model.repeated(1), inputs).probabilities(innovations)[inputs.data_rows, :, 0]
     numbers = np.repeat(np.arange(len(runs)), list(map(len, runs)))
-    index = pd.MultiIndex.from_arrays([numbers, np.concatenate([run.t for run in runs])], names=["run", "t"])
+    index = pd.MultiIndex.from_arrays([numbers, np.concatenate(series.t)], names=["run", "t"])
     names = [name for name in model.variables.states if name in (*model.jumps.states, *model.jumps.absent)]
     return pd.DataFrame(found, index, list(model.jumps.states)).reindex(columns=names, fill_value=0.0)
 

@@ -28,7 +28,8 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         from hybridsde.model.codec import sde_of  # torch is slow to import
 
         built["physics"] = Physics(sde_of(saved.model), gamma=physics.get("gamma"))
-        if built["physics"].module is not None:  # which a config cannot hold as equations
+        built["physics"].clock = saved.clock
+        if built["physics"].module is not None or saved.clock:  # which a config cannot hold as equations
             recipes["physics"] = {**physics, "run": str(physics["run"])}
     options = _with_horizon_windows(Options.of(given | built))
     return replace(options, recipes=recipes) if recipes else options

@@ -12,6 +12,7 @@ import numpy as np
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.options import Options
 from hybridsde.api.sampled import Sampled
+from hybridsde.data.clock import Clock
 from hybridsde.data.run import Run, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
@@ -36,6 +37,7 @@ class FitResult:
         asked: the options as they were given; None for a model that was loaded. Read `options` instead.
         draws: the posterior draws, if any were made.
         context: the residuals and simulations that were computed on `series`, kept for the plots.
+        clock: what the model's t stands for, if its data had dates or clock times. By default that of `series`.
     """
 
     model: StateSpaceModel
@@ -44,6 +46,11 @@ class FitResult:
     asked: Options | None = None
     draws: Sampled | None = None
     context: "DiagnosticContext | None" = field(default=None, repr=False)
+    clock: Clock | None = None
+
+    def __post_init__(self) -> None:
+        if self.clock is None and self.series is not None:
+            object.__setattr__(self, "clock", self.series.clock)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what can be computed again, and what belongs to the process that trained the model."""
@@ -83,17 +90,19 @@ class FitResult:
         )
 
     def runs_of(self, series: Series) -> list[Run]:
-        """The runs of `series`, with its columns in the model's order, and its inputs as they act."""
+        """The runs of `series`, with the model's clock and order of columns, and its inputs as they act."""
         return self.model.input_curve.acting_in(self.applied_runs_of(series))
 
     def applied_runs_of(self, series: Series) -> list[Run]:
         """As `runs_of`, but with the inputs as they were applied, before any delay."""
-        return runs_of(series, self.model.measured, self.variables.inputs)
+        return runs_of(series, self.model.measured, self.variables.inputs, self.clock)
 
     def data(self, series: Series | None, purpose: str) -> Series:
         """Return `series`, or else the fit's own data. `purpose` completes the error if there is neither."""
         if (series := self.series if series is None else series) is None:
             raise DataError(f"A saved model does not hold its data, which {purpose} needs. Pass it as series=.")
+        if not isinstance(series, Series):
+            raise DataError(f"Expected a Series, not {type(series).__name__}. Use hs.Series(values, t=...).")
         return series
 
     def own_data(self, series: Series | None, purpose: str) -> Series:

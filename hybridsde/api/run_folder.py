@@ -38,7 +38,7 @@ _RESULTS = [STRUCTURE, WEIGHTS, CHECKPOINT, FINGERPRINT]
 def fingerprint(series: Series, options: Options) -> str:
     """Hash the data, the settings and what the user's modules compute, so that a run knows its own folder."""
     layout: list[Any] = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
-    layout += [options.config()] * bool(options.recipes)
+    layout += [options.config()] * bool(options.recipes) + ([series.clock.saved()] if series.clock else [])
     if options.modules:
         from hybridsde.model.behaviour import behaviour  # torch is slow to import
 

@@ -25,6 +25,7 @@ def run(
         source: the `data.*` keys that made the series, for the run folder's config.
         module: the class that Lightning trains, which the user's callbacks see; by default `ResultModule`.
     """
+    series = series.on_clock(options.physics.clock if options.physics else None)
     with open_run_folder(series, options, source) as folder:
         if options.is_trained:
             from hybridsde.api import lightning  # slow to import

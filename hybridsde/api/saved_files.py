@@ -62,7 +62,7 @@ def _checksum(structure: dict[str, Any], weights: bytes) -> str:
 
 def _parts(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
     return {
-        "structure": json.loads(json.dumps(structure)),
+        "structure": json.loads(json.dumps(structure | {"version": None})),  # whichever wrote it
         "arrays": dict(deserialize(weights)),
     }
 

@@ -15,11 +15,13 @@ from hybridsde.api.sampled import Sampled
 from hybridsde.api.saved_files import MALFORMED, damaged, read_files, write_files
 from hybridsde.api.text import describe
 from hybridsde.arrays import Array
+from hybridsde.data.clock import Clock
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.model import chain, decoder, module_parts, module_physics, network_term, noise_law  # noqa: F401  (they register their kinds)
 from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
+from hybridsde.version import __version__
 
 _VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory", "observed")
 
@@ -28,6 +30,8 @@ def save(folder: Path, result: FitResult, overwrite: bool) -> None:
     """Write the model, the facts of its fit, and any posterior draws."""
     described = {
         "format": FORMAT,
+        "version": __version__,
+        "clock": result.clock and result.clock.saved(),
         "variables": {key: getattr(result.variables, key) for key in _VARIABLES},
         "model": _saved(result.model),
         "record": asdict(result.info),
@@ -58,8 +62,9 @@ def _result(described: Saved, modules: Mapping[str, Any]) -> FitResult:
         raise ConfigError(
             "This physics gives another drift than the one that the model was fitted with. Pass that one."
         )
-    draws = described.get("posterior")
-    return FitResult(model, info, draws=draws and Sampled(**draws | {"model": _restored(draws["model"], surroundings)}))
+    draws, clock = described.get("posterior"), described.get("clock")
+    draws = draws and Sampled(**draws | {"model": _restored(draws["model"], surroundings)})
+    return FitResult(model, info, draws=draws, clock=clock and Clock.restored(**clock))
 
 
 def _saved(model: StateSpaceModel) -> Saved:

@@ -18,7 +18,7 @@ _BY_NAME = re.compile(  # keys whose last part is a name of the user's
 )
 _LISTS = re.compile(  # keys for which a,b is a list
     r"terms|x0|hidden|vary|error|measurement_sd|(keep|forbid)\..*|physics\.gamma"
-    r"|data\.(states|inputs|names|missing|variable|axes|unwrap)"
+    r"|data\.(states|inputs|long|names|missing|variable|axes|unwrap)"
 )
 _PATHS = ("out", "data.path", "physics.run")
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")

@@ -12,8 +12,9 @@ from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.paths import require_room
 from hybridsde.analysis.plots import forecast_figure
 from hybridsde.api.folder_guard import METRICS
-from hybridsde.cli.saved_run import SavedRun
-from hybridsde.data.run import Run, median_step
+from hybridsde.cli.saved_run import SavedRun, with_dates
+from hybridsde.data.clock import converted
+from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
 from hybridsde.files import as_png
@@ -29,13 +30,15 @@ def main(arguments: list[str]) -> None:
         raise ConfigError("forecast needs the data to continue: hybridsde forecast RUN FILE.")
     variables, keys = saved.fit.result.variables, dict(saved.keys)
     measured = saved.fit.result.model.measured
-    run = saved.fit.result.applied_runs_of(saved.series)[-1]
+    run = runs_of(saved.series, measured, variables.inputs)[-1]  # on the file's own clock
     holdout = require_flag("holdout", keys.pop("holdout", False))
     picture = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
     saved.claim_out(picture)
     saved.claim([METRICS] if holdout else [])
-    past, future = _split(run, keys.pop("horizon", None), holdout, saved.fit.result.info.sampling_step)
+    step = np.ptp(converted(np.array([0, saved.fit.result.info.sampling_step]), saved.fit.clock, saved.series.clock))
+    past, future = _split(run, keys.pop("horizon", None), holdout, step)
     history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
+    history.clock = saved.series.clock
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
     for name, values in keys["inputs"].items():
         if np.any(pd.isna(values)):
@@ -72,7 +75,7 @@ def _split(run: Run, horizon: Any, holdout: bool, step: float) -> tuple[Run, Run
 def _table(forecast: Forecast) -> pd.DataFrame:
     statistics = {"": forecast.mean, " 5%": forecast.quantile(0.05), " 95%": forecast.quantile(0.95)}
     columns = {name + label: rows[:, i] for i, name in enumerate(forecast.names) for label, rows in statistics.items()}
-    return pd.DataFrame({"t": forecast.t} | columns)
+    return with_dates(pd.DataFrame({"t": forecast.t} | columns), forecast.clock)
 
 
 def _draw(saved: SavedRun, path: Path, forecast: Forecast, past: Run, future: Run) -> None:

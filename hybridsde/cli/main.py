@@ -5,10 +5,10 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-from hybridsde import __version__
 from hybridsde.cli.outcome import exit_code
 from hybridsde.cli.usage import COMMANDS, usage
 from hybridsde.errors import ConfigError, unknown
+from hybridsde.version import __version__
 
 
 def main(argv: list[str] | None = None) -> int:

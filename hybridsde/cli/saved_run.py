@@ -17,8 +17,9 @@ from hybridsde.cli.flags import split_flags
 from hybridsde.cli.jobs import allow_local_imports, given_configs
 from hybridsde.cli.sources import load_source
 from hybridsde.cli.yaml_file import read_yaml
+from hybridsde.data.clock import Clock
 from hybridsde.data.series import Series
-from hybridsde.errors import ConfigError, DataError, require_known, warn
+from hybridsde.errors import ConfigError, DataError, require_known
 from hybridsde.files import as_csv, write_together
 from hybridsde.io.request import listed
 
@@ -95,9 +96,7 @@ class SavedRun:
             earlier = {"inputs": self.fit.result.variables.inputs}
         if "time" in given:
             earlier.pop("dt", None)
-        if earlier.get("time_unit") and earlier["path"] != path and self.fit.result.model.drift.uses_time:
-            warn("The drift depends on t, which counts from each file's first date. Start this file on the run's.")
-        for key in {"sheet", "variable", "axes", "date_format", "decimal", "header"} & earlier.keys():
+        for key in {"sheet", "variable", "axes", "date_format", "decimal", "header", "encoding"} & earlier.keys():
             if Path(path).suffix.lower() != Path(listed(earlier["path"])[0]).suffix.lower():
                 del earlier[key]  # it describes another type of file
         return load_source(earlier | given | {"path": path}).series
@@ -129,6 +128,13 @@ class SavedRun:
         """Write files into the model's folder, unless the model has been replaced since it was loaded."""
         with adding_to(self.folder, self.fit.result):
             write_recorded(self.folder, contents, self._overwrite)
+
+
+def with_dates(table: pd.DataFrame, clock: Clock | None) -> pd.DataFrame:
+    """Add the column `date` after `t`, if `clock` has dates."""
+    if clock and clock.has_dates:
+        table.insert(table.columns.get_loc("t") + 1, "date", clock.dates(table["t"]), allow_duplicates=True)
+    return table
 
 
 def _modules(overrides: list[str], search_path: list[str]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.analysis.paths import require_room
-from hybridsde.cli.saved_run import MAX_WRITTEN, SavedRun
+from hybridsde.cli.saved_run import MAX_WRITTEN, SavedRun, with_dates
+from hybridsde.data.clock import converted
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, is_number, require_integer, require_positive
 from hybridsde.solvers.smoother import filtered, smoothed
@@ -29,9 +30,10 @@ def main(arguments: list[str]) -> None:
     if run.fit.result.is_latent:
         paths, states = np.dstack([paths, run.fit.decode(paths)]), states + run.fit.result.model.measured
     table = pd.DataFrame(paths.reshape(-1, len(states)), columns=states)
-    table.insert(0, "t", np.tile(keys["t"], len(paths)))
+    clock = (run.series and run.series.clock) or run.fit.clock
+    table.insert(0, "t", np.tile(converted(keys["t"], run.fit.clock, clock), len(paths)))
     table.insert(0, "path", np.repeat(range(len(paths)), len(keys["t"])), allow_duplicates=True)
-    run.write(table, f"{len(paths)} path(s) of {len(keys['t'])} samples")
+    run.write(with_dates(table, clock), f"{len(paths)} path(s) of {len(keys['t'])} samples")
 
 
 def _from_saved(run: SavedRun) -> dict[str, Any]:
@@ -52,8 +54,8 @@ def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
     if len(series.t) > 1:
         raise DataError(f"The file holds {len(series.t)} runs. Give a file with the one to simulate.")
     model, variables = run.fit.result.model, run.fit.result.variables
-    (drive,) = run.fit.result.runs_of(series)
-    states = run.fit.smooth(series).mean[0] if run.fit.result.is_latent else smoothed(filtered(model, [drive]))[0]
+    (acting,), (drive,) = run.fit.result.runs_of(series), run.fit.result.applied_runs_of(series)
+    states = run.fit.smooth(series).mean[0] if run.fit.result.is_latent else smoothed(filtered(model, [acting]))[0]
     rows = slice(require_integer("horizon", run.keys.get("horizon", len(series.t[0])), 1) + 1)
     return {
         "x0": states[0],

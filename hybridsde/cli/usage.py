@@ -51,10 +51,14 @@ Reading FILE (text, xlsx, Parquet, npy, npz or mat; columns by name, or by index
   data.states        the state columns, such as [x,y]; by default all the others
   data.inputs        the columns of control inputs
   data.group         the column that says which run a row belongs to; or blocks, where time starts again
-  data.layout        table (a column is a state), columns or rows (each is a run of one state)
+  data.long          for a row a reading, the columns of names and of values, such as [sensor,reading]
+  data.layout        table (a column is a state), columns or rows (each is a run of one state), or continued
+                     (each row continues the one before, as in a table of years by months)
   data.names         new names for the states
   data.missing       more values that mean missing, such as -999
   data.time_unit     for dates and clock times: us, ms, s, min, h, day, week, month or year
+  data.timezone      for dates in local time, such as Europe/Berlin
+  data.encoding      of a text file, such as cp1250; by default it is guessed
   data.time_direction, data.date_format, data.decimal    asked for where a file is ambiguous
   data.sheet, data.variable, data.axes                   which part of a workbook or an array file, and its axes
 
@@ -89,7 +93,8 @@ Examples:
 Usage: hybridsde forecast RUN FILE [key=value ...]
 
 Continues FILE with the model in the folder RUN. Writes the mean and the 5% and 95% quantiles of each
-state as CSV, and a picture beside it. FILE is read like the run's data unless data.* says otherwise.
+state as CSV, with dates if FILE has them, and a picture beside it.
+FILE is read like the run's data unless data.* says otherwise.
 Rows at its end that have no states give the times and inputs to forecast.
 
   horizon=100        samples to forecast

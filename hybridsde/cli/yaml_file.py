@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from hybridsde.errors import ConfigError
-from hybridsde.files import decoded
+from hybridsde.files import decoded, encoding_of
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +34,8 @@ for _kind, _pattern in {
 def read_yaml(path: Path) -> dict[str, Any]:
     """Read a file that holds one mapping."""
     try:
-        text = decoded(path.expanduser().read_bytes()).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a page
+        raw = path.expanduser().read_bytes()
+        text = decoded(raw, encoding_of(raw)).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a page
         content = json.loads(json.dumps(yaml.load(text, _Loader)))  # plain data, and none that holds itself
     except OSError as error:
         raise ConfigError(f"Cannot open {path}: {error.strerror}. Check the path.") from None

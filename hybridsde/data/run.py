@@ -8,6 +8,7 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks, gathered, slices
+from hybridsde.data.clock import Clock
 from hybridsde.data.series import Series, default_names
 from hybridsde.data.spelling import matches
 from hybridsde.errors import DataError, listing
@@ -51,8 +52,11 @@ def bridged(t: Array, table: Array) -> Array:
     return filled
 
 
-def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> list[Run]:
-    """Split a series into runs with these columns, matched by name, or by position if it has only default names."""
+def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str], clock: Clock | None = None) -> list[Run]:
+    """Split a series into runs with these columns, matched by name, or by position if it has only default names.
+
+    With a `clock`, their times are counted on that.
+    """
     if not isinstance(series, Series):
         raise DataError(f"Expected a Series, not {type(series).__name__}. Use hs.Series(values, t=...).")
     unnamed = series.names == default_names(len(states)) and set(series.names) != set(states)
@@ -65,7 +69,7 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str]) -> lis
         )
     return [
         Run(t, _columns(values, columns), _side_by_side([series.inputs[name][i] for name in inputs], len(t)))
-        for i, (t, values) in enumerate(zip(series.t, series.values, strict=True))
+        for i, (t, values) in enumerate(zip(series.on_clock(clock).t, series.values, strict=True))
     ]
 
 

@@ -1,12 +1,14 @@
 """`Series`: one or more runs of measured states, with their times and control inputs."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.blocks import ROWS, blocks, gathered, slices, steps
+from hybridsde.data.clock import Clock, converted
 from hybridsde.data.grid import restore_grid
 from hybridsde.errors import ConfigError, DataError, counted, listing, require_positive, warn
 
@@ -26,7 +28,10 @@ class Series:
         names: the states' names.
         inputs: for each input's name, a list of arrays, one a run.
         notes: what `read` skipped or assumed, in words.
+        clock: the origin and the unit of `t`, if `read` found dates or clock times; else None.
     """
+
+    clock: Clock | None = None
 
     def __init__(
         self,
@@ -64,9 +69,18 @@ class Series:
             f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
             _describe_steps(self.t),
             counted(missing, "missing value") if missing else "no missing values",
+            str(self.clock or ""),
             *self.notes,
         ]
         return "; ".join(filter(None, facts))
+
+    def on_clock(self, clock: Clock | None) -> Self:
+        """Return this series with its times counted on `clock`. Plain numbers are taken to be on it already."""
+        if clock is None or clock == self.clock:
+            return self
+        moved = copy.copy(self)
+        moved.clock, moved.t = clock, [converted(t, self.clock, clock) for t in self.t]
+        return moved
 
     def _per_row(self, signal: Any, what: str) -> list[Array]:
         """Return `signal` as one vector a run, each as long as its run."""
@@ -119,13 +133,15 @@ class Series:
             raise DataError(
                 f"Time jumps back from {t[row]:.12g} to {t[row + 1]:.12g} at row {row + 2}{self._run_suffix(run)}. "
                 "If several runs are stacked, name the column that tells them apart with group=, or give "
-                "group='blocks', or pass a list of runs. Otherwise sort the rows by time."
+                "group='blocks', or pass a list of runs. For a row a reading, give long=; for a clock that was set "
+                "back, timezone=. Otherwise sort the rows by time."
             )
         if np.any(gaps == 0):
             row = np.argmax(gaps == 0)
             raise DataError(
                 f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._run_suffix(run)}. Remove "
-                "the repeated rows, separate the runs with group=, or give dt= if the step is regular."
+                "the repeated rows, separate the runs with group=, give long= if each row is one reading, or give dt= "
+                "if the step is regular."
             )
         return t
 

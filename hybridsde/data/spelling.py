@@ -67,12 +67,13 @@ def tidy(name: str) -> str:
     return "".join(filter(str.isprintable, " ".join(unicodedata.normalize("NFC", name).split())))
 
 
+def folded(name: object) -> str:
+    """Return what all spellings of a name share, whatever their letter case and spacing."""
+    return unicodedata.normalize("NFKC", tidy(str(name))).casefold()
+
+
 def matches(name: object, known: Iterable[object]) -> list[int]:
     """Find where `name` stands in `known`: as it is or, failing that, in another letter case or spacing."""
-
-    def folded(text: object) -> str:
-        return unicodedata.normalize("NFKC", tidy(str(text))).casefold()
-
     known = list(known)
     exact = [i for i, other in enumerate(known) if other == name]
     return exact or [i for i, other in enumerate(known) if isinstance(other, str) and folded(other) == folded(name)]

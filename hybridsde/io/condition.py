@@ -53,16 +53,22 @@ class Condition:
         values = self._table.numbers(state, self._missing)
         if self._tree is None:
             return values
-        try:
-            with np.errstate(all="ignore"):
-                choices = product(*(self._nearest(columns, state) for columns in self._candidates))
-                holds = reduce(np.logical_and, (self._test(self._tree, columns) for columns in choices))
-        except (KeyError, RecursionError, OverflowError):
-            raise self._refusal() from None
+        holds = self.holds(state)
         if not np.any(holds) and not np.isnan(values).all():
             raise DataError(f"valid={self._text!r} holds in no row of {self._table.labels[state]!r}. Loosen it.")
         self._masked += int(np.sum(~holds & ~np.isnan(values)))
         return np.where(holds, values, np.nan)
+
+    def holds(self, state: int) -> Array:
+        """Mark the rows in which the column `state` is valid."""
+        holds = np.ones(len(self._table.cells), dtype=bool)
+        try:
+            with np.errstate(all="ignore"):
+                for columns in product(*(self._nearest(columns, state) for columns in self._candidates)):
+                    holds &= self._tree is None or self._test(self._tree, columns)
+        except (KeyError, RecursionError, OverflowError):
+            raise self._refusal() from None
+        return holds
 
     def notes(self) -> list[str]:
         """Describe what `masked` has removed."""

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.arrays import Array
+from hybridsde.data.clock import DAY, SECONDS, Clock
 from hybridsde.data.grid import restore_grid
 from hybridsde.data.spelling import MONTH
 from hybridsde.errors import ConfigError, DataError
-from hybridsde.io.request import SECONDS
+from hybridsde.io.request import Request
+from hybridsde.io.timezones import in_zone, refuse_clock_change
 
-_DAY = SECONDS["day"]
 _CLOCK = (
     r"(?:(?P<days>[0-9]{1,4}) days?,? )?(?P<a>[0-9]{1,5}):(?P<b>[0-5][0-9])(?::(?P<c>[0-5][0-9]))?"
     r"(?P<fraction>[.,][0-9]+)? ?(?P<half>[AaPp][Mm])?"
@@ -49,27 +50,42 @@ def packed_format(numbers: Array) -> str | None:
     return form if _parse_format(digits, form).notna().all() else None
 
 
-def elapsed(text: pd.Series, date_format: str | None, unit: str) -> tuple[pd.Series, str]:
-    """Return the time since the earliest stamp, and that stamp in words."""
+def elapsed(text: pd.Series, request: Request, sequences: pd.Series) -> tuple[pd.Series, Clock]:
+    """Return the time since the earliest stamp, and that clock. `sequences` numbers the rows that follow each other."""
+    unit, last = request.time_unit or "s", text.iloc[-1]
     if is_clock(text.iloc[0]):
-        seconds = _unwrap_midnights(_clock_seconds(text, date_format, alone=True))
-        return _in_unit(seconds - seconds.min(), unit), text[seconds.idxmin()]
-    moments = _parse_dates(text, date_format)
-    origin = moments.min()
-    words = str(origin).removesuffix(" 00:00:00")
-    days = moments.dt
-    monthly = (days.day.nunique() == 1 or days.is_month_end.all()) and (moments - days.normalize()).nunique() == 1
-    if monthly and unit in ("month", "year"):  # by the calendar, so that the steps are even
-        months = 12 * (days.year - origin.year) + days.month - origin.month
-        return months / (12 if unit == "year" else 1), words
-    return _in_unit((moments - origin) / pd.Timedelta(seconds=1), unit), words
+        if request.timezone:
+            raise ConfigError(
+                "timezone needs dates, but the time column has none. Remove it, or add the date to time=."
+            )
+        seconds = _unwrap_midnights(_clock_seconds(text, request.date_format, alone=True), sequences)
+        clock = Clock(pd.Timestamp(round(seconds.min() * 1e6), unit="us"), unit, has_dates=False)
+        return _restored(seconds - seconds.min(), sequences) / SECONDS[unit], clock
+    dates = _parse_dates(text, request.date_format)
+    form = request.date_format or "ISO8601"
+    written_zone = "UTC" if last.endswith(" UTC") else pd.to_datetime(last, format=form, errors="coerce").tzinfo
+    if written_zone:
+        dates = dates.dt.tz_localize("UTC").dt.tz_convert(request.timezone or written_zone)
+    return since_earliest(dates, request, sequences)
 
 
-def _in_unit(seconds: pd.Series, unit: str) -> pd.Series:
-    """Convert to `unit`, after restoring stamps that were cut to whole seconds, which shows only in seconds."""
-    if seconds.duplicated().any():
-        seconds = pd.Series(restore_grid(seconds.to_numpy()), seconds.index)
-    return seconds / SECONDS[unit]
+def since_earliest(dates: pd.Series, request: Request, sequences: pd.Series) -> tuple[pd.Series, Clock]:
+    """As `elapsed`, for dates that are parsed."""
+    if dates.dt.tz is None and request.timezone:
+        dates = in_zone(dates, request.timezone, sequences)
+    elif dates.dt.tz is None:
+        refuse_clock_change(dates, sequences)
+    clock = Clock.of(pd.DatetimeIndex(dates), request.time_unit or "s")
+    if clock.monthly_on is not None:
+        return pd.Series(clock.times(dates), dates.index), clock
+    return _restored((dates - clock.origin) / pd.Timedelta(seconds=1), sequences) / SECONDS[clock.unit], clock
+
+
+def _restored(seconds: pd.Series, sequences: pd.Series) -> pd.Series:
+    """Restore stamps that were cut to whole seconds, which shows only in seconds."""
+    if not pd.concat([seconds, sequences], axis=1).duplicated().any():
+        return seconds
+    return seconds.groupby(sequences).transform(lambda own: restore_grid(own.to_numpy()))
 
 
 def _parse_format(text: pd.Series, form: str) -> pd.Series:
@@ -127,15 +143,17 @@ def _clock_seconds(text: pd.Series, date_format: str | None, alone: bool) -> pd.
         )
     hours = a.where(parts["half"].isna(), a % 12 + 12 * parts["half"].str.lower().isin(["pm"]))
     seconds = (3600 * hours + 60 * b + c.fillna(0)).where(~minutes_first, 60 * a + b)
-    return _DAY * days.fillna(0) + seconds + fraction.fillna(0)
+    return DAY * days.fillna(0) + seconds + fraction.fillna(0)
 
 
-def _unwrap_midnights(seconds: pd.Series) -> pd.Series:
-    """Add a day wherever rising times of day fall by nearly one."""
-    steps = seconds.diff()
-    if seconds.max() >= _DAY or (steps < 0).mean() > 0.25:
+def _unwrap_midnights(seconds: pd.Series, sequences: pd.Series) -> pd.Series:
+    """Add a day wherever rising times of day fall by nearly one, and to the sequences that begin after that."""
+    steps = seconds.groupby(sequences).diff()
+    midnights = (steps < 0) & (steps + DAY <= 2 * steps.max())
+    if seconds.max() >= DAY or (steps < 0).mean() > 0.25 or not midnights.any():
         return seconds
-    return seconds + _DAY * ((steps < 0) & (steps + _DAY <= 2 * steps.max())).cumsum()
+    starts = seconds.groupby(sequences).transform("first")
+    return seconds + DAY * (midnights.groupby(sequences).cumsum() + (starts < starts[midnights].min() - DAY / 2))
 
 
 def _unreadable(text: pd.Series, row: int) -> DataError:

@@ -105,7 +105,7 @@ def _table(lines: list[str], comments: dict[int, str], separator: str, request: 
     width = max([width, *map(len, header)])
     body, breaks = _body(lines, comments, layout, separator, width)
     if separator == _WHITESPACE:
-        _require_aligned(body)
+        _require_aligned(body, may_end_short=request.layout == "continued")
     elif separator == "," and not header and request.decimal is None:
         _refuse_split_decimals(body, lines[max(layout.first - 1, 0)])
     decimal = request.decimal or decimal_mark(readings(cell) for row in sample for cell in row)
@@ -165,13 +165,17 @@ def _body(
     return body, [gap - earlier for earlier, gap in enumerate(gaps)]
 
 
-def _require_aligned(lines: list[str]) -> None:
+def _require_aligned(lines: list[str], may_end_short: bool) -> None:
     counts = [len(line.split()) if '"' not in line else len(_split(line, _WHITESPACE)) for line in lines]
+    if may_end_short and counts[-1] < counts[0]:
+        counts.pop()
     if max(counts) > 1 and len(set(counts)) > 1:
         row = next(i for i, count in enumerate(counts) if count != counts[0])
         raise DataError(
             f"Row {row + 1} of the data has {counts[row]} cells and the first has {counts[0]}. "
             "Between spaces an empty cell cannot be seen: write NaN there. Start any other line with #."
+            + " If each row is a year of months, give layout='continued'."
+            * (counts[0] > 12 and not may_end_short)
         )
 
 

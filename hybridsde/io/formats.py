@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from hybridsde.errors import ConfigError, DataError, listing
-from hybridsde.files import decoded
+from hybridsde.errors import ConfigError, DataError, listing, warn
+from hybridsde.files import decoded, encoding_of
 from hybridsde.io.array_files import Variables, array_table, matlab_variables, numpy_variables
 from hybridsde.io.delimited import read_delimited
 from hybridsde.io.request import Request, listed
@@ -46,6 +46,8 @@ def table_of(path: Path, request: Request) -> Table:
     content, kind = _content(path)
     if request.header is not None and kind in (*_ARRAYS, *_PARQUET):
         raise ConfigError(f"header is only for text files and workbooks, not for {path}. Remove it.")
+    if request.encoding and kind in (*_ARRAYS, *_PARQUET, *_WORKBOOKS):
+        raise ConfigError(f"encoding is only for text files, not for {path}. Remove it.")
     for key, kinds in {"sheet": _WORKBOOKS, "variable": _ARRAYS, "axes": _ARRAYS}.items():
         if getattr(request, key) not in (None, []) and kind not in kinds:
             raise ConfigError(f"{key} is only for {', '.join(kinds)} files, not for {path}. Remove it.")
@@ -56,10 +58,16 @@ def table_of(path: Path, request: Request) -> Table:
     if kind in _PARQUET:
         frame = _run_engine(_parquet, content, kind)
         return Table(frame.T.infer_objects() if request.layout == "rows" else frame, decimal=request.decimal)
-    text = decoded(content).rstrip("\0\x1a")  # padding, as loggers and DOS leave it
+    encoding = request.encoding or encoding_of(content)
+    text = decoded(content, encoding).rstrip("\0\x1a")  # padding, as loggers and DOS leave it
     if "\0" in text:
         raise DataError("It is not text, nor named .xlsx, .parquet, .npy, .npz or .mat. Save it as one of these.")
-    return read_delimited(text, request)
+    table = read_delimited(text, request)
+    if not request.encoding and not text.isascii() and not encoding.lower().startswith("utf"):
+        table.notes.insert(0, f"guessed the encoding {encoding} (if names are garbled, give encoding=)")
+    if any("\N{REPLACEMENT CHARACTER}" in str(label) for label in table.labels):
+        warn(f"The header of {path} has bytes that are not {encoding}. Give the file's encoding with encoding=.")
+    return table
 
 
 def read_matlab(path: Path) -> Variables:

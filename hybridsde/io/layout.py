@@ -44,8 +44,8 @@ def find_layout(lines: list[str], split: Callable[[str], list[str]], aligned: bo
         header = header + [i for i in range(header[-1] + 1, first) if request.header is None and any(rows.cells(i))]
     while not header and first > 0 and rows.continues_upward(first):
         first -= 1
-    end = len(lines)
-    while end - 1 > anchor and rows.is_footer(end - 1):
+    end, is_continued = len(lines), request.layout == "continued"
+    while end - 1 > anchor and (rows.is_footer(end - 1) or (is_continued and rows.is_remark(end - 1))):
         end -= 1
     return TableLayout(header, first, end)
 
@@ -149,3 +149,8 @@ class _Rows:
         return is_new and bool(
             label in self._judged(i) or _SUMMARY.fullmatch(label) or self._width(i) < self.usual_width
         )
+
+    def is_remark(self, i: int) -> bool:
+        """Whether a last row is a lone number, such as the code for missing values, or is short and has words."""
+        width = self._width(i)
+        return width == 1 < self.usual_width or (width < self.usual_width and self._words(i) > 0)

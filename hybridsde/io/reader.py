@@ -8,16 +8,28 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.clock import Clock, converted
 from hybridsde.data.series import Series
 from hybridsde.data.spelling import matches
 from hybridsde.errors import ConfigError, DataError, counted, listing
 from hybridsde.io.angles import unwrap_runs
 from hybridsde.io.condition import Condition
+from hybridsde.io.continued import calendar_columns, cell_times, refuse_year_table
 from hybridsde.io.formats import files_of, table_of
+from hybridsde.io.long_table import refuse_long_table, widen
 from hybridsde.io.request import Column, Columns, Request, angle_periods, header_lines, listed
 from hybridsde.io.roles import evident_time, state_columns
 from hybridsde.io.table import Table, is_name
-from hybridsde.io.timeline import BLOCKS, group_rows, read_stamps, sort_runs, split_blocks
+from hybridsde.io.timeline import (
+    BLOCKS,
+    Stamps,
+    check_labelled,
+    group_rows,
+    read_stamps,
+    sort_runs,
+    split_blocks,
+    unify_labels,
+)
 from hybridsde.progress import stage
 
 _MOST_NOTES = 8
@@ -32,11 +44,14 @@ def read(
     states: Columns = None,
     inputs: Columns = None,
     group: Column | None = None,
+    long: Sequence[Column] | None = None,
     layout: str = "table",
     names: Sequence[str] | None = None,
     time_unit: str | None = None,
     time_direction: str | None = None,
+    timezone: str | None = None,
     date_format: str | None = None,
+    encoding: str | None = None,
     decimal: str | None = None,
     missing: Sequence[str | float] | str | float | None = None,
     sheet: Column | None = None,
@@ -50,18 +65,23 @@ def read(
 
     Args:
         path: delimited text, or an xlsx, Parquet, npy, npz or MATLAB file, each perhaps gzipped. A list or
-            a pattern such as `runs/*.csv` gives the runs of all its files.
+            a pattern such as `runs/*.csv` gives the runs of all its files, on one clock.
         time: the time column, or a date's and a clock's. Without it or `dt`, an evident one is used.
         dt: the step between rows. It overrides the time column.
         states: the state columns; by default, all columns with no other role.
         inputs: the columns of control inputs.
         group: the column that says which run a row belongs to; or `blocks`, for a new run at each blank
             line and wherever time starts again.
-        layout: `table` (a column is a state), `columns` (a column is a run of one state) or `rows`
-            (a row is a run of one state; `time`, `states` and `inputs` then mean rows).
+        long: for a table with a row for each reading, the column that names what was measured and the column of
+            values. Each name then counts as a column.
+        layout: `table` (a column is a state), `columns` (a column is a run of one state), `rows` (a row is a run of
+            one state; `time`, `states` and `inputs` then mean rows) or `continued` (each row continues the one
+            before, and its cells divide its step evenly).
         names: names for the states, in place of the header's.
         time_unit: for dates and clock times: `us`, `ms`, `s`, `min`, `h`, `day`, `week`, `month` or `year`.
         time_direction: `backward` if the time column is an age, `forward` if not. Asked for where in doubt.
+        timezone: where the dates were written in local time, such as `Europe/Berlin`.
+        encoding: that of a text file, such as `cp1250`. By default it is guessed.
         date_format, decimal: a pattern such as `%d/%m/%Y`, and `.` or `,`. Asked for where in doubt.
         missing: more values that mean missing, such as -999.
         sheet: a workbook's sheet, by name or index.
@@ -79,10 +99,13 @@ def read(
         states=listed(states),
         inputs=listed(inputs),
         group=listed(group),
+        long=listed(long),
         layout=layout,
         time_unit=time_unit,
         time_direction=time_direction,
+        timezone=timezone,
         date_format=date_format,
+        encoding=encoding,
         decimal=decimal,
         missing=listed(missing),
         sheet=sheet,
@@ -101,6 +124,7 @@ def read(
         names=listed(names) or files[0].states,
         inputs={name: [run.inputs[i] for run in runs] for i, name in enumerate(files[0].inputs)},
     )
+    series.clock, series.t = _on_one_clock(files, series.t)
     notes = list(dict.fromkeys(note for file in files for note in file.notes))
     series.notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
     series.notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
@@ -121,6 +145,7 @@ class _File(NamedTuple):
     states: list[str] | None
     inputs: list[str]
     notes: list[str]
+    clock: Clock | None
 
 
 def _read_file(path: Path, request: Request, renamed: list[str]) -> _File:
@@ -131,23 +156,40 @@ def _read_file(path: Path, request: Request, renamed: list[str]) -> _File:
         raise DataError(f"Cannot read {path}. {error}") from None
 
 
+def _on_one_clock(files: list[_File], times: list[Array]) -> tuple[Clock | None, list[Array]]:
+    """Return the clock of the file that begins first, and the `times` of all the files' runs on it."""
+    clocks = [file.clock for file in files for _ in file.runs if file.clock]
+    if len(clocks) < len(times):
+        return None, times
+    first = min(clocks, key=lambda clock: (not clock.has_dates, converted(np.zeros(1), clock, clocks[0])[0]))
+    return first, [converted(t, own, first) for t, own in zip(times, clocks, strict=True)]
+
+
 def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]) -> _File:
     """Split a table into runs of times, states and inputs. `renamed` are the states' new names, if any."""
     by_blocks = request.group == [BLOCKS] and not table.called(BLOCKS)
     grouping = [] if by_blocks else table.find(request.group)
-    driving, chosen = table.find(request.inputs), table.find(request.states)
-    condition = Condition(request.valid, table, request.missing)
-    groups = group_rows(table, grouping)
-    timing = _time_columns(table, grouping + driving + chosen, max(groups, key=len), request)
-    stamps = read_stamps(table, timing, request)
-    chosen = chosen or state_columns(table, besides=grouping + driving + timing, flags=condition.columns)
+    groups, timing, stamps = _sequences(table, grouping, request)
+    taken = grouping + timing
+    if request.long:
+        table, groups, stamps, request = widen(table, group_rows(table, grouping), stamps, request, by_blocks)
+        taken = []
+    elif not (request.group or request.states or len(table.breaks)) and request.layout == "table":
+        refuse_long_table(table, taken + table.find(request.inputs), stamps)
+    driving, condition = table.find(request.inputs), Condition(request.valid, table, request.missing)
+    chosen = table.find(request.states) or _default_states(table, taken + driving, condition, stamps, request.layout)
     values = np.column_stack([condition.masked(column) for column in chosen])
     signals = [table.numbers(column, request.missing) for column in driving]
-    if not grouping:
+    if not grouping and not request.long:
         groups = [block for rows in groups for block in split_blocks(table, rows, stamps, values, by_blocks)]
     if stamps:
         groups = sort_runs(table, groups, stamps, values, labelled=bool(grouping), has_dt=request.dt is not None)
     table.notes += condition.notes()
+    t = stamps.t if stamps and request.dt is None else None
+    if request.layout == "continued":  # from here on a cell is a row
+        t = cell_times(stamps, groups, len(chosen)).ravel() if stamps and t is not None else None
+        groups = [np.arange(values.size).reshape(values.shape)[rows].ravel() for rows in groups]
+        values, signals, chosen = values.reshape(-1, 1), [u.repeat(len(chosen)) for u in signals], chosen[:1]
     columns = dict(zip(chosen + driving, [*values.T, *signals], strict=True))
     for column, period in _angles(table, request, chosen, driving, renamed).items():
         columns[column] = unwrap_runs(columns[column], groups, period, table.labels[column], table.notes)
@@ -156,9 +198,32 @@ def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]
         pieces, names = [(rows, values[rows]) for rows in groups], _names(table, chosen, request.states)
     else:
         pieces, names = [_trim_padding(rows, column[rows]) for rows in groups for column in values.T], None
-    runs = [_Run(stamps.t[rows] if stamps else None, run, [u[rows] for u in signals]) for rows, run in pieces]
+    runs = [_Run(None if t is None else t[rows], run, [u[rows] for u in signals]) for rows, run in pieces]
     inputs = _names(table, driving, request.inputs) or (["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
-    return _File(path, runs, names, inputs, table.notes)
+    return _File(path, runs, names, inputs, table.notes, stamps.clock if stamps else None)
+
+
+def _sequences(table: Table, grouping: list[int], request: Request) -> tuple[list[Array], list[int], Stamps | None]:
+    """Return the rows of each group, or in a long table of each name in it; the time columns; and their stamps."""
+    named = table.find(request.long or request.inputs + request.states)
+    keys = grouping + named[:1] if request.long else grouping
+    groups = group_rows(table, keys)
+    timing = _time_columns(table, grouping + named, max(groups, key=len), request)
+    if unify_labels(table, keys, timing):
+        groups = group_rows(table, keys)
+    if keys:
+        check_labelled(table, groups, "group" if keys == grouping else "label")
+    return groups, timing, read_stamps(table, timing, request, groups)
+
+
+def _default_states(table: Table, taken: list[int], valid: Condition, stamps: Stamps | None, layout: str) -> list[int]:
+    """Choose all columns of numbers that have no other role; or for a continued table, its months if it names them."""
+    if layout == "continued" and (months := calendar_columns(table)):
+        return months
+    chosen = state_columns(table, besides=taken, flags=valid.columns)
+    if layout in ("table", "continued"):
+        refuse_year_table(table, stamps, chosen, layout == "continued")
+    return chosen
 
 
 def _angles(
@@ -177,7 +242,10 @@ def _angles(
 
 
 def _time_columns(table: Table, taken: list[int], first_run: Array, request: Request) -> list[int]:
-    timing = table.find(request.time) or evident_time(table, taken, first_run[table.filled[first_run]], request.dt)
+    rows = None if request.long else first_run[table.filled[first_run]]  # there a rising column may number the rows
+    timing = table.find(request.time) or evident_time(table, taken, rows, request.dt)
+    if not timing and request.dt is None and request.layout == "continued":
+        timing = [i for i in range(len(table.labels)) if i not in taken][:1]
     if not timing and request.dt is None:
         raise DataError(
             "No column is evidently time. Name it with time= (a name or an index), or give the "
@@ -186,7 +254,7 @@ def _time_columns(table: Table, taken: list[int], first_run: Array, request: Req
     for column in taken + timing:
         if (taken + timing).count(column) > 1:
             raise ConfigError(
-                f"Column {table.labels[column]!r} is given twice among time, states, inputs and group. "
+                f"Column {table.labels[column]!r} is given twice among time, states, inputs, group and long. "
                 "Give each column one role."
             )
     return timing

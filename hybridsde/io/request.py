@@ -5,26 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from hybridsde.data.clock import SECONDS
 from hybridsde.errors import ConfigError, is_number, require_choice, require_integer, require_positive
 
 Column = str | int
 Columns = Sequence[Column] | Column | None
 
-_DAY = 86400.0
-_UNITS = {
-    ("us", "microsecond"): 1e-6,
-    ("ms", "millisecond"): 1e-3,
-    ("s", "second"): 1.0,
-    ("min", "minute"): 60.0,
-    ("h", "hour"): 3600.0,
-    ("d", "day"): _DAY,
-    ("week",): 7 * _DAY,
-    ("month",): 365.25 / 12 * _DAY,
-    ("year",): 365.25 * _DAY,
-}
-SECONDS = {name: seconds for names, seconds in _UNITS.items() for name in names}
 AXES = ["runs", "time", "states"]
+_OFFLINE = ["unavailable", "unknown"]  # as home automation lists a sensor that does not answer
 
 
 @dataclass
@@ -41,10 +31,13 @@ class Request:
     states: list[Column]
     inputs: list[Column]
     group: list[Column]
+    long: list[Column]
     layout: str
     time_unit: str | None
     time_direction: str | None
+    timezone: str | None
     date_format: str | None
+    encoding: str | None
     decimal: str | None
     missing: list[str | float]
     sheet: Column | None
@@ -55,7 +48,19 @@ class Request:
     unwrap: dict[Column, float | None] | bool
 
     def __post_init__(self) -> None:
-        require_choice("layout", self.layout, ("table", "columns", "rows"))
+        require_choice("layout", self.layout, ("table", "columns", "rows", "continued"))
+        if self.long and (len(self.long) != 2 or self.layout != "table"):
+            raise ConfigError("long needs the column of names and that of values, and cannot go with another layout.")
+        try:
+            pd.Timestamp(0, tz=None if self.timezone is None else str(self.timezone) or "?")
+        except (LookupError, ValueError, OSError):
+            raise ConfigError(
+                f"Unknown timezone {self.timezone!r}. Give one like 'Europe/Berlin' or '+01:00'."
+            ) from None
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError, TypeError):
+            raise ConfigError(f"Unknown encoding {self.encoding!r}. Give one like 'utf-8' or 'cp1250'.") from None
         if self.time_unit is not None:
             singular = str(self.time_unit).removesuffix("s")
             self.time_unit = require_choice("time_unit", singular if singular in SECONDS else self.time_unit, SECONDS)
@@ -67,6 +72,7 @@ class Request:
             raise ConfigError(f"date_format must be a pattern such as '%d/%m/%Y', not {self.date_format!r}.")
         if not all(isinstance(mark, str) or is_number(mark) for mark in self.missing):
             raise ConfigError(f"missing must list numbers or words, such as [-999, 'lost'], not {self.missing!r}.")
+        self.missing = self.missing + _OFFLINE if self.long else self.missing
         if self.valid is not None and not isinstance(self.valid, str):
             raise ConfigError(f"valid must be a condition as text, such as 'likelihood > 0.9', not {self.valid!r}.")
         if self.axes and sorted(map(str, self.axes)) not in (sorted(AXES), sorted(AXES[1:])):

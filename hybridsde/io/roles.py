@@ -13,15 +13,16 @@ from hybridsde.io.table import Table, is_name
 
 AGE_NAME = re.compile(r"(?<![a-z])(age|bp|b2k|ago)(?![a-z])", re.I)
 DATE_NAME = re.compile(r"date(_? ?time)?|datum|yyyymm.*", re.I)
+_TEMPERATURE = re.compile(r"T(\W+(deg\W*)?º?[CFK]\W*)?")
 _REMARKS = re.compile(r"comment|note|remark|annotation|event|marker", re.I)  # columns that instruments leave empty
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_0|__index_level_0__", re.I)
 
 
-def evident_time(table: Table, taken: list[int], rows: Array, dt: float | None) -> list[int]:
-    """Find the column that is named like time, or holds dates, or is the only one to rise in equal steps."""
+def evident_time(table: Table, taken: list[int], rows: Array | None, dt: float | None) -> list[int]:
+    """Find the column that is named like time, or holds dates, or is the only one to rise evenly in `rows`."""
     free = [i for i in range(len(table.labels)) if i not in taken]
     dates, clocks = ([i for i in free if test(first_text(table, i))] for test in (is_date, is_clock))
-    named = [i for i in free if TIME_NAME.fullmatch(str(table.labels[i])) and table.labels[i] != "T"]  # temperature
+    named = [i for i in free if TIME_NAME.fullmatch(name := str(table.labels[i])) and not _TEMPERATURE.fullmatch(name)]
     if len(dates) == len(clocks) == 1 and set(named) <= {*dates, *clocks}:
         return dates + clocks
     found = named or dates + clocks or [i for i in free if DATE_NAME.fullmatch(str(table.labels[i]))]
@@ -30,9 +31,11 @@ def evident_time(table: Table, taken: list[int], rows: Array, dt: float | None) 
             f"Each of {listing(table.labels[i] for i in found)} could be time. Say which with time=, "
             "and list the states with states=."
         )
-    columns = {} if found else {i: table.coerced(i)[rows] for i in free if not _is_saved_index(table, i)}
+    if found or rows is None:
+        return found
+    columns = {i: table.coerced(i)[rows] for i in free if not _is_saved_index(table, i)}
     ages = [i for i in columns if AGE_NAME.search(str(table.labels[i])) and _rises(columns[i], either_way=True)]
-    return found or _regular_column(table, columns, dt) or ages[:1]
+    return _regular_column(table, columns, dt) or ages[:1]
 
 
 def first_text(table: Table, column: int) -> str:
@@ -78,18 +81,19 @@ def _is_saved_index(table: Table, column: int) -> bool:
 def state_columns(table: Table, besides: list[int], flags: set[int]) -> list[int]:
     """Choose the columns that hold numbers, but for a saved index, and for `flags` unless nothing else is left."""
     rest = [i for i in range(len(table.labels)) if i not in besides]
-    if flags.intersection(rest) and any(i not in flags and not _holds_no_numbers(table, i) for i in rest):
+    if flags.intersection(rest) and any(i not in flags and not holds_no_numbers(table, i) for i in rest):
         table.notes.append(f"skipped {listing((table.labels[i] for i in rest if i in flags), 8)}, named in valid")
         rest = [i for i in rest if i not in flags]
     counters = [i for i in rest if _is_saved_index(table, i) or (i == 0 and len(rest) > 1 and _counts_rows(table))]
-    others = [i for i in rest if i not in counters and (table.labels[i] == "" or _holds_no_numbers(table, i))]
+    others = [i for i in rest if i not in counters and (table.labels[i] == "" or holds_no_numbers(table, i))]
     if len(counters + others) == len(rest):
         raise DataError(f"No column of numbers is left for the states among {listing(table.labels)}.")
     unused = [i for i in others if _REMARKS.search(str(table.labels[i])) and table.cells.iloc[:, i].isna().all()]
     if lost := [i for i in others if i not in unused]:
         warn(
             f"Skipped the columns {listing(table.labels[i] for i in lost)}: they are unnamed, empty or "
-            "text. If one tells runs apart, name it with group=; list states= to silence this."
+            "text. If one tells runs apart, name it with group=, and if it says what was measured, with long=. "
+            "List states= to silence this."
         )
     for i in sorted(counters + others):
         if i in others or table.cells.iloc[:, i].notna().any():
@@ -102,7 +106,7 @@ def _counts_rows(table: Table) -> bool:
     return len(first) > 8 and first[0] in (0, 1) and np.array_equal(first, first[0] + np.arange(len(first)))
 
 
-def _holds_no_numbers(table: Table, column: int) -> bool:
+def holds_no_numbers(table: Table, column: int) -> bool:
     """Whether a column holds labels, dates or nothing, as opposed to numbers in a form that cannot be read."""
     if not np.isnan(table.coerced(column)).all():
         return False

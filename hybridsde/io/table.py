@@ -23,6 +23,7 @@ class Table:
         notes: what was skipped or assumed, in words.
         starts: the first row of each run, if the format tells runs apart.
         headings: the cells above each column, if the header is text.
+        origins: for each cell its row in the file's data, if the cells were rearranged.
 
     Attributes:
         filled: marks the rows that hold anything.
@@ -36,6 +37,7 @@ class Table:
         notes: Sequence[str] = (),
         starts: Sequence[int] = (0,),
         headings: Sequence[Heading] = (),
+        origins: Array | None = None,
     ) -> None:
         # Trailing separators leave empty, unnamed columns, which must not count as "the last".
         while cells.shape[1] > 1 and not is_name(cells.columns[-1]) and cells.iloc[:, -1].isna().all():
@@ -46,7 +48,7 @@ class Table:
         self.filled = self.cells.notna().any(axis=1).to_numpy()
         self.labels = [tidy(label) if isinstance(label, str) else label for label in cells.columns]
         self.breaks, self.decimal, self.notes, self.starts = breaks, decimal, list(notes), starts
-        self.headings = headings[: len(self.labels)]
+        self.headings, self._origins = headings[: len(self.labels)], origins
         self._coerced: dict[int, Array] = {}
 
     def find(self, wanted: Sequence[Column]) -> list[int]:
@@ -81,6 +83,10 @@ class Table:
         cells = cells.astype(str).str.strip()
         return cells[~cells.isin(filter(is_missing, cells.unique()))]
 
+    def respell(self, column: int, spellings: dict[str, str]) -> None:
+        """Replace some labels in a column of text."""
+        self.cells.isetitem(column, self.text(column).replace(spellings).reindex(self.cells.index))
+
     def is_numeric(self, column: int) -> bool:
         """Whether a column was stored or parsed as numbers already."""
         return pd.api.types.is_numeric_dtype(self.cells.iloc[:, column])
@@ -91,8 +97,9 @@ class Table:
         if not self.is_numeric(column):
             text = self.text(column)
             for row, cell in text[np.isnan(values[text.index]) & ~text.isin(missing)].items():
+                line = row if self._origins is None else int(self._origins[row, column])
                 raise DataError(
-                    f"Column {self.labels[column]!r} holds {cell[:60]!r} in row {row + 1} of the data, which is not a "
+                    f"Column {self.labels[column]!r} holds {cell[:60]!r} in row {line + 1} of the data, which is not a "
                     "number. Correct it, list it under missing=, choose other columns with time= and states=, or "
                     "give the lines that name the columns with header=."
                 )
@@ -111,6 +118,7 @@ class Table:
         """Parse a column of text, with any decimal and thousands marks."""
         text = self.text(column)
         values = pd.to_numeric(text, errors="coerce").astype(float)
+        values.update(text[values.notna()].map(float))  # exactly, which pandas does not promise
         # Beside decimal commas, even 1.234 is not what it seems.
         odd = text if self.decimal == "," or text.str.contains(",").any() else text[values.isna()]
         found = {cell: options for cell in odd.unique() if (options := readings(cell))}

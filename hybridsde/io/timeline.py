@@ -1,19 +1,23 @@
 """From the rows of a table to runs, each in the order of time."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, DataError, counted, warn
-from hybridsde.io.dates import elapsed, is_clock, is_date, packed_format
-from hybridsde.io.request import SECONDS, Request
+from hybridsde.data.clock import Clock
+from hybridsde.data.spelling import folded
+from hybridsde.errors import ConfigError, DataError, counted, listing, warn
+from hybridsde.io.dates import elapsed, is_clock, is_date, packed_format, since_earliest
+from hybridsde.io.request import Request
 from hybridsde.io.roles import AGE_NAME, DATE_NAME, first_text
 from hybridsde.io.table import Table
 
 BLOCKS = "blocks"
 _SERIAL_DAYS = (10_000, 80_000)  # a spreadsheet's numbers for the years 1927 to 2119
+_SERIAL_ZERO = pd.Timestamp("1899-12-30")
 
 
 class Stamps(NamedTuple):
@@ -22,27 +26,32 @@ class Stamps(NamedTuple):
     t: Array
     label: object
     directed: bool
+    clock: Clock | None
 
 
-def read_stamps(table: Table, columns: list[int], request: Request) -> Stamps | None:
-    """Read each row's time from the time columns. Returns None if there are none, or `dt` stands in for them."""
+def read_stamps(table: Table, columns: list[int], request: Request, sequences: list[Array]) -> Stamps | None:
+    """Read each row's time from the time columns. Returns None if there are none, or `dt` stands in for them.
+
+    `sequences` holds the rows of each run, or in a long table of each name in each run.
+    """
     if not columns:
         if request.time_direction == "backward":
             raise ConfigError("time_direction needs a time column. Name it with time=.")
         return None
     label = table.labels[columns[0]]
     try:
-        t, dated = _parse_times(table, columns, request)
+        t, clock = _parse_times(table, columns, request, run_numbers(table, sequences))
     except DataError:
         if request.dt is None:
             raise
         table.notes.append(f"kept the order of the rows, since {label!r} cannot be read as time")
         return None
-    if request.time_direction is None and not dated and AGE_NAME.search(str(label)):
+    if request.time_direction is None and not clock and AGE_NAME.search(str(label)):
         raise _undirected(f"The time column {label!r} is named like an age")
     if request.time_direction == "backward":
         table.notes.append(f"time is minus {label!r}")
-    return Stamps(-t if request.time_direction == "backward" else t, label, dated or bool(request.time_direction))
+        return Stamps(-t, label, True, None)
+    return Stamps(t, label, bool(clock or request.time_direction), clock if request.dt is None else None)
 
 
 def _undirected(cause: str) -> DataError:
@@ -52,14 +61,14 @@ def _undirected(cause: str) -> DataError:
     )
 
 
-def _parse_times(table: Table, columns: list[int], request: Request) -> tuple[Array, bool]:
-    """Parse the time columns. Returns `(t, is_datetime)`."""
+def _parse_times(table: Table, columns: list[int], request: Request, runs: pd.Series) -> tuple[Array, Clock | None]:
+    """Parse the time columns. Dates and clock times come with their clock."""
     column, unit = columns[0], request.time_unit
     first, label = first_text(table, column), table.labels[column]
     written = len(columns) > 1 or request.date_format or is_date(first) or is_clock(first)
     date_format = request.date_format if written else packed_format(table.numbers(column))
     if not written and not date_format:
-        return _plain_times(table, column, request), False
+        return _plain_times(table, column, request, runs)
     text = table.text(column)
     for other in columns[1:]:
         text = (text + " " + table.text(other)).dropna()
@@ -70,39 +79,78 @@ def _parse_times(table: Table, columns: list[int], request: Request) -> tuple[Ar
             f"The time column {label!r} holds dates or clock times, such as {text.iloc[0]!r}. Say in which unit "
             "the equations should count time: time_unit='s', 'min', 'h', 'day', 'week', 'month' or 'year'."
         )
-    t, origin = elapsed(text, date_format, unit or "s")
-    if request.dt is None:
-        table.notes.append(f"time in the unit {unit!r} since {origin}")
-    return t.reindex(table.cells.index).to_numpy(float), True
+    t, clock = elapsed(text, replace(request, date_format=date_format), runs[text.index])
+    return t.reindex(table.cells.index).to_numpy(float), clock
 
 
-def _plain_times(table: Table, column: int, request: Request) -> Array:
+def _plain_times(table: Table, column: int, request: Request, runs: pd.Series) -> tuple[Array, Clock | None]:
     t, label = table.numbers(column), table.labels[column]
-    if request.time_unit is None or request.dt is not None:
-        return t
+    if not (request.time_unit or request.timezone) or request.dt is not None:
+        return t, None
     low, high = np.fmin.reduce(t), np.fmax.reduce(t)
-    if DATE_NAME.fullmatch(str(label)) and _SERIAL_DAYS[0] < low <= high < _SERIAL_DAYS[1]:
+    if request.time_unit and DATE_NAME.fullmatch(str(label)) and _SERIAL_DAYS[0] < low <= high < _SERIAL_DAYS[1]:
         table.notes.append(f"read {label!r} as a spreadsheet's day numbers")
-        return (t - low) * SECONDS["day"] / SECONDS[request.time_unit]
-    raise ConfigError(f"time_unit is for dates and clock times, but {label!r} holds plain numbers. Remove it.")
+        dates = _SERIAL_ZERO + pd.to_timedelta(pd.Series(t).dropna(), unit="D").dt.round("10us")
+        since, clock = since_earliest(dates, request, runs[dates.index])
+        return since.reindex(table.cells.index).to_numpy(float), clock
+    option = "time_unit" if request.time_unit else "timezone"
+    raise ConfigError(
+        f"{option} is for dates and clock times, but {label!r} holds plain numbers. Remove it; or if they are a "
+        "spreadsheet's day numbers, name the column Date."
+    )
 
 
 def group_rows(table: Table, grouping: list[int]) -> list[Array]:
     """Return the rows of each run, in the order of first appearance. Empty rows at the end are padding."""
-    filled = table.filled
-    rows = np.arange(len(filled) - int(np.argmax(filled[::-1])))
     if not grouping:
-        return np.split(rows, table.starts[1:])
-    keys = pd.concat([table.text(column) for column in grouping], axis=1, keys=grouping).dropna()
-    rows = keys.index.to_numpy()
-    members = keys.groupby([np.searchsorted(table.starts, rows, "right"), *(keys[i] for i in grouping)]).indices
-    if unlabelled := int(filled.sum()) - len(rows):
-        if len(members) == len(rows):  # as where a label is written only in its run's first row
-            row = np.setdiff1d(np.flatnonzero(filled), rows)[0]
-            raise DataError(f"The group column is empty in row {row + 1} of the data. Fill in every row.")
-        table.notes.append(f"left out {counted(unlabelled, 'row')} with an empty group")
-        warn(f"Left out {counted(unlabelled, 'row')} with an empty group. If they belong to a run, fill it in.")
+        return np.split(np.arange(len(table.filled) - int(np.argmax(table.filled[::-1]))), table.starts[1:])
+    keys = pd.concat([table.text(column) for column in grouping], axis=1, keys=range(len(grouping))).dropna()
+    rows = keys.sort_index().index.to_numpy()
+    members = keys.loc[rows].groupby([np.searchsorted(table.starts, rows, "right"), *keys.columns]).indices
+    if not members:
+        raise DataError(f"No row has a label in {listing(table.labels[i] for i in grouping)}. Check that column.")
     return [rows[places] for places in sorted(members.values(), key=lambda places: places[0])]
+
+
+def run_numbers(table: Table, runs: list[Array]) -> pd.Series:
+    """Return the number of each row's run, or −1 if it is in none."""
+    numbers = np.full(len(table.cells), -1)
+    numbers[np.concatenate(runs)] = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    return pd.Series(numbers)
+
+
+def check_labelled(table: Table, runs: list[Array], what: str) -> None:
+    """Warn of the rows that are in none of the `runs`, because their label, a `what`, is empty."""
+    if not len(unlabelled := np.setdiff1d(np.flatnonzero(table.filled), np.concatenate(runs))):
+        return
+    if max(map(len, runs)) == 1:  # as where a label is written only in its run's first row
+        raise DataError(f"The {what} column is empty in row {unlabelled[0] + 1} of the data. Fill in every row.")
+    table.notes.append(f"left out {counted(len(unlabelled), 'row')} with an empty {what}")
+    warn(f"Left out {counted(len(unlabelled), 'row')} with an empty {what}. If they belong to a run, fill it in.")
+
+
+def unify_labels(table: Table, keys: list[int], timing: list[int]) -> bool:
+    """Give one spelling to the labels of `keys` that differ only in case, spaces or a full stop. Says if any did.
+
+    Those that share a time are meant to differ, as the genotypes AA and Aa are. Without times, only a rare one is not.
+    """
+    changed = False
+    for column in keys:
+        labels = table.text(column)
+        spellings: dict[str, str] = {}
+        counts = labels.value_counts()
+        folds = counts.index.map(lambda label: folded(label).replace(" ", "").rstrip(".,;"))
+        for fold in folds[folds.duplicated()].unique():
+            own = counts[folds == fold]
+            others = [table.text(i) for i in timing + keys if i != column]
+            rows = pd.concat([labels[labels.isin(own.index)], *others], axis=1, join="inner").drop_duplicates()
+            if not rows.iloc[:, 1:].duplicated().any() if timing else 4 * own.iloc[1] <= own.iloc[0]:
+                spellings |= dict.fromkeys(own.index[1:], own.index[0])
+                table.notes.append(f"read {listing(own.index[1:])} as {own.index[0]!r}")
+        if spellings:
+            table.respell(column, spellings)
+            changed = True
+    return changed
 
 
 def split_blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array, asked: bool) -> list[Array]:
@@ -145,7 +193,7 @@ def sort_runs(
     if labelled and np.any(steps < 0) and np.any(steps > 0):
         ordered = [rows[np.argsort(stamps.t[rows])] for rows in runs]
         unique = all(np.all(np.diff(stamps.t[rows]) > 0) for rows in ordered)
-        if unique and _roughness(values[np.concatenate(ordered)]) <= _roughness(values[np.concatenate(runs)]):
+        if unique and roughness(values[np.concatenate(ordered)]) <= roughness(values[np.concatenate(runs)]):
             table.notes.append("sorted the rows by time")
             return ordered
     return [_sort_run(table, rows, stamps, values, has_dt) for rows in runs]
@@ -159,7 +207,7 @@ def _sort_run(table: Table, rows: Array, stamps: Stamps, values: Array, has_dt: 
     if not rises and not stamps.directed:
         raise _undirected(f"The time column {stamps.label!r} falls throughout")
     ordered = rows[::-1] if not rises else rows[np.argsort(t)]
-    if not rises or (_is_shuffled(t, min(falls, rises)) and _roughness(values[ordered]) < 2 * _roughness(values[rows])):
+    if not rises or (_is_shuffled(t, min(falls, rises)) and roughness(values[ordered]) < 2 * roughness(values[rows])):
         table.notes.append("sorted the rows by time")
         return ordered
     if has_dt and falls < rises:
@@ -176,6 +224,6 @@ def _is_shuffled(t: Array, turns: int) -> bool:
     return turns >= max(2, steps / 4, steps / 2 - 4 * np.sqrt(steps / 12)) and len(np.unique(t)) == len(t)
 
 
-def _roughness(values: Array) -> float:
+def roughness(values: Array) -> float:
     """The mean change of rank from row to row. If sorting raises it, the column is not the time."""
     return float(pd.DataFrame(values).rank().diff().abs().mean().sum()) + 1e-9

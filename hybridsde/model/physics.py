@@ -43,6 +43,7 @@ class Physics:
         definitions: Mapping[str, Any] | None = None,
     ) -> None:
         self.module: Any = None
+        self.clock = getattr(equations, "clock", None) if hasattr(equations, "sde") else None  # of a fit's t
         if hasattr(source := getattr(equations, "sde", equations), "state_dict"):
             # A fit that can be written down needs no torch, and is saved with the model.
             equations = source.written() if hasattr(source, "written") else None

@@ -79,6 +79,7 @@ def test_a_model_of_each_format_opens_whole(folder):
     assert fit.measurement_sd.tolist() == expected["measurement_sd"]
     assert fit.terms.to_numpy().tolist() == expected["terms"]
     assert fit.parameters.to_dict("index") == expected["parameters"]
+    assert (fit.clock and str(fit.clock.dates(24)[0])) == expected.get("date_at_24")
     if "posterior_means" in expected:
         assert fit.posterior().samples.mean().to_dict() == pytest.approx(expected["posterior_means"])
     history = hs.Series(np.zeros((3, len(fit.result.model.measured))), dt=0.05, inputs=inputs)

@@ -1,0 +1,39 @@
+"""Save a small dated model in the present format under `tests/fixtures`, with the numbers that it must open with.
+
+python -m scripts.fixture
+
+Run it when the format is raised. A fixture of a format that has been released is never written again.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+import hybridsde as hs
+from hybridsde.api.migration import FORMAT
+from tests.cases import sampled
+
+
+def main() -> None:
+    series = sampled({"x": "y + 2*sin(t)", "y": "-x - y"}, noise=0.3, dt=0.1, n=600)
+    stamps = pd.date_range("2024-03-30 12:00", periods=600, freq="6min", tz="Europe/Berlin")
+    with tempfile.TemporaryDirectory() as scratch:
+        pd.DataFrame(series.values[0], stamps, series.names).to_csv(file := Path(scratch) / "run.csv")
+        fit = hs.fit(hs.read(file, time_unit="h", timezone="Europe/Berlin"), degree=1, terms=["sin(t)"])
+    folder = Path(__file__).parents[1] / "tests" / "fixtures" / f"format_{FORMAT}" / "dated"
+    fit.save(folder, overwrite=True)
+    expected = {
+        "drift": fit.drift([0.4, -0.7], t=2)[0].tolist(),
+        "diffusion": fit.diffusion([0, 0])[0].tolist(),
+        "measurement_sd": fit.measurement_sd.tolist(),
+        "terms": fit.terms.to_numpy().tolist(),
+        "parameters": fit.parameters.to_dict("index"),
+        "date_at_24": str(stamps[240]),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from hybridsde.analysis.forecast import forecast
-from hybridsde.analysis.metrics import METRICS, Trial, pointwise_metrics, surviving_paths
+from hybridsde.analysis.forecast import Forecast, forecast
+from hybridsde.analysis.metrics import METRICS, Trial, scored
 from hybridsde.analysis.states import recent
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
@@ -29,35 +29,34 @@ def backtest(
     rng: np.random.Generator,
 ) -> pd.DataFrame:
     """A row for each lead from 1 to `horizon` rows, with means over the origins and the measured `columns`."""
-    trials, last_values, leads, lost = list[Trial](), [], [], 0
+    trials, last_values, leads, names = list[Trial](), [], [], model.observation.reported
     for history, future in progress([*_windows(model, runs, horizon, origins)], "Forecasting"):
         try:
             prediction = forecast(model, history, future.t, future.filled_inputs(), paths, rng, Solver())
-        except FitError:
-            lost += 1
-            continue
+        except FitError:  # every path diverged
+            prediction = Forecast(future.t, names, np.full((1, horizon, len(names)), np.nan))
         trials.append((prediction, future.values))
         last_values.append(pd.DataFrame(history.values).ffill().to_numpy()[-1])
         leads.append(future.t - history.t[-1])
-    survivors = surviving_paths(trials) if trials else []
-    if not (kept := [k for k, (own, _) in enumerate(survivors) if len(own) > 1]):
+    scores = scored(trials) if trials else []
+    if all(each.diverged[-1] == 1 for each in scores):
         raise FitError("Every forecast of the backtest diverged. Choose a shorter horizon, or fit with a lower degree.")
     # Both are (forecasts, horizon, columns), and scored on the same values.
-    misses = np.array([trials[k][1] - last_values[k] for k in kept])[..., columns]
-    found = np.array([pointwise_metrics(*survivors[k]) for k in kept])[..., columns].swapaxes(0, 1) + 0 * misses
+    changes = np.array([values - last for (_, values), last in zip(trials, last_values, strict=True)])[..., columns]
+    found = np.array([each.metrics for each in scores])[..., columns].swapaxes(0, 1) + 0 * changes
     metrics = dict(zip(METRICS, found, strict=True))
     with np.errstate(all="ignore"):
-        ratios = np.nansum(metrics["crps"], axis=0) / np.nansum(np.abs(misses), axis=0)
+        ratios = np.nansum(metrics["crps"], axis=0) / np.nansum(np.abs(changes), axis=0)
     table = {
         "time": np.mean(leads, axis=0),
         "mse": _mean(metrics["mse"]),
-        "persistence_mse": _mean(misses**2),
+        "persistence_mse": _mean(changes**2),
         "crps": _mean(metrics["crps"]),
-        "persistence_crps": _mean(np.abs(misses)),
+        "persistence_crps": _mean(np.abs(changes)),
         "skill": 1 - _mean(ratios[None]),
         "coverage_90": _mean(metrics["coverage_90"]),
-        "diverged": 1 - sum(len(own) for own, _ in survivors) / (paths * (len(trials) + lost)),
-        "forecasts": np.isfinite(misses).any(axis=2).sum(axis=0),
+        "diverged": np.mean([each.diverged for each in scores], axis=0),
+        "forecasts": np.isfinite(changes).any(axis=2).sum(axis=0),
     }
     return pd.DataFrame(table, pd.RangeIndex(1, horizon + 1, name="lead"))
 

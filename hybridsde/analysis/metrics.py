@@ -1,6 +1,8 @@
 """How well forecasts match what was then measured."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,7 @@ METRICS = ("mse", "path_mse", "nll", "crps", "coverage_90")
 _HORIZON = 50
 _FORECASTS = 20
 _PATHS = 100
+_OVERFLOW = 1e100  # whose square is still finite
 _RUNAWAY = 100  # spreads from the median path
 _HISTORY, _TORCH_HISTORY = 100, 25  # rows; the filter that can run a network is slow
 
@@ -24,31 +27,53 @@ Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured
 
 
 def forecast_metrics(trials: Iterable[Trial]) -> dict[str, float]:
-    """Means over all measured values, without the paths that diverged.
+    """Return the means of the `METRICS` over all measured values.
 
     `nll` is under a normal with the paths' mean and variance.
     """
-    pairs = [(paths, measured) for paths, measured in surviving_paths(list(trials)) if len(paths)]
-    each = np.hstack([pointwise_metrics(paths, measured)[:, ~np.isnan(measured)] for paths, measured in pairs])
-    return dict(zip(METRICS, each.mean(axis=1).tolist(), strict=True))
+    scores = np.hstack([each.metrics[:, ~np.isnan(each.measured)] for each in scored(list(trials))])
+    return dict(zip(METRICS, scores.mean(axis=1).tolist(), strict=True))
 
 
-def surviving_paths(trials: list[Trial]) -> list[tuple[Array, Array]]:
-    """For each trial, the paths (n, times, d) that did not diverge, and the measured values (times, d).
+class Scored(NamedTuple):
+    """A trial's `METRICS` (5, times, d) at its `measured` values (times, d), and the share (times,) that `diverged`."""
 
-    A path that is on its way to infinity at the last time is still finite, and would decide every score alone. So
-    one also counts as diverged if it is far outside both the spread of the data and that of the other paths.
+    metrics: Array
+    measured: Array
+    diverged: Array
+
+
+def scored(trials: list[Trial]) -> list[Scored]:
+    """Score each trial. From the time at which a path diverges, its share of each score is that of a gross miss.
+
+    That miss is the error of the other paths' mean, plus the range of all measured values. So each score is worse than that
+    of the other paths alone, and yet one path does not decide it.
     """
     measured = [with_unmeasured(values, len(prediction.names)) for prediction, values in trials]
     pooled = np.ma.masked_invalid(np.vstack(measured))
-    data_spread = np.ma.filled(pooled.max(axis=0) - pooled.min(axis=0), np.inf)
-    found = []
+    data_range, found = np.ma.filled(pooled.max(axis=0) - pooled.min(axis=0), np.inf), []
     for (prediction, _), values in zip(trials, measured, strict=True):
-        paths = prediction.paths[np.isfinite(prediction.paths).all(axis=(1, 2))]
-        if len(paths):
-            paths = paths[~is_runaway(paths, data_spread, _RUNAWAY).any(axis=1)]
-        found.append((paths, values))
+        paths, metrics = prediction.paths, np.full((len(METRICS), *values.shape), np.nan)
+        is_lost = _has_diverged(paths, data_range)
+        counts, share = is_lost.sum(axis=0), is_lost.mean(axis=0)[:, None]
+        for count in np.unique(counts[counts < len(paths)]):
+            times = np.flatnonzero(counts == count)
+            metrics[:, times] = pointwise_metrics(paths[~is_lost[:, times[0]]][:, times], values[times])
+        if share.any():
+            miss = np.sqrt(np.nan_to_num(metrics[0])) + data_range + 0 * values
+            nll = (np.log(2 * np.pi * miss**2 + 1e-300) + 1) / 2  # under the normal that suits such a miss best
+            gross = np.array([*np.fmax(metrics[:-1], [miss**2, miss**2, nll, miss]), 0 * miss])
+            metrics = np.where(share < 1, metrics + share * (gross - metrics), gross)
+        found.append(Scored(metrics, values, share[:, 0]))
     return found
+
+
+def _has_diverged(paths: Array, data_range: Array) -> Array:
+    """Mark (paths, times) each path from where it overflows, or runs far outside the data's range and the others."""
+    is_lost = ~(np.abs(paths) < _OVERFLOW)
+    if is_lost.any():
+        paths = np.where(is_lost, np.ma.median(np.ma.masked_array(paths, is_lost), axis=0).filled(0), paths)
+    return np.logical_or.accumulate(is_lost.any(axis=2) | is_runaway(paths, data_range, _RUNAWAY), axis=1)
 
 
 def pointwise_metrics(paths: Array, measured: Array) -> Array:
@@ -127,10 +152,8 @@ def summary(trials: list[Trial], lost: int = 0) -> dict[str, float]:
     """
     if not trials:
         return {"diverged": 1.0, "forecasts": lost} if lost else {"forecasts": 0}
-    kept = [len(paths) / len(trial[0].paths) for (paths, _), trial in zip(surviving_paths(trials), trials, strict=True)]
-    with np.errstate(all="ignore"):
-        found = (
-            {name: value for name, value in forecast_metrics(trials).items() if np.isfinite(value)} if any(kept) else {}
-        )
-    count = len(trials) + lost
-    return found | {"diverged": 1 - sum(kept) / count, "forecasts": count, "horizon": len(trials[0][0].t)}
+    # The score of a forecast without any path does not depend on what was measured, so any trial can stand for it.
+    first, values = trials[0]
+    every = [*trials, *[(replace(first, paths=np.nan * first.paths[:1]), values)] * lost]
+    diverged = float(np.mean([each.diverged[-1] for each in scored(every)]))
+    return forecast_metrics(every) | {"diverged": diverged, "forecasts": len(every), "horizon": len(first.t)}

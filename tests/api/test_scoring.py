@@ -95,12 +95,48 @@ def test_a_path_on_its_way_to_infinity_counts_as_diverged(last, unit):
     paths, measured = unit * rng.standard_normal((100, 20, 1)), unit * rng.standard_normal((20, 1))
     sound = summary([(Forecast(t, ("x",), paths[1:]), measured)])
     paths[0, -1] = unit * last
-    assert summary([(Forecast(t, ("x",), paths), measured)]) == pytest.approx(sound | {"diverged": 0.01})
+    found = summary([(Forecast(t, ("x",), paths), measured)])
+    assert found["diverged"] == pytest.approx(0.01)
+    assert found["crps"] == pytest.approx(sound["crps"], rel=0.02)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.9])
+def test_paths_that_diverge_are_charged(share):
+    """The paths that diverge are those that were furthest off, so the rest alone would score better than all did."""
+    rng, t = np.random.default_rng(0), np.arange(20.0)
+    errors, measured = 0.2 * np.sort(rng.exponential(size=(200, 1, 1)), axis=0), rng.standard_normal((20, 1))
+    whole = measured + errors - 0.02
+    broken = np.where(np.arange(200)[:, None, None] < 200 * (1 - share), whole, np.nan)
+    rest = broken[~np.isnan(broken[:, 0, 0])]
+    sound, alone, found = (summary([(Forecast(t, ("x",), paths), measured)]) for paths in (whole, rest, broken))
+    assert all(found[name] > sound[name] > alone[name] for name in ("mse", "path_mse", "crps"))
+    assert found["nll"] > alone["nll"]
+    assert found["coverage_90"] <= 1 - share + 1e-9
+    kept = rest - measured
+    expected = (1 - share) * np.mean(kept**2) + share * (abs(kept.mean()) + np.ptp(measured)) ** 2
+    assert found["path_mse"] == pytest.approx(expected)
+
+
+def test_a_backtest_charges_an_unstable_model_from_the_lead_at_which_it_diverges():
+    """The two drifts agree near zero, but the cubic throws off a path that strays, and the rest look calmer."""
+    series = exact_ou(n=600)
+    with warnings.catch_warnings(action="ignore", category=hs.FitWarning):
+        stable, unstable = (
+            hs.fit(series, model="physics", physics=hs.Physics({"x": drift}), likelihood="trapezoid").backtest(
+                series, 40, origins=40, paths=40
+            )
+            for drift in ("-x", "-x + x**9/20")
+        )
+    assert unstable.diverged.iloc[0] < unstable.diverged.iloc[-1] / 2 > 0.02
+    assert (unstable.forecasts == stable.forecasts).all()
+    assert (unstable.persistence_mse == stable.persistence_mse).all()
+    assert unstable.crps.iloc[-1] > 1.2 * stable.crps.iloc[-1]
 
 
 def test_forecasts_without_a_finite_path_count_too():
     trial = (Forecast(np.arange(2.0), ("x",), np.arange(8.0).reshape(4, 2, 1)), np.ones((2, 1)))
     assert summary([trial], lost=3)["diverged"] == 0.75
+    assert summary([trial], lost=3)["coverage_90"] == summary([trial])["coverage_90"] / 4
     assert summary([], lost=3) == {"diverged": 1, "forecasts": 3}
 
 

@@ -226,6 +226,13 @@ FAULTY = {
     "A step in the mean": Case(
         of(RELAXATION, system={"x": "sign(t - 90) - x"}), "time_dependence", "sign(t - ", has_rate(1, 1)
     ),
+    "A rate that follows a period": Case(
+        of(RELAXATION, system={"x": "-(1 + 0.9*sin(2.3*t))*x"}, n=10_000),
+        "time_dependence",
+        "in the coefficient of 'x'",
+        lambda fit: any(term.startswith("x*sin(2.") for term in fit.terms.term),
+        {"library": "polynomial"},
+    ),
     "Mains hum in the sensor": Case(
         drawn(lambda rng: hs.Series(relaxing(rng) + 0.1 * np.sin(2.2 * np.arange(5000)), dt=0.05)),
         "time_dependence",
@@ -319,10 +326,13 @@ SOUND = {
 CASES = FAULTY | SOUND
 
 
-def advised_option(message):
-    """The option that a finding's message says to try, read as a user would type it."""
-    name, text = re.search(r"[Tt]ry (\w+)=(\[.*?\](?=[,.] |\.$)|\{.*?\}|\w+)", message).groups()
-    return {name: text if re.fullmatch("[a-z_]+", text) else ast.literal_eval(text)}
+def advised_options(message):
+    """Each set of options that a finding's message says to try, read as a user would type it."""
+    found, (_, _, advice) = [], message.partition("Try ")
+    for joint, name, text in re.findall(r"(^|, or | with )(\w+)=(\[.*?\](?=[,. ])|\{.*?\}|\w+)", advice):
+        found += [{}] * (joint != " with ")
+        found[-1][name] = text if re.fullmatch("[a-z_]+", text) else ast.literal_eval(text)
+    return found
 
 
 def trial(name, seed, follow=True):
@@ -332,6 +342,6 @@ def trial(name, seed, follow=True):
     own = [each for each in findings if each.code == case.code and case.advice in each.message]
     if not (own and follow and case.is_right):
         return findings, bool(own), None
-    advice = {} if case.mend else advised_option(own[0].message)
+    advice = {} if case.mend else advised_options(own[0].message)[0]
     mended = hs.fit(case.mend(series) if case.mend else series, **case.options | advice)
     return findings, True, bool(case.is_right(mended)) and case.code not in [each.code for each in mended.diagnose()]

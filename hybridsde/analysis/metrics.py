@@ -46,8 +46,8 @@ class Scored(NamedTuple):
 def scored(trials: list[Trial]) -> list[Scored]:
     """Score each trial. From the time at which a path diverges, its share of each score is that of a gross miss.
 
-    That miss is the error of the other paths' mean, plus the range of all measured values. So each score is worse than that
-    of the other paths alone, and yet one path does not decide it.
+    That miss is the error of the other paths' mean, plus the range of all measured values. So each score is worse than
+    that of the other paths alone, and yet one path does not decide it.
     """
     measured = [with_unmeasured(values, len(prediction.names)) for prediction, values in trials]
     pooled = np.ma.masked_invalid(np.vstack(measured))

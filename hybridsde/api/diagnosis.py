@@ -1,21 +1,27 @@
 """Check a fitted model against data."""
 
 from dataclasses import replace
+from functools import partial
 
 from threadpoolctl import threadpool_limits
 
+from hybridsde.analysis.diagnostics.advice import Advisor, Changes
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.free_run import poor_free_run
 from hybridsde.analysis.finding import Finding
 from hybridsde.api.plan import problem_again
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
+from hybridsde.api.specification import variables_of
+from hybridsde.data.run import Run
 from hybridsde.data.series import Series
-from hybridsde.errors import FitError
+from hybridsde.errors import ConfigError, DataError, FitError
+from hybridsde.inference.filtering.jumps import require_plain_sensors
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
+from hybridsde.solvers.capabilities import obstacle
 
-_OF_FORECASTS = ("unstable", "wrapped_angle")
+_OF_FORECASTS = ("unstable",)
 
 
 def context_of(result: FitResult, series: Series) -> DiagnosticContext:
@@ -23,7 +29,30 @@ def context_of(result: FitResult, series: Series) -> DiagnosticContext:
     if series is result.series and result.context and result.context.model is result.model:
         return result.context
     method = Method(result.info.likelihood, result.info.likelihood_settings)
-    return DiagnosticContext(result.model, result.runs_of(series), method, result.info.seed, result.info.settings or {})
+    runs, settings = result.runs_of(series), result.info.settings or {}
+    is_polynomial = all(term.expression.is_polynomial() for term in result.model.drift.terms)
+    has_laws = settings.get("library") in ("auto", "wide") and not is_polynomial
+    advisor = Advisor(settings, partial(_accepts, result, runs), has_laws)
+    return DiagnosticContext(result.model, runs, method, result.info.seed, advisor)
+
+
+def _accepts(result: FitResult, runs: list[Run], changes: Changes) -> bool:
+    """Return whether a fit of `runs` with these `changes` to the options would pass the checks that precede fitting."""
+    model = result.model
+    try:
+        options = replace(result.options, **changes)
+        variables = variables_of(model.measured, model.variables.inputs, options)
+        problem = problem_again(variables.with_memory(model.step) if options.memory else variables, runs, options)
+        for run in runs if "error" in changes else ():
+            problem.observation.scaled(run.values)
+        if options.jumps:
+            require_plain_sensors(problem.observation)
+    except (ConfigError, DataError):
+        return False
+    likelihood = "filter" if options.likelihood == "auto" else options.likelihood
+    if obstacle(likelihood, problem.needs) or ("delay" in changes and not model.drift.known.is_symbolic):
+        return False
+    return not (options.is_for_horizon and (obstacle("rollout", problem.needs) or model.stiff))
 
 
 def with_data(result: FitResult, series: Series) -> FitResult:
@@ -48,6 +77,6 @@ def findings_of(result: FitResult, series: Series, library: Library | None = Non
             # A horizon gives up a good fit to single steps on purpose, and a solver's error is known to be no noise.
             if result.options.is_for_horizon or result.info.solver_error:
                 return [each._replace(serious=each.serious and each.code in _OF_FORECASTS) for each in found]
-            return [*found, *poor_free_run(result.model, context.runs)]
+            return [*found, *poor_free_run(result.model, context.runs, context.advisor)]
     except FitError as failure:
         return [Finding("unstable", str(failure))]

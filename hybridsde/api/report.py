@@ -123,7 +123,7 @@ def _about_coverage(plotter: Plotter, findings: list[Finding]) -> str:
     if not pairs:
         return ""
     if not plotter.result.is_latent and all(finding.code != "poor_coverage" for finding in findings):
-        found = poor_coverage(plotter.result.model.measured, pairs, plotter.context.spreads, errors=_COVERAGE_ERRORS)
+        found = poor_coverage(plotter.context.subject, pairs, plotter.context.spreads, errors=_COVERAGE_ERRORS)
         findings += [each._replace(message=f"Held out: {each.message}", serious=False) for each in found]
     lowest = max(0.9 - _COVERAGE_ERRORS * coverage(pairs).error, 0)
     return f" With so few forecasts, a sound model's coverage may be as low as {lowest:.2f}." if lowest < 0.85 else ""

@@ -1,10 +1,22 @@
+import re
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import hybridsde as hs
 from tests.cases import exact_ou, lorenz
-from tests.finding_cases import FAULTY, SOUND, trial
+from tests.finding_cases import (
+    DECAY,
+    FAULTY,
+    RELAXATION,
+    SOUND,
+    advised_options,
+    relaxing,
+    trial,
+    with_outliers,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 
@@ -25,6 +37,81 @@ def test_a_sound_fit_has_no_finding(name):
 )
 def test_following_the_advice_mends_the_fit(name):
     assert trial(name, seed=1)[2]
+
+
+def first_rows(series, rows):
+    inputs = {name: [each[:rows] for each in runs] for name, runs in series.inputs.items()}
+    return hs.Series([x[:rows] for x in series.values], t=[t[:rows] for t in series.t], inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("Measurement error, under `trapezoid`", {"likelihood": "trapezoid"}, {"likelihood": "filter"}),
+        ("A slow state left out", {"likelihood": "trapezoid"}, {"memory": 1, "likelihood": "auto"}),
+        ("A slow state left out", {"observe": {"x": "x"}}, {"order": 2}),
+        ("An oscillator's position alone", DECAY, None),
+        ("Noise 0.9 √x", {"horizon": 5}, None),
+        ("Noise 0.9 √x", DECAY, {"model": "sparse"}),
+        ("Noises that correlate by 0.8", {"likelihood": "trapezoid"}, {"noise": "full"}),
+        ("Sixty jumps", {"likelihood": "trapezoid"}, {"jumps": True, "likelihood": "auto"}),
+        ("Sixty jumps", {"exposure": 0.3}, None),
+        ("An input that acts 12 rows late", {}, {"delay": {"u": None}}),
+        ("Three relaxation times of data", {"forbid": {"x": ["1"]}}, None),
+        ("Three relaxation times of data", {}, {"keep": {"x": ["1", "x"]}}),
+    ],
+)
+def test_no_advice_is_refused_beside_other_options(name, options, expected):
+    series, options = first_rows(FAULTY[name].data(0), 800), options if options is DECAY else {"degree": 1} | options
+    findings = hs.fit(series, **options).diagnose()
+    advised = [changes for finding in findings for changes in advised_options(finding.message)]
+    assert findings
+    assert expected is None or expected in advised
+    for changes in advised:
+        assert changes.items() <= hs.fit(series, **options | changes).result.options.settings().items()
+
+
+def test_advice_keeps_what_the_options_already_say():
+    rng = np.random.default_rng(0)
+    values = np.column_stack([with_outliers(rng).values[0][:600, 0], np.exp(relaxing(rng, 600, 0.1, noise=0.2))])
+    values[300, 0] += 6
+    findings = hs.fit(hs.Series(values, dt=0.1), degree=1, error={"y": "lognormal"}).diagnose()
+    assert advised_options(findings[0].message) == [{"error": {"y": "lognormal", "x": "student"}}]
+    (finding,) = hs.fit(FAULTY["A creeping mean"].data(0), terms=["abs(x)"]).diagnose()[:1]
+    assert advised_options(finding.message) == [{"terms": ["abs(x)", "t"]}]
+
+
+def test_a_seasonal_growth_rate_is_named(real_data):
+    series = hs.Series(pd.read_csv(real_data / "enso.csv").iloc[:, 1:].to_numpy(), dt=1 / 12, names=["T", "h"])
+    physics = hs.Physics({"T": "R*T + F1*h", "h": "-F2*T - eps*h"}, dict.fromkeys(["R", "F1", "F2", "eps"]))
+    finding, *_ = hs.fit(series, model="physics", physics=physics, noise="full", exposure=1).diagnose()
+    assert "T*sin(6.28" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("system", "term"),
+    [
+        ({"x": "-(1 + 0.9*sin(2.3*t))*(x - 300)"}, r"\(x - (300|299.9|300.1)\)\*sin\(2\.(29|30)"),
+        ({"x": "300 - x + 1.5*sin(0.7*t)*(y - 300)", "y": "300 - y"}, r"\(y - [\d.]+\)\*sin\(0\.(69|70)"),
+    ],
+)
+def test_a_periodic_coefficient_is_named_far_from_the_origin_and_with_a_mean_of_zero(system, term):
+    series = replace(RELAXATION, system=system, start=[300] * len(system), n=12_000, substeps=2).sample()
+    finding, *_ = hs.fit(series, degree=1).diagnose()
+    assert re.search(term, finding.message)
+
+
+def test_a_fit_that_beats_white_noise_is_not_called_unrelated():
+    rng, t = np.random.default_rng(0), np.arange(9.0)
+    spoiled, times = relaxing(rng, 600, 0.2), np.sort(rng.uniform(0, 600, 300))
+    spoiled[300] += 300
+    forced = {"model": "physics", "physics": hs.Physics({"x": "a*cos(t)"}, {"a": None})}
+    for series, options in [
+        (hs.Series(3 * t + 0.1 * rng.normal(size=9), t=t), {}),
+        (hs.Series(spoiled, dt=0.2), {"error": "student", "degree": 1}),
+        (hs.Series(np.sin(times) + 0.1 * rng.normal(size=300), t=times), forced),
+    ]:
+        assert not [each for each in hs.fit(series, **options).diagnose() if "unrelated" in each.message]
 
 
 def test_a_jump_is_placed_in_its_run():

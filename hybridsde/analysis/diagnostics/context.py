@@ -1,14 +1,13 @@
 """A model beside data: what the checks and the plots share, each part computed once."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from sympy import Expr
 
 from hybridsde.analysis.diagnostics import checks, simulated, terms
+from hybridsde.analysis.diagnostics.advice import Advisor
 from hybridsde.analysis.diagnostics.extrapolation import uncertain_drift
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
 from hybridsde.analysis.diagnostics.subject import Subject
@@ -21,7 +20,6 @@ from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.symbolic.notation import to_text
 
 _HORIZON = 50
 _PATHS = 19  # the data is then outside their range with probability 0.1
@@ -32,13 +30,18 @@ _PIECE, _PLOTTED_ROWS, _PLOTTED_RUNS = 100_000, 2_000_000, 2000
 
 @dataclass(frozen=True)
 class DiagnosticContext:
-    """`options` are those that the fit was given, as plain data."""
+    """A fitted `model`, the `runs` to judge it on, and the likelihood `method` that gives its residuals."""
 
     model: StateSpaceModel
     runs: list[Run]
     method: Method
     seed: int
-    options: Mapping[str, Any] = field(default_factory=dict)
+    advisor: Advisor
+
+    @cached_property
+    def subject(self) -> Subject:
+        """What the checks examine."""
+        return Subject(self.model, self.runs, self.steps, self.method.likelihood == "filter", self.advisor)
 
     @cached_property
     def steps(self) -> Steps:
@@ -72,15 +75,8 @@ class DiagnosticContext:
 
     def findings(self, library: Library | None) -> list[Finding]:
         """Run every check. `library` holds the candidates, if terms were selected among them."""
-        model, is_filtered = self.model, self.method.likelihood == "filter"
-        has_laws = self.options.get("library") in ("auto", "wide") and not all(
-            term.expression.is_polynomial() for term in model.drift.terms
-        )
-        facts = (is_filtered, self.options, self._sensitivities, has_laws)
-        subject = Subject(model.variables, model.measured, self.runs, self.steps, *facts)
         with np.errstate(all="ignore"):
-            found = checks.overriding(subject) or self._findings(subject, library)
-        return [_beside_counts(finding) for finding in found] if subject.is_whole_numbers else found
+            return checks.overriding(self.subject) or self._findings(self.subject, library)
 
     def _findings(self, subject: Subject, library: Library | None) -> list[Finding]:
         found = checks.of_residuals(subject)
@@ -92,7 +88,7 @@ class DiagnosticContext:
         if unstable := [*simulated.unstable(subject, self.replicas)]:
             return found + unstable
         found += simulated.inconsistent(subject, self.replicas, has_cause)
-        found += simulated.poor_coverage(subject.measured, self._forecasts(), self.spreads)
+        found += simulated.poor_coverage(subject, self._forecasts(), self.spreads, has_cause)
         return [*found, *uncertain_drift(self.model, self.runs, self.replicas.runs[0], self.steps.points, self.seed)]
 
     def _forecasts(self) -> list[tuple[Array, Array]]:
@@ -107,21 +103,6 @@ class DiagnosticContext:
         forecasts = window_paths(self.model, windows, _PATHS, np.random.default_rng(self.seed))
         return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]
 
-    def _sensitivities(self, state: int, points: Array) -> dict[str, Array]:
-        model, drift = self.model, self.model.drift
-        own = [j for j, term in enumerate(drift.terms) if term.state == state]
-        slopes = drift.known.slopes_at(points, model.physics_values)[state]
-        rows = np.nan_to_num(np.vstack([drift.term_tape(points, model.drift_values)[own], slopes]), posinf=0, neginf=0)
-        names = [*(to_text(drift.terms[j].expression) for j in own), *drift.known.space.names]
-        return dict(zip(names, rows, strict=True))
-
     def _selected_terms(self) -> list[tuple[int, Expr, float]]:
         sizes = self.model.coefficients / self.model.errors[self.model.drift.coefficients]
         return [(*term, size) for term, size in zip(self.model.drift.terms, sizes, strict=True)]
-
-
-def _beside_counts(finding: Finding) -> Finding:
-    if finding.code not in ("heavy_tails", "poor_self_consistency"):
-        return finding
-    note = "The data are whole numbers. If they are small counts, that alone may be the cause: try error=poisson."
-    return finding._replace(message=f"{finding.message} {note}")

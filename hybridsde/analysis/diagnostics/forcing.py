@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import sympy
 from scipy import fft
 from scipy.special import chdtrc, chdtri
+from sympy import Expr
 
-from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation, is_harmful
+from hybridsde.analysis.diagnostics.regression import FEW_VARIABLES, HARMFUL, DriftRegression, Explanation, is_harmful
 from hybridsde.analysis.diagnostics.statistics import CHANCE
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import outside, span
+from hybridsde.symbolic.notation import to_text
+from hybridsde.symbolic.tape import Tape
 
 _MOST_SIGNALS = 3
 _SEARCH_COST = 8  # in −2 ln L, for the best of all times of a step, or of all delays
@@ -19,6 +23,8 @@ _UNIT_ROOT_COST = 25  # a random walk mimics trends and steps; from the tails of
 _LONGEST_GRID = 2**20
 _SPARSE, _PIECE = 5, 100  # times more rows than are sampled; steps
 _NEIGHBOURS = 32  # frequencies that set the level of the spectrum beside a line
+_SCREEN = 0.6  # of the hurdle
+_CALENDAR = np.array([1, 7, 12, 24, 365.25, 1440, 86_400])  # days, weeks and years in the usual units of time
 _DELAYS = 24
 _RUNS_DIFFER = 0.25  # the sd of the drift among runs, as a share of its RMS
 
@@ -33,24 +39,22 @@ class _Signal(NamedTuple):
 
 
 def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
-    """Add trends, steps and sinusoids one at a time, while each is beyond chance."""
-    found = list[_Signal]()
-    while len(found) < _MOST_SIGNALS and (signal := _next_signal(regression, found)):
+    """Add trends, steps and periodic coefficients one at a time, while each is beyond chance."""
+    if np.linalg.norm(regression.residuals) < HARMFUL / 2 * np.linalg.norm(regression.drift):
+        return  # even all that is left would not matter
+    found, factors = list[_Signal](), _factors(regression)
+    while len(found) < _MOST_SIGNALS and (signal := _next_signal(regression, factors, found)):
         found.append(signal)
     if not found:
         return
     for k in range(len(found) - 1):  # the earlier ones were placed without the later
-        found[k] = _next_signal(regression, found[:k] + found[k + 1 :]) or found[k]
+        found[k] = _next_signal(regression, factors, found[:k] + found[k + 1 :]) or found[k]
     columns = (np.vstack([signal.rows for signal in found]) * regression.weights).T
     gain, share = regression.effect(columns)
     if is_harmful(share, gain / len(columns)):
-        terms, options_given = [term for signal in found for term in signal.terms], regression.subject.options
-        remedy = (
-            f"Try terms={[*options_given.get('terms', []), *terms]}"
-            + " with library=wide" * regression.subject.has_laws
-        )
-        if options_given.get("model") in ("physics", "neural"):
-            remedy = f"Add {' and '.join(terms)} to the physics, each times a parameter"
+        terms = [term for signal in found for term in signal.terms]
+        by_hand = f"Add {' and '.join(terms)} to the physics, each times a parameter"
+        remedy = regression.subject.advisor.advise({"terms": terms}, otherwise=by_hand)
         message = (
             f"The drift of {regression.name!r} changes with time: it has {' and '.join(s.words for s in found)}. "
             f"Leaving that out moves the drift by about {share:.0%}. {remedy}, or give the cause as an input."
@@ -58,13 +62,30 @@ def time_dependence(regression: DriftRegression) -> Iterator[Explanation]:
         yield Explanation(Finding("time_dependence", message), gain - _SEARCH_COST * len(found), columns)
 
 
-def _next_signal(regression: DriftRegression, found: list[_Signal]) -> _Signal | None:
+def _factors(regression: DriftRegression) -> dict[Expr, Array]:
+    """Return the terms whose coefficients may follow a period, with their values at the steps.
+
+    They are 1, the drift's own summands, and the variables about their means, since a coefficient whose mean is zero
+    leaves no summand.
+    """
+    subject, points = regression.subject, regression.subject.steps.points
+    symbols, terms = subject.variables.symbols, [sympy.S.One, *subject.summands(regression.state)[:FEW_VARIABLES]]
+    for j in range(len(points) - 1) if len(points) <= FEW_VARIABLES else [regression.state]:
+        if (spread := points[j].std()) > 0 and symbols[j].name not in subject.variables.hidden:
+            centre = points[j].mean() * (abs(points[j].mean()) > spread / 2)
+            terms.append(symbols[j] - sympy.Float(_rounded(centre, spread / 2)) if centre else symbols[j])
+    terms = [term for term in dict.fromkeys(terms) if not term.has_free(symbols[-1])]
+    return dict(zip(terms, np.nan_to_num(Tape(terms, symbols)(points), posinf=0, neginf=0), strict=True))
+
+
+def _next_signal(regression: DriftRegression, factors: dict[Expr, Array], found: list[_Signal]) -> _Signal | None:
     """The signal that gains most beside those `found`, if that is beyond chance."""
     basis = regression.base
     if found:
         basis = span(np.hstack([basis, *((signal.rows * regression.weights).T for signal in found)]))
     left = outside(basis, regression.residuals)
-    signals = [*_trend(regression), *_step(regression, left, basis), *_line(regression, left, basis)]
+    signals = [*_trend(regression), *_step(regression, left, basis)]
+    signals += [signal for factor in factors for signal in _line(regression, left, basis, factors, factor)]
     options = [(signal, (signal.rows * regression.weights).T) for signal in signals]
     gains = [np.sum((span(outside(basis, columns)).T @ left) ** 2) - signal.hurdle for signal, columns in options]
     signal, columns = options[int(np.argmax(gains))]
@@ -98,9 +119,15 @@ def _step(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_S
         yield _Signal(f"a step at t = {time}", [term], rows, hurdle)
 
 
-def _line(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_Signal]:
-    """The frequency that stands highest above its neighbours. Sums on a grid allow gaps, uneven steps and runs."""
-    t, weighted = regression.subject.steps.points[-1], left * regression.weights
+def _line(
+    regression: DriftRegression, left: Array, basis: Array, factors: dict[Expr, Array], factor: Expr
+) -> Iterator[_Signal]:
+    """Find the frequency in the coefficient of `factor` that stands highest above its neighbours.
+
+    The periodogram is that of the coefficient's score. Sums on a grid allow gaps, uneven steps and runs.
+    """
+    t, weights = regression.subject.steps.points[-1], factors[factor] * regression.weights
+    weighted = left * weights
     if (step := np.median(np.abs(np.diff(t)))) == 0 or (np.ptp(t) > _SPARSE * step * len(t) and _is_flat(weighted)):
         return
     places = np.rint((t - t.min()) / step).astype(int)
@@ -114,19 +141,27 @@ def _line(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_S
     ]
     heights = 2 * power / np.maximum(levels, 1e-300)
     heights[:3] = 0  # under a cycle and a half is a trend
-    hurdle = chdtri(2, CHANCE / len(power))
-    if heights.max() < hurdle:
+    chance = CHANCE if factor == 1 else CHANCE / len(factors)
+    hurdles, on_calendar = np.full(len(power), chdtri(2, chance / len(power))), np.rint(size * step / _CALENDAR)
+    hurdles[on_calendar[on_calendar < len(power)].astype(int)] = chdtri(2, chance / len(_CALENDAR))
+    # The periodogram understates a term that the drift's own terms partly mimic, so there it only screens.
+    is_high = heights > hurdles * (1 if factor == 1 else _SCREEN)
+    if not is_high.any():
         return
-    peak = np.argmax(np.where(heights > hurdle, power, 0))
+    peak = np.argmax(np.where(is_high, power, 0))
     centred, spacing = t - t.mean(), 2 * np.pi / (size * step)
     best = float(peak * spacing)
     for width in (spacing, spacing / 4, spacing / 16):
         tried = best + width * np.linspace(-1, 1, 9)
-        best = tried[np.argmax([_line_gain(regression, left, basis, rate * centred) for rate in tried])]
+        best = tried[np.argmax([_line_gain(weights, left, basis, rate * centred) for rate in tried])]
     rate = _rounded(best, 0.01 / np.ptp(t))
-    rows = np.array([np.sin(float(rate) * centred), np.cos(float(rate) * centred)])
-    hurdle += _unit_root_cost(regression) / 2
-    yield _Signal(f"a period of {2 * np.pi / best:.4g}", [f"sin({rate}*t)", f"cos({rate}*t)"], rows, hurdle)
+    rows = factors[factor] * np.array([np.sin(float(rate) * centred), np.cos(float(rate) * centred)])
+    hurdle = hurdles[peak] + (factor == 1) * _unit_root_cost(regression) / 2
+    words, terms = f"a period of {2 * np.pi / best:.4g}", [f"sin({rate}*t)", f"cos({rate}*t)"]
+    if factor != 1:
+        text = f"({to_text(factor)})" if factor.is_Add else to_text(factor)
+        words, terms = f"{words} in the coefficient of {to_text(factor)!r}", [f"{text}*{term}" for term in terms]
+    yield _Signal(words, terms, rows, hurdle)
 
 
 def _is_flat(values: Array) -> bool:
@@ -138,8 +173,8 @@ def _is_flat(values: Array) -> bool:
     return bool(power.max() < np.median(power) * (1 + 5 / np.sqrt(len(pieces))))
 
 
-def _line_gain(regression: DriftRegression, left: Array, basis: Array, phases: Array) -> float:
-    columns = outside(basis, (np.array([np.sin(phases), np.cos(phases)]) * regression.weights).T)
+def _line_gain(weights: Array, left: Array, basis: Array, phases: Array) -> float:
+    columns = outside(basis, (np.array([np.sin(phases), np.cos(phases)]) * weights).T)
     moments = columns.T @ left
     return float(moments @ np.linalg.lstsq(columns.T @ columns, moments)[0])
 
@@ -182,10 +217,11 @@ def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
             is_harmful(share, gain / len(columns))
             and regression.evidence(columns, regression.base) > chdtri(1, CHANCE) + _SEARCH_COST
         ):
+            remedy = subject.advisor.advise({"delay": {name: None}}, otherwise="Shift that input in the data")
             message = (
                 f"The input {name!r} acts on {regression.name!r} late, by about "
                 f"{lag * np.median(np.abs(np.diff(steps.t))):.3g}. Leaving that out moves the drift by about "
-                f"{share:.0%}. Try delay={ {name: None} }."
+                f"{share:.0%}. {remedy}."
             )
             yield Explanation(Finding("missing_drift", message), gain - _SEARCH_COST, columns)
 
@@ -224,8 +260,8 @@ def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanatio
         gain, name, share, column = max(found, key=lambda entry: entry[0])
         what = repr(name) if name in regression.sensitivities else f"its {name}"
         remedy = "Fit each run alone, or write the drift as physics and name the parameters that differ under vary"
-        if name in ((subject.options.get("physics") or {}).get("parameters") or ()):
-            remedy = f"Try vary={[*(subject.options.get('vary') or ()), name]}"
+        if name in subject.model.drift.known.space.names:
+            remedy = subject.advisor.advise({"vary": [name]}, otherwise="Fit each run alone")
         message = (
             f"The drift of {regression.name!r} differs among the runs by about {share:.0%}, most of all in {what}. "
             f"One fit to them all describes none, and its standard errors are too small. {remedy}."

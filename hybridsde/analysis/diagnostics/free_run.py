@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from hybridsde.analysis.diagnostics.advice import Advisor
 from hybridsde.analysis.finding import Finding
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import stretches
@@ -22,7 +24,7 @@ _MOST_VALUES = 60
 _WORSE = 1.3  # the ratio of the RMS errors
 
 
-def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
+def poor_free_run(model: StateSpaceModel, runs: list[Run], advisor: Advisor) -> Iterator[Finding]:
     """Refit a driven model to its free runs, for a few steps, and report a gain that is large and beyond chance."""
     horizon, size = min(_HORIZON, int(np.median([len(run) for run in runs])) // 2), shapes_forecasts(model).sum()
     can_run = model.variables.inputs and not obstacle("rollout", needs_of(model))
@@ -34,9 +36,9 @@ def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
     except FitError:
         return
     before = likelihood.mean_squares(model, model.repeated(1))[:, 0]
-    advice = f"If it is to forecast that far, try horizon={horizon}."
+    advice = partial(advisor.advise, {"horizon": horizon}, otherwise="Look for a missing term or state")
     if not np.isfinite(before).all():
-        yield Finding("poor_free_run", f"The model diverges when it runs free for {horizon} rows. {advice}")
+        yield Finding("poor_free_run", f"The model diverges when it runs free for {horizon} rows. {advice()}.")
         return
     best = maximise(likelihood, model, NoiseScales(), _STEPS).model
     ratios = before / likelihood.mean_squares(best, best.repeated(1))[:, 0]
@@ -44,5 +46,6 @@ def poor_free_run(model: StateSpaceModel, runs: list[Run]) -> Iterator[Finding]:
         yield Finding(
             "poor_free_run",
             f"In free runs of {horizon} rows the error of {model.measured[ratios.argmax()]!r} is "
-            f"{np.sqrt(ratios.max()):.2g} times what the same equations reach when they are fitted for that. {advice}",
+            f"{np.sqrt(ratios.max()):.2g} times what the same equations reach when they are fitted for that. "
+            f"{advice()}, if it is to forecast that far.",
         )

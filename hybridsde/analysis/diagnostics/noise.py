@@ -63,32 +63,37 @@ def uneven_noise(subject: Subject) -> Iterator[Finding]:
     yield Finding(
         "state_dependent_noise",
         f"The noise of {name!r} changes with {names[along]!r} by a factor of {ratio:.1f} that the model lacks, so "
-        f"standard errors and bands are too narrow in places. Try {_remedy(subject, column, along)}.",
+        f"standard errors and bands are too narrow in places. {_remedy(subject, column, along)}.",
     )
 
 
 def _remedy_for_runs(subject: Subject, column: int) -> str:
-    state = subject.driven_state(column)
-    if state is None or subject.has_noise_law or subject.steps.measurement_share[column] > 0.5:
-        return "Fit each run alone, or name the parameters of the noise that differ under vary"
-    name = "G" if subject.options.get("noise") == "scalar" else f"G[{subject.variables.states[state]}]"
-    return f"Try vary={[*(subject.options.get('vary') or ()), name]}, or fit each run alone"
+    state, space = subject.driven_state(column), subject.model.space
+    names = [] if state is None else [f"G[{subject.variables.states[state]}]", "G"]
+    if subject.steps.measurement_share[column] > 0.5:
+        names = [f"measurement_sd[{subject.measured[column]}]"]
+    remedies = [{"vary": [name]} for name in names if name in space.names]
+    return subject.advisor.advise(*remedies, otherwise="Fit each run alone")
 
 
 def _remedy(subject: Subject, column: int, along: int) -> str:
-    """The sensor is to blame if most of a residual is its error, and that grows with what it reads."""
-    steps, names, error = subject.steps, subject.variables.names, subject.options.get("error", "normal")
+    """Blame the sensor if most of a residual is its error, and that grows with what it reads; else the noise law."""
+    steps, noise, advise = subject.steps, subject.model.noise, subject.advisor.advise
+    look = "Look for a fault of the equations or of the sensor there"
     if steps.measurement_share[column] > 0.5:
         # The row before stands for the level, since it owes nothing to this row's error.
         level, squares = np.abs(subject.column(column)[steps.rows - 1]), steps.standardized[column] ** 2
         is_high = level > np.nanmedian(level)
-        if error == "normal" and np.nanmean(squares[is_high]) > np.nanmean(squares[~is_high]):
-            return "error=poisson, or error=negative_binomial" if subject.is_whole_numbers else "error=proportional"
-        if subject.options.get("noise") == "none":
-            return "error=student, or look for a fault of the equations there"
-    if names[along] == "t":
-        return "a law of your own under noise=, that uses t"
-    return "another law under noise=" if subject.has_noise_law else "noise=state, or a law of your own"
+        families = ["poisson", "negative_binomial"] if subject.is_counts(column) else ["proportional"]
+        remedies = subject.other_errors(column, *families)
+        if remedies and np.nanmean(squares[is_high]) > np.nanmean(squares[~is_high]):
+            return advise(*remedies, otherwise=look)
+    if subject.options.get("noise") == "none" or not subject.advisor.accepts({"noise": "state"}):
+        return look
+    own_law = f"Write a noise law that follows {subject.variables.names[along]!r}"
+    # A selected law neither reads the time, nor keeps a correlation between the states.
+    is_selectable = noise.is_constant and noise.structure != "full" and subject.variables.names[along] != "t"
+    return advise({"noise": "state"}, otherwise=own_law) if is_selectable else own_law
 
 
 def _unevenness(squares: Array, groups: Array, by_extremes: bool) -> tuple[float, float, float]:
@@ -120,9 +125,9 @@ def correlated_noise(subject: Subject) -> Iterator[Finding]:
     correlations[chdtrc(1, evidence) > CHANCE / (len(whitened) * (len(whitened) - 1) / 2)] = 0
     j, i = np.unravel_index(np.argmax(np.abs(correlations)), correlations.shape)
     if abs(correlation := correlations[j, i]) > _CORRELATED:
-        remedy = "Try noise=full"
-        if subject.has_noise_law or subject.options.get("noise") == "full":
-            remedy = "Fit their sum and their difference in their place, or let a hidden state drive both"
+        remedy = "Fit their sum and their difference in their place, or let a hidden state drive both"
+        if subject.model.noise.is_constant and subject.options.get("noise") != "none":
+            remedy = subject.advisor.advise({"noise": "full"}, otherwise=remedy)
         yield Finding(
             "correlated_noise",
             f"The noises of {subject.measured[i]!r} and {subject.measured[j]!r} correlate by {correlation:+.2f}, which "

@@ -14,7 +14,7 @@ from hybridsde.inference.least_squares import outside, span
 
 HARMFUL = 0.05  # a change of the drift, as a share of its RMS
 _GROSS, _TELLING = 0.15, 0.01  # such a share; and the gain in −2 ln L a step that moves a forecast of 50 by 0.7 sd
-_FEW_VARIABLES = 8
+FEW_VARIABLES = 8
 
 
 def is_harmful(share: float, gain_per_step: float) -> bool:
@@ -73,7 +73,7 @@ class DriftRegression:
     def base(self) -> Array:
         """`present` with a constant and the linear terms, which the fit may have lost through the very fault."""
         points = self.subject.steps.points[:-1]
-        linear = np.nan_to_num(points if len(points) <= _FEW_VARIABLES else points[[self.state]])
+        linear = np.nan_to_num(points if len(points) <= FEW_VARIABLES else points[[self.state]])
         rows = np.vstack([np.ones(len(self.weights)), linear - linear.mean(axis=1, keepdims=True)])
         return span(np.hstack([self.present, (rows * self.weights).T]))
 

@@ -19,6 +19,7 @@ _LINGERING = 2.0  # the factor by which sums of residuals vary too much
 _LONGEST_EXPOSURE = 0.268  # θ of the moving average that a whole frame's exposure makes of white noise
 _BETTER = 12  # in −2 ln L: what a richer form must gain to be advised
 _FEWEST = 30
+_MORE_STATES = "Add hidden states, or fit the raw data"
 
 
 def correlated_residuals(
@@ -87,11 +88,11 @@ def _telling_weights(past: Array, residuals: Array) -> Array:
 
 def _cause(subject: Subject, column: int, residuals: Array, first: float, regression: DriftRegression | None) -> str:
     """Compare the forms of error that each cause makes: a moving average, an autoregression, or inertia."""
-    options = subject.options
+    advise, variables = subject.advisor.advise, subject.variables
     if first < 0 and not subject.is_filtered:
-        return "measurement error. Try likelihood=filter"
-    if options.get("memory") or subject.variables.order == 2 or subject.variables.hidden or regression is None:
-        return "a missing term or state, or data that was smoothed. Add hidden states, or fit the raw data"
+        return f"measurement error. {advise({'likelihood': 'filter'}, otherwise=_MORE_STATES)}"
+    if subject.options.get("memory") or variables.order == 2 or variables.hidden or regression is None:
+        return f"a missing term or state, or data that was smoothed. {_MORE_STATES}"
     steps = subject.steps
     rate = np.nan_to_num(steps.drift[regression.state] + steps.excess[regression.state]) * regression.weights
     before = earlier_sums(rate, steps.rows)[:, :1]
@@ -100,12 +101,14 @@ def _cause(subject: Subject, column: int, residuals: Array, first: float, regres
     thetas = (-0.9, -0.75, -0.55, -0.3, 0, 0.15, _LONGEST_EXPOSURE)
     memory = min(_memory_deviance(terms, theta) for theta in thetas)
     inertia = min(_arma_deviance(np.hstack([before, terms]), 0, theta) for theta in thetas)
-    if averaging < min(memory, inertia) + _BETTER and first > 0 and not options.get("exposure"):
-        return "a sensor that averages over part of each step, as a camera does. Try exposure=fit"
+    if averaging < min(memory, inertia) + _BETTER and first > 0 and not subject.options.get("exposure"):
+        advice = advise({"exposure": "fit"}, otherwise="Leave out every second row")
+        return f"a sensor that averages over part of each step, as a camera does. {advice}"
     is_exact = steps.measurement_share[column] < 0.1  # else the residuals lag, and the forms cannot be told apart
     if (is_exact and inertia < memory - _BETTER) or _overshoots(subject, column):
-        return "inertia: the velocity is a state too. Try order=2"
-    return "noise with memory, a slow sensor, or a state that is not measured. Try memory=1, or order=2 if it swings"
+        return f"inertia: the velocity is a state too. {advise({'order': 2}, otherwise=_MORE_STATES)}"
+    advice = advise({"memory": 1}, {"order": 2}, otherwise=_MORE_STATES)
+    return f"noise with memory, a slow sensor, or a state that is not measured. {advice}"
 
 
 def _memory_deviance(terms: Array, theta: float) -> float:

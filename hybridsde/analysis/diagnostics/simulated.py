@@ -19,6 +19,8 @@ _BEYOND = 1.7  # times the largest distance among the replicas
 _FAR = 4.7  # standard deviations of the replicas: the chance is 1e-4 under Student's t
 _OTHER_SWITCHING, _SKEWED = 1.5, 0.4
 _POOR_COVERAGE = 0.8
+_MEND_FIRST = "Mend the other findings first"
+_LOOK = "Look for a missing term or state, or a change during the recording"
 _EXACT = 0.01  # of a column's spread: forecasts this close do no harm, whatever their bands
 
 
@@ -50,7 +52,8 @@ class _Difference(NamedTuple):
 
     size: float
     seen: str
-    remedy: str = "Look for a missing term or state, or a change during the recording"
+    column: int
+    is_skew: bool = False
 
 
 def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Iterator[Finding]:
@@ -64,17 +67,19 @@ def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Itera
         values = np.hstack(stretches)
         values = values.compress(np.isfinite(values[0]), axis=1)
         if len(values) > _FEWEST_REPLICAS and values.shape[1] >= _FEWEST_ROWS and np.ptp(values[0]) > 0:
-            found += _other_curves(name, values, stretches)
-            found += _other_switching(name, values, stretches)
-            found += _other_skew(subject, name, stretches)
+            found += _other_curves(name, column, values, stretches)
+            found += _other_switching(name, column, values, stretches)
+            found += _other_skew(name, column, stretches)
     if found:
         worst = max(found)
         others = "".join(f" {each.seen}." for each in sorted(found, reverse=True)[1:3] if each.seen != worst.seen)
-        remedy = "Mend the other findings first" if has_cause else worst.remedy
+        remedies = subject.other_errors(worst.column, "poisson") * subject.is_counts(worst.column)
+        remedies += [{"jumps": True}] * worst.is_skew
+        remedy = _MEND_FIRST if has_cause else subject.advisor.advise(*remedies, otherwise=_LOOK)
         yield Finding("poor_self_consistency", f"{worst.seen}.{others} Long forecasts will mislead. {remedy}.")
 
 
-def _other_curves(name: str, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
+def _other_curves(name: str, column: int, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
     """Quantiles are compared in the data's sd, so that values which pile up at a level must differ visibly."""
     values = np.sort(values[:, :: values.shape[1] // 2000 + 1], axis=1)
     quantiles = values[:, (np.linspace(0.02, 0.98, 25) * values.shape[1]).astype(int)]
@@ -83,10 +88,10 @@ def _other_curves(name: str, values: Array, stretches: list[Array]) -> Iterator[
     distances = [_distance(curves, np.mean) for curves in (quantiles / values[0].std(), shapes)]
     if (distance := max(distances)) > _OTHER_QUANTILES:
         seen = f"The distribution of {name!r} differs from the simulations', by {distance:.2f} standard deviations"
-        yield _Difference(distance / _OTHER_QUANTILES, seen)
+        yield _Difference(distance / _OTHER_QUANTILES, seen, column)
     if (distance := _distance(autocorrelations(stretches), np.max)) > _OTHER_CORRELATION:
         seen = f"The autocorrelation of {name!r} differs from the simulations', by up to {distance:.2f}"
-        yield _Difference(distance / _OTHER_CORRELATION, seen)
+        yield _Difference(distance / _OTHER_CORRELATION, seen, column)
 
 
 def _distance(curves: Array, norm: Callable[..., Array]) -> float:
@@ -95,7 +100,7 @@ def _distance(curves: Array, norm: Callable[..., Array]) -> float:
     return float(distances[0]) if distances[0] > _BEYOND * distances[1:].max() else 0.0
 
 
-def _other_switching(name: str, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
+def _other_switching(name: str, column: int, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
     """Count the passages between the lowest and the highest third of the data's values."""
     low, high = np.quantile(values[0], [1 / 3, 2 / 3])
     if high - low < _EXACT * np.ptp(values[0]):
@@ -107,10 +112,10 @@ def _other_switching(name: str, values: Array, stretches: list[Array]) -> Iterat
     factor = (max(counts[0], expected) + 1) / (min(counts[0], expected) + 1)
     if factor > _OTHER_SWITCHING and abs(roots[0] - roots[1:].mean()) > _FAR * max(roots[1:].std(ddof=1), 0.35):
         seen = f"{name!r} switches between its low and high values {counts[0]} times, and simulations {expected:.0f}"
-        yield _Difference(factor / _OTHER_SWITCHING, seen)
+        yield _Difference(factor / _OTHER_SWITCHING, seen, column)
 
 
-def _other_skew(subject: Subject, name: str, stretches: list[Array]) -> Iterator[_Difference]:
+def _other_skew(name: str, column: int, stretches: list[Array]) -> Iterator[_Difference]:
     """Changes over a few rows are tried too, since measurement error hides the skew of single steps."""
     found = []
     for lag in (1, 4, 16):
@@ -126,11 +131,7 @@ def _other_skew(subject: Subject, name: str, stretches: list[Array]) -> Iterator
     if found:
         gap, skew, expected = max(found)
         seen = f"The changes of {name!r} have a skew of {skew:+.1f}, and those of simulations {expected:+.1f}"
-        if subject.options.get("jumps"):
-            yield _Difference(gap / _SKEWED, seen)
-        else:
-            way = "up" if skew > expected else "down"
-            yield _Difference(gap / _SKEWED, seen, f"It moves {way} in leaps that the model lacks. Try jumps=True")
+        yield _Difference(gap / _SKEWED, seen, column, is_skew=True)
 
 
 class Coverage(NamedTuple):
@@ -144,6 +145,7 @@ def coverage(forecasts: list[tuple[Array, Array]]) -> Coverage:
     """From pairs of paths (paths, ...) and what was measured (...). The pairs are taken as independent.
 
     If the model is right the data is one more path, so the paths' own coverages show what chance can do.
+    A path that diverged covers nothing.
     """
     inside, variance, count = 0.0, 0.0, 0
     for paths, measured in forecasts:
@@ -152,26 +154,32 @@ def coverage(forecasts: list[tuple[Array, Array]]) -> Coverage:
         if (tail := round(0.05 * len(members))) and seen.any():
             ordered = np.sort(members, axis=0)
             covered = np.sum((members >= ordered[tail]) & (members <= ordered[-tail - 1]), axis=1)
-            inside, variance, count = inside + covered[0], variance + covered.var(), count + int(seen.sum())
+            inside, variance = inside + covered[0] * (len(members) - 1) / len(paths), variance + covered.var()
+        count += int(seen.sum()) * (tail > 0 or len(members) <= len(paths))
     return Coverage(inside / count, np.sqrt(variance) / count) if count else Coverage(np.nan, np.nan)
 
 
 def poor_coverage(
-    measured: tuple[str, ...], forecasts: list[tuple[Array, Array]], spreads: Array, errors: float = 4.5
+    subject: Subject, forecasts: list[tuple[Array, Array]], spreads: Array, has_cause: bool = False, errors: float = 4.5
 ) -> Iterator[Finding]:
     """Check each column's 90% bands, in forecasts given as paths (paths, rows, columns) and values (rows, columns)."""
     found = []
-    for column, name in enumerate(measured if forecasts else ()):
+    for column, name in enumerate(subject.measured if forecasts else ()):
         own = [(paths[..., column], values[:, column]) for paths, values in forecasts]
         share, error = coverage(own)
         if share < min(_POOR_COVERAGE, 0.9 - errors * error):
-            misses = np.concatenate([np.ma.masked_invalid(paths).mean(axis=0).filled(np.nan) - v for paths, v in own])
-            if np.sqrt(np.nanmean(misses**2)) > _EXACT * spreads[column]:
+            errors_of_mean = np.concatenate(
+                [np.ma.masked_invalid(paths).mean(axis=0).filled(np.nan) - v for paths, v in own]
+            )
+            if np.sqrt(np.nanmean(errors_of_mean**2)) > _EXACT * spreads[column]:
                 found.append((share, name))
     if found:
         (share, name), horizon = min(found), len(forecasts[0][1])
+        advice = subject.advisor.advise(
+            {"horizon": horizon}, otherwise="Look for a missing state, or noise with memory"
+        )
+        advice = _MEND_FIRST if has_cause else advice  # a horizon would widen the bands, and hide the cause
         yield Finding(
             "poor_coverage",
-            f"In forecasts of {horizon} rows, the 90% bands of {name!r} hold only {share:.0%} of the data. Mend any "
-            f"other finding first. Then try horizon={horizon}, which sets the noise so that such bands hold.",
+            f"In forecasts of {horizon} rows, the 90% bands of {name!r} hold only {share:.0%} of the data. {advice}.",
         )

@@ -1,37 +1,75 @@
-"""What every check is given: residuals and data as arrays, and the few facts about the fit that shape its advice."""
+"""What every check is given: a model, its residuals, its data, and the advice that its options allow."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import sympy
+from sympy import Expr
 
+from hybridsde.analysis.diagnostics.advice import Advisor, Changes
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.notation import to_text
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A fit under examination.
+    """A fit under examination. `is_filtered` says whether its `steps` come from the filter."""
 
-    Attributes:
-        measured: the names of the columns of `runs`.
-        options: those that the fit was given, so that no finding advises one again.
-        sensitivities: from a state and points (variables, n) to the drift's slope by each fitted value, by name.
-        has_laws: whether a search of the wide library found terms, which naming terms alone would switch off.
-    """
-
-    variables: Variables
-    measured: tuple[str, ...]
+    model: StateSpaceModel
     runs: list[Run]
     steps: Steps
     is_filtered: bool
-    options: Mapping[str, Any]
-    sensitivities: Callable[[int, Array], dict[str, Array]]
-    has_laws: bool = False
+    advisor: Advisor
+
+    @property
+    def variables(self) -> Variables:
+        """The names of the model's states and inputs."""
+        return self.model.variables
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The names of the columns of `runs`."""
+        return self.model.measured
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The options that the fit was given."""
+        return self.advisor.options
+
+    def sensitivities(self, state: int, points: Array) -> dict[str, Array]:
+        """Return the slope of a state's drift by each fitted value, by name, at `points` (variables, n)."""
+        model, drift = self.model, self.model.drift
+        own = [j for j, term in enumerate(drift.terms) if term.state == state]
+        slopes = drift.known.slopes_at(points, model.physics_values)[state]
+        rows = np.nan_to_num(np.vstack([drift.term_tape(points, model.drift_values)[own], slopes]), posinf=0, neginf=0)
+        names = [*(to_text(drift.terms[j].expression) for j in own), *drift.known.space.names]
+        return dict(zip(names, rows, strict=True))
+
+    def summands(self, state: int) -> list[Expr]:
+        """Return the summands of a state's drift without their coefficients, and with numbers for its parameters."""
+        drift, symbols = self.model.drift, self.variables.symbols
+        numbers = dict(zip(drift.symbols, map(sympy.Float, self.model.drift_values), strict=True))
+        summands = sympy.Add.make_args(drift.expressions[state])
+        bare = [each.as_independent(*symbols, as_Add=False)[1].xreplace(numbers) for each in summands]
+        return [each.xreplace({n: sympy.Float(f"{n:.4g}") for n in each.atoms(sympy.Float)}) for each in bare]
+
+    def other_errors(self, column: int, *families: str) -> list[Changes]:
+        """Return the option that gives a column each of the `families` in place of a normal error.
+
+        The other columns keep theirs. There is none if the column's error is not normal, since that was chosen.
+        """
+        errors = {sensor.column: sensor.error for sensor in getattr(self.model.observation, "sensors", [])}
+        if errors.get(name := self.measured[column]) != "normal":
+            return []
+        others = {key: error for key, error in errors.items() if error != "normal"}
+        return [{"error": others | {name: family} if len(errors) > 1 else family} for family in families]
 
     @cached_property
     def run_starts(self) -> Array:
@@ -64,13 +102,7 @@ class Subject:
             return None
         return self.variables.states.index(f"{name}_dot" if self.variables.order == 2 else name)
 
-    @property
-    def has_noise_law(self) -> bool:
-        """Whether G depends on the state."""
-        return self.options.get("noise", "diagonal") not in ("diagonal", "scalar", "full", "none")
-
-    @cached_property
-    def is_whole_numbers(self) -> bool:
-        """Whether the data may be counts."""
-        values = self.runs[0].values[:1000]
+    def is_counts(self, column: int) -> bool:
+        """Return whether a column may hold counts."""
+        values = self.column(column)
         return not np.nan_to_num(values % 1).any() and not (values < 0).any()

@@ -53,14 +53,14 @@ def heavy_tails(subject: Subject) -> Iterator[Finding]:
     large = large[np.argsort(-sizes[column, large])]
     times = ", ".join(_time_of(subject, step) for step in large[:_LISTED])
     more = f" and {len(large) - _LISTED} more times" * (len(large) > _LISTED)
+    counts = subject.other_errors(column, "poisson") * subject.is_counts(column)
     if np.mean([_comes_back(subject, step, column) for step in large[:_JUDGED]]) >= 0.5:
         remedy = "It comes straight back, as from an outlier or a code for a missing value. "
-        remedy += "Replace them" if subject.options.get("error") == "student" else "Try error=student, or replace them"
-        remedy += " by NaN"
-    elif subject.options.get("jumps"):
-        remedy = "These are too large even for the fitted jumps. Split the run there"
+        advice = subject.advisor.advise(*subject.other_errors(column, "student"), *counts, otherwise="")
+        remedy += f"{advice}, or replace them by NaN" if advice else "Replace them by NaN"
     else:
-        remedy = "It stays where it lands. Try jumps=True"
+        remedy = "It stays where it lands. "
+        remedy += subject.advisor.advise({"jumps": True}, *counts, otherwise="Split the run there")
     yield Finding(
         "heavy_tails",
         f"{subject.measured[column]!r} jumps by up to {sizes.max():.0f} standard deviations, at t = {times}{more}. "

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import combinations_with_replacement
-from typing import Any
 
 import numpy as np
 import sympy
 from scipy.special import chdtrc, chdtri
 from sympy import Expr
 
+from hybridsde.analysis.diagnostics.advice import Advisor, Changes
 from hybridsde.analysis.diagnostics.probes import wide_terms
 from hybridsde.analysis.diagnostics.regression import DriftRegression, Explanation, is_harmful
 from hybridsde.analysis.diagnostics.statistics import CHANCE, variance_ratio
@@ -64,29 +64,27 @@ def missing_drift(regression: DriftRegression, candidates: Candidates) -> Iterat
     message = (
         f"The drift of {regression.name!r} lacks a part, about {share:.0%} of its size: the residuals still depend "
         f"on the state{''.join(f', and {to_text(term)!r} explains most' for term in best)}. "
-        f"{_remedy(subject.options, candidates, test, best, explained)}."
+        f"{_remedy(subject.advisor, candidates, test, best, explained)}."
     )
     points = subject.steps.points
     columns = np.vstack([_scaled(Tape(best, subject.variables.symbols)(points)), _waves(points[:-1])])
     yield Explanation(Finding("missing_drift", message), explained * rows.step, (columns * regression.weights).T)
 
 
-def _remedy(
-    options: Mapping[str, Any], candidates: Candidates, test: "_ScoreTest", best: list[Expr], explained: float
-) -> str:
-    """The lowest degree that explains about all that can be explained, or else the best term."""
+def _remedy(advisor: Advisor, candidates: Candidates, test: "_ScoreTest", best: list[Expr], explained: float) -> str:
+    """Advise the lowest degree that explains about all that can be explained, or else the best term."""
+    options = advisor.options
     if options.get("model") in ("hybrid", "neural"):
         is_built_in = isinstance(options.get("network", {}), Mapping)
         return f"Raise trainer.max_steps, or {'network.width' if is_built_in else 'the size of the network'}"
     if options.get("model") == "physics":
-        return "Add to the physics, or try model=sparse, which adds terms to it"
+        return advisor.advise({"model": "sparse"}, otherwise="Add to the physics")
+    remedies: list[Changes] = [*({"terms": [to_text(term)]} for term in best), {"library": "wide"}, {"model": "hybrid"}]
     for degree in range(options.get("degree", 3) + 1, candidates.degrees.max() + 1):
         if test.together(candidates.table[np.flatnonzero(candidates.degrees <= degree)]) > _ENOUGH * explained:
-            return f"Try degree={degree}"
-    others = "model=hybrid" if options.get("library") == "wide" else "library=wide, or model=hybrid"
-    if best and to_text(best[0]) not in options.get("terms", []):
-        return f"Try terms={[*options.get('terms', []), to_text(best[0])]}, or {others}"
-    return f"Try {others}"
+            remedies = [{"degree": degree}]
+            break
+    return advisor.advise(*remedies, otherwise="Write the equations as physics, with that part")
 
 
 class _ScoreTest:

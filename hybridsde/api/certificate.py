@@ -24,6 +24,7 @@ from hybridsde.api.result import FitResult
 from hybridsde.api.running import run
 from hybridsde.data.run import Run, as_series
 from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
+from hybridsde.solvers.capabilities import needs_of, obstacle
 from hybridsde.training.objectives import pac_penalty
 from hybridsde.training.update import updated
 
@@ -105,10 +106,14 @@ def certify(
             f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
         )
     prior = _prior(result, first)
+    if prior.model.initial.stated and not by_runs:  # the initial values hold at a run's beginning, not at its middle
+        second = [_without_first_half(each) for each in runs]
     units = _units([windows_of(prior.model, each, horizon) for each in second], by_runs)
     windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
     # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
-    options, paths = [(prior.model, 0.0), updated(prior.model, windows, rng)], max(_PATHS // len(windows), 2)
+    options, paths = [(prior.model, 0.0)], max(_PATHS // len(windows), 2)
+    if not obstacle("training", needs_of(prior.model)):
+        options.append(updated(prior.model, windows, rng))
     sampling = math.log(len(options) / (_MONTE_CARLO * delta)) / (len(units) * paths)
     confidence, found = (1 - _MONTE_CARLO) * delta, []
 
@@ -161,6 +166,11 @@ def _halves(runs: list[Run], by_runs: bool, rng: np.random.Generator) -> tuple[l
         return [each[: len(each) // 2] for each in runs if len(each) > 1], [each[len(each) // 2 :] for each in runs]
     shuffled = [runs[i] for i in rng.permutation(len(runs))]
     return shuffled[: len(runs) // 2], shuffled[len(runs) // 2 :]
+
+
+def _without_first_half(whole: Run) -> Run:
+    """Blank the measurements that the prior has seen, and keep the times and inputs that lead to the rest."""
+    return replace(whole, values=np.where(np.arange(len(whole))[:, None] < len(whole) // 2, np.nan, whole.values))
 
 
 def _units(by_run: list[list[Window]], by_runs: bool) -> list[list[Window]]:

@@ -87,3 +87,16 @@ def test_terms_that_were_chosen_on_all_rows_are_chosen_again_on_the_first_half(t
         assert not refitted.info.origin["options"]["keep"]  # as after posterior.sparse
     assert "sin(5*x)" in set(distilled.terms.term)
     assert list(certified.terms.term) == ["x"] and not certified.result.options.keep  # the sine is only offered
+
+
+def test_hidden_states_behind_a_sensor_are_certified_from_their_stated_start():
+    """The system has no noise, so a path and the data differ by two measurement errors."""
+    rng, t = np.random.default_rng(0), 0.1 * np.arange(100)
+    signal = 20 * (np.exp(-0.3 * t) - np.exp(-t)) / 0.7
+    series = hs.Series([signal + 0.1 * rng.normal(size=100) for _ in range(10)], t=[t] * 10, names=["signal"])
+    physics = hs.Physics({"A": "-a*A", "B": "a*A - b*B"}, {"a": (1, 0.3), "b": (0.3, 0.1)})
+    options = {"observe": {"signal": "2*B"}, "initial": {"A": 10, "B": 0}, "noise": "none"}
+    certificate = hs.fit(series, model="physics", physics=physics, **options).certificate(0.2, 5)
+    risk = 2 * stats.norm.sf(0.2 / np.sqrt(0.02))
+    assert certificate.risk == pytest.approx(risk, abs=4 * np.sqrt(risk / (5 * certificate.units)))
+    assert risk < certificate.bound < 1

@@ -1,6 +1,7 @@
 """`hybridsde forecast`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,8 @@ def _split(run: Run, horizon: Any, holdout: bool, step: float) -> tuple[Run, Run
         raise DataError(f"Holding out {horizon} of {end} rows leaves none to start from. Lower horizon.")
     if holdout or blank >= horizon:
         first = end - horizon * holdout
-        return run[:first], run[first : first + horizon]
+        inputs = pd.DataFrame(run.inputs, run.t).interpolate("index", limit_area=None if holdout else "inside")
+        return run[:first], replace(run, inputs=inputs.to_numpy())[first : first + horizon]
     require_room(1, horizon, run.values.shape[1])
     step = median_step([run]) if len(run) > 1 else step
     unknown = [np.full((horizon, part.shape[1]), np.nan) for part in (run.values, run.inputs)]

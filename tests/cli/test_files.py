@@ -1,7 +1,9 @@
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 import hybridsde as hs
 from hybridsde.cli.arguments import rewrite
@@ -79,3 +81,20 @@ def test_a_physics_file_as_people_save_it(tmp_path, content):
 def test_a_broken_physics_file_is_named(command, content):
     Path("p.yaml").write_text(content, encoding="utf-8")
     assert "p.yaml" in command("fit data=lorenz physics=p.yaml", 2)
+
+
+def test_a_long_table_whose_input_is_read_less_often_is_fitted_and_forecast(command):
+    table = frame("x", slice(300)).assign(u=lambda rows: (rows.t % 2).where(rows.index % 4 == 0))
+    table.melt("t").dropna().to_csv("long.csv", index=False)
+    assert "inputs 'u'" in command("fit long.csv data.long=variable,value data.inputs=u degree=1 out=a")
+    command("forecast a long.csv horizon=10 holdout=true paths=20")
+    assert pd.read_csv("a/forecast.csv").t.tolist() == table.t[-10:].tolist()
+
+
+def test_a_simulation_of_a_file_delays_its_input_once(command):
+    u = np.repeat(np.random.default_rng(0).normal(size=30), 10)
+    x = lfilter([0] * 6 + [0.1], [1, -0.9], u) + np.random.default_rng(1).normal(0, 1e-3, 300).cumsum()
+    pd.DataFrame({"t": np.arange(300), "x": x, "u": u}).to_csv("late.csv", index=False)
+    command("fit late.csv data.inputs=u delay.u=5 degree=1 out=a")
+    command("simulate a late.csv")
+    np.testing.assert_allclose(pd.read_csv("a/simulation.csv").x[40:], x[40:], atol=0.1)

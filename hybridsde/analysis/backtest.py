@@ -28,7 +28,10 @@ def backtest(
     paths: int,
     rng: np.random.Generator,
 ) -> pd.DataFrame:
-    """A row for each lead from 1 to `horizon` rows, with means over the origins and the measured `columns`."""
+    """Score rolling forecasts.
+
+    Each lead from 1 to `horizon` rows gets a row of means over the origins and the measured `columns`.
+    """
     trials, last_values, leads, names = list[Trial](), [], [], model.observation.reported
     for history, future in progress([*_windows(model, runs, horizon, origins)], "Forecasting"):
         try:
@@ -62,12 +65,15 @@ def backtest(
 
 
 def _mean(values: Array) -> Array:
-    """For each lead, over the finite ones of `values` (forecasts, leads, columns); NaN if there are none."""
+    """Average the finite `values` (forecasts, leads, columns) for each lead; NaN if there are none."""
     return np.ma.masked_invalid(values).mean(axis=(0, 2)).filled(np.nan)
 
 
 def _windows(model: StateSpaceModel, runs: list[Run], horizon: int, most: int) -> Iterator[tuple[Run, Run]]:
-    """Histories that end in a measurement, and their futures, which span no pause; spread evenly over the rows."""
+    """Yield histories that end in a measurement, and their futures.
+
+    They are spread evenly over the rows, and no future spans a pause.
+    """
     # A state that is filtered needs some rows before its estimate means anything.
     settling = 0 if model.is_exact else min(10, (max(map(len, runs)) - horizon) // 4)
     first = max(model.observation.rows_read, settling)

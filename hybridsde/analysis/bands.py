@@ -39,7 +39,7 @@ def with_bands_that_hold(model: StateSpaceModel, runs: list[Run], horizon: int, 
 
 
 def forecast_error(model: StateSpaceModel, runs: list[Run], horizon: int, seed: int) -> float:
-    """The squared error of the mean forecast up to `horizon`, as a geometric mean over the columns."""
+    """Return the squared error of the mean forecast up to `horizon`, as a geometric mean over the columns."""
     windows, columns, squares = _spread_windows(model, runs, horizon), len(model.measured), []
     with np.errstate(all="ignore"):
         for i, paths in window_paths(model, windows, _PATHS, np.random.default_rng(seed)):
@@ -55,7 +55,7 @@ def forecast_error(model: StateSpaceModel, runs: list[Run], horizon: int, seed: 
 
 
 def _spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int) -> list[Window]:
-    """Windows from all over the data, which may overlap. A run shorter than the horizon gives what it has."""
+    """Return windows from all over the data, which may overlap. A run shorter than the horizon gives what it has."""
     origins = []
     for run in runs:
         first = 0 if model.is_exact or model.initial.stated else min(_HISTORY, len(run) // 4)
@@ -68,7 +68,7 @@ def _spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int) -> li
 
 
 def _column_factors(model: StateSpaceModel, windows: list[Window], seed: int) -> Array:
-    """For each column, the factor on the paths' own spread that would make its bands hold."""
+    """Return, for each column, the factor on the paths' own spread that would make its bands hold."""
     columns, errors, variances = len(model.measured), [], []
     with np.errstate(all="ignore"):
         for i, paths in window_paths(model, windows, _PATHS, np.random.default_rng(seed)):
@@ -90,7 +90,10 @@ def _column_factors(model: StateSpaceModel, windows: list[Window], seed: int) ->
 
 
 def _state_factors(model: StateSpaceModel, factors: Array) -> Array:
-    """A state, and its velocity, follow their own column. The rest follow all of them."""
+    """Turn the columns' factors on G into the states'.
+
+    A state and its velocity take that of their own column, and the other states the geometric mean.
+    """
     found, variables = np.full(len(model.variables.states), np.exp(np.log(factors).mean())), model.variables
     for column, state in model.observation.shown.items() if model.noise.structure != "scalar" else ():
         found[state] = factors[column]

@@ -11,7 +11,10 @@ _LEFT_OUT = 0.1  # of the channels' variance
 
 
 def findings(decoder: Observation, runs: list[Run]) -> list[Finding]:
-    """Measurement error is new in each row. What decoding leaves and yet persists is motion that the state lacks."""
+    """Check whether the latent state is too small.
+
+    Measurement error is new in each row, so what decoding leaves and yet persists is motion that the state lacks.
+    """
     codec = decoder.encoder
     spread, usable = codec.spread[: len(codec.channels)].numpy(), [run for run in runs if len(run) > codec.frames]
     errors = [(run.values - decoder.mean(decoder.read(run)[0], np.empty(0))) / spread for run in usable]

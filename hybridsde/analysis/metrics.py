@@ -77,7 +77,7 @@ def _has_diverged(paths: Array, data_range: Array) -> Array:
 
 
 def pointwise_metrics(paths: Array, measured: Array) -> Array:
-    """Array (5, times, d): each of the `METRICS` at each value, and NaN where none was measured."""
+    """Return an array (5, times, d): each of the `METRICS` at each value, and NaN where none was measured."""
     seen = ~np.isnan(measured)
     paths, truth = np.sort(paths[:, seen], axis=0), measured[seen]
     squared, variance = (paths.mean(axis=0) - truth) ** 2, np.maximum(paths.var(axis=0), 1e-300)
@@ -98,7 +98,7 @@ def trials_within(
     most: int = _FORECASTS,
     horizon: int = _HORIZON,
 ) -> list[Trial]:
-    """The forecasts of `forecast_windows` in which some path stayed finite."""
+    """Return the forecasts of `forecast_windows` in which some path stayed finite."""
     return forecast_windows(model, stretches, seed, most, horizon)[0]
 
 
@@ -136,7 +136,7 @@ def forecast_windows(
 
 
 def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[Run, slice]]]:
-    """The first `share` of all rows, and the stretches that are left to forecast."""
+    """Split the runs into the first `share` of all rows, and the stretches that are left to forecast."""
     lengths = list(map(len, runs))
     cuts = np.clip(share * sum(lengths) - np.cumsum([0, *lengths[:-1]]), 0, lengths).astype(int).tolist()
     return (
@@ -146,7 +146,7 @@ def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[tuple[
 
 
 def summary(trials: list[Trial], lost: int = 0) -> dict[str, float]:
-    """The `forecast_metrics`, the share of the paths that diverged, and the number and length of the forecasts.
+    """Return the `forecast_metrics`, the share of diverged paths, and the forecasts' number and length.
 
     `lost` counts further forecasts in which every path diverged.
     """

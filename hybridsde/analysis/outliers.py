@@ -11,7 +11,7 @@ _OUTLYING = 6  # standard deviations of a prediction with the error's scale as i
 
 
 def outliers(model: StateSpaceModel, runs: list[Run]) -> pd.DataFrame:
-    """A row for each measurement with such an error that lies far from its prediction and from the smoothed state."""
+    """List the measurements with a Student error that lie far from their prediction and the smoothed state."""
     found, observation = filtered(model, runs), model.observation
     rows, measured = found.inputs.data_rows, np.concatenate([run.values for run in runs])
     points = np.hstack([smoothed(found)[0], found.inputs.forcing[rows]])

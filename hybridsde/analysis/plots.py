@@ -41,7 +41,7 @@ def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bo
 
 
 def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
-    """A column for each forecast, shown with measured times and values; a row for each of the first states."""
+    """Draw each forecast in a column, with the measured values, and each of the first states in a row."""
     names = panels[0][0].names[:_MOST_STATES]
     figure = Figure(figsize=(max(7, 3.2 * len(panels)), 0.9 + 1.8 * len(names)), layout="constrained")
     grid = figure.subplots(len(names), len(panels), sharex="col", squeeze=False)
@@ -62,7 +62,7 @@ def forecast_figure(panels: list[tuple[Forecast, Array, Array]]) -> Figure:
 
 
 def plot_selection(axes: Axes, path: list[dict[str, Any]]) -> None:
-    """How much worse than the best each set of terms was: against the setting that was tuned, or its size."""
+    """Draw how much worse than the best each set of terms was, against its size or the tuned setting."""
     setting = next((name for name in ("threshold", "l1", "l2") if name in path[0]), "terms")
     x, terms, criterion = np.array(sorted((visit[setting], visit["terms"], visit["criterion"]) for visit in path)).T
     axes.plot(x, criterion - criterion.min(), "o" if setting == "terms" else ".-", markersize=4, alpha=0.7)

@@ -15,7 +15,7 @@ _LABEL = 18  # characters in a line
 
 
 def corner_figure(names: list[str], samples: Array) -> Figure:
-    """Kernel densities of `samples` (chains, draws, names): of each, and of each pair with 68% and 95% lines."""
+    """Draw kernel densities of `samples` (chains, draws, names): of each, and of pairs with 68% and 95% lines."""
     rows = samples.reshape(-1, len(names))
     rows = rows[:: -(-len(rows) // _KERNELS)]
     figure = Figure(figsize=(1.2 + 1.45 * len(names),) * 2, layout="constrained")
@@ -35,7 +35,7 @@ def corner_figure(names: list[str], samples: Array) -> Figure:
 
 
 def trace_figure(names: list[str], samples: Array) -> Figure:
-    """For each name, every chain's draws in their order, and beside them each chain's density."""
+    """Draw, for each name, every chain's draws in their order, and beside them each chain's density."""
     figure = Figure(figsize=(9, 0.6 + 1.1 * len(names)), layout="constrained")
     grid = figure.subplots(len(names), 2, sharey="row", width_ratios=[5, 1], squeeze=False)
     for (trace, side), name, chains in zip(grid, names, np.moveaxis(samples, -1, 0), strict=True):

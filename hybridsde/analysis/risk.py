@@ -11,7 +11,7 @@ from hybridsde.model.model import StateSpaceModel
 
 
 def miss_rate(predicted: Array, future: Run, tolerance: float) -> Array:
-    """The share of a window's measured rows that forecasts (..., horizon, states) miss. NaN is a miss."""
+    """Return the share of a window's measured rows that forecasts (..., horizon, states) miss. NaN is a miss."""
     truth = future.values[1:]
     with np.errstate(all="ignore"):
         errors = np.where(np.isnan(truth), 0, predicted[..., : truth.shape[1]] - truth)
@@ -21,7 +21,7 @@ def miss_rate(predicted: Array, future: Run, tolerance: float) -> Array:
 def forecast_miss_rates(
     model: StateSpaceModel, windows: list[Window], tolerance: float, paths: int, rng: np.random.Generator
 ) -> Array:
-    """For each window, the mean over `paths` independent paths, as `forecast` draws them; and that of their mean."""
+    """Return each window's miss rate, averaged over `paths` independent paths; and that of their mean."""
     found = np.empty((len(windows), 2))
     for i, own in window_paths(model, windows, paths, rng):
         found[i] = [miss_rate(each, windows[i].future, tolerance).mean() for each in (own, own.mean(axis=0))]
@@ -29,7 +29,7 @@ def forecast_miss_rates(
 
 
 def kl_inverse(share: float, budget: float) -> float:
-    """The largest p for which the divergence kl(share ‖ p) between two coins is within `budget`."""
+    """Return the largest p for which the divergence kl(share ‖ p) between two coins is within `budget`."""
 
     def excess(p: float) -> float:
         return float(rel_entr(share, p) + rel_entr(1 - share, 1 - p)) - budget

@@ -51,7 +51,9 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
 
 
 def _nearby(model: StateSpaceModel) -> Iterator[StateSpaceModel]:
-    """The model moved a little along each independent direction of the error of its values but the noise's.
+    """Yield the model moved a little along each independent direction of its values' error.
+
+    The noise's values stay as they are.
 
     With many values, a few random directions of the same total variance stand in for them.
     """
@@ -69,7 +71,7 @@ def _nearby(model: StateSpaceModel) -> Iterator[StateSpaceModel]:
 
 
 def plausible_states(model: StateSpaceModel, runs: list[Run], rng: np.random.Generator) -> list[Array]:
-    """For each row, a draw from its smoothed state.
+    """Draw each row's state from the smoother's distribution.
 
     The smoothed mean itself would not do as the start of a window: it varies less than the state does, and
     a regression of later rows on it is biased.
@@ -78,7 +80,7 @@ def plausible_states(model: StateSpaceModel, runs: list[Run], rng: np.random.Gen
 
 
 def last_row(model: StateSpaceModel, history: Run) -> int:
-    """The last row that holds a measurement; or the first, if there is none but the initial values are stated."""
+    """Return the last row that holds a measurement; or the first, if none does but the start is stated."""
     seen = np.flatnonzero(~np.isnan(history.values).all(axis=1))
     if not len(seen) and not model.initial.is_stated.all():
         raise DataError("The history holds no measurement to start from. Give a longer one.")
@@ -86,12 +88,15 @@ def last_row(model: StateSpaceModel, history: Run) -> int:
 
 
 def recent(model: StateSpaceModel, history: Run, rows: int) -> Run:
-    """The last `rows` of `history`; or all, if initial values hold at its beginning or it has to place the run."""
+    """Return the last `rows` of `history`.
+
+    All are kept if initial values hold at its beginning, or the run's random effects depend on them.
+    """
     return history if model.initial.stated or model.variation.varying else history[-rows:]
 
 
 def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Members:
-    """For each row of `values`, a draw of any random effects, and of the state at the last row of `history`."""
+    """Draw any random effects, and the state at the last row of `history`, for each row of `values`."""
     history = history[: last_row(model, history) + 1]
     if model.observation.encoder:
         states, paces = model.observation.read_last(history, len(values), rng)

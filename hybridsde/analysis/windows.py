@@ -33,13 +33,13 @@ def grid_along(model: StateSpaceModel, run: Run) -> TimeGrid:
 
 
 def windows_of(model: StateSpaceModel, run: Run, horizon: int) -> list[Window]:
-    """The windows of `run` that start from a complete row, span no pause, and have something to score."""
+    """Return the windows of `run` that start from a complete row, span no pause, and have something to score."""
     windows = (_window(model, run, k, horizon) for k in _origins(model, run, horizon))
     return [window for window in windows if window]
 
 
 def spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int, most: int) -> list[Window]:
-    """At most `most` such windows, from all over the data."""
+    """Return at most `most` such windows, from all over the data."""
     origins = [_origins(model, run, horizon) for run in runs]
     edges, windows = np.cumsum([0, *map(len, origins)]), []
     for k in np.unique(np.linspace(0, edges[-1] - 1, min(most, edges[-1])).astype(int)):
@@ -64,14 +64,14 @@ def _window(model: StateSpaceModel, run: Run, k: int, horizon: int) -> Window | 
 def window_paths(
     model: StateSpaceModel, windows: list[Window], paths: int, rng: np.random.Generator
 ) -> Iterator[tuple[int, Array]]:
-    """Each window's index and its forecast (paths, horizon, d), in the order that is quickest."""
+    """Yield each window's index and its forecast (paths, horizon, d), in the order that is quickest."""
     batch = min(_BATCH, _BATCH_STATES // len(model.variables.states))
     for group in _alike(model, windows, max(batch // paths, 1)):
         yield from zip(group, _paths(model, [windows[i] for i in group], paths, rng), strict=True)
 
 
 def _alike(model: StateSpaceModel, windows: list[Window], most: int) -> list[list[int]]:
-    """Groups of windows that can be simulated together, since they have the same steps and inputs."""
+    """Group the windows that can be simulated together, since they have the same steps and inputs."""
     groups, timed = defaultdict(list), model.drift.uses_time or model.noise.uses("t")
     for i, (_, future) in enumerate(windows):
         clock = future.t if timed else np.diff(future.t).astype(np.float32)
@@ -80,7 +80,7 @@ def _alike(model: StateSpaceModel, windows: list[Window], most: int) -> list[lis
 
 
 def _paths(model: StateSpaceModel, windows: list[Window], count: int, rng: np.random.Generator) -> Array:
-    """Array (windows, count, horizon, d)."""
+    """Return an array (windows, count, horizon, d)."""
     values, first = model.draw(len(windows) * count, rng), windows[0].future
     shares = zip(windows, np.split(values, len(windows)), strict=True)
     each = [last_states(model, window.history, own, rng) for window, own in shares]

@@ -17,7 +17,7 @@ from hybridsde.errors import ConfigError, is_number, listing, require_integer, r
 
 
 def dynamics_of(result: FitResult, t: Any, inputs: Inputs, seed: int = 0) -> AutonomousModel:
-    """The model with its inputs and its time held still."""
+    """Return the model with its inputs and its time held still."""
     model = result.model
     if t is None and (model.drift.uses_time or model.noise.uses("t")):
         raise ConfigError("This model depends on time. Pass t=, the time at which to hold it still.")
@@ -28,7 +28,7 @@ def dynamics_of(result: FitResult, t: Any, inputs: Inputs, seed: int = 0) -> Aut
 
 
 def fixed_points(result: FitResult, within: Mapping[str, Any] | None, t: Any, inputs: Inputs) -> pd.DataFrame:
-    """The table of the drift's zeros."""
+    """Tabulate the drift's zeros."""
     dynamics, box = dynamics_of(result, t, inputs), None
     if within is not None:
         if not isinstance(within, Mapping):
@@ -47,7 +47,7 @@ def fixed_points(result: FitResult, within: Mapping[str, Any] | None, t: Any, in
 
 
 def derive(result: FitResult, text: str) -> expression.Derived:
-    """An expression in the names of `Fit.parameters` and in the coefficients, which are named as in `dx: x`."""
+    """Evaluate an expression in the names of `Fit.parameters` and in the coefficients, named as in `dx: x`."""
     model = result.model
     fixed = tables.parameters(model).value.drop(model.space.names, errors="ignore")
     names, values = [*model.space.names, *fixed.index], np.append(model.values, fixed)
@@ -55,7 +55,7 @@ def derive(result: FitResult, text: str) -> expression.Derived:
 
 
 def spectrum(result: FitResult, f: Any, dt: float | None, inputs: Inputs, seed: int) -> pd.DataFrame:
-    """The table of the measured columns' spectra."""
+    """Tabulate the measured columns' spectra."""
     result.require_measured_states("a spectrum")
     if result.model.drift.uses_time or result.model.noise.uses("t"):
         raise ConfigError("This model depends on time, so it has no one spectrum. Take that of fit.simulate's paths.")
@@ -76,7 +76,7 @@ def spectrum(result: FitResult, f: Any, dt: float | None, inputs: Inputs, seed: 
 
 
 def passage_time(result: FitResult, start: Any, target: Any, t: Any, inputs: Inputs, seed: int) -> passage.PassageTime:
-    """The mean time from `start` until a state reaches `target`."""
+    """Return the mean time from `start` until a state reaches `target`."""
     if t is None and (result.model.drift.uses_time or result.model.noise.uses("t")):
         raise ConfigError("This model depends on time. Pass t=, the time of the start.")
     states, starts = result.variables.states, result.variables.state_rows(start, "start")

@@ -25,7 +25,7 @@ _OF_FORECASTS = ("unstable",)
 
 
 def context_of(result: FitResult, series: Series) -> DiagnosticContext:
-    """The residuals and replicate simulations for `series`; those that `result` keeps, if it is the fit's data."""
+    """Return the residuals and simulations for `series`, which `result` already holds for its own data."""
     if series is result.series and result.context and result.context.model is result.model:
         return result.context
     method = Method(result.info.likelihood, result.info.likelihood_settings)
@@ -56,7 +56,7 @@ def _accepts(result: FitResult, runs: list[Run], changes: Changes) -> bool:
 
 
 def with_data(result: FitResult, series: Series) -> FitResult:
-    """A copy of `result` that holds `series` as its own data, and computes the residuals on it only once."""
+    """Return a copy of `result` that holds `series` as its own data, and computes the residuals on it only once."""
     return replace(result, series=series, context=None if result.is_latent else context_of(result, series))
 
 

@@ -35,7 +35,7 @@ class HeldOut(NamedTuple):
     rows: str
 
     def metrics(self) -> dict[str, Any]:
-        """The scores, and which rows they are of."""
+        """Return the scores, and which rows they are of."""
         return summary(self.trials, self.lost) | {"held_out": self.is_unseen, "scored_rows": self.rows}
 
 
@@ -65,7 +65,7 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
 
 
 def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stretch]) -> StateSpaceModel | None:
-    """The model of `result` fitted without the `held` rows; None if that fails, or would take as long as the fit."""
+    """Refit the model without the `held` rows. Returns None if that fails, or would take as long as the fit."""
     model = result.model
     if result.options.is_trained or result.options.is_for_horizon:
         return None

@@ -32,7 +32,7 @@ class DriftTerm(Formulas):
     module: Any = None
 
     def __call__(self, points: Array, values: Array) -> Array:
-        """The term (d, n) at points (variables, n)."""
+        """Evaluate the term (d, n) at points (variables, n)."""
         return self.tape(points, values) + self.nonsymbolic(points, values)
 
     @property
@@ -51,11 +51,11 @@ class DriftTerm(Formulas):
         return any(row.has_free(self.variables.symbols[-1]) for row in self.expressions)
 
     def nonsymbolic(self, points: Array, values: Array) -> Array:
-        """What the term adds to its expressions, (d, n)."""
+        """Evaluate the part of the term that has no formula, (d, n)."""
         return np.zeros((len(self.expressions), 1))
 
     def nonsymbolic_jacobian(self, points: Array, values: Array) -> Array:
-        """The derivative of `nonsymbolic` by each variable, (variables, d, n)."""
+        """Return the derivative of `nonsymbolic` by each variable, (variables, d, n)."""
         spreads = np.where(points.std(axis=1) > 0, points.std(axis=1), np.abs(points[:, 0]) + 1e-30)
         spreads[-1] /= points.shape[1]  # time has structure on the scale of a step
         steps = np.diag(_DIFFERENCE_STEP * spreads)[:, :, None]
@@ -103,5 +103,5 @@ class SparseTerms(DriftTerm, saved_as="sparse"):
 
 @lru_cache(maxsize=10_000)  # selection asks again and again, and printing is slow
 def coefficient_of(state: str, expression: Expr) -> Parameter:
-    """The parameter that multiplies a term, named as in `dy: x*z`."""
+    """Return the parameter that multiplies a term, named as in `dy: x*z`."""
     return Parameter(f"d{state}: {to_text(expression)}", generated=True)

@@ -27,7 +27,7 @@ class Normal:
     is_normal = True
 
     def parameters(self, column: str, sd: float | None) -> list[Parameter]:
-        """Those of the error of `column`. Its `sd` is fixed if it is given."""
+        """Return the parameters of the error of `column`. Its `sd` is fixed if it is given."""
         mean, spread = (0.0, math.inf) if sd is None else (sd, 0.0)
         return [Parameter(f"measurement_sd[{column}]", mean, spread, 0, role="measurement_sd", generated=True)]
 
@@ -35,11 +35,11 @@ class Normal:
         """Refuse measurements that this family cannot give."""
 
     def signal(self, mean: Expr) -> Expr:
-        """The expression that the filter compares with the `scaled` measurement."""
+        """Return the expression that the filter compares with the `scaled` measurement."""
         return mean
 
     def scaled(self, measured: Array) -> Array:
-        """The measurements on the scale of the signal."""
+        """Return the measurements on the scale of the signal."""
         return measured
 
     def unscaling(self, scaled: Array) -> Array:
@@ -47,31 +47,31 @@ class Normal:
         return np.ones_like(scaled)
 
     def cleaned(self, measured: Array) -> Array:
-        """A column as first guesses should see it."""
+        """Return a column as first guesses should see it."""
         return measured
 
     def first_values(self, roughness: float, size: float) -> list[float]:
-        """Where a fit starts, from the RMS of the scaled data's second differences over √6, and of that data."""
+        """Return starting values, from the RMS of the scaled data's second differences over √6, and of that data."""
         return [roughness]
 
     def variance_function(self, own: Array) -> list[Array | float]:
-        """(a, b, c) of the variance a + b s + c s²."""
+        """Return (a, b, c) of the variance a + b s + c s²."""
         return [own[0] ** 2, 0, 0]
 
     def scale_mixture(self, own: Array) -> Array:
-        """The weights and the factors on the variance, (2, components, lanes)."""
+        """Return the weights and the factors on the variance, (2, components, lanes)."""
         return np.ones((2, 1, own.shape[1]))
 
     def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
-        """See `Observation.as_normal`."""
+        """Return the errors and variances of the equivalent normal, as in `Observation.as_normal`."""
         return found.errors * self.unscaling(scaled), found.variances * self.unscaling(scaled) ** 2
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
-        """See `Observation.standardized`."""
+        """Return residuals that are standard normal if the model is right."""
         return found.errors / np.sqrt(found.variances)
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
-        """Measurements shaped like `means` (times, lanes)."""
+        """Draw measurements shaped like `means` (times, lanes)."""
         return means + own[0] * rng.standard_normal(means.shape)
 
 
@@ -130,7 +130,7 @@ class Student(Normal):
         return [roughness, 3]
 
     def cleaned(self, measured: Array) -> Array:
-        """Without the values that stand far from the median of their neighbours: Hampel's filter."""
+        """Remove the values that stand far from the median of their neighbours, by Hampel's filter."""
         from scipy.ndimage import median_filter  # slow to import
 
         seen, cleaned = np.flatnonzero(~np.isnan(measured)), measured.copy()
@@ -141,7 +141,7 @@ class Student(Normal):
         return cleaned
 
     def scale_mixture(self, own: Array) -> Array:
-        """The trapezoid rule over the logarithm of the precision, in steps of about its sd."""
+        """Discretise the mixture by the trapezoid rule over the log precision, in steps of about its sd."""
         logarithms = np.outer(3 - np.arange(_COMPONENTS), 1.3 * np.sqrt(2 / (own[1] + 2)))
         weights = np.exp(own[1] / 2 * (logarithms - np.expm1(logarithms)))
         return np.stack([weights / weights.sum(axis=0), np.exp(-logarithms)])
@@ -188,14 +188,14 @@ class Poisson(Normal):
         return []
 
     def dispersion(self, own: Array) -> Array:
-        """For each lane, the α of the variance s + α s²."""
+        """Return each lane's α of the variance s + α s²."""
         return np.zeros(own.shape[1])
 
     def variance_function(self, own: Array) -> list[Array | float]:
         return [_LEAST_COUNT, 1, self.dispersion(own)]
 
     def _predicted(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
-        """The mean and the shape of the negative binomial. A signal below zero counts as zero."""
+        """Return the mean and the shape of the negative binomial. A signal below zero counts as zero."""
         signal, sd = scaled - found.errors, np.sqrt(np.maximum(found.signal_variances, 1e-300))
         ratio = np.clip(signal / sd, -30, 30)
         mean = signal * ndtr(ratio) + sd * np.exp(-(ratio**2) / 2) / np.sqrt(2 * np.pi) + _LEAST_COUNT
@@ -212,7 +212,7 @@ class Poisson(Normal):
         return _equivalent_normal(scaled - mean, log_density(mean), log_density(scaled))
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
-        """Randomised quantile residuals (Dunn and Smyth, 1996)."""
+        """Return randomised quantile residuals (Dunn and Smyth, 1996)."""
         mean, shape = self._predicted(scaled, found, own)
         above, from_here = (betainc(np.maximum(k, 1e-300), shape, mean / (mean + shape)) for k in (scaled + 1, scaled))
         tail = above + np.random.default_rng(0).random(mean.shape) * (from_here - above)
@@ -248,6 +248,9 @@ FAMILIES: dict[str, Normal] = {
 
 
 def _equivalent_normal(signs: Array, log_density: Array, at_best: Array) -> tuple[Array, Array]:
-    """The normal with this density whose peak is as high as `at_best`. Its z-score is the deviance residual."""
+    """Return the error and variance of the normal with this density whose peak is as high as `at_best`.
+
+    Its z-score is the deviance residual.
+    """
     sd = np.exp(-at_best) / np.sqrt(2 * np.pi)
     return np.sign(signs) * np.sqrt(2 * np.maximum(at_best - log_density, 0)) * sd, sd**2

@@ -59,7 +59,7 @@ class InitialState(Formulas, saved_as="initial_state"):
                 )
 
     def moments(self, forcing: Array, values: Array) -> Array:
-        """The means and the variances (2, runs, d, rows), NaN where none is stated.
+        """Return the means and the variances (2, runs, d, rows), NaN where none is stated.
 
         `forcing` (runs, inputs + 1) holds the inputs and the time at each start, and `values` is (rows, free).
         """

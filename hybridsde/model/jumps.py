@@ -47,11 +47,11 @@ class Jumps(Part, saved_as="jumps"):
         return np.array(list(self.states.values()), dtype=np.int64)
 
     def table(self, values: Array) -> Array:
-        """The rates, means and sds, (3, jumping states, rows), for rows of `values`."""
+        """Return the rates, means and sds, (3, jumping states, rows), for rows of `values`."""
         return np.array(values.reshape(len(values), len(self.states), 3).T, dtype=float, order="C")
 
     def variances(self, values: Array, d: int) -> Array:
-        """What the jumps add to each of `d` states' variance in a unit of time, (rows, d), for rows of `values`."""
+        """Return the variance (rows, d) that the jumps add in a unit of time, for rows of `values`."""
         (rates, means, sds), variances = self.table(values), np.zeros((len(values), d))
         variances[:, self.places] = (rates * (means**2 + sds**2)).T
         return variances

@@ -45,39 +45,39 @@ class ProcessNoise(Part):
 
     @abstractmethod
     def amplitude(self, values: Array) -> Array:
-        """G, or its RMS over the data where it varies: (..., d, d) for `values` (..., free)."""
+        """Return G, or its RMS over the data where it varies: (..., d, d) for `values` (..., free)."""
 
     @abstractmethod
     def entries(self) -> list[list[Expr]]:
-        """The rows of G as they are printed."""
+        """Return the rows of G as they are printed."""
 
     def least_covariance(self, values: Array) -> Array:
-        """G Gᵀ (..., d, d), whose diagonal the filter raises to the `variances`."""
+        """Return G Gᵀ (..., d, d), whose diagonal the filter raises to the `variances`."""
         amplitude = self.amplitude(values)
         return amplitude @ amplitude.mT
 
     def at(self, points: Array, values: Array) -> Array:
-        """G (n, d, d) at points (variables, n)."""
+        """Evaluate G (n, d, d) at points (variables, n)."""
         return np.tile(self.amplitude(values), (points.shape[1], 1, 1))
 
     def profile(self, points: Array, values: Array) -> Array:
-        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
+        """Return the factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
         return np.ones((len(self.variables.states), 1))
 
     def scaled_to(self, points: Array, values: Array, floor: Array | None = None) -> Self:
-        """This noise with its `amplitude` taken over the `points` that stand for the data, and with a new `floor`."""
+        """Return this noise with its `amplitude` and `floor` taken over the `points` that stand for the data."""
         return self
 
     def shortened(self, step: float, points: Array, values: Array) -> float:
-        """`step`, divided until G changes by under a fifth in it, at most of the data's `points`."""
+        """Divide `step` until G changes by under a fifth within it, at most of the data's `points`."""
         return step
 
     def uses(self, *names: str) -> bool:
-        """Whether G depends on any of these variables."""
+        """Return whether G depends on any of these variables."""
         return any(symbol.name in names for row in self.diagonal for symbol in row.free_symbols)
 
     def extra_parameters(self) -> int:
-        """How many free parameters it has beyond a constant for each state, for a criterion to charge."""
+        """Count the free parameters beyond a constant for each state, for a criterion to charge."""
         return 0
 
 
@@ -100,7 +100,7 @@ class ConstantNoise(ProcessNoise, saved_as="constant_noise"):
 
     @classmethod
     def none(cls, variables: Variables) -> Self:
-        """No noise."""
+        """Return the noise that is zero in every state."""
         return cls(variables, present=np.zeros((len(variables.states),) * 2, dtype=bool))
 
     def _entry(self, row: str, column: str) -> Parameter:
@@ -117,17 +117,17 @@ class ConstantNoise(ProcessNoise, saved_as="constant_noise"):
         return amplitude
 
     def values_for(self, amplitude: Array) -> Array:
-        """The inverse of `amplitude`, for one matrix."""
+        """Return the values that give this matrix as the `amplitude`."""
         values = np.zeros(len(self.free))
         values[self._owners] = amplitude[self._rows, self._columns]
         return values
 
     def pull_back(self, by_amplitude: Array) -> Array:
-        """The derivative by the values, from that by each entry of G."""
+        """Turn a derivative by each entry of G into one by the values."""
         return np.bincount(self._owners, by_amplitude[self._rows, self._columns], len(self.free))
 
     def sampling_variances(self, values: Array, count: float) -> Array:
-        """Those of `values` that were estimated from `count` residuals, by the Bartlett decomposition."""
+        """Return the variances of `values` estimated from `count` residuals, by the Bartlett decomposition."""
         squares = self.amplitude(values) ** 2
         to_the_right = np.cumsum(squares[:, ::-1], axis=1)[:, ::-1] - squares
         pooled = len(squares) if self.structure == "scalar" else 1
@@ -148,7 +148,7 @@ class ConstantNoise(ProcessNoise, saved_as="constant_noise"):
 
 
 def amplitude_of(covariance: Array, structure: str) -> Array:
-    """The lower triangular G of this structure for which G Gᵀ best matches `covariance`."""
+    """Return the lower triangular G of this structure for which G Gᵀ best matches `covariance`."""
     variances = covariance.diagonal()
     if structure == "full":
         # States that share one source of noise make the covariance singular.
@@ -157,6 +157,6 @@ def amplitude_of(covariance: Array, structure: str) -> Array:
 
 
 def gaussian_deviance(covariance: Array, structure: str, count: int) -> float:
-    """−2 ln L of `count` residuals with this covariance, at the G that fits them best."""
+    """Return −2 ln L of `count` residuals with this covariance, at the G that fits them best."""
     log_determinant = 2 * np.log(amplitude_of(covariance, structure).diagonal()).sum()
     return float(count * (log_determinant + len(covariance) * np.log(2 * np.pi * np.e)))

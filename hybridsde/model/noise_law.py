@@ -46,7 +46,10 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
 
     @classmethod
     def of_physics(cls, physics: Physics, scope: Scope) -> Self:
-        """The law that a user wrote. A state that has noise but no equation gets a constant, named as in `G[x]`."""
+        """Read the law that a user wrote.
+
+        A state that has noise but no equation gets a constant, named as in `G[x]`.
+        """
         if physics.module is not None or physics.gamma is not None:
             raise ConfigError("A noise law takes equations, parameters and bounds, but no gamma or module.")
         variables = scope.variables
@@ -65,7 +68,7 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
 
     @classmethod
     def of_variances(cls, terms: list[Expr], support: Array, variables: Variables) -> Self:
-        """Each state's variance is a sum of the `terms` that `support` marks. The parameters follow that order."""
+        """Make each state's variance a sum of the `terms` that `support` marks. The parameters follow that order."""
         sums, parameters = [sympy.S.Zero] * len(support), []
         for i, j in np.argwhere(support):
             name = f"variance[{variables.states[i]}: {to_text(terms[j]).replace('`', '')}]"
@@ -81,18 +84,18 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         return law
 
     def sizes(self, points: Array, values: Array) -> Array:
-        """G's diagonal (d, n) at points (variables, n)."""
+        """Evaluate G's diagonal (d, n) at points (variables, n)."""
         return np.abs(self.tape(points, values))
 
     def relative_slopes(self, points: Array, values: Array) -> Array:
-        """For each value, by what share a change of 1 in it typically changes G."""
+        """Return the share by which a change of 1 in each value typically changes G."""
         sizes = np.fmax(self.sizes(points, values), np.maximum(self.floor, 1e-300)[:, None])
         with np.errstate(invalid="ignore"):
             return np.nan_to_num(np.abs(self.slopes_at(points, values) / sizes[:, None])).sum(axis=0).mean(axis=1)
 
     @cached_property
     def steepness_tape(self) -> Tape:
-        """Computes ∂Gᵢ/∂hᵢ."""
+        """The tape that computes ∂Gᵢ/∂hᵢ."""
         pairs = zip(self.expressions, self.variables.symbols, strict=False)
         return Tape([derivative(row, state) for row, state in pairs], self.variables.symbols + self.symbols)
 

@@ -84,18 +84,18 @@ class Observation(Part):
 
     @abstractmethod
     def variance_function(self, values: Array) -> Array:
-        """(a, b, c) as (3, columns, lanes): the error of a signal s has the variance a + b s + c s²."""
+        """Return (a, b, c) as (3, columns, lanes): the error of a signal s has the variance a + b s + c s²."""
 
     @abstractmethod
     def mean(self, points: Array, values: Array) -> Array:
-        """The columns (..., columns) without their errors, at points (..., variables) and values (..., free)."""
+        """Return the columns (..., columns) without their errors, at points (..., variables) and values (..., free)."""
 
     @abstractmethod
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
-        """Measurements shaped like `means` (paths, times, columns), with a row of `values` for each path."""
+        """Draw measurements shaped like `means` (paths, times, columns), with a row of `values` for each path."""
 
     def scaled(self, measured: Array) -> Array:
-        """Measurements (rows, columns) on the scale of the signals."""
+        """Convert measurements (rows, columns) to the scale of the signals."""
         return measured
 
     def unscaling(self, scaled: Array) -> Array:
@@ -103,11 +103,11 @@ class Observation(Part):
         return np.ones_like(scaled)
 
     def scale_mixture(self, values: Array) -> Array:
-        """The weights, and the factors on the variance, of a heavy-tailed error: (2, components, columns, lanes)."""
+        """Return a heavy-tailed error's weights and factors on the variance, (2, components, columns, lanes)."""
         return np.ones((2, 1, len(self.columns), len(values)))
 
     def exposure_time(self, values: Array) -> Array:
-        """For each lane, how long before a row's time its averages begin."""
+        """Return, for each lane, how long before a row's time its averages begin."""
         return np.zeros(len(values))
 
     def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
@@ -118,41 +118,41 @@ class Observation(Part):
         return found.errors, found.variances
 
     def standardized(self, scaled: Array, found: Innovations, values: Array) -> Array:
-        """Residuals (rows, columns, lanes) that are standard normal if the model is right."""
+        """Return residuals (rows, columns, lanes) that are standard normal if the model is right."""
         return found.errors / np.sqrt(found.variances)
 
     def first_values(self, runs: list[Run]) -> Array:
-        """Where a fit starts. Each sd is the one that would alone account for the data's roughness."""
+        """Return starting values. Each sd is the one that would alone account for the data's roughness."""
         return self.space.neutral
 
     def measurement_sd(self, values: Array) -> Array:
-        """For each `reported` name, the size of its error, from one vector of values."""
+        """Return the size of each `reported` name's error, from one vector of values."""
         sds = np.sqrt(self.variance_function(values[None])[0, :, 0])
         return np.pad(sds, (0, len(self.reported) - len(sds)))
 
     def is_exact(self, values: Array) -> bool:
-        """Whether a complete row is the state."""
+        """Return whether a complete row is the state."""
         states = self.variables.symbols[: len(self.variables.states)]
         return list(self.signals) == states and not self.variance_function(values[None]).any()
 
     def without(self, absent: Sequence[Parameter]) -> Self:
-        """This observation less those of its errors whose sds a fit found to be `absent`, as far as it can."""
+        """Remove the errors whose sds a fit found to be `absent`, as far as this observation can."""
         return self
 
     def described(self) -> list[tuple[str, Expr, str]]:
-        """What the printed model says of the columns: for each its name, what it measures, and a remark."""
+        """Describe the columns for the printed model: for each its name, what it measures, and a remark."""
         return [(column, signal, "") for column, signal in zip(self.columns, self.signals, strict=False)]
 
     def read(self, run: Run) -> tuple[Array, Array]:
-        """The mean and the sd of the state at each row, by the `encoder`."""
+        """Return the mean and the sd of the state at each row, by the `encoder`."""
         raise NotImplementedError
 
     def read_last(self, history: Run, count: int, rng: np.random.Generator) -> Starts:
-        """Draws of the state at the last row, by the `encoder`."""
+        """Draw the state at the last row, by the `encoder`."""
         raise NotImplementedError
 
     def rough_states(self, run: Run, width: float = 0) -> Array:
-        """First guesses (rows, d), NaN for a state that no column shows.
+        """Guess the states (rows, d), with NaN for a state that no column shows.
 
         They are the measurements, bridged and smoothed over `width` rows, and their slopes as velocities.
         """

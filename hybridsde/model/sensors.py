@@ -67,7 +67,7 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
 
     @classmethod
     def direct(cls, variables: Variables, sds: Sequence[float | None] | None = None) -> Self:
-        """The measured states themselves, with normal errors of these `sds`; by default with none."""
+        """Measure the states themselves, with normal errors of these `sds`; by default with none."""
         sds = [0.0] * len(variables.measured) if sds is None else sds
         columns = zip(variables.measured, variables.symbols, sds, strict=False)
         return cls(variables, [Sensor(name, symbol, sd=sd) for name, symbol, sd in columns])
@@ -78,7 +78,7 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return {column: places[row] for column, row in enumerate(self.expressions) if row in places}
 
     def _each(self, values: Array) -> list[tuple[Any, Array]]:
-        """For each column its family, and that family's values (parameters, lanes)."""
+        """Return each column's family, and that family's values (parameters, lanes)."""
         return [(family, self.pick(values, own).T) for family, own in zip(self.families, self._of_errors, strict=True)]
 
     def _by_column(self, method: str, scaled: Array, found: Innovations, values: Array) -> Array:
@@ -164,7 +164,7 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return self if sensors == self.sensors else type(self)(self.variables, sensors, self._declared, self.exposure)
 
     def described(self) -> list[tuple[str, Expr, str]]:
-        """A state under its own name, with a normal error and no exposure, goes without saying."""
+        """Describe each column but those that show a state by its own name, with a normal error and no exposure."""
         averaged = ", averaged over the exposure" * bool(self.exposure)
         return [
             (column, row, f"measured with {error.replace('_', ' ')} error{averaged}")

@@ -22,12 +22,12 @@ class RunVariation(Part, saved_as="run_variation"):
         self.is_logarithmic = np.array([each.low >= 0 for each in varying], dtype=bool)
 
     def moved(self, medians: Array, effects: Array) -> Array:
-        """A run's values (..., varying) of the varying parameters."""
+        """Apply a run's `effects` to the `medians` (..., varying)."""
         values = np.where(self.is_logarithmic, medians * np.exp(effects * self.is_logarithmic), medians + effects)
         return np.clip(values, [each.low for each in self.varying], [each.high for each in self.varying])
 
     def slopes(self, values: Array) -> Array:
-        """The derivative of a run's `values` by its effects."""
+        """Return the derivative of a run's `values` by its effects."""
         return np.where(self.is_logarithmic, values, 1)
 
     def saved(self) -> Saved:

@@ -12,12 +12,12 @@ from hybridsde.symbolic.tape import Tape
 
 
 def polynomial_part(expression: Expr, states: Sequence[Symbol]) -> Expr:
-    """The summands that are polynomials in the states. A filter takes the curvature of those alone."""
+    """Return the summands that are polynomials in the states. A filter takes the curvature of those alone."""
     return sympy.Add(*[term for term in sympy.Add.make_args(expression) if term.is_polynomial(*states)])
 
 
 def sparse_slopes(rows: Sequence[Expr], by: Sequence[Symbol]) -> tuple[Array, list[Expr]]:
-    """The row and the symbol, (2, entries), of each derivative that is not always zero; and those derivatives."""
+    """Return the row and the symbol, (2, entries), of each derivative that is not always zero; and those."""
     places = {symbol: j for j, symbol in enumerate(by)}
     pairs = [(i, j) for i, row in enumerate(rows) for j in sorted(places[s] for s in row.free_symbols if s in places)]
     found = {(i, j): slope for i, j in pairs if (slope := derivative(rows[i], by[j])) != 0}
@@ -43,9 +43,9 @@ class Expansion:
         self.outputs = [*rows, *first, *(second[n] / (2 if j[slope[n]] == k[n] else 1) for n in lower)]
 
     def tape(self, arguments: Sequence[Symbol]) -> Tape:
-        """Computes the `outputs`."""
+        """Return a tape that computes the `outputs`."""
         return Tape(self.outputs, arguments)
 
     def split(self, outputs: Array) -> list[Array]:
-        """The values, the slopes and the Hessian entries, from an array whose first axis is that of the `outputs`."""
+        """Split an array, whose first axis is that of the `outputs`, into values, slopes and Hessian entries."""
         return np.split(outputs, [self.size, self.size + self.slopes.shape[1]])

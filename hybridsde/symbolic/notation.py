@@ -30,12 +30,12 @@ class _Text(StrPrinter):
 
 
 def round_within(value: float, tolerance: float) -> float:
-    """The number with the fewest digits within `tolerance` of `value`."""
+    """Return the number with the fewest digits within `tolerance` of `value`."""
     return next(short for digits in range(17) if abs((short := float(f"{value:.{digits}e}")) - value) <= tolerance)
 
 
 def as_number(value: float) -> Expr:
-    """`value` as an expression. A whole number is an integer, as the parser reads it."""
+    """Convert `value` to an expression. A whole number is an integer, as the parser reads it."""
     return sympy.Integer(int(value)) if value == int(value) and abs(value) < 1e15 else sympy.Float(value)
 
 
@@ -60,7 +60,7 @@ def to_latex(expression: Expr) -> str:
 
 
 def _latex_name(symbol: sympy.Symbol) -> str:
-    """Short and Greek names as mathematics; any other as the text that it is."""
+    """Typeset short and Greek names as mathematics, and any other as text."""
     if re.fullmatch(r"[A-Za-z]+_?[0-9]*(_dot)?", symbol.name) and not symbol.name.endswith("_"):
         typeset = sympy.latex(sympy.Symbol(re.sub(r"([A-Za-z]+)(.*)_dot$", r"\1dot\2", symbol.name)))
         stem = re.split(r"[^A-Za-z]", symbol.name)[0]

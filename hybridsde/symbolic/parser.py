@@ -29,7 +29,7 @@ class _Refusal(Exception):
 
 
 def parse(text: object, names: Collection[str]) -> Expr:
-    """The expression that `text` writes in `names`. Any name may stand between backticks, or in plain sight.
+    """Parse an expression in `names`. Any name may stand between backticks, or without them.
 
     If `names` is a mapping, each name stands for its expression there.
     """
@@ -48,7 +48,10 @@ def parse(text: object, names: Collection[str]) -> Expr:
 
 
 def _expression(text: str, names: Collection[str]) -> Expr:
-    """A name such as `x (mm)` or `a-b` is looked for without its backticks only if the text fails as it stands."""
+    """Parse `text`.
+
+    A name such as `x (mm)` or `a-b` is looked for without its backticks only if the text fails as it stands.
+    """
     try:
         tree, words = _syntax_tree(text)
         return _Walk(words, names).build(tree, 0)
@@ -63,7 +66,10 @@ def _expression(text: str, names: Collection[str]) -> Expr:
 
 
 def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
-    """Names become placeholders first, so that Python's keywords and Unicode rules do not apply."""
+    """Build Python's syntax tree of the text.
+
+    Names become placeholders first, so that Python's keywords and Unicode rules do not apply.
+    """
     words: list[str] = []
 
     def neutral(token: re.Match[str]) -> str:
@@ -118,7 +124,7 @@ class _Walk:
         raise _Refusal(_SYNTAX)
 
     def _sum(self, node: ast.expr, depth: int) -> Expr:
-        """A long sum leans left in the tree, but is not nested."""
+        """Flatten a long sum, which leans left in the tree, so that it does not count as nested."""
         terms = []
         while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             term = self.build(node.right, depth + 1)
@@ -166,7 +172,7 @@ def _constant(array_name: str, arguments: list[Expr]) -> Expr:
 
 
 def _bounded(expression: Expr) -> Expr:
-    """Checked at every node, so that SymPy never computes with a huge or imaginary number."""
+    """Refuse a huge or imaginary number. Every node is checked, so that SymPy never computes with one."""
     for term in sympy.Add.make_args(expression):
         for factor in sympy.Mul.make_args(term):
             if factor.is_number and not _is_double(factor):

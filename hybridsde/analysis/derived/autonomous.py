@@ -81,18 +81,18 @@ class AutonomousModel:
         return np.vstack([states.T, np.tile(self.forcing[:, None], len(states))])
 
     def drift(self, states: Array) -> Array:
-        """The drift (n, d) at the estimate."""
+        """Return the drift (n, d) at the estimate."""
         return self.model.drift_at(self._points(states)).T
 
     def jacobians(self, states: Array) -> Array:
-        """The drift's derivative (n, d, d) by the states."""
+        """Return the drift's derivative (n, d, d) by the states."""
         if self.model.drift.is_symbolic:
             return self.model.drift.jacobian(self._points(states), self.model.drift_values)
         steps = np.diag(_DIFFERENCE_STEP * self.extent[1])
         return np.stack([(self.drift(states + e) - self.drift(states - e)) / (2 * e.max()) for e in steps], axis=-1)
 
     def drift_draws(self, states: Array) -> Array:
-        """The drift (draws, n, d) under each draw of the values, and of any network's weights."""
+        """Return the drift (draws, n, d) under each draw of the values, and of any network's weights."""
         drift, values = self.model.drift.with_undetected, self.model.values_of(self.model.drift, self._values)
         if drift.is_symbolic:
             return _for_rows(drift.tape, self._points(states), values)
@@ -105,12 +105,12 @@ class AutonomousModel:
         return field(torch.tensor(self._points(states).T).expand(len(rows), -1, -1)).detach().numpy()
 
     def covariances(self, states: Array) -> Array:
-        """G Gᵀ (n, d, d) at the estimate."""
+        """Return G Gᵀ (n, d, d) at the estimate."""
         sizes = self.model.diffusion_at(self._points(states))
         return sizes @ sizes.mT
 
     def variance_draws(self, states: Array) -> Array:
-        """The diagonal (draws, n, d) of G Gᵀ under each draw."""
+        """Return the diagonal (draws, n, d) of G Gᵀ under each draw."""
         noise, points = self.model.noise, self._points(states)
         values = self.model.values_of(noise, self._values)
         if noise.is_constant:
@@ -120,7 +120,7 @@ class AutonomousModel:
         return np.array([np.sum(noise.at(points, row) ** 2, axis=-1) for row in values])
 
     def linear_systems(self) -> LinearSystems | None:
-        """The model as matrices; None unless the drift and the signals are affine, and all noise is constant."""
+        """Return the model as matrices; None unless the drift and the signals are affine, and all noise is constant."""
         model, observation, (centre, spread) = self.model, self.model.observation, self.extent
         values = np.vstack([model.values, self._values[:_LINEAR_DRAWS]])
         of_sensors, d = model.values_of(observation, values), len(centre)
@@ -151,7 +151,9 @@ class AutonomousModel:
         )
 
     def simulator(self, count: int, draws: int | None) -> Callable[[Array, float, int, Array], Array]:
-        """A function that continues some of `count` paths, which share `draws` draws or else have the estimate.
+        """Return a function that continues some of `count` paths.
+
+        They share `draws` draws of the values, or else all have the estimate.
 
         From all their states, the step, the number of steps and the paths wanted, it makes (wanted, 1 + steps, d).
         """
@@ -169,7 +171,7 @@ class AutonomousModel:
         return advance
 
     def measurements(self, count: int, draws: int | None, dt: float, rows: int, with_error: bool) -> Array:
-        """The columns (count, rows, columns) of paths from `start`: as measured, or else the bare signals."""
+        """Simulate the columns (count, rows, columns) from `start`: as measured, or else the bare signals."""
         rng, (ensemble, values) = np.random.default_rng([self.seed, bool(draws)]), self._ensemble(count, draws)
         members, grid = Members(np.tile(self.start, (count, 1)), values), self._grid(dt, rows)
         # Integrated noise needs substeps for its power at the highest frequencies.
@@ -193,7 +195,7 @@ class AutonomousModel:
 
 
 def _for_rows(tape: Tape, points: Array, values: Array) -> Array:
-    """A tape's outputs (rows, n, outputs) at points (variables, n), for each row of `values`."""
+    """Evaluate a tape (rows, n, outputs) at points (variables, n), for each row of `values`."""
     with np.errstate(all="ignore"):
         outputs = tape.run([*points, *values.T[..., None]], np, np.float64)
     return np.stack([np.broadcast_to(each, (len(values), points.shape[1])) for each in outputs], axis=-1)

@@ -22,12 +22,12 @@ class FixedPoints(NamedTuple):
 
 
 def usual_box(dynamics: AutonomousModel) -> Array:
-    """The lowest and highest states (2, d) that count as near the data."""
+    """Return the lowest and highest states (2, d) that count as near the data."""
     return dynamics.extent[0] + np.outer([-_REACH, _REACH], dynamics.extent[1])
 
 
 def find_fixed_points(dynamics: AutonomousModel, box: Array | None = None) -> FixedPoints:
-    """Newton's method from many starts in `box`, (2, d).
+    """Find the drift's zeros by Newton's method, from many starts in `box` (2, d).
 
     By default that is near the data; if no zero lies there, the nearest one that was found stands in.
     """
@@ -51,7 +51,10 @@ def find_fixed_points(dynamics: AutonomousModel, box: Array | None = None) -> Fi
 
 
 def _newton(dynamics: AutonomousModel, states: Array) -> Array:
-    """Those of `states` that converge to a zero, there. Steps are in spreads, and at most one plus the way so far."""
+    """Run Newton's method from `states`, and return the zeros that it reaches.
+
+    Steps are measured in spreads, and are at most one plus the distance so far.
+    """
     spread, starts = dynamics.extent[1], states
     scale = np.nanmedian(np.abs(dynamics.drift(states)), axis=0)
     scale, found = np.where(scale > 0, scale, 1), []
@@ -79,7 +82,10 @@ def _distinct(zeros: Array, spread: Array) -> Array:
 
 
 def _snapped(dynamics: AutonomousModel, zeros: Array) -> Array:
-    """With exact zeros for coordinates that the form of the drift puts there. Newton only nears a multiple root."""
+    """Set to exactly zero the coordinates that the form of the drift puts there.
+
+    Newton's method only approaches a multiple root.
+    """
     if not len(zeros):
         return zeros
     snapped = np.where(np.abs(zeros) < _SAME * dynamics.extent[1], 0, zeros)
@@ -94,7 +100,7 @@ def _is_singular(jacobians: Array) -> Array:
 
 
 def fixed_point_table(dynamics: AutonomousModel, states: Array) -> pd.DataFrame:
-    """A row for each zero. An error δf of the drift moves it by −J⁻¹ δf, which gives the standard errors."""
+    """Tabulate the zeros. An error δf of the drift moves one by −J⁻¹ δf, which gives the standard errors."""
     names, spread = dynamics.names, dynamics.extent[1]
     errors, eigenvalues = np.empty_like(states), []
     if len(states):
@@ -114,7 +120,7 @@ def fixed_point_table(dynamics: AutonomousModel, states: Array) -> pd.DataFrame:
 
 
 def stability(eigenvalues: Array) -> str:
-    """`stable`, `unstable`, `saddle`, or `marginal` where the linear terms do not decide."""
+    """Classify a zero as `stable`, `unstable`, `saddle`, or `marginal` if the linear terms do not decide."""
     rates = np.where(np.abs(eigenvalues.real) > 1e-6 * np.abs(eigenvalues).max(), eigenvalues.real, 0)
     if rates.max() > 0:
         return "saddle" if rates.min() < 0 else "unstable"
@@ -122,7 +128,10 @@ def stability(eigenvalues: Array) -> str:
 
 
 def _by_signs(dynamics: AutonomousModel, state: Array) -> str:
-    """A lone state's stability, from the drift on each side. That also decides for −x³, and at the edge of a root."""
+    """Classify a lone state's zero by the drift's sign on each side.
+
+    That also decides for −x³, and at the edge of a root.
+    """
     sides = np.array([-1, 1])
     outwards = dynamics.drift(state + _SAME / 2 * dynamics.extent[1] * sides[:, None])[:, 0] * sides
     outwards = outwards[np.isfinite(outwards)]
@@ -130,7 +139,10 @@ def _by_signs(dynamics: AutonomousModel, state: Array) -> str:
 
 
 def _barriers(dynamics: AutonomousModel, zeros: Array, is_stable: list[bool]) -> Array:
-    """For each stable zero, the rise of U = −∫ drift dx to the lower of the tops beside it, and its standard error."""
+    """Return each stable zero's potential barrier, and its standard error.
+
+    The barrier is the rise of U = −∫ drift dx to the lower of the maxima beside the zero.
+    """
     nodes, weights = np.polynomial.legendre.leggauss(40)
     found = np.full((len(zeros), 2), np.nan)
     for k in np.flatnonzero(is_stable):

@@ -8,12 +8,12 @@ _Z = 1.96
 
 
 def among_draws(draws: Array) -> Array:
-    """The ends (2, ...) of the central 95% of `draws` (draws, ...), which may be infinite."""
+    """Return the ends (2, ...) of the central 95% of `draws` (draws, ...), which may be infinite."""
     return np.nanquantile(draws, [0.025, 0.975], axis=0, method="nearest")
 
 
 def variance_among_draws(samples: Array) -> Array:
-    """The variance of the log of a positive mean among the draws, less what its simulation adds.
+    """Return the variance of the log of a positive mean among the draws, less what its simulation adds.
 
     `samples` is (draws, paths, ...).
     """
@@ -23,5 +23,5 @@ def variance_among_draws(samples: Array) -> Array:
 
 
 def log_normal(value: Array, variance: Array) -> Array:
-    """The ends (2, ...) of the interval about `value` whose log has this `variance`."""
+    """Return the ends (2, ...) of the interval about `value` whose log has this `variance`."""
     return value * np.exp(np.multiply.outer([-_Z, _Z], np.sqrt(variance)))

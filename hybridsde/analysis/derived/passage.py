@@ -28,7 +28,7 @@ class PassageTime(NamedTuple):
 
 
 def passage_time(dynamics: AutonomousModel, start: Array, state: int, level: float) -> PassageTime:
-    """From the full state `start` until the one with the index `state` reaches `level`."""
+    """Estimate the mean time from the full state `start` until the state of this index reaches `level`."""
     if start[state] == level:
         return PassageTime(0.0, 0.0, 0.0)
     with np.errstate(all="ignore"):
@@ -51,7 +51,9 @@ def _by_quadrature(dynamics: AutonomousModel, start: float, level: float) -> Pas
 
 
 def mean_passage_times(widths: Array, drifts: Array, variances: Array, start: int) -> Array:
-    """T = ∫ dy ∫^y dz (2/G²(z)) exp(φ(y) − φ(z)), with φ = −∫ 2 drift/G², for each row of `drifts` (rows, cells).
+    """Evaluate Pontryagin's integral for each row of `drifts` (rows, cells).
+
+    It is T = ∫ dy ∫^y dz (2/G²(z)) exp(φ(y) − φ(z)), with φ = −∫ 2 drift/G².
 
     The outer integral runs from the cell `start` to the end. Within a cell the drift and G are constant and the
     integrals exact, so weak noise needs no finer grid. Paths are turned back at the first wall behind the start, or
@@ -95,7 +97,7 @@ def _by_simulation(dynamics: AutonomousModel, start: Array, state: int, level: f
 
 
 def _waits(dynamics: AutonomousModel, start: Array, state: int, level: float, draws: int | None) -> tuple[Array, Array]:
-    """How long each path was followed, and whether it arrived then. A path that diverges never does."""
+    """Return how long each path was followed, and whether it arrived then. A path that diverges never does."""
     sign, count = np.sign(level - start[state]), draws * _PATHS_A_DRAW if draws else _PATHS
     at_level = np.where(np.arange(len(start)) == state, level, start)
     variance, gap = dynamics.covariances(at_level[None])[0, state, state], abs(level - start[state])

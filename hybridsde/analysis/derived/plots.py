@@ -22,7 +22,7 @@ _SEGMENT = 4096
 
 
 def phase_portrait(axes: Axes, dynamics: AutonomousModel, steps: Steps, pair: tuple[int, int]) -> None:
-    """The flow of two states over the data's dots, and the fixed points. Further states are held at their means."""
+    """Draw the flow of two states over the data, with the fixed points. Further states are held at their means."""
     x, y = (
         np.linspace(*_span(steps.points[pair[0]], 0.12), _GRID),
         np.linspace(*_span(steps.points[pair[1]], 0.12), _GRID),
@@ -39,7 +39,7 @@ def phase_portrait(axes: Axes, dynamics: AutonomousModel, steps: Steps, pair: tu
 
 
 def phase_line(axes: Axes, dynamics: AutonomousModel, steps: Steps) -> None:
-    """A lone state's drift with its 95% band, the data's binned rates, and the fixed points."""
+    """Draw a lone state's drift with its 95% band, the data's binned rates, and the fixed points."""
     x = np.linspace(*_span(steps.points[0], 0.03), _CURVE)
     states = _along_first(dynamics, x)
     _with_band(axes, x, dynamics.drift(states)[:, 0], dynamics.drift_draws(states)[..., 0])
@@ -52,7 +52,7 @@ def phase_line(axes: Axes, dynamics: AutonomousModel, steps: Steps) -> None:
 
 
 def potential(axes: Axes, dynamics: AutonomousModel, steps: Steps, driven: int) -> None:
-    """U = −∫ drift dx along the first state, from its lowest point, with a 95% band; and the same of the data's rates.
+    """Draw U = −∫ drift dx along the first state with a 95% band, and the same integral of the data's rates.
 
     `driven` is the state whose drift is integrated: the first itself, or its velocity, which is then held at zero.
     """
@@ -76,7 +76,10 @@ def _along_first(dynamics: AutonomousModel, x: Array) -> Array:
 
 
 def _measured_rates(dynamics: AutonomousModel, steps: Steps, driven: int) -> tuple[Array, Array, Array]:
-    """In bins of the first state: its mean, the rate at which the data moved `driven` there, and that rate's error."""
+    """Bin the rate at which the data moved `driven` by the first state.
+
+    Each bin gives that state's mean, the mean rate, and its standard error.
+    """
     excess = steps.excess[driven] if np.isfinite(steps.excess[driven]).any() else 0 * steps.t
     places, (mean,), (error,) = binned_means(steps.points[0], excess)
     return places, dynamics.drift(_along_first(dynamics, places))[:, driven] + mean, error
@@ -88,7 +91,7 @@ def _with_band(axes: Axes, x: Array, estimate: Array, draws: Array) -> None:
 
 
 def _mark_fixed_points(axes: Axes, dynamics: AutonomousModel, shown: tuple[int, ...]) -> None:
-    """Stable ones are filled. The bars are two standard errors."""
+    """Draw the fixed points, the stable ones filled, with bars of two standard errors."""
     table, d = fixed_point_table(dynamics, find_fixed_points(dynamics).states), len(dynamics.names)
     places, errors = (
         np.pad(table.iloc[:, np.add(shown, first)].to_numpy(float), [(0, 0), (0, 2 - len(shown))]) for first in (0, d)
@@ -107,7 +110,10 @@ def _span(values: Array, margin: float) -> tuple[float, float]:
 
 
 def banded_power(stretches: list[tuple[Run, Array]], dt: float) -> tuple[Array, Array]:
-    """Frequencies, and the power (k, frequencies) in bands that widen with them, of rows (k, len(run)) along runs."""
+    """Return frequencies, and the power (k, frequencies) in bands that widen with them.
+
+    Each run gives rows (k, len(run)).
+    """
     even = [_on_grid(run, rows, dt) for run, rows in stretches if np.isfinite(rows[0]).any()]
     lengths = [rows.shape[1] for rows in even]
     length = int(min(max(sum(lengths) // 6, 16), np.quantile(lengths, 0.75, method="higher"), _SEGMENT))
@@ -121,13 +127,13 @@ def banded_power(stretches: list[tuple[Run, Array]], dt: float) -> tuple[Array, 
 
 
 def _on_grid(run: Run, rows: Array, dt: float) -> Array:
-    """`rows` at even steps of `dt`, with straight lines across gaps."""
+    """Resample `rows` at even steps of `dt`, with straight lines across gaps."""
     t, seen = np.arange(run.t[0], min(run.t[-1] + dt / 2, run.t[0] + 10 * len(run) * dt), dt), np.isfinite(rows[0])
     return np.array([np.interp(t, run.t[seen], row[seen]) for row in rows])
 
 
 def spectrum(axes: Axes, name: str, measured: tuple[Array, Array], frequencies: Array, model: Spectrum) -> None:
-    """The `measured` frequencies and powers as dots, and one column of the model's spectrum with its band."""
+    """Draw the `measured` powers as dots, and one column of the model's spectrum with its band."""
     axes.fill_between(frequencies, model.low, model.high, color=MODEL["color"], alpha=0.25, linewidth=0)
     axes.loglog(frequencies, model.value, **MODEL)
     axes.loglog(*measured, ".", markersize=4, **DATA)

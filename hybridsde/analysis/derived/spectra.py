@@ -29,7 +29,10 @@ class Spectrum(NamedTuple):
 
 
 def model_spectrum(dynamics: AutonomousModel, frequencies: Array, dt: float) -> Spectrum:
-    """That of rows `dt` apart, with aliasing and the sensor's error; or for a `dt` of 0, that of the bare signals."""
+    """Return the spectrum of rows `dt` apart, with aliasing and the sensor's error.
+
+    For a `dt` of 0 it is the spectrum of the bare signals.
+    """
     with np.errstate(all="ignore"):
         if (systems := dynamics.linear_systems()) is None:
             return _simulated(dynamics, frequencies, dt)
@@ -42,7 +45,7 @@ def model_spectrum(dynamics: AutonomousModel, frequencies: Array, dt: float) -> 
 
 
 def _linear(systems: LinearSystems, frequencies: Array, dt: float) -> Array:
-    """Array (systems, frequencies, columns)."""
+    """Return an array (systems, frequencies, columns)."""
     identity = np.eye(systems.jacobians.shape[-1])
 
     def filtered(poles: Array, matrices: Array, covariances: Array) -> Array:
@@ -63,7 +66,10 @@ def _linear(systems: LinearSystems, frequencies: Array, dt: float) -> Array:
 
 
 def _sampled(systems: LinearSystems, dt: float) -> tuple[Array, Array]:
-    """The transition over `dt` and the covariance that it adds: Van Loan's method on a short step, then doubling."""
+    """Discretise a linear system over `dt`, by Van Loan's method on a short step and then by doubling.
+
+    The result is the transition matrix and the covariance that a step adds.
+    """
     jacobians, d = systems.jacobians, systems.jacobians.shape[-1]
     doublings = max(int(np.ceil(np.log2(np.abs(jacobians).sum(axis=-1).max() * dt + 1e-300))), 0)
     blocks = expm(np.block([[-jacobians, systems.covariances], [0 * jacobians, jacobians.mT]]) * dt / 2**doublings)
@@ -75,7 +81,10 @@ def _sampled(systems: LinearSystems, dt: float) -> tuple[Array, Array]:
 
 
 def _simulated(dynamics: AutonomousModel, frequencies: Array, dt: float) -> Spectrum:
-    """Three overlapping segments of each path, after one more in which it forgets its start."""
+    """Estimate the spectrum from simulations.
+
+    Each path gives three overlapping segments, after one more in which it forgets its start.
+    """
     step = dt or min(0.1 / frequencies.max(), dynamics.step)
     length = fft.next_fast_len(int(np.clip(4 / (frequencies.min() * step), _SHORTEST, _LONGEST)), real=True)
     if frequencies.min() * step * length < 1:
@@ -105,13 +114,13 @@ def _simulated(dynamics: AutonomousModel, frequencies: Array, dt: float) -> Spec
 
 
 def _near(powers: Array, bins: Array, frequencies: Array, band: float) -> Array:
-    """`powers` (..., bins, columns) averaged about each frequency, with weights that fall to the band's edge."""
+    """Average `powers` (..., bins, columns) about each frequency, with weights that fall to the band's edge."""
     weights = np.maximum(1 - np.abs(bins - frequencies[:, None]) / np.maximum(band * frequencies, bins[1])[:, None], 0)
     return weights / weights.sum(axis=1, keepdims=True) @ powers
 
 
 def periodograms(paths: Array, length: int, dt: float) -> Array:
-    """Welch's estimate (paths, length // 2 + 1, columns) for each of `paths` (paths, rows, columns).
+    """Return Welch's estimate (paths, length // 2 + 1, columns) for each of `paths` (paths, rows, columns).
 
     Segments have Hann's window and overlap by half. They keep their own means, and so their slow power.
     """

@@ -19,14 +19,14 @@ _STATE_PREFERRED = 1.25  # a function of the state that explains nearly as much 
 
 
 def overriding(subject: Subject) -> list[Finding]:
-    """Findings beside which nothing else about the fit can be judged."""
+    """Return the findings beside which nothing else about the fit can be judged."""
     if wrapped := [*tails.wrapped_angle(subject.measured, subject.runs)]:
         return wrapped
     return [*tails.heavy_tails(subject)] if tails.is_dominated(subject.steps) else []
 
 
 def of_residuals(subject: Subject) -> list[Finding]:
-    """The findings that single steps show: first of the drift, then of the noise."""
+    """Return the findings that single steps show: first of the drift, then of the noise."""
     states = [subject.driven_state(column) for column in range(len(subject.measured))]
     regressions = {state: DriftRegression(subject, state) for state in states if state is not None}
     regressions = {state: each for state, each in regressions.items() if each.weights.any()}
@@ -43,7 +43,7 @@ def of_residuals(subject: Subject) -> list[Finding]:
 
 
 def _drift_causes(subject: Subject, regressions: dict[int, DriftRegression]) -> Iterator[tuple[int, Explanation]]:
-    """For each state whose drift is at fault, the explanation that gains most."""
+    """Yield each state whose drift is at fault, with the explanation that gains most."""
     usable = {state: each for state, each in regressions.items() if np.count_nonzero(each.weights) >= _FEWEST_STEPS}
     if not usable:
         return

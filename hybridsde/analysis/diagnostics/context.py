@@ -92,7 +92,7 @@ class DiagnosticContext:
         return [*found, *uncertain_drift(self.model, self.runs, self.replicas.runs[0], self.steps.points, self.seed)]
 
     def _forecasts(self) -> list[tuple[Array, Array]]:
-        """Paths (paths, rows, columns) and what was measured, for windows from all over the data."""
+        """Return paths (paths, rows, columns) and what was measured, for windows from all over the data."""
         lengths = list(map(len, self.runs))
         horizon = min(_HORIZON, int(np.median(lengths)) - 1, sum(lengths) // 20)
         if horizon < 2 or self.method.settings.get("lag"):  # such data has its simulator's error, and the model not

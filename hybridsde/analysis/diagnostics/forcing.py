@@ -79,7 +79,7 @@ def _factors(regression: DriftRegression) -> dict[Expr, Array]:
 
 
 def _next_signal(regression: DriftRegression, factors: dict[Expr, Array], found: list[_Signal]) -> _Signal | None:
-    """The signal that gains most beside those `found`, if that is beyond chance."""
+    """Return the signal that gains most beside those `found`, if that is beyond chance."""
     basis = regression.base
     if found:
         basis = span(np.hstack([basis, *((signal.rows * regression.weights).T for signal in found)]))
@@ -102,7 +102,7 @@ def _trend(regression: DriftRegression) -> Iterator[_Signal]:
 
 
 def _step(regression: DriftRegression, left: Array, basis: Array) -> Iterator[_Signal]:
-    """The best time for a step, from running sums in the order of time."""
+    """Find the best time for a step, from running sums in the order of time."""
     t = regression.subject.steps.points[-1]
     order = np.argsort(t, kind="stable")
     weights, t = regression.weights[order], t[order]
@@ -165,7 +165,10 @@ def _line(
 
 
 def _is_flat(values: Array) -> bool:
-    """Whether the mean spectrum of short pieces has no peak. It spares long data a transform of its whole span."""
+    """Return whether the mean spectrum of short pieces has no peak.
+
+    It spares long data a transform of its whole span.
+    """
     pieces = values[: len(values) // _PIECE * _PIECE].reshape(-1, _PIECE)
     if len(pieces) < _PIECE / 2:
         return False
@@ -180,7 +183,7 @@ def _line_gain(weights: Array, left: Array, basis: Array, phases: Array) -> floa
 
 
 def _rounded(value: float, precision: float) -> str:
-    """The value as text, with no more digits than `precision` needs."""
+    """Format the value with no more digits than `precision` needs."""
     return f"{round(value, int(np.ceil(-np.log10(precision)))):.15g}"
 
 
@@ -227,7 +230,7 @@ def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
 
 
 def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanation]:
-    """A score test of a random effect on each fitted value, on the whole drift's rate, and on its level."""
+    """Run a score test of a random effect on each fitted value, on the drift's rate, and on its level."""
     subject = regression.subject
     runs = subject.run_of_step
     counts = np.bincount(runs, regression.weights > 0)
@@ -270,7 +273,7 @@ def drift_differs_among_runs(regression: DriftRegression) -> Iterator[Explanatio
 
 
 def _gain_by_run(regression: DriftRegression, slope: Array) -> float:
-    """What a coefficient of `slope` for each run gains, with the shared values fitted again."""
+    """Return the −2 ln L that a coefficient of `slope` for each run gains, with the shared values refitted."""
     runs, table = regression.subject.run_of_step, np.column_stack([regression.base, regression.residuals])
     lengths = np.maximum(np.bincount(runs, slope**2), 1e-300)
     rest = table - np.column_stack([(np.bincount(runs, slope * each) / lengths)[runs] * slope for each in table.T])

@@ -97,8 +97,9 @@ def _remedy(subject: Subject, column: int, along: int) -> str:
 
 
 def _unevenness(squares: Array, groups: Array, by_extremes: bool) -> tuple[float, float, float]:
-    """The ratio of a large RMS among the groups to a small one, its chance under even noise, and the gain in AIC.
+    """Run Bartlett's test of the groups' variances.
 
+    It returns the ratio of a large RMS among the groups to a small one, the p-value, and the gain in AIC.
     The ratio is of the extremes; or, as suits many small groups, it spans two sds of what is beyond chance.
     """
     counts = np.bincount(groups)

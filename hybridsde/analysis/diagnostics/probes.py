@@ -15,7 +15,7 @@ _MOST_COUPLED = 6
 
 
 def wide_terms(variables: Variables, points: Array) -> list[Expr]:
-    """Functions of one variable each, and the sine of a difference for what may be angles."""
+    """Return functions of one variable each, and the sine of a difference for what may be angles."""
     columns = zip(variables.symbols[:-1], points, strict=False)
     visible = {
         symbol: values for symbol, values in columns if symbol.name not in variables.hidden and np.ptp(values) > 0

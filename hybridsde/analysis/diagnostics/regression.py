@@ -18,7 +18,7 @@ FEW_VARIABLES = 8
 
 
 def is_harmful(share: float, gain_per_step: float) -> bool:
-    """Whether a change of the drift by this `share` matters: a small one does only where the noise is weak."""
+    """Return whether a change of the drift by this `share` matters: a small one does only where the noise is weak."""
     return share > _GROSS or (share > HARMFUL and gain_per_step > _TELLING)
 
 
@@ -50,7 +50,7 @@ class DriftRegression:
 
     @cached_property
     def residuals(self) -> Array:
-        """Standardised, and clipped: an outlier is another finding."""
+        """The standardised residuals, clipped since an outlier is another finding."""
         return np.clip(np.nan_to_num(self.subject.steps.excess[self.state]) * self.weights, -5, 5)
 
     @cached_property
@@ -85,7 +85,10 @@ class DriftRegression:
         return float(np.sum((dt / self.weights[used]) ** 2) / max(2 * np.nanvar(values), 1e-300))
 
     def evidence(self, columns: Array, beside: Array) -> float:
-        """The score statistic of `columns` (n, k) beside an orthonormal basis, robust to uneven, lingering noise."""
+        """Return the score statistic of `columns` (n, k) beside an orthonormal basis.
+
+        It is robust to heteroscedastic and autocorrelated noise.
+        """
         added, residuals = span(outside(beside, columns)), outside(beside, self.residuals)
         if not added.size or np.linalg.norm(outside(beside, columns)) < 1e-8 * np.linalg.norm(columns):
             return 0.0
@@ -95,7 +98,7 @@ class DriftRegression:
         return float(moments @ np.linalg.lstsq(scaled.T @ scaled, moments, rcond=1e-9)[0] / inflation)
 
     def is_mimicked_by_memory(self, columns: Array) -> bool:
-        """Whether earlier residuals explain more than `columns` do, and leave them little to add.
+        """Return whether earlier residuals explain more than `columns` do, and leave them little to add.
 
         A resonance has lines in its spectrum, and a slow hidden state has trends and steps.
         """
@@ -108,7 +111,7 @@ class DriftRegression:
         return bool(with_past < with_columns > 0.1 * neither and gain < 15 + 10 * columns.shape[1])
 
     def effect(self, columns: Array) -> tuple[float, float]:
-        """What a refit with `columns` would gain, and how far it would move the drift, as a share of its RMS."""
+        """Return the −2 ln L that a refit with `columns` would gain, and by what share it would move the drift."""
         basis = span(np.hstack([self.base, columns]))
         change = basis @ (basis.T @ self.residuals)
         gain = float(change @ change)

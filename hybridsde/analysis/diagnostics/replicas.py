@@ -33,7 +33,10 @@ class Replicas:
     paths: list[Array]
 
     def measured(self, state: int) -> list[Array]:
-        """For each stretch, the data and then each replica that stayed finite, with the data's gaps: (1 + k, rows)."""
+        """Stack the data and the k replicas that stayed finite, (1 + k, rows), for each stretch.
+
+        The replicas get the data's gaps.
+        """
         return [
             np.vstack([run.values[:, state], paths[self._finite, :, state] + 0 * run.values[:, state]])
             for run, paths in zip(self.runs, self.paths, strict=True)
@@ -45,7 +48,10 @@ class Replicas:
 
 
 def autocorrelations(stretches: list[Array], lags: int | None = None) -> Array:
-    """Array (k, lags) from stretches (k, rows); by default up to a tenth of all rows, or half the longest stretch."""
+    """Return the autocorrelations (k, lags) of stretches (k, rows).
+
+    By default the lags reach a tenth of all rows, or half the longest stretch.
+    """
     lengths, mean = [rows.shape[1] for rows in stretches], np.nanmean(np.hstack(stretches), axis=1, keepdims=True)
     lags = lags or max(min(sum(lengths) // 10, max(lengths) // 2), 2)
     sums = np.zeros((len(mean), lags))
@@ -75,7 +81,7 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
 
 
 def _budget(model: StateSpaceModel) -> int:
-    """Of solver steps: what takes a moment, for this kind of model."""
+    """Return how many solver steps of this kind of model take only a moment."""
     if not model.drift.known.is_symbolic or (model.drift.residuals and not model.noise.is_constant):
         return _MOST_IN_TORCH
     if model.drift.residuals or model.stiff:
@@ -84,7 +90,7 @@ def _budget(model: StateSpaceModel) -> int:
 
 
 def _stretches(runs: list[Run], complete: bool, longest: int, most: int) -> list[Run]:
-    """Parts between pauses, each from its first measured row, or its first `complete` one.
+    """Cut the runs at their pauses. Each part begins at its first measured row, or its first `complete` one.
 
     The longest come first, and those of like length in an order whose every beginning is spread over the data.
     """

@@ -25,7 +25,7 @@ _MORE_STATES = "Add hidden states, or fit the raw data"
 def correlated_residuals(
     subject: Subject, regressions: Mapping[int, DriftRegression], causes: Mapping[int, Explanation]
 ) -> Iterator[Finding]:
-    """A Breusch–Godfrey test of each measured column, beside the drift's terms and any cause already found.
+    """Run a Breusch–Godfrey test of each measured column, beside the drift's terms and any known cause.
 
     Even a slight correlation can bias the rates, since the fit bends them to absorb it. So the harm is that bias.
     """
@@ -72,7 +72,10 @@ def correlated_residuals(
 
 
 def _telling_weights(past: Array, residuals: Array) -> Array:
-    """Least squares by forward selection. All windows together would mimic the state, and blur the drift's bias."""
+    """Regress the residuals on windows of their past, by forward selection.
+
+    All windows together would mimic the state, and blur the drift's bias.
+    """
     products, moments, chosen = past.T @ past, past.T @ residuals, list[int]()
     weights, explained = np.zeros(len(moments)), -np.inf
     for _ in moments:
@@ -112,7 +115,7 @@ def _cause(subject: Subject, column: int, residuals: Array, first: float, regres
 
 
 def _memory_deviance(terms: Array, theta: float) -> float:
-    """`_arma_deviance` at the best φ."""
+    """Minimise `_arma_deviance` over φ."""
     from scipy.optimize import minimize_scalar
 
     return float(
@@ -121,7 +124,7 @@ def _memory_deviance(terms: Array, theta: float) -> float:
 
 
 def _arma_deviance(terms: Array, phi: float, theta: float) -> float:
-    """−2 ln L, up to a constant, of the last column regressed on the others with ARMA(1, 1) errors."""
+    """Return −2 ln L, up to a constant, of the last column regressed on the others with ARMA(1, 1) errors."""
     from scipy.signal import lfilter  # slow to import, and only a finding needs it
 
     white = lfilter([1, -phi], [1, theta], terms, axis=0)
@@ -131,7 +134,7 @@ def _arma_deviance(terms: Array, phi: float, theta: float) -> float:
 
 
 def _overshoots(subject: Subject, column: int) -> bool:
-    """Whether a lone state swings through its mean, which neither memory nor a slow sensor can make it do."""
+    """Return whether a lone state swings through its mean, which neither memory nor a slow sensor can make it do."""
     if len(subject.variables.names) > 2:
         return False
     stretches = [run.values[None, :20_000, column] for run in subject.runs[:50]]

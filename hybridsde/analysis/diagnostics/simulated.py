@@ -80,7 +80,10 @@ def inconsistent(subject: Subject, replicas: Replicas, has_cause: bool) -> Itera
 
 
 def _other_curves(name: str, column: int, values: Array, stretches: list[Array]) -> Iterator[_Difference]:
-    """Quantiles are compared in the data's sd, so that values which pile up at a level must differ visibly."""
+    """Compare the data's quantiles and autocorrelation with the replicas'.
+
+    Quantiles are compared in the data's sd, so that values which pile up at a level must differ visibly.
+    """
     values = np.sort(values[:, :: values.shape[1] // 2000 + 1], axis=1)
     quantiles = values[:, (np.linspace(0.02, 0.98, 25) * values.shape[1]).astype(int)]
     # The shape alone shows more where slow swings make each run's mean and spread its own.
@@ -95,7 +98,7 @@ def _other_curves(name: str, column: int, values: Array, stretches: list[Array])
 
 
 def _distance(curves: Array, norm: Callable[..., Array]) -> float:
-    """That of the first curve from the mean of the others; zero unless it is far beyond theirs."""
+    """Return the first curve's distance from the mean of the others; zero unless it is far beyond theirs."""
     distances = norm(np.abs(curves - curves[1:].mean(axis=0)), axis=1)
     return float(distances[0]) if distances[0] > _BEYOND * distances[1:].max() else 0.0
 
@@ -116,7 +119,10 @@ def _other_switching(name: str, column: int, values: Array, stretches: list[Arra
 
 
 def _other_skew(name: str, column: int, stretches: list[Array]) -> Iterator[_Difference]:
-    """Changes over a few rows are tried too, since measurement error hides the skew of single steps."""
+    """Compare the skew of the data's changes with the replicas'.
+
+    Changes over a few rows are tried too, since measurement error hides the skew of single steps.
+    """
     found = []
     for lag in (1, 4, 16):
         changes = np.hstack([rows[:, lag:] - rows[:, :-lag] for rows in stretches])
@@ -142,7 +148,7 @@ class Coverage(NamedTuple):
 
 
 def coverage(forecasts: list[tuple[Array, Array]]) -> Coverage:
-    """From pairs of paths (paths, ...) and what was measured (...). The pairs are taken as independent.
+    """Measure the coverage of independent pairs of paths (paths, ...) and what was measured (...).
 
     If the model is right the data is one more path, so the paths' own coverages show what chance can do.
     A path that diverged covers nothing.

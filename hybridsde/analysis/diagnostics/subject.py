@@ -82,7 +82,7 @@ class Subject:
         return np.searchsorted(self.run_starts, self.steps.rows, side="right") - 1
 
     def column(self, column: int) -> Array:
-        """A measured column through all runs, as far as the steps reach."""
+        """Return a measured column through all runs, as far as the steps reach."""
         last = self.run_of_step.max(initial=0)
         return (
             np.concatenate([run.values[:, column] for run in self.runs[: last + 1]])
@@ -91,13 +91,13 @@ class Subject:
         )
 
     def values_near(self, step: int, column: int, offsets: list[int]) -> Array:
-        """A column's values at `offsets` rows from the end of a step; NaN beyond its run."""
+        """Return a column's values at `offsets` rows from the end of a step; NaN beyond its run."""
         run = self.run_of_step[step]
         rows, values = self.steps.rows[step] - self.run_starts[run] + np.array(offsets), self.runs[run].values
         return np.where((rows >= 0) & (rows < len(values)), values[np.clip(rows, 0, len(values) - 1), column], np.nan)
 
     def driven_state(self, column: int) -> int | None:
-        """The state whose noise a measured column shows first: itself, or under order 2 its velocity."""
+        """Return the state whose noise a measured column shows first: itself, or under order 2 its velocity."""
         if (name := self.measured[column]) not in self.variables.states:
             return None
         return self.variables.states.index(f"{name}_dot" if self.variables.order == 2 else name)

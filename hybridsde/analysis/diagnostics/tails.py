@@ -69,7 +69,7 @@ def heavy_tails(subject: Subject) -> Iterator[Finding]:
 
 
 def is_dominated(steps: Steps) -> bool:
-    """Whether one step, or a few, hold so much of the residuals that nothing else about the fit can be judged."""
+    """Return whether one step, or a few, hold so much of the residuals that nothing else can be judged."""
     squares = np.nan_to_num(steps.standardized) ** 2
     if np.any(squares.max(axis=1) > _DOMINANT * squares.sum(axis=1)):
         return True
@@ -82,13 +82,13 @@ def _time_of(subject: Subject, step: int) -> str:
 
 
 def _comes_back(subject: Subject, step: int, column: int) -> bool:
-    """Whether the step is the way to a lone value, or the way back from one."""
+    """Return whether the step is the way to a lone value, or the way back from one."""
     earlier, start, end, later = subject.values_near(step, column, [-2, -1, 0, 1])
     return bool(np.fmin(abs(later - start), abs(end - earlier)) < abs(end - start) / 2)
 
 
 def _beside_neighbours(residuals: Array) -> Array:
-    """Each residual's size, in the standard deviation of those around it."""
+    """Return each residual's size, in the standard deviation of those around it."""
     seen, sizes = np.isfinite(residuals), np.zeros(len(residuals))
     squares = normalised(residuals[seen]) ** 2
     if len(squares):

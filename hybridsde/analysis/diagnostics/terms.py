@@ -95,7 +95,10 @@ class _ScoreTest:
         self.inflation = max(variance_ratio(residuals), 1)
 
     def each(self, table: Array, squares: Array) -> Array:
-        """From products with the table and its `squares`, since projecting it for each state would be slow."""
+        """Test each row of `table` alone.
+
+        The sums come from products with the table and its `squares`, since projecting it for each state would be slow.
+        """
         spread = self.basis * self.residuals[:, None] ** 2
         sums = table @ (np.column_stack([self.residuals, self.basis, spread]) * self.weights[:, None])
         products, (along, spread_along) = sums[:, 0], np.split(sums[:, 1:], 2, axis=1)
@@ -148,7 +151,7 @@ def confounded_terms(subject: Subject, terms: list[tuple[int, Expr, float]], lib
 
 
 def _stand_ins(columns: Array, leeway: float, together: bool) -> Array:
-    """Marks the further columns that, alone or `together`, leave under `leeway` of the first one's square."""
+    """Mark the further columns that, alone or `together`, leave under `leeway` of the first one's square."""
     unit, lengths = unit_columns(columns)
     own, others = unit[:, 0], unit[:, 1:] * (lengths[1:] > 1e-9)
     alone = 1 - (own @ others) ** 2 < leeway
@@ -159,7 +162,7 @@ def _stand_ins(columns: Array, leeway: float, together: bool) -> Array:
 
 
 def _monomials(variables: Variables) -> dict[Expr, int]:
-    """With their degrees, in rising order."""
+    """Return the candidate monomials with their degrees, in rising order."""
     visible = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden]
     terms = dict[Expr, int]()
     for degree in range(6):
@@ -178,7 +181,7 @@ def _scaled(rows: Array) -> Array:
 
 
 def _waves(points: Array) -> Array:
-    """Random smooth functions of all variables."""
+    """Evaluate random smooth functions of all variables."""
     rng, spreads = np.random.default_rng(0), points.std(axis=1, keepdims=True)
     scaled = (points - points.mean(axis=1, keepdims=True)) / np.where(spreads > 0, spreads, 1) / np.sqrt(len(points))
     frequencies = rng.standard_normal((_WAVES, len(points))) * np.linspace(0.7, 3, _WAVES)[:, None]

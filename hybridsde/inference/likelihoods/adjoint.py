@@ -42,7 +42,7 @@ class AdjointLikelihood(FilterLikelihood):
         return blocks_of(self.form, self.inputs)
 
     def sweeps(self, model: StateSpaceModel) -> bool:
-        """Whether the backward pass serves for `model`."""
+        """Return whether the backward pass serves for `model`."""
         return can_sweep(model) and np.array_equal(model.extent, self.form.extent)
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
@@ -73,7 +73,7 @@ class AdjointLikelihood(FilterLikelihood):
         return Quadratic(np.inf, np.zeros((len(own), len(own))), np.zeros(len(own)))
 
     def scores(self, model: StateSpaceModel, library: Library) -> tuple[Array, Array]:
-        """The derivative of −2 ln L by each coefficient (states, terms), whether or not `model` has the term.
+        """Return the derivative of −2 ln L by each coefficient (states, terms), whether or not `model` has the term.
 
         Also some points (variables, n) of the filter's path.
         """
@@ -90,7 +90,7 @@ class AdjointLikelihood(FilterLikelihood):
 
 
 def _variance_places(model: StateSpaceModel) -> tuple[Array, Array]:
-    """The value and the state, (2, ·), of each free variance of the process; and the value and column of each error."""
+    """Return the value and the state, (2, ·), of each free process variance; and likewise for each error."""
     noise, observation = model.noise, model.observation
     process = np.array(np.nonzero(np.einsum("vii->vi", noise.amplitude(np.eye(len(noise.free))))))
     probes = observation.variance_function(np.eye(len(observation.free) + 1)[:, :-1])[0].T
@@ -100,7 +100,7 @@ def _variance_places(model: StateSpaceModel) -> tuple[Array, Array]:
 
 
 def _gradient(model: StateSpaceModel, sweep: Sweep) -> tuple[Array, list[tuple[Array, Array]]]:
-    """The derivative of −2 ln L by the values, with variances for sds; and each block's adjoints."""
+    """Return the derivative of −2 ln L by the values, with variances for sds; and each block's adjoints."""
     (states, values), expansion, tape = program_of(model.drift).by_values
     (process, errors), gradient, adjoints = _variance_places(model), np.zeros(len(model.values)), []
     for block in sweep.backwards():

@@ -35,7 +35,10 @@ class VaryingLikelihood(FilterLikelihood):
         return np.sum([run_effects(model, own.inputs, values, start).deviances for own, start in pairs], axis=0)
 
     def log_densities(self, model: StateSpaceModel) -> Array:
-        """Those at each run's own values. Its last row also bears the cost of its effects, so the sum is exact."""
+        """Return each row's log density at its run's own values.
+
+        A run's last row also bears the cost of its effects, so the sum is exact.
+        """
         found = []
         for own, run in zip(self._each, self.runs, strict=True):
             rows, whole = own.log_densities(placed(model, run)), run_effects(model, own.inputs, model.repeated(1))
@@ -60,7 +63,7 @@ class VaryingLikelihood(FilterLikelihood):
         return Quadratic(deviance, design[:, moving], np.linalg.lstsq(unit.T, -gradient / lengths / 2, rcond=1e-7)[0])
 
     def _design(self, model: StateSpaceModel, modes: Array, units: Array) -> Array:
-        """The triangle whose square is the Fisher information of the medians, the sds and the other values."""
+        """Return the triangular root of the Fisher information of the medians, the sds and the other values."""
         variation, space = model.variation, model.space
         varying, sds, rows = space.index(variation.varying), model.values_of(variation), []
         of_variances = np.zeros((len(sds), len(sds)))
@@ -84,7 +87,10 @@ class VaryingLikelihood(FilterLikelihood):
         return np.linalg.qr(np.vstack(rows)).R
 
     def _gradient(self, model: StateSpaceModel, precisions: Array, units: Array) -> Array:
-        """By differences that stop at the bounds. Where those make them lopsided, the curvature is taken out."""
+        """Estimate the gradient by central differences that stop at the bounds.
+
+        Where a bound makes them lopsided, the curvature is taken out.
+        """
         space, squared = model.space, model.space.squared(model.values)
         steps = np.minimum(_DIFFERENCE_STEP / np.maximum(precisions, 1e-150), np.where(space.is_sd, np.inf, units))
         steps[precisions == 0] = 0
@@ -97,5 +103,5 @@ class VaryingLikelihood(FilterLikelihood):
 
 
 def filter_likelihood(model: StateSpaceModel, runs: list[Run]) -> FilterLikelihood:
-    """The filter's likelihood of the kind that `model` needs."""
+    """Return the filter's likelihood of the kind that `model` needs."""
     return (VaryingLikelihood if model.variation.varying else FilterLikelihood)(model, runs)

@@ -25,7 +25,7 @@ _NEGLIGIBLE = 0.01  # in standard errors
 
 
 class Settled(NamedTuple):
-    """`unsettled` marks the physics parameters that were still moving."""
+    """The terms and their values. `unsettled` marks the physics parameters that had not converged."""
 
     selection: Selection
     solution: Solution
@@ -36,7 +36,7 @@ class Settled(NamedTuple):
 def gauss_newton(
     problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array, iterations: int = 60
 ) -> Settled:
-    """Gauss–Newton from `anchor`. One step suffices where the parameters enter linearly.
+    """Take Gauss–Newton steps from `anchor`. One step suffices where the parameters enter linearly.
 
     If the steps lead to where the physics is undefined or a parameter has no effect, the start stands, as unsettled.
     The solution's scatter is always that of its own values, whether they have settled or not.
@@ -58,7 +58,7 @@ def gauss_newton(
 def _steps(
     problem: Problem, linearise: Callable[[Array], Regression], sample: Chunk, anchor: Array
 ) -> Iterator[tuple[Regression, Settled]]:
-    """Each linearisation with its solution, until that has settled."""
+    """Yield each linearisation with its solution, until that converges."""
     known, free = problem.known, len(anchor)
     damping, previous = 1.0, np.zeros(free)
     for iteration in count():
@@ -77,7 +77,7 @@ def _steps(
 
 
 def _is_straight(known: KnownDrift, sample: Chunk, regression: Regression, solution: Solution) -> bool:
-    """Whether the physics follows its linearisation as far as `solution`, to within what the data could show.
+    """Tell whether the physics follows its linearisation as far as `solution`, to within what the data could show.
 
     A step of few standard errors can still be long, where the data says next to nothing about a parameter.
     """
@@ -91,7 +91,7 @@ def _is_straight(known: KnownDrift, sample: Chunk, regression: Regression, solut
 
 
 def _trusted(known: KnownDrift, sample: Chunk, anchor: Array, step: Array) -> Array:
-    """`step`, halved until the physics follows its linearisation along it."""
+    """Halve `step` until the physics follows its linearisation along it."""
     here = known(sample.start, anchor)
     linear = step @ known.slopes_at(sample.start, anchor)
     scale = np.abs(sample.rate).mean(axis=1, keepdims=True)

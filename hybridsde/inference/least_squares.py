@@ -17,7 +17,7 @@ _FEW_COLUMNS = 120  # beyond these, BLAS is the quicker
 
 
 def unit_columns(matrix: Array) -> tuple[Array, Array]:
-    """The matrix with columns of length 1 (or 0), and what each was divided by."""
+    """Scale each non-zero column to length 1. Return the scaled matrix and the divisors."""
     peaks = np.abs(matrix).max(axis=0, initial=0)
     peaks[peaks == 0] = 1
     lengths = np.maximum(np.linalg.norm(matrix / peaks, axis=0), 1) * peaks
@@ -25,7 +25,7 @@ def unit_columns(matrix: Array) -> tuple[Array, Array]:
 
 
 def span(matrix: Array) -> Array:
-    """An orthonormal basis of the columns, whatever their units."""
+    """Return an orthonormal basis of the columns, whatever their units."""
     if matrix.size == 0:
         return np.empty((len(matrix), 0))
     basis, triangle, _ = qr(unit_columns(matrix)[0], mode="economic", pivoting=True)
@@ -33,12 +33,12 @@ def span(matrix: Array) -> Array:
 
 
 def outside(basis: Array, columns: Array) -> Array:
-    """What is left of `columns`, or of one vector, beside an orthonormal `basis`."""
+    """Project `columns`, or one vector, onto the orthogonal complement of an orthonormal `basis`."""
     return columns - basis @ (basis.T @ columns)
 
 
 def independent(columns: Array, given: Array) -> Array:
-    """Marks each column that is outside the span of `given` and of the columns before it."""
+    """Mark each column that is outside the span of `given` and of the columns before it."""
     known = span(given)
     size = known.shape[1]
     if 0 < columns.shape[1] <= len(columns) - size:  # mostly all of them are, which one factorisation shows
@@ -56,7 +56,7 @@ def independent(columns: Array, given: Array) -> Array:
 
 
 def qr_update(triangle: Array, rows: Array) -> Array:
-    """The triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
+    """Return the triangle of the QR factorisation of `triangle` above `rows`. Both may be overwritten.
 
     Once the triangle R spans the rows well, Z = rows R⁻¹ is small, and the result is chol(I + ZᵀZ) R. That Gram matrix
     is well conditioned, and its matrix products are far quicker than reflections.
@@ -87,7 +87,7 @@ def _reflected(triangle: Array, rows: Array) -> Array:
 def bounded_least_squares(
     design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
 ) -> tuple[Array, Array]:
-    """The solution within `limits`, and its covariance for residuals of unit variance."""
+    """Solve within `limits`. Return the solution, and its covariance for residuals of unit variance."""
     solution, root = bounded_solution(design, target, limits, names)
     return solution, covariance_from(root, names)
 
@@ -95,7 +95,7 @@ def bounded_least_squares(
 def bounded_solution(
     design: Array, target: Array, limits: tuple[Array | float, Array | float] | Array, names: list[object]
 ) -> tuple[Array, Array]:
-    """As `bounded_least_squares`, with a square root of the covariance, which does not overflow so soon."""
+    """Solve within `limits`. Return the solution and a square root of its covariance, which overflows less soon."""
     unit, lengths = unit_columns(design)
     if not (size := len(lengths)):  # LAPACK refuses an empty matrix
         return np.empty(0), np.empty((0, 0))
@@ -113,7 +113,7 @@ def bounded_solution(
 
 
 def covariance_from(root: Array, names: Sequence[object]) -> Array:
-    """`root` times its transpose. An unknown whose variance overflows is refused by name."""
+    """Multiply `root` by its transpose. An unknown whose variance overflows is refused by name."""
     with np.errstate(over="ignore", invalid="ignore"):
         covariance = root @ root.T
     if (overflows := np.isinf(covariance.diagonal())).any():
@@ -125,7 +125,7 @@ def covariance_from(root: Array, names: Sequence[object]) -> Array:
 
 
 def undetermined(triangle: Array, names: list[object]) -> FitError:
-    """The error that names the unknowns in the flattest direction of a design."""
+    """Make the error that names the unknowns in the flattest direction of a design."""
     flat = np.abs(np.linalg.svd(triangle)[2][-1]) > 1e-3
     return FitError(
         f"The data cannot determine {_named(names, flat)}: some change in them leaves the model the same. "

@@ -37,17 +37,17 @@ class Quadratic(NamedTuple):
 
     @classmethod
     def of_rows(cls, deviance: float, design: Array, target: Array) -> Self:
-        """With the rows compressed to a triangle."""
+        """Make the approximation from rows of least squares, compressed to the triangle of their QR factorisation."""
         (triangle,) = qr(np.column_stack([design, target]), mode="r", check_finite=False)
         return cls(deviance, triangle[: design.shape[1], :-1], triangle[: design.shape[1], -1])
 
     def promise(self, step: Array) -> float:
-        """By how much `step` should lower −2 ln L."""
+        """Return the predicted reduction of −2 ln L by `step`."""
         return float(self.target @ self.target - np.sum((self.design @ step - self.target) ** 2))
 
 
 class Minimum(NamedTuple):
-    """Where the optimiser stopped, the quadratic there with the priors' rows, whether it had `settled`, and when."""
+    """Where the optimiser stopped, the quadratic there with the priors' rows, whether it converged, and its steps."""
 
     values: Array
     quadratic: Quadratic
@@ -65,12 +65,12 @@ class NoiseScales:
         return np.array([self.variances.get(symbol, own) for symbol, own in zip(space.symbols, squared, strict=True)])
 
     def floors(self, space: ParameterSpace) -> Array:
-        """The least variance for each standard deviation, and zero for the rest."""
+        """Return the least variance for each standard deviation, and zero for the other values."""
         shares = np.where(space.has_role("measurement_sd"), _MEASUREMENT_FLOOR, PROCESS_FLOOR) * space.is_sd
         return shares * self._of(space, np.zeros(len(space)))
 
     def units(self, space: ParameterSpace, values: Array) -> Array:
-        """A moderate step in each variance and loading; infinite for the rest.
+        """Return the size of a moderate step in each variance and loading; infinite for the other values.
 
         A variance moves in proportion to itself, but one that is tiny beside the others must be able to return.
         """
@@ -102,25 +102,25 @@ class Objective:
     logarithmic: Array | bool = False
 
     def deviances(self, rows: Array) -> Array:
-        """The objective for each row of values."""
+        """Evaluate the objective for each row of values."""
         return self.deviance_of(rows) + self.prior_deviance(rows)
 
     def prior_deviance(self, values: Array) -> Array:
-        """The priors' part of the objective, for `values` (..., size)."""
+        """Evaluate the priors' part of the objective, for `values` (..., size)."""
         return self.space.prior_deviance(values) + np.sum((self.ridge * values) ** 2, axis=-1)
 
     def quadratic(self, values: Array) -> Quadratic:
-        """That of the likelihood, and a row for each prior."""
+        """Return the Gauss–Newton approximation, with the priors as extra rows."""
         space, found = self.space, self.quadratic_of(values)
         by_step = 1 / np.where(space.is_sd, 2 * np.maximum(values, 1e-300), 1)
         weights = [by_step / space.sd, by_step * self.ridge, _NOISE_RIDGE / self.scales.units(space, values)]
-        pulls = [(space.mean - values) / space.sd, -self.ridge * values, np.zeros(len(values))]
+        targets = [(space.mean - values) / space.sd, -self.ridge * values, np.zeros(len(values))]
         design = np.vstack([found.design, *(np.diag(each)[each > 0] for each in weights)])
-        target = np.concatenate([found.target, *(pull[each > 0] for pull, each in zip(pulls, weights, strict=True))])
+        target = np.concatenate([found.target, *(own[each > 0] for own, each in zip(targets, weights, strict=True))])
         return Quadratic(found.deviance + float(self.prior_deviance(values)), design, target)
 
     def step(self, values: Array, quadratic: Quadratic, damping: float = 0.0) -> Array:
-        """The step to the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
+        """Solve for the step to the minimum of the quadratic within the bounds, with Levenberg–Marquardt damping."""
         lengths = unit_columns(quadratic.design)[1]
         design = np.vstack([quadratic.design, np.diag(max(damping, 1e-8) * lengths)])
         return bounded_solution(design, np.append(quadratic.target, np.zeros(len(values))), self._limits(values), [])[0]
@@ -129,7 +129,7 @@ class Objective:
         return ((self.space.limits[0] > 0) | self.logarithmic) & ~self.space.is_sd & (values != 0)
 
     def _limits(self, values: Array) -> Array:
-        """The lowest and the highest step, (2, size)."""
+        """Return the lowest and the highest step, (2, size), that the bounds and the largest factor allow."""
         space, units, logs = self.space, self.scales.units(self.space, values), self._on_log_scale(values)
         squared, sds = space.squared(values), space.is_sd
         limits = np.clip(space.squared(space.limits) - squared, -units / 2, units / 2)
@@ -144,7 +144,7 @@ class Objective:
         return limits
 
     def moved(self, values: Array, step: Array) -> Array:
-        """`values` after `step`."""
+        """Apply `step` to `values`, each on its own scale."""
         moved, logs = self.space.squared(values) + step, self._on_log_scale(values)
         moved[logs] = values[logs] * np.exp(step[logs] / values[logs])
         return np.clip(self.space.unsquared(moved), *self.space.limits)
@@ -176,7 +176,7 @@ class Objective:
         return Minimum(values, quadratic, bool(settled), taken)
 
     def _fall_back(self, values: Array, here: Quadratic, reached: float) -> Array | None:
-        """The values after the best shorter or damped step. None if the full step, which `reached` that, is better."""
+        """Try shorter and damped steps, and return the best values. None if the full step `reached` lower."""
         for options in _FALLBACKS:
             steps = {damping: self.step(values, here, damping) for damping in {damping for damping, _ in options}}
             rows = np.array([self.moved(values, length * steps[damping]) for damping, length in options])

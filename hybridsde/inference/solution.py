@@ -18,10 +18,12 @@ _REWEIGHTINGS = 4
 
 @dataclass(frozen=True)
 class Solution:
-    """Attributes:
-    values, covariance: of the free physics parameters, then the support's coefficients.
-    scatter: the covariance of the residuals, per unit time.
-    deviance: −2 ln L as selection sees it: only what the instruments explain counts against a support.
+    """The estimate for one support.
+
+    Attributes:
+        values, covariance: of the free physics parameters, then the support's coefficients.
+        scatter: the covariance of the residuals, per unit time.
+        deviance: −2 ln L as selection sees it: only what the instruments explain counts against a support.
     """
 
     values: Array
@@ -33,7 +35,7 @@ class Solution:
 def solve(
     problem: Problem, regression: Regression, support: Array, ridge: Array | None = None, linear_only: bool = False
 ) -> Solution:
-    """Generalised least squares, alternating with the noise that weights it.
+    """Solve by generalised least squares, alternating with the noise that weights it.
 
     Args:
         ridge: as in a `Selection`.
@@ -88,7 +90,7 @@ class _System:
         self.size = self.free + len(self.terms)
 
     def weights(self, change: Array) -> Array:
-        """(columns, states): what multiplies each column in each state's drift."""
+        """Arrange `change` as (columns, states): the coefficient of each column in each state's drift."""
         weights = np.zeros((self.regression.design.shape[2], len(self.regression.slope_columns)))
         weights[self.terms, self.states] = change[self.free :]
         for state, columns in enumerate(self.regression.slope_columns):
@@ -112,7 +114,7 @@ class _System:
         return groups
 
     def _groups(self) -> list[tuple[Array, bool]]:
-        """States that share parameters or noise are solved together, the others one by one."""
+        """Group the states that share parameters or noise. Each other state is a group of its own."""
         coupled = (self.regression.slope_columns >= 0).any(axis=1) | (self.problem.noise_kind == "full")
         alone = [(np.array([state]), False) for state in np.flatnonzero(~coupled)]
         return [(np.flatnonzero(coupled), True), *alone] if coupled.any() else alone
@@ -135,8 +137,8 @@ class _System:
         mean, limits = np.zeros(len(unknowns)), np.array([[-np.inf], [np.inf]]).repeat(len(unknowns), axis=1)
         mean[: len(free)] = (space.mean - regression.anchor)[free]
         limits[:, : len(free)] = (space.limits - regression.anchor)[:, free]
-        pulls = np.append(1 / space.sd[free], self.ridge[own])
-        priors = (np.column_stack([np.eye(len(unknowns)), mean]) * pulls[:, None])[pulls > 0]
+        prior_weights = np.append(1 / space.sd[free], self.ridge[own])
+        priors = (np.column_stack([np.eye(len(unknowns)), mean]) * prior_weights[:, None])[prior_weights > 0]
         return _Group(states, unknowns, rows, priors, limits, [self._name(i) for i in unknowns])
 
     def _name(self, unknown: int) -> object:

@@ -29,7 +29,7 @@ _NOISE_SHARES = [(1, 1e-3), (0.03, 1e-3), (1e-3, 1e-3), (1, 1), (0.03, 1), (1e-3
 
 
 def blank_model(problem: Problem, runs: list[Run]) -> tuple[StateSpaceModel, NoiseScales]:
-    """The kept terms at zero, with the extent and the noise that the data shows on its face.
+    """Make the model that a fit starts from: kept terms at zero, and the extent and noise read off the raw data.
 
     Where regressions give the start, every state has process noise until that is found, even if it is to have none.
     """
@@ -37,7 +37,7 @@ def blank_model(problem: Problem, runs: list[Run]) -> tuple[StateSpaceModel, Noi
     hidden = np.isin(variables.states, variables.hidden)
 
     def rough(run: Run, width: float) -> Array:
-        """A state that no column shows is taken to be like the first column, until a fit says otherwise."""
+        """Guess the states. One that no column shows is taken to be like the first column."""
         states = observation.rough_states(run, width)
         return np.where(hidden, bridged(run.t, run.values[:, :1]) if hidden.all() else states[:, :1], states)
 
@@ -63,13 +63,13 @@ def blank_model(problem: Problem, runs: list[Run]) -> tuple[StateSpaceModel, Noi
 
 
 def constant_noise(problem: Problem, noisy: Array) -> ConstantNoise:
-    """The problem's constant G, for the states that `noisy` marks."""
+    """Make a constant G of the problem's structure, for the states that `noisy` marks."""
     structure = "diagonal" if problem.noise_kind == "none" else problem.noise_kind
     return ConstantNoise(problem.known.variables, structure, np.outer(noisy, noisy))
 
 
 def _with_stated_extent(model: StateSpaceModel, runs: list[Run]) -> StateSpaceModel:
-    """A hidden state that is stated to start far from zero is about that large."""
+    """Size each hidden state by its stated start, if that is far from zero."""
     if not model.initial.stated:
         return model
     forcing = np.array([[*run[:100].filled_inputs()[0], run.t[0]] for run in runs])
@@ -80,7 +80,7 @@ def _with_stated_extent(model: StateSpaceModel, runs: list[Run]) -> StateSpaceMo
 
 
 def needs_search(problem: Problem) -> bool:
-    """Whether no regression can give a start: with hidden states, or for physics alone from a stated start."""
+    """Tell whether no regression can give a start: with hidden states, or for physics alone from a stated start."""
     if problem.start:
         return False
     is_indirect = bool(problem.initial.stated or problem.observation.space.is_named.any())
@@ -88,7 +88,7 @@ def needs_search(problem: Problem) -> bool:
 
 
 def regressed_starts(scoring: FisherScoring, runs: list[Run], blank: StateSpaceModel) -> list[StateSpaceModel]:
-    """Models to start from, the most promising first."""
+    """Find models to start from by weak-form regressions, the most promising first."""
     ranked = [
         scoring.best_of(model, np.vstack([noise_options(scoring, model.at(values)) for values in rows]))
         for model, rows in _weak_form_fits(scoring, runs, blank)
@@ -97,7 +97,7 @@ def regressed_starts(scoring: FisherScoring, runs: list[Run], blank: StateSpaceM
 
 
 def noise_options(scoring: FisherScoring, model: StateSpaceModel) -> Array:
-    """A row of values for each of the `_NOISE_SHARES`."""
+    """Return a row of values for each way of sharing the data's roughness between process and sensor."""
     space, rows = model.space, model.repeated(len(_NOISE_SHARES))
     of_process, of_measurement = np.sqrt(_NOISE_SHARES).T[:, :, None]
     rows *= np.where(space.has_role("process_sd"), of_process, 1)
@@ -108,7 +108,7 @@ def noise_options(scoring: FisherScoring, model: StateSpaceModel) -> Array:
 def _weak_form_fits(
     scoring: FisherScoring, runs: list[Run], blank: StateSpaceModel
 ) -> list[tuple[StateSpaceModel, list[Array]]]:
-    """Regressions with both sides averaged over windows, at each degree cap: for each support, a model and values."""
+    """Regress the weak form at each window and degree cap. Return a model and rows of values for each support."""
     problem, library = scoring.problem, scoring.problem.library
     if start := problem.start:
         model = scoring.with_support(replace(blank, extent=start.like.extent), start.support)
@@ -135,7 +135,7 @@ def _weak_form_fits(
 
 
 def _smoothed_increments(problem: Problem, runs: list[Run]) -> Iterator[tuple[int, Increments]]:
-    """For each window that the data is long enough for, the steps of states smoothed to suit it."""
+    """Yield each window that the data is long enough for, with the steps of states smoothed to suit it."""
     for window in _WINDOWS:
         states = [problem.observation.rough_states(run, window / 8 if window > 2 else 0) for run in runs]
         increments = Increments.along([Run(run.t, h, run.filled_inputs()) for run, h in zip(runs, states, strict=True)])

@@ -21,7 +21,7 @@ _MOST_PROBED = 60
 
 
 def with_covariance(best: Optimum, measurements: int, dispersion: float) -> StateSpaceModel:
-    """The model with its covariance, and without the measurement errors that it turned out not to have.
+    """Add the covariance to the model, and remove the measurement errors that were found to be absent.
 
     `dispersion` is that of the residuals, which makes a noise law less certain. A combination of the noise's sizes
     that the data does not determine is held where it is, so that forecasts do not draw along it.
@@ -44,32 +44,32 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
 
 
 def standard_errors(best: Optimum) -> Array:
-    """Those of the values, or of their squares for standard deviations."""
+    """Return the standard error of each value, or of its square for a standard deviation."""
     return np.linalg.norm(_error_root(best.quadratic.design), axis=1)
 
 
 def _error_root(design: Array) -> Array:
-    """A square root of the covariance of a step."""
+    """Return a square root of the covariance of a step."""
     unit, lengths = unit_columns(design)
     _, sizes, directions = np.linalg.svd(unit, full_matrices=False)
     return directions.T / np.maximum(sizes, 1e-10) / lengths[:, None]
 
 
 def _bound_widths(model: StateSpaceModel) -> Array:
-    """The sd of an even spread between each value's bounds, on its own scale; infinite if a side is open."""
+    """Return the uniform sd between each value's bounds, on its own scale; infinite if a side is open."""
     low, high = model.space.limits
     with np.errstate(all="ignore"):
         return np.where(low > 0, np.abs(model.values) * np.log(high / low), high - low) / np.sqrt(12)
 
 
 def _bound_rows(model: StateSpaceModel) -> Array:
-    """Two bounds say as much as a prior of their width, which matters where the data says nothing."""
+    """Make a prior row, as wide as the bounds, for each value with two. It matters where the data says nothing."""
     weights = np.nan_to_num(1 / _bound_widths(model))
     return np.diag(weights)[weights > 0]
 
 
 def _flat_noise(best: Optimum) -> tuple[Array, Array]:
-    """Rows that hold the combinations of the noise's sizes that have no effect, and marks for the sizes in them.
+    """Find the combinations of the noise's sizes that have no effect. Return rows that fix them, and their marks.
 
     With hidden states, a combination is also marked if it is so weak that its error exceeds each of its sizes.
     """
@@ -90,12 +90,12 @@ def _flat_noise(best: Optimum) -> tuple[Array, Array]:
 
 
 def undetermined_directions(best: Optimum, model: StateSpaceModel) -> list[str]:
-    """Warnings that name what the data leaves open. `model` is `best` with its covariance."""
-    doubts, involved = [], _flat_noise(best)[1]
+    """Word warnings that name what the data leaves open. `model` is `best` with its covariance."""
+    warnings, involved = [], _flat_noise(best)[1]
     if involved.sum() > 1:
-        hidden = ", and so may the estimates of the hidden states" * bool(model.variables.hidden)
+        hidden = ", and so may the estimates of the hidden states" if model.variables.hidden else ""
         names = np.array(best.model.space.names)[involved].tolist()
-        doubts.append(
+        warnings.append(
             f"The data determines only a combination of {listing(names)}. Each may be further off than its standard "
             f"error says{hidden}. Use a simpler noise, or give measurement_sd."
         )
@@ -103,8 +103,8 @@ def undetermined_directions(best: Optimum, model: StateSpaceModel) -> list[str]:
     if names := [
         p.name for p, marked in zip(model.space.parameters, is_open, strict=True) if marked and not p.generated
     ]:
-        doubts.append(f"The data says hardly more about {listing(names)} than the bounds do. Consider fixing them.")
-    return doubts
+        warnings.append(f"The data says hardly more about {listing(names)} than the bounds do. Consider fixing them.")
+    return warnings
 
 
 def require_determined(best: Optimum) -> None:
@@ -117,7 +117,7 @@ def require_determined(best: Optimum) -> None:
 
 
 def with_observed_information(objective: Objective, best: Optimum) -> Optimum:
-    """`best` with its quadratic matched to the likelihood's own curvature, by second differences.
+    """Replace the Fisher information of `best` by the observed information, from second differences.
 
     Where the errors are not normal, the scoring's information is only near it. Values at a bound are left as they are.
     """

@@ -24,17 +24,19 @@ _ABANDONED_AFTER = 600  # seconds; a younger draft may be another process's
 # names are too little to go by: "T (°C)" passes for Thai.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _ENCODINGS += ["cp1252", "cp1251", "cp1253", "cp932", "gb18030", "cp949"]
-_ASCII, _HEAD = bytes(range(128)), 256
+_ASCII = bytes(range(128))
+_HEAD = 256  # bytes or lines, which are enough to judge by
 
 
 def encoding_of(content: bytes) -> str:
     """Ask chardet for the encoding of a file.
 
-    It is shown the line with most bytes beyond ASCII, since rows of numbers drown the evidence, and a stray byte
+    It is shown the cell with most bytes beyond ASCII, since rows of numbers drown the evidence, and a stray byte
     elsewhere should not count. Lines cannot be told apart in UTF-16, whose zero bytes show at once.
     """
     lines = [] if b"\0" in content[:_HEAD] else [line for line in content.splitlines() if not line.isascii()]
-    sample = max(lines, key=lambda line: len(line.translate(None, _ASCII)), default=content[:_HEAD])
+    cells = re.split(rb"[,;\t]", b",".join(lines[:_HEAD])) if lines else [content[:_HEAD]]
+    sample = max(cells, key=lambda cell: len(cell.translate(None, _ASCII)))
     return chardet.detect(sample, prefer_superset=True, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 

@@ -23,6 +23,7 @@ from hybridsde.io.workbook import read_sheets, sheet_table
 Content = TypeVar("Content")
 
 _WORKBOOKS = (".xlsx", ".xlsm")
+_NO_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _PARQUET = (".parquet", ".pq")
 _ARRAYS = {".npy": numpy_variables, ".npz": numpy_variables, ".mat": matlab_variables}
 
@@ -65,8 +66,8 @@ def table_of(path: Path, request: Request) -> Table:
     table = read_delimited(text, request)
     if not request.encoding and not text.isascii() and not encoding.lower().startswith("utf"):
         table.notes.insert(0, f"guessed the encoding {encoding} (if names are garbled, give encoding=)")
-    if any("\N{REPLACEMENT CHARACTER}" in str(label) for label in table.labels):
-        warn(f"The header of {path} has bytes that are not {encoding}. Give the file's encoding with encoding=.")
+    if _NO_CHARACTER in text and _NO_CHARACTER in table.cells.to_csv():
+        warn(f"The table in {path} has bytes that are not {encoding}. Give the file's encoding with encoding=.")
     return table
 
 

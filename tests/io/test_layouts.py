@@ -242,6 +242,11 @@ def test_a_stray_byte_garbles_no_name(read, form):
     assert read(form % numbers_under("θ", "y").encode()).names == ["θ", "y"]
 
 
+def test_a_stray_byte_in_the_header_spoils_only_its_own_name(read):
+    with pytest.warns(hs.FitWarning, match="encoding="):
+        assert read(numbers_under("θ", "y!").encode().replace(b"!", b"\xb0")).names == ["θ", "y\ufffd"]
+
+
 @settings(max_examples=20)
 @given(st.lists(st.floats(-1e30, 1e30), min_size=3, max_size=6), st.sampled_from(["", "lost"]), st.sampled_from(".,"))
 def test_numbers_are_read_exactly(read, numbers, gap, mark):

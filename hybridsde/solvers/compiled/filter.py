@@ -97,7 +97,8 @@ class Filter:
             model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values)),
             np.array([observation.shown.get(column, -1) for column in range(len(observation.columns))]),
         )
-        starts_certain = model.initial.is_stated.all() and not prior.stated[1].any()
+        # Without uncertainty only the mean has to move, unless the transition matrices are to be recorded.
+        starts_certain = model.initial.is_stated.all() and not prior.stated[1].any() and not recording
         # The residual is dear, so with explicit steps the lanes that only pad a block do without.
         residual = feature_layers(model.drift, lanes if model.stiff else self._lanes)
         dynamics = dynamics_of(model, program, values, bool(starts_certain), residual)

@@ -67,6 +67,12 @@ class JumpInputs(NamedTuple):
         with np.errstate(divide="ignore"):
             return 1 - softmax(np.log(weights / sds) - scores**2 / 2, axis=-1)[..., 0]
 
+    def scores(self, found: Innovations) -> Array:
+        """Return, for each row, state and lane, the derivative of the mixture's log density by the predicted mean."""
+        weights, errors, sds = self._components(found)
+        with np.errstate(divide="ignore"):
+            return np.sum(softmax(np.log(weights / sds) - errors**2 / 2, axis=-1) * errors / sds, axis=-1)
+
     def standardized(self, found: Innovations, residuals: Array) -> Array:
         """Replace the `residuals` (rows, columns, lanes) of states that jump by normal quantiles of the mixture."""
         if not len(self.columns):

@@ -15,13 +15,14 @@ SPLINE_INPUTS = 10  # against straight lines, which never overshoot
 MEASUREMENT_ERROR = 2  # for each column: a sensor is expected to have some, so this is less than ln n
 NEGATIVE_PARAMETER = 3.5  # parameters are mostly written to be positive
 LAW = 6  # of leaving the polynomials, where the user has not asked for that
-NETWORK = 6  # of a network in place of a law, which can be read
+NETWORK = 6  # of a network beside a law, which was chosen to explain the same misfit
 NETWORK_LAYER = 10  # about what the priors of a kernel and a gain charge
 ONE_STEP_FIT = 3  # in percent of the squared error, against the fit for a horizon that the user asked for
 DIVERGENCE = 2 * math.log(1.1)  # for each measurement: a bounded free run is worth a tenth more noise
 
 CLOSE = 6  # a rival within this of the best fits about as well
 
+_EVEN_ODDS_ROWS = 1500  # up to which the prior of a network's gain charges all that the gain costs
 _COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
 SHAPE_OVER_MONOMIAL = 1.5  # beyond the monomial that a shape could imitate
 SHARED_SHAPE = 2.0  # of a shape that another term has already paid for
@@ -49,6 +50,16 @@ def of_monomial(degree: Array | int, as_simple: Array | int, rows: int) -> Array
 def of_shape(variables: int, arguments: int) -> float:
     """Return the cost of naming a shape of the wide library, and its `arguments` among so many `variables`."""
     return of_naming(_COMMON_SHAPES * max(math.comb(variables, arguments), 1))
+
+
+def of_network(rows: int, states: int, beside_law: bool) -> float:
+    """Return the cost of a network in one of so many `states`, beyond what its evidence charges.
+
+    Its gain costs ln n like any number, of which the gain's own prior charges a part. The odds are never better than
+    even, so no network is kept against its Bayes factor.
+    """
+    gain = max(math.log(rows / _EVEN_ODDS_ROWS) + of_naming(max(states / 2, 1)), 0)
+    return gain + (NETWORK if beside_law else 0)
 
 
 def of_input_curve(look_smooth: bool, held: bool, spline: bool = False) -> float:

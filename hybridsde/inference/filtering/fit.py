@@ -38,7 +38,6 @@ from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variation import RunVariation
 from hybridsde.progress import progress
-from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.smoother import filtered, smoothed
 
 _PILOT_ROWS, _MEMORY_ROWS, _JUMP_ROWS = 3000, 20_000, 40_000
@@ -358,7 +357,9 @@ class FilterFit:
         errors = uncertainty.standard_errors(best)[own] * np.sqrt(len(self.runs))
         sds = np.where(variation.is_logarithmic, _FIRST_EFFECT, np.hypot(_FIRST_EFFECT * model.values[own], errors))
         self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=True))})
-        return self.maximise(model.with_parts(variation=variation).with_values(variation, sds))
+        values = model.values.copy()  # a median of zero has no logarithm for the effects to act on
+        values[own] = np.where(variation.is_logarithmic & (values[own] == 0), errors, values[own])
+        return self.maximise(model.at(values).with_parts(variation=variation).with_values(variation, sds))
 
     def _no_readout_noise(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
         """Propose a sensor without error, since a longer exposure with more readout error can look the same."""
@@ -404,10 +405,5 @@ class FilterFit:
             score=self.problem.score(model, found.score.key, deviance),
             decisions=found.decisions,
             warnings=tuple(warnings),
-            run_parameters=self._run_parameters(model) if model.variation.varying else None,
+            run_parameters=uncertainty.run_parameters(model, self.runs),
         )
-
-    def _run_parameters(self, model: StateSpaceModel) -> dict[str, list[list[float]]]:
-        own = model.space.index(model.variation.varying)
-        table = np.array([(each.values[own], each.errors[own]) for each in (placed(model, run) for run in self.runs)])
-        return {parameter.name: rows.tolist() for parameter, rows in zip(model.variation.varying, table.T, strict=True)}

@@ -73,7 +73,8 @@ def _with_stated_extent(model: StateSpaceModel, runs: list[Run]) -> StateSpaceMo
     if not model.initial.stated:
         return model
     forcing = np.array([[*run[:100].filled_inputs()[0], run.t[0]] for run in runs])
-    means = model.initial.moments(forcing, model.values_of(model.initial)[None])[0].mean(axis=0)[:, 0]
+    means = model.initial.moments(forcing, model.values_of(model.initial)[None])[0, ..., 0]
+    means = np.where(np.abs(means) < np.finfo(float).max, means, np.nan).mean(axis=0)  # a blank value may divide by 0
     is_sized = np.isin(model.variables.states, model.variables.hidden) & np.isfinite(means)
     is_sized &= np.abs(np.nan_to_num(means)) > 1e-2 * np.abs(model.extent).sum(axis=0)
     return replace(model, extent=np.where(is_sized, [0.75 * means, 0.25 * np.abs(means)], model.extent))

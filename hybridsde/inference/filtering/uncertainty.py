@@ -6,11 +6,13 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.errors import listing
 from hybridsde.inference.least_squares import covariance_from, outside, span, undetermined, unit_columns
 from hybridsde.inference.optimiser import Objective
 from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.solvers.run_effects import placed
 
 _ABSENT = 0.3  # of its standard error: a smaller measurement sd was on its way to zero
 _DEPENDENT = 1e-6  # finite differences cannot show a closer dependence
@@ -46,6 +48,15 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
 def standard_errors(best: Optimum) -> Array:
     """Return the standard error of each value, or of its square for a standard deviation."""
     return np.linalg.norm(_error_root(best.quadratic.design), axis=1)
+
+
+def run_parameters(model: StateSpaceModel, runs: list[Run]) -> dict[str, list[list[float]]] | None:
+    """Tabulate each varying parameter's value in each run, and then its errors. None if no parameter varies."""
+    if not (varying := model.variation.varying):
+        return None
+    own = model.space.index(varying)
+    table = np.array([(each.values[own], each.errors[own]) for each in (placed(model, run) for run in runs)])
+    return {parameter.name: rows.tolist() for parameter, rows in zip(varying, table.T, strict=True)}
 
 
 def _error_root(design: Array) -> Array:

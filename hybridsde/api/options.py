@@ -135,10 +135,8 @@ class Options(Section):
                 raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
         if self.jumps and "physics" in self.modules:
             raise ConfigError("jumps cannot go with physics that is a torch module. Write it as equations.")
-        if self.jumps and (self.is_trained or self.order == 2):
-            raise ConfigError(
-                "jumps needs model=sparse or physics, and order=1: a jump must show at once in a measured state."
-            )
+        if self.jumps and self.order == 2:
+            raise ConfigError("jumps needs order=1: a jump must show at once in a measured state.")
         if (self.jumps or self.memory) and ((self.horizon or 1) > 1 or self.learns_hidden):
             raise ConfigError(
                 "jumps and memory are fitted by the likelihood. Leave out horizon, or a number of hidden."
@@ -152,10 +150,11 @@ class Options(Section):
             raise ConfigError("memory is not for model=latent, whose state can hold one. Raise latent.size.")
         if isinstance(self.observe, Observation) and (self.error != "normal" or self.exposure or self.measurement_sd):
             raise ConfigError("An Observation brings its own errors. Leave out error, exposure and measurement_sd.")
-        for name in (name for name in OF_THE_EXPERIMENT if self.is_trained and not self.is_default(name)):
-            if name == "vary" or self.model == "latent":
+        for name in (name for name in (*OF_THE_EXPERIMENT, "jumps") if self.is_trained and not self.is_default(name)):
+            if self.model == "latent":
                 raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
-            if self.network_module is not None or self.network.depth > 1:
+            is_absent = name in ("vary", "jumps") and not self.network.width  # only training would be left
+            if self.network_module is not None or self.network.depth > 1 or is_absent:
                 raise ConfigError(f"{name} needs the built-in residual at network.depth=1, which needs no training.")
         if self.model == "latent" and self.modules.keys() - {"physics"}:
             raise ConfigError("model=latent takes no network or noise module, since it finds its own states.")

@@ -9,7 +9,6 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
-from hybridsde.errors import ConfigError, listing
 from hybridsde.inference.closed_form import PILOT_STEPS, name_of_likelihood
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.free_runs import ForecastScores
@@ -29,40 +28,25 @@ _FITTED_SHARE = 0.7
 def with_residual(sparse: Estimate, shape: Shape, law: Estimate | None = None) -> Estimate:
     """Add the built-in residual to a sparse fit, if the evidence calls for one.
 
-    A `law` from the wide library cannot be displaced as a power can. So the polynomial and the law each get a residual,
-    and the score chooses. A close call goes to the law: it can be read, and is then the more accurate on average.
+    A `law` from the wide library cannot be displaced as a power can. It stands if the data shows no force beside it.
+    Otherwise it may be of the wrong shape, so the polynomial gets a residual too, and the score chooses.
     """
-    model = sparse.model
-    if shared := {each for part in model.parts[1:] for each in part.free} & set(model.drift.free):
-        raise ConfigError(
-            f"The drift shares {listing(sorted(each.name for each in shared))} with another part, which a residual "
-            "cannot allow for. Fix that parameter, or use model=sparse or physics."
-        )
-    if law is None:
-        return _beside(sparse, shape)
-
-    def scores(lawful: Estimate, found: Estimate) -> tuple[Score, Score]:
-        terms = sparse
-        if found.score.key != lawful.score.key:  # on a sharp force the filter's score is the lower for the same drift
-            terms = fit_problem(sparse.problem.changed(likelihood=lawful.likelihood), sparse.runs)
-            found = _beside(terms, shape)
-        return _with_layers(law, lawful), _with_layers(terms, found).with_costs(unreadable=costs.NETWORK)
-
-    def polynomial(_: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
-        reason = "the residual does better beside it than beside a wider law"
-        yield Candidate("library", name_of_library, partial(_beside, sparse, shape), reason, scores)
-
-    return improve(_beside(law, shape), [polynomial])
+    found = _beside(law or sparse, shape)
+    if law is None or not found.model.drift.residuals:
+        return found
+    reason = "the residual does better beside it than beside a wider law"
+    polynomial = Candidate("library", name_of_library, partial(_beside, sparse, shape), reason, _with_layers)
+    return improve(found, [lambda _: [polynomial]])
 
 
-def _with_layers(sparse: Estimate, found: Estimate) -> Score:
-    """Return the score of `found`, with the price of choosing each layer's kernel and gain.
-
-    It is at most that of the `sparse` fit behind it, so that a residual never counts against the terms beside it.
-    """
-    residual = found.model.drift.feature_residual
-    score = found.score.with_costs(layers=costs.NETWORK_LAYER * len(residual.layers) if residual else 0)
-    return sparse.score if sparse.score.key == score.key and sparse.score - score < 0 else score
+def _with_layers(*fits: Estimate) -> tuple[Score, Score]:
+    """Score two fits under one key, with the price of choosing each layer's kernel and gain."""
+    residuals = [fit.model.drift.feature_residual for fit in fits]
+    first, second = (
+        score.with_costs(layers=costs.NETWORK_LAYER * len(residual.layers) if residual else 0)
+        for score, residual in zip(under_one_key(*fits), residuals, strict=True)
+    )
+    return first, second
 
 
 def _beside(sparse: Estimate, shape: Shape) -> Estimate:

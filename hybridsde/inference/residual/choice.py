@@ -49,7 +49,7 @@ def choose_prior(
 
     Args:
         hints: kernels to start from, beside those of single variables.
-        log_odds: the log prior odds of a component.
+        log_odds: the log prior odds of a component, at most 0.
         affine: whether to offer a constant and slopes first, as a drift without sparse terms needs.
     """
     parts, support, total = [Features.empty(domain.centre)], evidence.support, 0.0
@@ -62,7 +62,6 @@ def choose_prior(
             parts.append(features.scaled(scores.gains[level]))
             evidence = evidence.beside(features, level)
     undetected = parts[0]
-    log_odds = min(log_odds, 0) if support else log_odds  # a tie goes to the terms that were found
     for component in range(_COMPONENTS if domain.visible else 0):
         contest = _Contest(evidence, domain, width, support)
         contest.explore([*hints, *(Kernel.over((variable,), 0) for variable in domain.visible)])

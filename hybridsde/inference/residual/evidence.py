@@ -3,10 +3,12 @@
 For the design Φ of some features and a gain g, the standardised data has the covariance s² C, C = I + g² Φ Φᵀ. With
 the terms T, and with the scale s at its best,
 
-    −2 ln evidence = n ln min‖y − T c‖²_C + ln det C + ln det(Tᵀ C⁻¹ T) − ln det(Tᵀ T) + the terms' penalties
+    −2 ln evidence = n ln min‖y − T c‖²_C + ln det C + ln det(Tᵀ C⁻¹ T + Tᵀ T/n) − ln det(Tᵀ T) + penalties
 
 The penalties are those of a sparse fit. The last two determinants return the part of them that paid for precision
-which the residual takes from the terms. One eigendecomposition of Φᵀ Φ serves every gain.
+which the residual takes from the terms. Tᵀ T/n is the unit-information prior behind BIC. It limits that refund to what
+was paid, so a term that only cancels a part of the residual earns nothing. One eigendecomposition of Φᵀ Φ serves every
+gain.
 """
 
 import copy
@@ -61,7 +63,9 @@ class StateEvidence:
         possible = (coefficients.active | coefficients.optional)[unknowns]
         removed = residual + slopes[:, ~possible] @ coefficients.values[unknowns[~possible]]
         self.unknowns = unknowns = unknowns[possible]
-        rows = self._respond(np.column_stack([slopes[:, possible], removed, np.ones(len(residual))]))
+        rows = linearisation.design(
+            state, unknowns, np.column_stack([slopes[:, possible], removed, np.ones(len(residual))])
+        )
         columns, lengths = unit_columns(rows[:, :-2])
         self._rows = np.column_stack([columns, linearisation.residuals[state] + rows[:, -2]])
         self._standard_error = 1 / max(float(np.linalg.norm(rows[:, -1])), 1e-150)
@@ -92,12 +96,13 @@ class StateEvidence:
         own, products = np.flatnonzero(present), profile.grams @ target
         grams = profile.grams[:, own[:, None], own]
         fitted = np.sum(np.linalg.solve(grams, products[:, own, None])[..., 0] * products[:, own], axis=1)
-        signs, log_dets = np.linalg.slogdet(grams)
+        reference = self._reference[own[:, None], own]
+        signs, log_dets = np.linalg.slogdet(grams + reference / self._count)
         variances = (products @ target - fitted + self._padding) / self._count
         valid = (signs > 0) & (variances > 0)  # rounding can spoil the very highest gains
         variances = np.where(valid, variances, 1)
         deviances = self._count * np.log(variances) + profile.log_dets + self.penalty(support)
-        deviances += log_dets - np.linalg.slogdet(self._reference[own[:, None], own])[1]
+        deviances += log_dets - np.linalg.slogdet(reference)[1]
         if profile is self.plain:
             return Scores(np.where(valid, deviances, np.inf), np.zeros(1))
         gains = GAINS * self._standard_error * np.sqrt(variances)

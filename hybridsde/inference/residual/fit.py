@@ -13,6 +13,7 @@ from scipy.linalg import cholesky
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
+from hybridsde.inference.filtering.uncertainty import run_parameters
 from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.problem import Estimate, Problem
@@ -23,6 +24,7 @@ from hybridsde.inference.residual.kernels import Domain, Kernel
 from hybridsde.inference.residual.likelihoods import LinearisedLikelihood, linearised_likelihood
 from hybridsde.inference.residual.linearisation import Coefficients, Linearisation
 from hybridsde.inference.residual.posterior import Posterior, solve_posterior
+from hybridsde.inference.search import costs
 from hybridsde.inference.search.score import Score
 from hybridsde.model.drift import integration_step
 from hybridsde.model.features import Features
@@ -32,7 +34,6 @@ from hybridsde.progress import progress
 
 _SEARCHED_STEPS, _SOLVED_STEPS = 20_000, 100_000  # for two states; fewer for more
 _FEWEST_STEPS = 3000
-_EVEN_ODDS = 1500  # steps. The residual pays ln n for its gain, as a term does for its coefficient.
 _CHOICES, _ITERATIONS = 3, 8
 _MUCH = 0.1  # in −2 ln L for each step and pair of states: a gain after which the prior is chosen again
 _SETTLED = 0.5  # in −2 ln L
@@ -68,11 +69,11 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
     for attempt in range(_CHOICES):
         choices, active = fitter.choose(best.model)
         is_absent = not any(len(choice.features) for choice in choices)
-        found = None if is_absent and shape.keeps_terms else fitter.settle(best.model, fitter.priors(choices), active)
+        found = None if is_absent and shape.keeps_terms else fitter.settle(best, fitter.priors(choices), active)
         if not attempt:
             last = choices
         if found is None or found.score - best.score > _WORSE * (not attempt):
-            warnings += (_FAILED,) * (not attempt and not is_absent)
+            warnings += () if attempt or is_absent else (_FAILED,)
             break
         gain, best, last = abs(best.score.deviance - found.score.deviance), found, choices
         if gain < _MUCH * estimate.count * max(sum(len(each.features) > 0 for each in choices) / 2, 1):
@@ -85,6 +86,7 @@ def fit_residual(problem: Problem, estimate: Estimate, runs: list[Run], shape: S
         model=fitter.finish(best.model, last),
         selection=replace(estimate.selection, support=support),
         warnings=warnings,
+        run_parameters=run_parameters(best.model, runs),
         score=best.score,
         rivals=(),
     )
@@ -98,7 +100,9 @@ def refit_last_layer(
     assert residual is not None
     fitter = _Fitter(problem, estimate, runs, Shape(0, 1, True, True, 0))
     active = fitter.candidates.at(trained, fitter.domain.centre[:, None]).active
-    found = fitter.settle(trained, residual.layers, active, residual.warp)
+    found = fitter.settle(
+        _Iterate(trained, estimate.score.with_costs(unscored=np.inf)), residual.layers, active, residual.warp
+    )
     if found is None or found.score.total > estimate.score.total + _WORSE:
         return estimate.model
     drift = found.model.drift
@@ -125,11 +129,15 @@ class _Fitter:
     ) -> tuple[Linearisation, Coefficients, Array]:
         """Return the linearisation, the other unknowns, and the model's residual (d, n) as the steps average it."""
         linearisation, own = likelihood.linearise(model), model.drift.feature_residual
-        linearisation = replace(linearisation, warp=own.warp if own else None)
+        coefficients = self.candidates.at(model, linearisation.points)
+        # The states' responses are summed, so those that have a parameter share its response.
+        states = np.bincount(np.concatenate([each[0] for each in coefficients.slopes]), minlength=len(model.values))
+        by_physics = linearisation.by_physics / np.maximum(states[: linearisation.by_physics.shape[1]], 1)
+        linearisation = replace(linearisation, by_physics=by_physics, warp=own.warp if own else None)
         residual = np.zeros((len(self.variables.states), linearisation.points.shape[1]))
         for layer in own.layers if own else []:
             residual[layer.state] += linearisation.expected(layer.features) @ layer.mean
-        return linearisation, self.candidates.at(model, linearisation.points), residual
+        return linearisation, coefficients, residual
 
     def choose(self, model: StateSpaceModel) -> tuple[list[Choice], Array]:
         """Choose each state's prior. Returns the choices, and marks for the active unknowns."""
@@ -137,7 +145,8 @@ class _Fitter:
         with np.errstate(all="ignore"):
             sizes = np.sqrt(np.nan_to_num(np.mean(model.drift_at(linearisation.points) ** 2, axis=1), posinf=0))
         learned, active = np.flatnonzero(self.variables.learned).tolist(), coefficients.active.copy()
-        log_odds = np.log(_EVEN_ODDS / self.searched.count) / 2 - np.log(max(len(learned), 2) / 2)
+        is_beside_law = bool(self.problem.shaped) and self.shape.keeps_terms
+        log_odds = -costs.of_network(self.searched.count, len(learned), is_beside_law) / 2
         choices = [Choice(self.empty, frozenset(), [], 0.0, self.empty)] * len(sizes)
         for state in progress(learned, "Choosing the residual's prior"):
             evidence = StateEvidence(linearisation, coefficients, state, residual[state], sizes[state])
@@ -180,30 +189,41 @@ class _Fitter:
         ]
         return [Kernel.over(group, 1) for group in [*groups, visible if len(visible) <= _JOINT else ()] if group]
 
-    def settle(
-        self, model: StateSpaceModel, priors: list[Layer], active: Array, warp: Warp | None = None
-    ) -> _Iterate | None:
-        """Take Gauss–Newton steps with the features of these layers. Returns None if even the first one fails."""
-        drift, kept, by_state = self.candidates.drift(active), None, {layer.state: layer.features for layer in priors}
-        features = [by_state.get(state, self.empty) for state in range(len(self.variables.states))]
+    def settle(self, start: _Iterate, priors: list[Layer], active: Array, warp: Warp | None = None) -> _Iterate | None:
+        """Take Gauss–Newton steps with the features of these layers. Returns None if none succeeds.
+
+        A step that makes the score clearly worse is tried again at a quarter of its length.
+        """
+        best, share = start, 1.0
         for _ in range(_ITERATIONS):
             try:
-                linearisation, coefficients, residual = self.linearise(self.solved, model)
-                posterior = solve_posterior(linearisation, coefficients._replace(active=active), residual, features)
-                layers = [layer._replace(**posterior.layers[layer.state]._asdict()) for layer in priors]
-                whole = drift.with_residuals(*[FeatureResidual(layers, self.variables, warp)] * bool(layers))
-                model = model.with_parts(drift=whole).with_values(whole, posterior.values, posterior.covariance)
-                model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
+                found, length = self._step(best.model, priors, active, warp, share)
             except (FitError, np.linalg.LinAlgError):
                 break
-            found = self._scored(model, posterior.complexity)
-            if not found.score.total < (kept.score.total + _WORSE if kept else np.inf):
+            if not found.score.total < best.score.total + _WORSE:
+                share /= 4
+                continue
+            is_settled = length < _SETTLED or (best is not start and abs(found.score - best.score) < _SETTLED)
+            best, share = found, min(2 * share, 1)
+            if is_settled:
                 break
-            is_settled = kept is not None and abs(found.score - kept.score) < _SETTLED
-            kept = found
-            if is_settled or sum(change @ change for change in posterior.changes) < _SETTLED:
-                break
-        return kept
+        return None if best is start else best
+
+    def _step(
+        self, model: StateSpaceModel, priors: list[Layer], active: Array, warp: Warp | None, share: float
+    ) -> tuple[_Iterate, float]:
+        """Fit this `share` of the residuals, and then the noise. Also returns the step's squared length in sds."""
+        by_state = {layer.state: layer.features for layer in priors}
+        features = [by_state.get(state, self.empty) for state in range(len(self.variables.states))]
+        linearisation, coefficients, residual = self.linearise(self.solved, model)
+        linearisation = replace(linearisation, residuals=share * linearisation.residuals)
+        posterior = solve_posterior(linearisation, coefficients._replace(active=active), residual, features)
+        layers = [layer._replace(**posterior.layers[layer.state]._asdict()) for layer in priors]
+        residuals = [FeatureResidual(layers, self.variables, warp)] if layers else []
+        drift = self.candidates.drift(active).with_residuals(*residuals)
+        model = model.with_parts(drift=drift).with_values(drift, posterior.values, posterior.covariance)
+        model = self.solved.fit_noise(model, _degrees_of_freedom(model, posterior))
+        return self._scored(model, posterior.complexity), float(np.sum(np.square(posterior.changes)))
 
     def priors(self, choices: list[Choice]) -> list[Layer]:
         """Make a layer, at its prior, for each state that has features."""

@@ -13,11 +13,11 @@ from hybridsde.data.sampling import beginnings
 from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.law_fit import with_fitted_law
-from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import Objective, Quadratic
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.quadrature import EndCorrection, centres, noise_increments, profile
-from hybridsde.inference.residual.filter_response import filter_linearisation
+from hybridsde.inference.residual.experiment import linearised_filter
 from hybridsde.inference.residual.linearisation import Linearisation
 from hybridsde.inference.residuals import negligible_variances
 from hybridsde.inference.scoring import Optimum
@@ -25,7 +25,6 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.parameters import ParameterSpace
-from hybridsde.solvers.smoother import filtered
 
 _ROUNDING = 1e-8  # of the rates: no force below this can be told from arithmetic error
 _CORRECTION_STEPS = 2000
@@ -87,11 +86,11 @@ class _ByTransitions:
 class _ByFilter:
     def __init__(self, problem: Problem, estimate: Estimate, runs: list[Run]) -> None:
         self._runs, self._substep = runs, estimate.likelihood_settings.get("substep", estimate.model.step)
-        self._likelihood = FilterLikelihood(replace(estimate.model, step=self._substep), runs)
+        self._likelihood = filter_likelihood(replace(estimate.model, step=self._substep), runs)
         self._scales, self.count = blank_model(problem, runs)[1], self._likelihood.count
 
     def linearise(self, model: StateSpaceModel) -> Linearisation:
-        return filter_linearisation(model, filtered(replace(model, step=self._substep), self._runs))
+        return linearised_filter(replace(model, step=self._substep), self._runs)
 
     def fit_noise(self, model: StateSpaceModel, degrees_of_freedom: Array) -> StateSpaceModel:
         count, likelihood = len(model.drift.free), self._likelihood

@@ -9,7 +9,7 @@ repeated until it settles is consistent even where the response is only approxim
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ class Linearisation:
             is not taken for a force.
         start_covariance, step_covariance: (d, d), the typical uncertainty of the state at a step's start, and what
             the step adds to it.
+        by_physics: (rows, parameters), the response to each physics parameter, where its slope in the drift does not
+            give that; otherwise it has no columns.
         warp: any layers that points pass before the features.
     """
 
@@ -43,6 +45,7 @@ class Linearisation:
     negligible: Array
     start_covariance: Array
     step_covariance: Array
+    by_physics: Array = field(default_factory=lambda: np.empty((0, 0)))
     warp: Callable[[Array], Array] | None = None
 
     @classmethod
@@ -69,6 +72,13 @@ class Linearisation:
             start_covariance=0 * covariance,
             step_covariance=covariance * np.median(dt),
         )
+
+    def design(self, state: int, unknowns: Array, changes: Array) -> Array:
+        """Return the response to `changes` (n, k), whose first columns are the drift's slopes by these `unknowns`."""
+        rows, exact = self.respond(state, changes), np.flatnonzero(unknowns < self.by_physics.shape[1])
+        if len(exact):
+            rows[:, exact] = self.by_physics[:, unknowns[exact]]
+        return rows
 
     def expected(self, features: Features, precision: type = np.float64) -> Array:
         """Average `features` over each step's uncertain path, as (n, features)."""

@@ -90,9 +90,8 @@ class _Group:
         places = np.cumsum(coefficients.active) - 1
         self._columns, designs, removed = [], [], []
         for state, first, last in zip(states, edges[:-1], edges[1:], strict=True):
-            unknowns = coefficients.slopes[state][0]
-            self._columns.append(np.append(places[unknowns[coefficients.active[unknowns]]], np.arange(first, last)))
-            rows = linearisation.respond(state, self._changes(state))
+            self._columns.append(np.append(places[self._active(state)], np.arange(first, last)))
+            rows = linearisation.design(state, self._active(state), self._changes(state))
             designs.append(rows[:, :-1])
             removed.append(rows[:, -1])
         coupling = linearisation.coupling[np.ix_(states, states)]
@@ -106,6 +105,10 @@ class _Group:
                 gram[np.ix_(own, other)] += block
                 gram[np.ix_(other, own)] += block.T
         self._eliminate_weights(gram, gradient)
+
+    def _active(self, state: int) -> Array:
+        unknowns = self._coefficients.slopes[state][0]
+        return unknowns[self._coefficients.active[unknowns]]
 
     def _changes(self, state: int) -> Array:
         """Tabulate the active slopes, the features, and last what is removed from the drift, as (n, columns)."""
@@ -131,9 +134,11 @@ class _Group:
         for state, columns in zip(self._states.tolist(), self._columns, strict=True):
             own = columns[columns >= self._free] - self._free
             root = _root(self._covariance[np.ix_(own, own)])
-            change = self._changes(state) @ np.append(solution[columns], -1)
-            layer = Weights(solution[self._free + own], root, self._coupling[own])
-            found[state] = layer, self._linearisation.respond(state, change[:, None])[:, 0]
+            unknowns, changes, step = self._active(state), self._changes(state), np.append(solution[columns], -1)
+            count = len(unknowns)  # the other columns are summed first, since each response costs a pass
+            changes = np.column_stack([changes[:, :count], changes[:, count:] @ step[count:]])
+            response = self._linearisation.design(state, unknowns, changes) @ np.append(step[:count], 1)
+            found[state] = Weights(solution[self._free + own], root, self._coupling[own]), response
         return found
 
 

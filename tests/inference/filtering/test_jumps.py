@@ -72,7 +72,7 @@ def test_jumps_are_saved_and_refused_where_they_cannot_work(fit, series, tmp_pat
     assert np.array_equal(loaded.simulate([0], series.t[0]), fit.simulate([0], series.t[0]))
     with pytest.raises(hs.ConfigError, match="builtin"):
         fit.simulate([0], [0, 1], solver="torchsde")
-    for options in [{"order": 2}, {"model": "hybrid"}, {"likelihood": "euler"}]:
+    for options in [{"order": 2}, {"model": "latent"}, {"likelihood": "euler"}]:
         with pytest.raises(hs.ConfigError, match="jumps"):
             hs.fit(series, jumps=True, **options)
 

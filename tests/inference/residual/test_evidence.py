@@ -65,12 +65,13 @@ def test_the_evidence_is_that_of_a_dense_gaussian(support):
     scores = evidence.scores(evidence.profile(second), frozenset(support))
     plain = evidence.scores(evidence.plain, frozenset(support)).deviances[0]
     target, own = (increments[0] + 0.7 * terms[:, 1] * np.sqrt(DT)) / np.sqrt(2), terms[:, list(support)]
+    unit_information = own.T @ own / ROWS
 
     def dense(gain):
         design = np.hstack([GAINS[4] * linearisation.expected(first), gain * linearisation.expected(second)])
         inverse = np.linalg.inv(np.eye(ROWS) + design @ design.T / ROWS)
         left = target - own @ np.linalg.solve(own.T @ inverse @ own, own.T @ inverse @ target)
-        log_dets = np.linalg.slogdet(own.T @ inverse @ own)[1] - np.linalg.slogdet(inverse)[1]
+        log_dets = np.linalg.slogdet(own.T @ inverse @ own + unit_information)[1] - np.linalg.slogdet(inverse)[1]
         return ROWS * np.log(left @ inverse @ left) + log_dets
 
     for level in (0, 5, 10):

@@ -15,7 +15,7 @@ from hybridsde.datasets.system import System
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.residual.likelihoods import linearised_likelihood
 from hybridsde.model.variables import Variables
-from tests.cases import blurred, lorenz
+from tests.cases import blurred, exact_ou, lorenz
 
 SYSTEM = System(
     {"x": "y", "y": "-4*x - 0.5*y + 3*exp(-4*(x - 0.3)**2)"}, noise=[0.1, 0.8], dt=0.05, n=2000, substeps=10
@@ -58,17 +58,19 @@ def test_a_law_is_not_displaced_by_a_network_that_fits_about_as_well(seed):
     assert sparse.constants and drift.terms == sparse.terms and not drift.residuals
 
 
-def test_a_slight_residual_does_not_count_against_the_law_beside_it():
-    series = System({"x": "-x + 1.5*sin(3*x)"}, dt=0.05, n=3000, substeps=20, seed=4).sample()
-    terms = closed_form(series, degree=3, library="auto").drift.terms
-    assert {str(term.expression) for term in terms} == {"x", "sin(3*x)"}
-
-
-def test_a_law_and_a_network_are_compared_under_one_likelihood():
-    """The polynomial's misfit makes this clean run look rough, so that `auto` takes the filter for it alone."""
-    series = System({"x": "-x + 1.5*sin(3*x)"}, dt=0.05, n=3000, substeps=20, seed=31).sample()
+@pytest.mark.parametrize("seed", [1, 4, 31])
+def test_a_true_law_stands_alone(seed):
+    """On the first two runs the noise looks slightly like a force. On the last the polynomial takes the filter."""
+    series = System({"x": "-x + 1.5*sin(3*x)"}, dt=0.05, n=3000, substeps=20, seed=seed).sample()
     drift = closed_form(series, degree=3, library="auto").drift
     assert {str(term.expression) for term in drift.terms} == {"x", "sin(3*x)"} and not drift.residuals
+
+
+def test_a_short_run_of_complete_physics_seldom_gets_a_network():
+    physics = hs.Physics({"x": "-k*x"}, {"k": None})
+    models = [closed_form(exact_ou(n=100, dt=0.1, seed=seed), physics=physics) for seed in range(10)]
+    factors = [each.log_bayes_factor for model in models for each in dependences(model)]
+    assert len(factors) <= 2 and all(factor > 0 for factor in factors)
 
 
 def test_the_terms_and_the_physics_are_fitted_beside_it():

@@ -224,7 +224,11 @@ FAULTY = {
         {"library": "polynomial"},
     ),
     "A step in the mean": Case(
-        of(RELAXATION, system={"x": "sign(t - 90) - x"}), "time_dependence", "sign(t - ", has_rate(1, 1)
+        of(RELAXATION, system={"x": "sign(t - 90) - x"}),
+        "time_dependence",
+        "sign(t - ",
+        has_rate(1, 1),
+        {"library": "polynomial"},
     ),
     "A rate that follows a period": Case(
         of(RELAXATION, system={"x": "-(1 + 0.9*sin(2.3*t))*x"}, n=10_000),
@@ -245,6 +249,7 @@ FAULTY = {
         "state_dependent_noise",
         "noise=state",
         lambda fit: np.allclose(fit.diffusion([0.5, 2])[:, 0, 0], 0.9 * np.sqrt([0.5, 2]), rtol=0.1),
+        {"noise": "diagonal"},
     ),
     "Noises that correlate by 0.8": Case(
         drawn(with_correlated_noise), "correlated_noise", "noise=full", has_parameter("G[y,x]", 0.8)
@@ -270,7 +275,9 @@ FAULTY = {
         "jumps=True",
         has_rate(1, 1),
     ),
-    "Outliers": Case(drawn(with_outliers), "heavy_tails", "error=student", has_rate(1, 1), {"degree": 1}),
+    "Outliers": Case(
+        drawn(with_outliers), "heavy_tails", "error=student", has_rate(1, 1), {"degree": 1, "error": "normal"}
+    ),
     "An angle that wraps": Case(
         of(RELAXATION, wrapped, system={"x": "1"}, noise=0.5),
         "heavy_tails",

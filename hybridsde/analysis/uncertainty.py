@@ -16,8 +16,9 @@ _DRAWS = 256  # of a network whose uncertainty has no closed form
 def drift_sd(model: StateSpaceModel, points: Array, groups: Array | None = None) -> Array:
     """Return the posterior sd (d, n) of the drift at points (variables, n).
 
-    It is linear in the errors of the physics parameters, the coefficients and the residual's last layer. With
-    `groups` (n, k), the result is (d, k): the sd of the drift's sum over the points under each column of weights.
+    It is linear in the errors of the physics parameters, the coefficients and the residual's last layer, and
+    allows for the equations that rival the chosen one. With `groups` (n, k), the result is (d, k): the
+    sd of the drift's sum over the points under each column of weights.
     """
     with np.errstate(all="ignore"):
         if groups is not None:
@@ -40,6 +41,8 @@ def _variance(model: StateSpaceModel, points: Array, summed: Callable[[Array], A
             variance[state] += np.square(summed(by_normals)).sum(axis=0)
     elif drift.residuals:
         variance += summed(_sampled(model, points)).var(axis=0, ddof=1)
+    for state, rows in drift.rivals.deviations(points) if drift.rivals else ():
+        variance[state] += np.square(summed(rows)).sum(axis=0)
     return variance + np.square(model.root[:count, :count].T @ summed(slopes)).sum(axis=1)
 
 

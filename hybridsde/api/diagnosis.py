@@ -9,17 +9,15 @@ from hybridsde.analysis.diagnostics.advice import Advisor, Changes
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.free_run import poor_free_run
 from hybridsde.analysis.finding import Finding
-from hybridsde.api.plan import problem_again
+from hybridsde.api.plan import problem_again, require_possible
 from hybridsde.api.refitting import sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import variables_of
 from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, FitError
-from hybridsde.inference.filtering.jumps import require_plain_sensors
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.likelihood import Method
-from hybridsde.solvers.capabilities import obstacle
 
 _OF_FORECASTS = ("unstable",)
 
@@ -29,7 +27,7 @@ def context_of(result: FitResult, series: Series) -> DiagnosticContext:
     if series is result.series and result.context and result.context.model is result.model:
         return result.context
     method = Method(result.info.likelihood, result.info.likelihood_settings)
-    runs, settings = result.runs_of(series), result.info.settings or {}
+    runs, settings = result.runs_of(series), result.info.settings_used
     is_polynomial = all(term.expression.is_polynomial() for term in result.model.drift.terms)
     has_laws = settings.get("library") in ("auto", "wide") and not is_polynomial
     advisor = Advisor(settings, partial(_accepts, result, runs), has_laws)
@@ -45,14 +43,12 @@ def _accepts(result: FitResult, runs: list[Run], changes: Changes) -> bool:
         problem = problem_again(variables.with_memory(model.step) if options.memory else variables, runs, options)
         for run in runs if "error" in changes else ():
             problem.observation.scaled(run.values)
-        if options.jumps:
-            require_plain_sensors(problem.observation)
+        require_possible(problem, options)
     except (ConfigError, DataError):
         return False
-    likelihood = "filter" if options.likelihood == "auto" else options.likelihood
-    if obstacle(likelihood, problem.needs) or ("delay" in changes and not model.drift.known.is_symbolic):
-        return False
-    return not (options.is_for_horizon and (obstacle("rollout", problem.needs) or model.stiff))
+    return not ("delay" in changes and not model.drift.known.is_symbolic) and not (
+        options.is_for_horizon and model.stiff
+    )
 
 
 def with_data(result: FitResult, series: Series) -> FitResult:

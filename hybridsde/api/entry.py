@@ -41,6 +41,7 @@ def fit(series: Series, **options: Any) -> Fit:
         exposure: the share of a step over which the sensor averages, or `fit`.
         initial: `{state: number, expression or (mean, sd)}`, at the time under the key `t` or else at the first row.
         vary: the names of the parameters that differ among the runs.
+        adapt: which of `error` and `noise` the data may overrule; by default those that are not given.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
         jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.

@@ -139,8 +139,8 @@ class Fit:
     def drift_sd(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """The standard deviation of `drift(x)` that the data leaves, as an (n, d) array.
 
-        It holds the errors of the parameters, of the coefficients and of any residual, but not the chance that a
-        term is missing from a model without a residual.
+        It holds the errors of the parameters, of the coefficients and of any residual, and allows for the equations
+        that fit nearly as well.
         """
         return prediction.drift_sd(self.result, x, t, inputs)
 

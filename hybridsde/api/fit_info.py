@@ -28,6 +28,7 @@ class FitInfo:
         origin: if the terms were chosen from another fit, the options that this has replaced, and any `distill`.
         held_out: the run, and the first and last row, of each stretch that training held out.
         conserved: the linear relations that hold among the columns of the data.
+        adapted: the options that the data overruled, with the values that they took.
         decisions: the fields of each `Decision`.
         library: in place of those, format 3 has a sentence on why the terms are polynomial or not.
         runners_up: unlike equations that fit about as well. Each has the `state`, its `drift`, how its `criterion`
@@ -61,12 +62,18 @@ class FitInfo:
     library: str | None = None
     runners_up: list[dict[str, str]] | None = None
     solver_error: bool = False
+    adapted: dict[str, Any] | None = None
     decisions: list[list[Any]] | None = None
 
     @property
     def seed(self) -> int:
         """The seed of the fit."""
         return int((self.settings or {}).get("seed", 0))
+
+    @property
+    def settings_used(self) -> dict[str, Any]:
+        """The `settings`, with those that the data overruled."""
+        return (self.settings or {}) | (self.adapted or {})
 
     def method(self) -> list[str]:
         """Write the lines that say how the model was fitted."""

@@ -26,6 +26,7 @@ from hybridsde.config import (
 )
 from hybridsde.errors import (
     ConfigError,
+    require_choice,
     require_flag,
     require_known,
 )
@@ -36,6 +37,7 @@ from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOp
 
 TRAINING = tuple(group_defaults("training"))
 OF_THE_EXPERIMENT = ("observe", "error", "exposure", "initial", "vary")
+ADAPTED = tuple(group_defaults("common")["adapt"])
 _NOT_WITH_LEARNED_STATES = (
     "model",
     "physics",
@@ -87,6 +89,7 @@ class Options(Section):
     exposure: float | str = option(checks.exposure)
     initial: dict[str, Any] = option(checks.initial)
     vary: list[str] = option(texts)
+    adapt: list[str] = option(lambda name, given: [require_choice(name, each, ADAPTED) for each in texts(name, given)])
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
     rollout: str = option(choice("marginal", "sampled"))

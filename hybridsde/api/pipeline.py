@@ -12,7 +12,7 @@ import numpy as np
 
 from hybridsde.analysis.diagnostics.physics import physics_warnings
 from hybridsde.analysis.finding import Finding
-from hybridsde.analysis.rivals import runners_up
+from hybridsde.analysis.rivals import data_box, runners_up
 from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.options import Options
@@ -25,6 +25,7 @@ from hybridsde.data.conserved import linear_relations
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, warn
+from hybridsde.inference.averaging import with_rivals
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
@@ -133,12 +134,16 @@ def assemble(
         signature=signature(runs),
         path=_best_visits(estimate.selection.path),
         conserved=[] if options.model == "latent" else list(map(str, linear_relations(series))),
+        adapted=dict(estimate.problem.adapted),
         decisions=[list(each) for each in estimate.decisions],
         runners_up=runners_up(estimate.model, estimate.rivals, runs),
         solver_error=estimate.dispersion > 1,
         held_out=[(places[id(run)], int(rows.start), int(rows.stop)) for run, rows in held_out] or None,
     )
-    return FitResult(trained.model if trained else estimate.model, info, series, options)
+    model = trained.model if trained else estimate.model
+    if not (options.is_trained or options.is_for_horizon):  # whose bands come from the residual, or from forecasts
+        model = with_rivals(estimate, data_box(model, runs)[:, :-1])
+    return FitResult(model, info, series, options)
 
 
 @stage("Checking the fit")

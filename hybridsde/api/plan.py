@@ -1,8 +1,7 @@
 """From the options to a search: they only choose the parts of the problem, and the moves in their order."""
 
-import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +16,8 @@ from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitWarning, require_known
-from hybridsde.inference.library import MAX_TERMS, Library, build_library, far_origins
+from hybridsde.inference.library import build_library, far_origins, variance_library
+from hybridsde.inference.moves.adaptation import adaptation
 from hybridsde.inference.moves.free_runs import (
     ForecastScores,
     bounded_free_run,
@@ -26,13 +26,14 @@ from hybridsde.inference.moves.free_runs import (
     one_step_fit,
 )
 from hybridsde.inference.moves.laws import laws
-from hybridsde.inference.moves.likelihood import fit_problem, measured_steps
+from hybridsde.inference.moves.level_shift import laws_or_level_shift
+from hybridsde.inference.moves.likelihood import fit_problem, likelihood_for, measured_steps
+from hybridsde.inference.moves.physics_meaning import physics_meaning
 from hybridsde.inference.problem import Estimate, Problem
-from hybridsde.inference.search.improve import Move, improve
+from hybridsde.inference.search.improve import Candidate, Move, Standing, improve
 from hybridsde.model.variables import Variables
-from hybridsde.solvers.capabilities import first_serving
+from hybridsde.solvers.capabilities import first_serving, require_plain_sensors
 
-_QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic G, in up to four variables
 _START_ROWS, _START_STRETCH = 4000, 1000  # of the one-step fit from which a fit for a horizon starts
 _DRIVEN_HORIZON, _UNDRIVEN_HORIZON = 200, 10  # rows, for learned hidden states
 
@@ -44,7 +45,7 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else measured_steps(runs)
     degree = None if options.model == "physics" or not variables.measured else options.degree
     origins = far_origins(variables, runs)
-    wanted = _variance_terms(variables, options, steps) if options.noise == "state" else law
+    wanted = variance_library(variables, steps, options.terms) if options.noise == "state" else law
     return Problem(
         library=build_library(variables, degree, steps, options.terms, options.keep, options.forbid, origins),
         known=known,
@@ -63,17 +64,19 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
     )
 
 
+def require_possible(problem: Problem, options: Options) -> None:
+    """Refuse parts that the likelihood or the horizon of `options` cannot serve, before any work is done."""
+    likelihood_for(problem)
+    if options.is_for_horizon:
+        first_serving(["rollout"], problem.needs, "horizon", "Leave it out.")
+    if problem.jumps:
+        require_plain_sensors(problem.observation)
+
+
 def problem_again(variables: Variables, runs: list[Run], options: Options) -> Problem:
     """Return `problem_of` without its warnings, which the first fit has issued."""
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         return problem_of(variables, runs, options)
-
-
-def _variance_terms(variables: Variables, options: Options, steps: int) -> Library:
-    visible = len(variables.names) - len(variables.hidden) - 1
-    sizes = {degree: math.comb(visible + degree, degree) for degree in (1, 2, 4)}
-    most = {1: math.inf, 2: min(MAX_TERMS / 2, steps / 5), 4: min(_QUARTIC_TERMS, steps / 20)}
-    return build_library(variables, max(n for n in sizes if sizes[n] <= most[n]), steps, options.terms)
 
 
 def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimate:
@@ -88,18 +91,40 @@ def search(variables: Variables, runs: list[Run], options: Options) -> Estimate:
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.learns_hidden:
             return _with_learned_states(variables, runs, options)
-        problem = problem_of(variables, runs, options)
+        require_possible(problem := problem_of(variables, runs, options), options)
         if options.is_for_horizon:
             return _for_horizon(problem, runs, options)
-        # A trained model starts from the polynomial, and `with_network` sets a law against its residual.
-        moves = [bounded_free_run, *_law_moves(options, is_unasked_too=options.model == "sparse")]
-        return _with_delays(lambda acting: improve(fit_problem(problem, acting), moves), variables, runs, options)
+        return _with_delays(
+            lambda acting: improve(fit_problem(problem, acting), _moves(acting, options)), variables, runs, options
+        )
 
 
-def _law_moves(options: Options, is_unasked_too: bool) -> list[Move[Estimate]]:
-    """Return the search for laws. Unless `is_unasked_too`, `library=auto` tries only the user's own terms."""
-    library = "polynomial" if options.library == "auto" and not is_unasked_too else options.library
-    return [partial(laws, library=library)]
+def _moves(runs: list[Run], options: Options) -> list[Move[Estimate]]:
+    """List the moves of a fit to single steps. The rows get their right weights before a law is sought.
+
+    A misfit of the drift can hide what the noise is like, so those moves come again once a law has been found.
+    """
+    adapting = partial(adaptation, options=() if options.is_trained else options.adapt)
+    has_time = options.model == "sparse" and options.library != "polynomial"
+
+    meaning = partial(physics_meaning, fit=partial(fit_problem, runs=runs))
+
+    def adapting_again(standing: Standing[Estimate]) -> Iterable[Candidate[Estimate]]:
+        return adapting(standing) if standing.best.problem.shaped else ()
+
+    return [
+        adapting,
+        bounded_free_run,
+        partial(laws_or_level_shift, laws=_laws(options)) if has_time else _laws(options),
+        adapting_again,
+        meaning,
+    ]
+
+
+def _laws(options: Options) -> Move[Estimate]:
+    """Return the search for laws. A trained model starts from the polynomial, and `with_network` tries a law."""
+    is_left_out = options.library == "auto" and options.model != "sparse"
+    return partial(laws, library="polynomial" if is_left_out else options.library)
 
 
 def _with_delays(
@@ -126,18 +151,20 @@ def _forecast_scores(variables: Variables, options: Options) -> ForecastScores:
 
 def _for_horizon(problem: Problem, runs: list[Run], options: Options) -> Estimate:
     """Fit some rows one step ahead, go on from there to the horizon, and keep whatever forecasts best."""
-    first_serving(["rollout"], problem.needs, "horizon", "Leave it out.")
     variables, scores = problem.known.variables, _forecast_scores(problem.known.variables, options)
 
-    def fit_some_rows(acting: list[Run]) -> Estimate:
-        return fit_problem(problem, stretches(acting, _START_ROWS, _START_STRETCH, bool(problem.initial.stated)))
+    def fit_some_rows(problem: Problem) -> Estimate:
+        some = partial(stretches, rows=_START_ROWS, length=_START_STRETCH, whole=bool(problem.initial.stated))
+        return _with_delays(lambda acting: fit_problem(problem, some(acting)), variables, runs, options)
 
-    start = _with_delays(fit_some_rows, variables, runs, options)
-    law = improve(start, _law_moves(options, is_unasked_too=options.model == "sparse"))
+    start = fit_some_rows(problem)
+    law = improve(start, [_laws(options)])
     law = replace(law, model=replace(law.model, delays=start.model.delays))
-    moves: list[Move[Estimate]] = [partial(one_step_fit, start=law, scores=scores)]
-    if law.problem.shaped:
-        moves.insert(0, partial(law_for_horizon, law=law, runs=runs, scores=scores))
+    moves: list[Move[Estimate]] = [
+        partial(law_for_horizon, law=law, runs=runs, scores=scores),
+        partial(one_step_fit, start=law, scores=scores),
+        partial(physics_meaning, fit=lambda fewer: fit_for_forecasts(fit_some_rows(fewer), runs, scores.horizon)),
+    ]
     best = improve(fit_for_forecasts(start, runs, scores.horizon), moves)
     if best.model is not law.model:
         return best

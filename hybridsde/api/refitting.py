@@ -29,7 +29,8 @@ def sparse_options(result: FitResult, **changes: Any) -> Options:
     carried = {name: getattr(result.options, name) for name in Options.names() if name not in _NOT_CARRIED}
     if result.options.library != "polynomial" or result.model.drift.constants:
         carried["terms"] = list(dict.fromkeys([*carried["terms"], *_beyond_library(result)]))
-    return Options.of(carried | {"likelihood": result.info.likelihood, "library": "polynomial"} | changes)
+    settled = {"likelihood": result.info.likelihood, "library": "polynomial", "adapt": []}
+    return Options.of(carried | (result.info.adapted or {}) | settled | changes)
 
 
 def _beyond_library(result: FitResult) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridsde.api import storage
-from hybridsde.api.options import Options
+from hybridsde.api.options import ADAPTED, Options
 from hybridsde.api.targets import build_targets
 from hybridsde.config import group_defaults
 from hybridsde.errors import require_known
@@ -38,7 +38,10 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
 def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """Add the options whose default depends on which others are `given`."""
     has_library_in_mind = given.keys() & {"degree", "terms", "select"}
-    return ({"library": "polynomial"} if has_library_in_mind else {}) | dict(given)
+    implied: dict[str, Any] = {"library": "polynomial"} if has_library_in_mind else {}
+    if given.keys() & ADAPTED:
+        implied["adapt"] = [name for name in ADAPTED if name not in given]
+    return implied | dict(given)
 
 
 def _with_horizon_windows(options: Options) -> Options:

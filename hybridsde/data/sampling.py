@@ -41,10 +41,12 @@ def stretches(runs: list[Run], rows: int, length: int, whole: bool = False) -> l
     length = max(map(len, runs)) if whole else length
     if sum(map(len, runs)) <= 1.5 * max(rows, length):
         return runs
-    pieces = [
-        run[piece[0] : piece[-1] + 1]
-        for run in runs
-        for piece in np.array_split(np.arange(len(run)), max(len(run) // length, 1))
-    ]
-    count = max(round(rows / np.mean([len(piece) for piece in pieces])), 1)
-    return [pieces[i] for i in np.unique(((np.arange(count) + 0.5) * len(pieces) / count).astype(int))]
+    pieces = np.array([max(len(run) // length, 1) for run in runs])
+    count = max(round(rows * pieces.sum() / sum(map(len, runs))), 1)
+    firsts, chosen = np.append(0, pieces.cumsum()), []
+    for piece in np.unique(((np.arange(count) + 0.5) * pieces.sum() / count).astype(int)):
+        place = np.searchsorted(firsts, piece, side="right") - 1
+        number, (size, longer) = piece - firsts[place], divmod(len(runs[place]), pieces[place])
+        start = number * size + min(number, longer)
+        chosen.append(runs[place][start : start + size + (number < longer)])
+    return chosen

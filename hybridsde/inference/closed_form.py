@@ -19,7 +19,7 @@ from hybridsde.inference.quadrature import EndCorrection, centres, log_volume, n
 from hybridsde.inference.regression import Compressor
 from hybridsde.inference.residuals import Residuals
 from hybridsde.inference.search.improve import Candidate, Decision, Standing, improve
-from hybridsde.inference.search.score import Key
+from hybridsde.inference.search.score import Key, Score
 from hybridsde.model.drift import Drift, integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of, gaussian_deviance
@@ -42,7 +42,12 @@ def fit_closed_form(problem: Problem, runs: list[Run], likelihood: str) -> Estim
 
     def euler_steps(_: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
         fit = partial(fitter.best_variant, pilot, "euler", starts)
-        yield Candidate("likelihood", name_of_likelihood, fit, "the data looks made by Euler steps")
+        yield Candidate("likelihood", name_of_likelihood, fit, "the data looks made by Euler steps", scores)
+
+    def scores(trapezoid: Estimate, euler: Estimate) -> tuple[Score, Score]:
+        """A simulator's Euler steps leave white residuals, so smooth ones rule them out."""
+        is_smooth = euler.score - trapezoid.score < 0 and Residuals(euler.model, pilot, "euler", None).smoothness()
+        return trapezoid.score, euler.score.with_costs(smooth=np.inf if is_smooth else 0)
 
     estimate = fitter.best_variant(pilot, "trapezoid" if is_free else likelihood, starts)
     estimate = improve(estimate, [euler_steps] if is_free else [])
@@ -66,6 +71,7 @@ def fit_closed_form(problem: Problem, runs: list[Run], likelihood: str) -> Estim
         decisions=decisions,
         warnings=estimate.warnings + (() if is_free else check.warnings()),  # `auto` acts on the roughness itself
         rough=check.roughness(),
+        hints_at_error=check.hints_at_error(),
         likelihood_settings={"lag": correction.lag} if correction and correction.lag else {},
     )
 

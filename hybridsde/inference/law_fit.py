@@ -29,7 +29,7 @@ def fit_law(problem: Problem, model: StateSpaceModel, points: Array, increments:
     """
     floor, wanted = floor_of(increments), problem.law
     if isinstance(wanted, StateDependentDiffusion):
-        starts = law_starts(wanted, points, increments, problem.seed)
+        starts = problem.known_law or law_starts(wanted, points, increments, problem.seed)
         return with_fitted_law(model, wanted, starts, points, increments, floor)
     assert isinstance(wanted, Library)
     columns = np.nan_to_num(wanted.tape(points)).T

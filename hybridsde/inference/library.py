@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
 
@@ -26,7 +26,8 @@ from hybridsde.symbolic.tape import Tape
 MAX_TERMS = 2000
 _STEPS_PER_TERM = 3
 _USUAL_DEGREE = 3
-_FAR = 500  # spreads between zero and the mean
+_QUARTIC_TERMS = 70  # a variance may be of degree 4, the square of a quadratic G, in up to four variables
+_FAR = 30  # spreads between zero and the mean
 _SAMPLE_ROWS = 2000
 
 
@@ -35,6 +36,7 @@ class Library:
     """A *support* marks the terms that each state has, in a boolean array (states, terms).
 
     Attributes:
+        powers: for each monomial, the places of the variables that it multiplies, rising; None for any other term.
         degrees: of each term, rising. A user's own term counts as degree 1.
         allowed, kept: the largest and the smallest support.
         with_constants: the user's terms that have constants to fit. Only the wide search can choose them.
@@ -43,6 +45,7 @@ class Library:
 
     variables: Variables
     terms: list[Expr]
+    powers: list[tuple[int, ...] | None]
     degrees: Array
     allowed: Array
     kept: Array
@@ -60,8 +63,39 @@ class Library:
         return self.dispersion * costs.of_monomial(self.degrees, as_simple, count)
 
     def cost(self, support: Array, count: int) -> float:
-        """Return what the terms of `support` cost together."""
-        return float((support * self.penalties(count)).sum())
+        """Return what the terms of `support` cost together.
+
+        Sparsity depends on the origin, but an equation in which each term brings all its divisors does not. Such an
+        equation need not name the divisors, and pays only for their coefficients.
+        """
+        penalties, total = self.penalties(count), 0.0
+        for has in support[support.any(axis=1)]:
+            implied = [divisor for j in np.flatnonzero(has).tolist() for divisor in self.divisors[j]]
+            naming = np.sum(penalties[list(set(implied))] - self.dispersion * costs.of_numbers(1, count))
+            total += has @ penalties - (max(naming - costs.ANY_ORIGIN, 0) if has[implied].all() else 0)
+        return float(total)
+
+    @cached_property
+    def divisors(self) -> list[list[int]]:
+        """For each term, the places of the other monomials that divide it. Only a monomial has any."""
+        places = {powers: j for j, powers in enumerate(self.powers) if powers is not None}
+        lower = [
+            {part for n in range(len(powers or ())) for part in itertools.combinations(powers or (), n)}
+            for powers in self.powers
+        ]
+        return [sorted(places[part] for part in parts if part in places) for parts in lower]
+
+    def with_term(self, term: Expr) -> "Library":
+        """Return this library with one more candidate for every state, which counts as a user's own."""
+        place = int(np.searchsorted(self.degrees, 1, side="right"))
+        return replace(
+            self,
+            terms=[*self.terms[:place], term, *self.terms[place:]],
+            powers=[*self.powers[:place], None, *self.powers[place:]],
+            degrees=np.insert(self.degrees, place, 1),
+            allowed=np.insert(self.allowed, place, self.variables.learned, axis=1),
+            kept=np.insert(self.kept, place, False, axis=1),
+        )
 
     def __contains__(self, expression: Expr) -> bool:
         return expression in self._places
@@ -86,7 +120,7 @@ class Library:
         return table
 
     def chosen(self, support: Array) -> list[Term]:
-        """The terms that `support` marks, state by state."""
+        """List the terms that `support` marks, state by state."""
         return [Term(int(state), self.terms[j]) for state, j in np.argwhere(support)]
 
 
@@ -99,7 +133,7 @@ def build_library(
     forbid: Mapping[str, Sequence[str]] | None = None,
     origins: Mapping[Expr, Expr] | None = None,
 ) -> Library:
-    """Monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`.
+    """Make the monomials up to `degree` (none for `None`), as far as `steps` increments carry them, and `terms`.
 
     In monomials past the first degree, each variable in `origins` is measured from its origin.
     """
@@ -110,8 +144,9 @@ def build_library(
     kept, forbidden = _by_state(keep, variables, "keep"), _by_state(forbid, variables, "forbid")
     carried = -1 if degree is None else _carried_degree(variables, degree, len(own), steps)
     monomials, shifts = _monomials(variables, carried), {x: x - origin for x, origin in (origins or {}).items()}
-    shifted = {term: term.xreplace(shifts) for term, order in monomials.items() if shifts and order > 1}
-    degrees = {shifted.get(term, term): order for term, order in monomials.items()}
+    shifted = {term: term.xreplace(shifts) for term, factors in monomials.items() if shifts and len(factors) > 1}
+    powers = {shifted.get(term, term): factors for term, factors in monomials.items()}
+    degrees = {term: len(factors) for term, factors in powers.items()}
     degrees |= {term: min(degrees.get(term, 1), 1) for term in own}
     shared = set(degrees)
     degrees |= {term: 1 for _, term in kept if term not in degrees}
@@ -132,11 +167,20 @@ def build_library(
                 f"In forbid: {to_text(term)!r} is not a candidate. They are: {listing(map(to_text, ordered))}."
             )
     with_constants = [term for term in parsed if not term.free_symbols <= set(variables.symbols)]
-    return Library(variables, ordered, np.array([degrees[term] for term in ordered]), allowed, required, with_constants)
+    orders = np.array([degrees[term] for term in ordered])
+    return Library(variables, ordered, list(map(powers.get, ordered)), orders, allowed, required, with_constants)
+
+
+def variance_library(variables: Variables, steps: int, terms: Sequence[str] = ()) -> Library:
+    """Make the candidate terms of a variance: up to the fourth degree, as far as `steps` increments carry them."""
+    visible = len(variables.names) - len(variables.hidden) - 1
+    sizes = {degree: math.comb(visible + degree, degree) for degree in (1, 2, 4)}
+    most = {1: math.inf, 2: min(MAX_TERMS / 2, steps / 5), 4: min(_QUARTIC_TERMS, steps / 20)}
+    return build_library(variables, max(n for n in sizes if sizes[n] <= most[n]), steps, terms)
 
 
 def far_origins(variables: Variables, runs: list[Run]) -> dict[Expr, Expr]:
-    """A round number within the data, for each column so far from zero that its powers are alike to rounding error."""
+    """Find a round number within the data, for each column so far from zero that its powers are nearly alike."""
     stride = sum(map(len, runs)) // _SAMPLE_ROWS + 1
     sample = np.vstack(
         [np.hstack([one_in(stride, run.values), one_in(stride, run.inputs)]) for run in runs[:_SAMPLE_ROWS]]
@@ -164,7 +208,7 @@ def _term(text: str, variables: Variables, option: str) -> Expr:
 
 
 def _with_constants(text: str, variables: Variables) -> Expr | None:
-    """The term, if its unknown names can only be constants.
+    """Parse the term, if its unknown names can only be constants.
 
     A name that resembles a variable's, or that merely scales or shifts the term, is more likely a slip.
     """
@@ -189,18 +233,18 @@ def _by_state(given: Mapping[str, Sequence[str]] | None, variables: Variables, o
     ]
 
 
-def _monomials(variables: Variables, degree: int) -> dict[Expr, int]:
-    """Not of hidden states, whose meaning only the physics fixes."""
+def _monomials(variables: Variables, degree: int) -> dict[Expr, tuple[int, ...]]:
+    """List the monomials with the places of their factors. None has a hidden state, which only the physics defines."""
     visible = [symbol for symbol in variables.symbols[:-1] if symbol.name not in variables.hidden]
     return {
-        sympy.Mul(*factors): order
+        sympy.Mul(*(visible[j] for j in factors)): factors
         for order in range(degree + 1)
-        for factors in itertools.combinations_with_replacement(visible, order)
+        for factors in itertools.combinations_with_replacement(range(len(visible)), order)
     }
 
 
 def degree_of(term: Expr, variables: Variables) -> float:
-    """The degree of a monomial in the states and inputs; infinite for any other term."""
+    """Return the degree of a monomial in the states and inputs; infinite for any other term."""
     if not _is_monomial(term, variables):
         return math.inf
     return 0 if term == 1 else int(sum(term.as_powers_dict().values()))

@@ -1,6 +1,8 @@
 """What a likelihood fit is asked, and what it answers."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,9 +11,12 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
 from hybridsde.inference.library import Library
+from hybridsde.inference.likelihoods.likelihood import Method
+from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Scored
 from hybridsde.inference.search.score import Key, Score
+from hybridsde.inference.term_regression import TermRegression
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import DriftTerm, SparseTerms
 from hybridsde.model.initial import InitialState
@@ -64,6 +69,8 @@ class Problem:
         vary: the names of the parameters that differ among the runs.
         shaped: terms from outside the library that the drift must have, with their constants.
         shaped_cost: what the score charges for those.
+        adapted: the options, by name, that the data has overruled.
+        adaptation_cost: what the score charges for those, and for a shift in level.
     """
 
     library: Library
@@ -82,6 +89,8 @@ class Problem:
     vary: tuple[str, ...] = ()
     shaped: SparseTerms | None = None
     shaped_cost: float = 0.0
+    adapted: Mapping[str, Any] = field(default_factory=dict)
+    adaptation_cost: float = 0.0
     start: Start | None = None
 
     @property
@@ -92,6 +101,12 @@ class Problem:
         return self.known.variables.noisy & (self.noise_kind != "none")
 
     @property
+    def known_law(self) -> list[Array]:
+        """The values of the noise law in the fit to start from, if that has this very law; else nothing."""
+        like = self.start.like if self.start else None
+        return [like.values_of(like.noise)] if like and like.noise is self.law else []
+
+    @property
     def blank(self) -> StateSpaceModel:
         """The model of the given parts, with no term and no estimates."""
         structure = "diagonal" if self.noise_kind == "none" else self.noise_kind
@@ -99,7 +114,7 @@ class Problem:
         noise = self.law if isinstance(self.law, StateDependentDiffusion) else constant
         return StateSpaceModel.of(Drift(self.known), noise=noise, observation=self.observation, initial=self.initial)
 
-    @property
+    @cached_property
     def needs(self) -> Needs:
         """What the models that it allows need of a likelihood."""
         wanted = {"jumps": self.jumps, "vary": self.vary, "noise law": self.law}
@@ -125,6 +140,7 @@ class Problem:
             "priors": float(model.space.prior_deviance(model.values)),
             "noise": costs.of_numbers(numbers, key.rows),
             "sensors": costs.MEASUREMENT_ERROR * int(model.space.has_role("measurement_sd").sum()),
+            "adaptation": self.adaptation_cost,
             "steps": costs.EULER_STEPS if model.euler_step else costs.of_input_curve(*curve),
         }
         return Score(key, deviance, itemised)
@@ -189,6 +205,7 @@ class Selection:
     Attributes:
         ridge: shaped like the support: 1/sd of a normal prior that shrinks each coefficient towards zero.
         is_abandoned: whether the search ran out of its allowance of work.
+        regressions: those in which a search chose the terms, scaled to residuals of unit variance.
     """
 
     support: Array
@@ -196,6 +213,7 @@ class Selection:
     threshold: float | None = None
     ridge: Array | None = None
     is_abandoned: bool = False
+    regressions: Sequence[TermRegression] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +226,7 @@ class Estimate(Scored):
         findings: the code and the message of each finding that only the fit itself can make.
         run_parameters: for each parameter that varies, its value in each run, and then those values' errors.
         rough: why the data needs the filter, if a closed form finds that it does.
+        hints_at_error: whether a closed form finds a sign of measurement error, which may yet be chance.
         dispersion: that of the `Library` under which the terms were selected.
     """
 
@@ -220,12 +239,18 @@ class Estimate(Scored):
     findings: tuple[tuple[str, str], ...] = ()
     run_parameters: dict[str, list[list[float]]] | None = None
     rough: str | None = None
+    hints_at_error: bool = False
     dispersion: float = 1.0
 
     @property
     def count(self) -> int:
         """How many rows the likelihood scored."""
         return self.score.key.rows
+
+    @cached_property
+    def steps(self) -> Steps:
+        """What the model leaves of single steps."""
+        return Method(self.likelihood, self.likelihood_settings).on(self.model, self.runs).steps(self.model)
 
 
 def name_of_input_curve(fit: Scored) -> str:

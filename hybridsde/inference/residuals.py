@@ -1,6 +1,7 @@
 """What the residuals of a closed-form fit say about it."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
@@ -9,13 +10,14 @@ from hybridsde.model.model import StateSpaceModel
 
 _COARSE = 0.03
 _MEASURED = 0.02  # a negative correlation from step to step biases rates by twice its size
+_SELDOM = 0.05
 _RULE_ERROR = 0.1  # of the noise's variance
 _SMOOTH = 0.3  # the correlation from step to step above which residuals are not noise
 _SOLVER_ERROR = 5e-3  # of the rates: what an ODE solver at a loose tolerance leaves in simulated data
 
 
 def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 0.0) -> tuple[Array, float]:
-    """For each state of `residuals` (d, n), between consecutive `rows`; and the standard error of that.
+    """Correlate each state of `residuals` (d, n) between consecutive `rows`. Also returns the standard error.
 
     A variance that is `negligible` does not count as correlated.
     """
@@ -25,10 +27,15 @@ def lag_correlations(residuals: Array, rows: Array, negligible: Array | float = 
     return np.nansum(products, axis=1) / pairs / np.maximum(variances, 1e-300), float(pairs.min() ** -0.5)
 
 
+def are_smooth(residuals: Array, rows: Array) -> bool:
+    """Tell whether some state's `residuals` (d, n) are too smooth to be noise, so that they overstate any evidence."""
+    return bool(lag_correlations(residuals, rows)[0].max() > _SMOOTH)
+
+
 def negligible_variances(
     left: Array, steps: Chunk, rows: Array, correction: EndCorrection | None
 ) -> tuple[Array, Array]:
-    """For each state of the residuals `left`: the systematic variance, and one that says nothing about the model.
+    """Return for each state of the residuals `left` the systematic variance, and one that says nothing about the model.
 
     Residuals are systematic if they are both tiny and smooth. They are then the error of whatever computed the
     data, so no term should be chosen to fit them.
@@ -51,13 +58,22 @@ class Residuals:
         self.systematic, self.negligible = negligible_variances(self.values, steps, self.rows, correction)
         self.variances = np.mean(self.values**2, axis=1)
         self.coarseness = (correction or EndCorrection(model, steps)).coarseness
+        self.correlations, self.error = lag_correlations(self.values, self.rows, self.negligible)
+
+    def hints_at_error(self) -> bool:
+        """Tell whether some state's steps correlate negatively, as they seldom would by chance."""
+        return bool(self.correlations.min() < min(-_MEASURED, ndtri(_SELDOM / len(self.values)) * self.error))
+
+    def smoothness(self) -> float:
+        """Return what a correlation from step to step would gain in −2 ln L, where it is positive beyond chance."""
+        smooth = self.correlations[self.correlations > max(_MEASURED, 3.5 * self.error)]
+        return float(-len(self.rows) * np.log1p(-(smooth.clip(max=0.999) ** 2)).sum())
 
     def roughness(self) -> str | None:
-        """Why the filter would do better, if it would."""
-        correlations, error = lag_correlations(self.values, self.rows, self.negligible)
-        if correlations.min() < -max(_MEASURED, 3.5 * error):
-            state = self.model.variables.states[int(np.argmin(correlations))]
-            return f"the steps of {state!r} correlate by {correlations.min():.2f}, as measurement error makes them"
+        """Say why the filter would do better, if it would."""
+        if (lowest := self.correlations.min()) < -max(_MEASURED, 3.5 * self.error):
+            state = self.model.variables.states[int(np.argmin(self.correlations))]
+            return f"the steps of {state!r} correlate by {lowest:.2f}, as measurement error makes them"
         # The filter knows nothing of a simulator's Euler steps, so with those it would do no better.
         correction = self.correction
         rule_error = correction.remainder * (self.systematic == 0) if correction and not correction.lag else 0

@@ -1,43 +1,15 @@
 """Fisher scoring: maximise a likelihood for one set of terms, and move between such sets."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
+from hybridsde.inference.likelihoods.maximum import Maximisable, Optimum, objective_of
+from hybridsde.inference.optimiser import NoiseScales, Objective
 from hybridsde.inference.problem import Problem
 from hybridsde.model.drift import Drift
 from hybridsde.model.model import StateSpaceModel
-
-
-class ScoredLikelihood(Protocol):
-    """What scoring, and term selection on top of it, ask of a likelihood."""
-
-    @property
-    def count(self) -> int:
-        """The n of the criterion."""
-
-    def deviances(self, model: StateSpaceModel, values: Array) -> Array:
-        """−2 ln L for each row of `values`; infinite where it is undefined."""
-
-    def quadratic(self, model: StateSpaceModel, units: Array) -> Quadratic:
-        """The approximation at the model's values. `units` are those of `NoiseScales`, for finite differences."""
-
-    def typical_points(self, model: StateSpaceModel) -> Array:
-        """Points (variables, n) near the data."""
-
-
-class Optimum(NamedTuple):
-    """`quadratic` includes the priors, and `criterion` also the terms' penalties."""
-
-    model: StateSpaceModel
-    quadratic: Quadratic
-    criterion: float
-    settled: bool
-    iterations: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +22,7 @@ class FisherScoring:
     """
 
     problem: Problem
-    likelihood: ScoredLikelihood
+    likelihood: Maximisable
     scales: NoiseScales
     ridge: Array | None = None
     logarithmic: bool = False
@@ -74,12 +46,8 @@ class FisherScoring:
         ridge = np.zeros(len(model.space))
         if self.ridge is not None:
             ridge[model.drift.coefficients] = self.ridge[self.support(model)]
-
-        def quadratic(values: Array) -> Quadratic:
-            return self.likelihood.quadratic(model.at(values), self.scales.units(model.space, values))
-
         logs = self.logarithmic & np.isinf(model.space.sd) & model.space.is_named
-        return Objective(model.space, partial(self.likelihood.deviances, model), quadratic, self.scales, ridge, logs)
+        return replace(objective_of(self.likelihood, model, self.scales), ridge=ridge, logarithmic=logs)
 
     def best_of(self, model: StateSpaceModel, rows: Array) -> tuple[StateSpaceModel, float]:
         """`model` at the best of some `rows` of values, and its criterion."""

@@ -14,6 +14,7 @@ from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Part, Saved, Surroundings, restore_part, save_part
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.residual import FeatureResidual
+from hybridsde.model.rival_terms import RivalTerms
 from hybridsde.symbolic.functions import derivative
 from hybridsde.symbolic.tape import Tape
 
@@ -28,6 +29,7 @@ class Drift(Part, saved_as="drift"):
         residuals: the parts after the physics and the sparse terms.
         undetected: a residual of mean zero, for a force that the data could neither show nor rule out. It is no part
             of the drift, and only widens its error bars and forecasts.
+        rivals: the equations that fit nearly as well. They too only widen error bars and forecasts.
         expressions: for each state, the sum of the parts' expressions. All tapes are of these alone.
     """
 
@@ -38,8 +40,9 @@ class Drift(Part, saved_as="drift"):
         constants: Sequence[Parameter] = (),
         residuals: Sequence[DriftTerm] = (),
         undetected: FeatureResidual | None = None,
+        rivals: RivalTerms | None = None,
     ) -> None:
-        self.known, self.variables, self.undetected = known, known.variables, undetected
+        self.known, self.variables, self.undetected, self.rivals = known, known.variables, undetected, rivals
         self.terms, self.constants, self.residuals = list(terms), list(constants), list(residuals)
         self.sparse = SparseTerms(self.variables, terms, constants)
         self.parts = [known, self.sparse, *residuals]
@@ -53,6 +56,15 @@ class Drift(Part, saved_as="drift"):
     def with_residuals(self, *residuals: DriftTerm, undetected: FeatureResidual | None = None) -> "Drift":
         """This drift with other residuals, or none."""
         return Drift(self.known, self.terms, self.constants, residuals, undetected)
+
+    def with_rivals(self, rivals: RivalTerms) -> "Drift":
+        """This drift, which has no residual, with the equations that rival it."""
+        return Drift(self.known, self.terms, self.constants, rivals=rivals)
+
+    @cached_property
+    def with_drawn_rivals(self) -> "Drift":
+        """The drift that uncertain paths draw from: its last values are those of the `rivals`."""
+        return self.with_residuals(self.rivals) if self.rivals else self
 
     @property
     def feature_residual(self) -> FeatureResidual | None:
@@ -168,13 +180,16 @@ class Drift(Part, saved_as="drift"):
         return [row.xreplace(numbers) for row in self.expressions]
 
     def saved(self) -> Saved:
-        return {"parts": list(map(save_part, self.parts)), "undetected": self.undetected and save_part(self.undetected)}
+        beside = {"undetected": self.undetected, "rivals": self.rivals}
+        return {"parts": list(map(save_part, self.parts))} | {
+            key: part and save_part(part) for key, part in beside.items()
+        }
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
         known, sparse, *residuals = (restore_part(part, surroundings) for part in saved["parts"])
-        undetected = restore_part(saved["undetected"], surroundings) if saved.get("undetected") else None
-        return cls(known, sparse.terms, sparse.constants, residuals, undetected)
+        beside = {key: restore_part(saved[key], surroundings) for key in ("undetected", "rivals") if saved.get(key)}
+        return cls(known, sparse.terms, sparse.constants, residuals, **beside)
 
 
 def fastest_rate(drift: Drift, values: Array, points: Array) -> float:

@@ -6,7 +6,7 @@
 import math
 
 import numpy as np
-from scipy.special import betainc, betaln, logsumexp, ndtr, ndtri, xlogy
+from scipy.special import betainc, betaln, ndtr, ndtri, xlogy
 from sympy import Expr
 
 from hybridsde.arrays import Array
@@ -153,7 +153,8 @@ class Student(Normal):
     def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
         weights, variances = self._components(found, own)
         heights = weights / np.sqrt(2 * np.pi * variances)
-        density = logsumexp(-(found.errors**2) / (2 * variances), axis=0, b=heights)
+        exponents = -(found.errors**2) / (2 * variances)
+        density = exponents[-1] + np.log(np.sum(heights * np.exp(exponents - exponents[-1]), axis=0))  # the widest
         return _equivalent_normal(found.errors, density, np.log(heights.sum(axis=0)))
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:

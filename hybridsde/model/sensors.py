@@ -156,6 +156,11 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         sds = [self.pick(values, [p for p in own if p.role == "measurement_sd"]).sum() for own in self._of_errors]
         return np.pad(sds, (0, len(self.reported) - len(sds)))
 
+    def with_errors(self, errors: Sequence[str]) -> Self:
+        """Return these sensors with another family of error for each column."""
+        sensors = [sensor._replace(error=error) for sensor, error in zip(self.sensors, errors, strict=True)]
+        return type(self)(self.variables, sensors, self._declared, self.exposure)
+
     def without(self, absent: Sequence[Parameter]) -> Self:
         sensors = [
             sensor._replace(sd=0.0) if sensor.error == "normal" and own[0] in absent else sensor

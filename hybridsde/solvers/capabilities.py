@@ -9,6 +9,7 @@ import numpy as np
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Observation
 
 Needs = Mapping[str, str]  # from each need to the words that complete "… because"
 
@@ -90,3 +91,16 @@ def first_serving(providers: Sequence[str], needs: Needs, asked: str, remedy: st
         if not obstacle(provider, needs):
             return provider
     raise ConfigError(f"{asked} cannot serve, because {obstacle(providers[-1], needs)}. {remedy}")
+
+
+def require_plain_sensors(observation: Observation) -> None:
+    """Refuse an observation under which a jump does not show as one normal innovation."""
+    ones = np.ones((1, len(observation.free))) / 2
+    is_plain = observation.is_normal and not observation.averaged and not observation.variance_function(ones)[1:].any()
+    if not (
+        is_plain and observation.shown and all(observation.signals[column].is_Symbol for column in observation.shown)
+    ):
+        raise ConfigError(
+            "jumps needs a state that is measured directly, with a normal error and no exposure. "
+            "Leave out jumps, or error, exposure and observe."
+        )

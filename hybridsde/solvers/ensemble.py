@@ -34,6 +34,10 @@ class Ensemble(NamedTuple):
         model = self.model
         if self.uncertain and model.drift.undetected:
             return self._replace(model=replace(model, drift=model.drift.with_undetected)).paths(members, grid, rng)
+        if self.uncertain and (rivals := model.drift.rivals):
+            own, rest = np.hsplit(members.values, [len(model.drift.free)])
+            members = members._replace(values=np.hstack([own, rivals.draw(len(own), rng), rest]))
+            return self._replace(model=model.with_parts(drift=model.drift.with_drawn_rivals)).paths(members, grid, rng)
         is_compiled = model.drift.is_compiled and model.noise.is_symbolic and members.paces is None
         if not is_compiled or self.solver.name != "builtin":
             return self._by_torch(members, grid, rng)

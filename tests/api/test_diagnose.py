@@ -128,7 +128,9 @@ def test_bands_that_do_not_cover_are_found():
 
 def test_the_ice_core_switches_more_often_than_its_fit(real_data):
     table = pd.read_csv(real_data / "ngrip.csv", comment="#").query("27_000 <= Age_BP <= 59_500")[::-1]
-    fit = hs.fit(hs.Series(-np.log(table.Ca.to_numpy()), t=-table.Age_BP.to_numpy() / 1000), library="polynomial")
+    fit = hs.fit(
+        hs.Series(-np.log(table.Ca.to_numpy()), t=-table.Age_BP.to_numpy() / 1000), library="polynomial", adapt=[]
+    )
     assert any("values 34 times" in finding.message for finding in fit.diagnose())
 
 
@@ -176,7 +178,7 @@ def test_a_state_beside_its_exact_complement_is_a_conserved_sum():
 
 
 def test_the_fish_school_has_correlated_residuals(real_data):
-    fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler", library="polynomial")
+    fit = hs.fit(hs.read(real_data / "fish_school.csv", dt=0.12), likelihood="euler", library="polynomial", adapt=[])
     assert {"correlated_residuals", "state_dependent_noise"} <= {finding.code for finding in fit.diagnose()}
 
 

@@ -8,7 +8,7 @@ import hybridsde as hs
 from hybridsde.data.run import runs_of
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.posterior.potential import Potential
-from hybridsde.inference.selection.search import Candidates, inclusion
+from hybridsde.inference.subsets import Candidates, inclusion
 from tests.cases import blurred, coefficients, exact_ou, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:The posterior may be wrong")  # the chains here are short

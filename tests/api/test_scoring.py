@@ -67,7 +67,7 @@ def test_a_filter_fit_is_scored_without_what_the_held_out_rows_taught_it(initial
     values = clean.values[0] + np.random.default_rng(0).normal(size=held.shape) * np.where(held, 1, 0.1)
     options = {"model": "physics", "physics": hs.Physics({"x": "-k*x"}, {"k": None}), "initial": initial}
     fit, blind = (
-        hs.fit(hs.Series(rows, t=clean.t[0]), likelihood="filter", **options)
+        hs.fit(hs.Series(rows, t=clean.t[0]), likelihood="filter", adapt=[], **options)
         for rows in (values, np.where(held, np.nan, values))
     )
     runs = fit.result.runs_of(fit.result.series)

@@ -12,7 +12,7 @@ from hybridsde.data.run import Run
 from hybridsde.datasets.system import System
 from hybridsde.inference.least_squares import independent
 from hybridsde.inference.quadrature import log_volume
-from hybridsde.inference.selection.search import Candidates, search
+from hybridsde.inference.subsets import Candidates, search
 
 
 def lorenz96_jacobian(x):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hybridsde as hs
-from hybridsde.inference.selection.search import Candidates, search
+from hybridsde.inference.subsets import Candidates, search
 from tests.cases import FINDINGS, LORENZ_TERMS, assert_recovers, coefficients, exact_ou, lorenz, sampled
 
 

@@ -11,7 +11,7 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
-from hybridsde.inference.free_run.refit import maximise
+from hybridsde.inference.likelihoods.maximum import maximise
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, shapes_forecasts
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.model import StateSpaceModel

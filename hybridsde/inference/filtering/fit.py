@@ -24,10 +24,11 @@ from hybridsde.inference.filtering.starts import (
 )
 from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection, name_of_input_curve
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Scored, Standing, improve
 from hybridsde.inference.search.score import Key
@@ -77,8 +78,6 @@ def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True)
 
     `lanes_allowed` is as in `AdjointLikelihood`.
     """
-    if problem.jumps:
-        jumps.require_plain_sensors(problem.observation)
     white = problem.white or problem
     blank, scales = blank_model(white, runs)
     adjoint = partial(AdjointLikelihood, lanes_allowed=lanes_allowed)
@@ -236,6 +235,8 @@ class FilterFit:
         def selected(optimum: Optimum) -> FilterOptimum:
             return replace(self.select(optimum), decisions=best.decisions)
 
+        if problem.vary and not problem.noisy.any():  # with no noise to take up the runs' differences, terms would
+            best = self.scored(self._with_variation(self._without_extra_noise(best.model)))
         best = improve(first := selected(best.optimum), [self._spline_inputs])
         if best.model is not first.model:
             best = selected(best.optimum)
@@ -243,10 +244,11 @@ class FilterFit:
             best = selected(self._without_extra_noise(best.model))
         if problem.law and (lawful := self.with_law(best.optimum)):
             best = selected(lawful)
-        if problem.jumps:
-            best = self._without_needless_jumps(best)
-        if problem.vary:
+        if problem.vary and not best.model.variation.varying:
+            best = self._without_needless_jumps(best) if problem.jumps else best  # each slows what follows
             best = selected(self._with_variation(best.optimum))
+        if problem.jumps and not any(each in best.model.jumps.space for each in best.model.variation.varying):
+            best = self._without_needless_jumps(best)
         best = improve(best, [self._no_readout_noise])
         return replace(best, optimum=(polished := self._polished(best.optimum, best.selection)), model=polished.model)
 
@@ -277,7 +279,7 @@ class FilterFit:
             )
 
     def _without_needless_jumps(self, best: FilterOptimum) -> FilterOptimum:
-        """Drop the jumps that only stood in for the terms or the noise law that have been found since."""
+        """Drop the jumps that only stood in for what has been found since: terms, a noise law, or unlike runs."""
 
         def fewer_jumps(standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
             for name in jumps.in_doubt(standing.best.optimum):

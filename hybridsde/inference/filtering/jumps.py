@@ -5,14 +5,13 @@ from itertools import product
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError
 from hybridsde.inference.filtering.uncertainty import standard_errors
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.likelihoods.maximum import Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.model.jumps import Jumps
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
-from hybridsde.model.observation import Observation
 
 NUMBERS = 3  # of the jumps in a state: their rate, their mean and their sd
 _MOST_A_STEP = 0.7
@@ -20,19 +19,6 @@ _EVIDENT = 8  # standard errors of a rate
 _CHANCES = (0.002, 0.02, 0.15)  # of a jump in a step
 _SHARES = (0.15, 0.6, 0.95)  # of the variance of the steps
 _LEANINGS = (-0.9, 0.05, 0.9)  # a jump's mean, in its RMS
-
-
-def require_plain_sensors(observation: Observation) -> None:
-    """Refuse an observation under which a jump does not show as one normal innovation."""
-    ones = np.ones((1, len(observation.free))) / 2
-    is_plain = observation.is_normal and not observation.averaged and not observation.variance_function(ones)[1:].any()
-    if not (
-        is_plain and observation.shown and all(observation.signals[column].is_Symbol for column in observation.shown)
-    ):
-        raise ConfigError(
-            "jumps needs a state that is measured directly, with a normal error and no exposure. "
-            "Leave out jumps, or error, exposure and observe."
-        )
 
 
 def still_smooth(model: StateSpaceModel) -> list[str]:

@@ -8,7 +8,8 @@ from hybridsde.arrays import Array
 from hybridsde.inference.law_fit import floor_of, law_starts, with_fitted_law
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.likelihoods.maximum import Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.selection.variance_terms import Trial, dispersion, select_variance
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
@@ -22,6 +23,8 @@ def with_law(
     """The fit with the problem's law, given the smoothed `states`. None if no variance depends on anything."""
     points, increments = _rough_increments(likelihood, constant, states)
     floor, wanted = floor_of(increments), scoring.problem.law
+    if isinstance(wanted, StateDependentDiffusion) and (starts := scoring.problem.known_law):
+        return scoring.maximise(constant.with_parts(noise=wanted).with_values(wanted, starts[0]))
     if isinstance(wanted, StateDependentDiffusion):
         # Parameters that the law shares with other parts start where those put them.
         known = dict(zip(constant.space.parameters, constant.values, strict=True))

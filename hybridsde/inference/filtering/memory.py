@@ -7,8 +7,9 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.problem import Problem
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.search import costs
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.model.drift import Drift

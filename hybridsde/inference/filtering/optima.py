@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.likelihoods.maximum import Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.search import costs
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress

@@ -1,15 +1,14 @@
 """Fit a model again to part of its data, starting from its values. No start is searched, and no term selected."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
+from hybridsde.inference.likelihoods.maximum import maximise
 from hybridsde.inference.likelihoods.varying import filter_likelihood
-from hybridsde.inference.optimiser import NoiseScales, Objective, Quadratic
+from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.model import StateSpaceModel
 
 _ITERATIONS = 20
@@ -21,12 +20,7 @@ def refit_from_optimum(model: StateSpaceModel, runs: list[Run], substep: float) 
     likelihood = filter_likelihood(start, runs)
     variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
     scales = NoiseScales({model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)})
-
-    def quadratic(values: Array) -> Quadratic:
-        return likelihood.quadratic(start.at(values), scales.units(model.space, values))
-
-    objective = Objective(model.space, partial(likelihood.deviances, start), quadratic, scales)
-    found = objective.minimise(model.values, _ITERATIONS)
+    found = maximise(likelihood, start, scales, _ITERATIONS)
     if not np.isfinite(found.quadratic.deviance):
         raise FitError("The filter diverged on part of the data.")
-    return model.at(found.values)
+    return model.at(found.model.values)

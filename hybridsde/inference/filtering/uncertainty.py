@@ -9,8 +9,8 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import listing
 from hybridsde.inference.least_squares import covariance_from, outside, span, undetermined, unit_columns
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.optimiser import Objective
-from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.run_effects import placed
 

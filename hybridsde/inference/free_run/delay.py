@@ -12,12 +12,11 @@ from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.inputs import InputCurve
 from hybridsde.data.run import Run, bridged, median_step
 from hybridsde.errors import ConfigError
-from hybridsde.inference.free_run.refit import maximise
 from hybridsde.inference.least_squares import outside, span
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.maximum import Optimum, maximise
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate
-from hybridsde.inference.scoring import Optimum
 from hybridsde.inference.search import costs
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress

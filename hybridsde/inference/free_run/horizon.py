@@ -11,13 +11,13 @@ from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.starts import blank_model
-from hybridsde.inference.free_run.refit import fit_noise, maximise
 from hybridsde.inference.free_run.uncertainty import rollout_covariance
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
-from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikelihood
+from hybridsde.inference.likelihoods.maximum import Maximisable, Optimum, maximise
+from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikelihood, shapes_forecasts
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
-from hybridsde.inference.scoring import FisherScoring, Optimum, ScoredLikelihood
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Decision
 from hybridsde.inference.search.score import Key
@@ -25,9 +25,9 @@ from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 
-_SEARCH_ROWS, _FINAL_ROWS = 12_000, 200_000
+_SEARCH_ROWS, _FINAL_ROWS, _NOISE_ROWS = 12_000, 200_000, 3000
 _MOST_COUNTED = 250  # independent errors, with which a term must lower their RMS by about 3%
-_SHORTEST_RUNG = 8
+_SHORTEST_HORIZON = 8
 _MOST_SUBSTEPS = 16
 _ROUNDS = 3
 _DIVERGED = (
@@ -38,16 +38,16 @@ _DIVERGED = (
 def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:
     """From a one-step fit, lengthen the forecasts by degrees, and select the terms for those of `horizon` rows.
 
-    A long horizon has many poor optima among the sets of terms too, so they are first selected for the rung below.
+    A long horizon has many poor optima among the sets of terms too, so they are first selected for a shorter one.
     That choice stands if the whole horizon leaves so few independent errors that any terms could match them.
     """
     given, problem, start = problem, problem.folded(), problem.fold(start)
     scales, whole = blank_model(problem, runs)[1], bool(problem.initial.stated)
     fit, model = HorizonFit(runs, horizon, scales, whole), replace(start, euler_step=None)
-    if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.rungs) > 1:
-        shorter = HorizonFit(runs, fit.rungs[-2], scales, whole)
+    if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.horizon_schedule) > 1:
+        shorter = HorizonFit(runs, fit.horizon_schedule[-2], scales, whole)
         model, selection = shorter.select(problem, shorter.lengthen(model))
-        model = fit.lengthen(model, fit.rungs[-1:])
+        model = fit.lengthen(model, fit.horizon_schedule[-1:])
         if fit.likelihood(model).count > FEWEST_ERRORS:
             model, selection = fit.select(problem, model)
     else:
@@ -78,19 +78,24 @@ class HorizonFit:
         """For each value, 1/sd of a further prior that shrinks it towards zero."""
         return np.zeros(len(model.space))
 
-    def maximise(self, likelihood: ScoredLikelihood, model: StateSpaceModel, steps: int = 60) -> Optimum:
+    def maximise(self, likelihood: Maximisable, model: StateSpaceModel, steps: int = 60) -> Optimum:
         """Fit the values, in at most so many `steps`."""
         return maximise(likelihood, model, self.scales, steps, self.ridge(model))
 
+    def fit_noise(self, model: StateSpaceModel) -> Optimum:
+        """Fit the noise and the measurement error by the filter, with the drift held."""
+        likelihood = FilterLikelihood(model, stretches(self.runs, _NOISE_ROWS, 500, bool(model.initial.stated)))
+        return maximise(likelihood, model, self.scales, 25, free=~shapes_forecasts(model), tolerance=0.5)
+
     def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
         """Fit the noise again, since it sets the gains with which a forecast reads its history."""
-        found = fit_noise(model, self.runs, self.scales)
+        found = self.fit_noise(model)
         return found.model if np.isfinite(found.criterion) else model
 
     @property
-    def rungs(self) -> list[int]:
+    def horizon_schedule(self) -> list[int]:
         """Horizons that grow fourfold up to the whole one."""
-        return [self.horizon // 4**k for k in range(11, -1, -1) if k == 0 or self.horizon // 4**k >= _SHORTEST_RUNG]
+        return [self.horizon // 4**k for k in range(11, -1, -1) if k == 0 or self.horizon // 4**k >= _SHORTEST_HORIZON]
 
     def select(self, problem: Problem, model: StateSpaceModel) -> tuple[StateSpaceModel, Selection]:
         """Choose the inputs' curve and the terms in turn, until both stay."""
@@ -103,9 +108,9 @@ class HorizonFit:
                 break
         return model, selection
 
-    def lengthen(self, model: StateSpaceModel, rungs: list[int] | None = None) -> StateSpaceModel:
-        """Fit for each of the `rungs` from the last, because a long horizon has many poor optima."""
-        for horizon in progress(rungs or self.rungs, "Lengthening the forecasts"):
+    def lengthen(self, model: StateSpaceModel, horizon_schedule: list[int] | None = None) -> StateSpaceModel:
+        """Fit for each of the `horizon_schedule` from the last, because a long horizon has many poor optima."""
+        for horizon in progress(horizon_schedule or self.horizon_schedule, "Lengthening the forecasts"):
             likelihood = self.likelihood(model, horizon)
             found = self.maximise(likelihood, model, 30)
             if not np.isfinite(found.criterion):
@@ -164,7 +169,7 @@ class HorizonFit:
 
     def estimate(self, problem: Problem, model: StateSpaceModel, selection: Selection) -> Estimate:
         """Finish the fit: find the model's noise and its covariance."""
-        noise = fit_noise(model, self.runs, self.scales)
+        noise = self.fit_noise(model)
         model = rollout_covariance(noise, RolloutLikelihood(noise.model, self.runs, self.horizon), self.ridge(model))
         reason = f"it starts the forecasts of up to {self.horizon:,} rows for which the drift was fitted"
         return self.scored_by_filter(problem, model, selection, reason)

@@ -6,8 +6,8 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import unit_columns
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.likelihoods.rollout import RolloutLikelihood, shapes_forecasts
-from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
 
 _BLOCK = 4  # times the rows over which the errors are correlated

@@ -83,20 +83,20 @@ class RolloutLikelihood:
         """Points (variables, n) along the filtered states."""
         return self._points[:, :: self._points.shape[1] // 1000 + 1]
 
-    def quadratic(self, model: StateSpaceModel, units: Array) -> Quadratic:
+    def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
         """The Gauss–Newton approximation at the model's values. The noise has no part in it."""
-        moving, size = np.flatnonzero(shapes_forecasts(model)), len(model.space)
-        triangles = [np.zeros((len(moving) + 1,) * 2, order="F") for _ in self.measurements]
+        shaping, size = np.flatnonzero(shapes_forecasts(model)), len(model.space)
+        triangles = [np.zeros((len(shaping) + 1,) * 2, order="F") for _ in self.measurements]
         for rows in self.sensitivities(model):
             if not np.abs(rows).max() < 1e100:
-                return Quadratic(np.inf, np.eye(size), np.zeros(size))
+                return Quadratic(np.inf, np.eye(size)[:, moving], np.zeros(size))
             triangles = [qr_update(own, np.asfortranarray(rows[:, i])) for i, own in enumerate(triangles)]
         squares = np.array([own[:, -1] @ own[:, -1] for own in triangles]) / self.measurements + self._floor
         weights = np.sqrt(self.count / (self.measurements * squares))
         stacked = np.vstack([weight * own[:-1] for weight, own in zip(weights, triangles, strict=True)])
         design = np.zeros((len(stacked), size))
-        design[:, moving] = stacked[:, :-1]
-        return Quadratic(float(self.count * np.log(squares).sum()), design, stacked[:, -1])
+        design[:, shaping] = stacked[:, :-1]
+        return Quadratic(float(self.count * np.log(squares).sum()), design[:, moving], stacked[:, -1])
 
     def sensitivities(self, model: StateSpaceModel) -> Iterator[Array]:
         """Chunks (targets, columns, ·): the forecasts' slope by each value that shapes them, and last their error."""

@@ -99,9 +99,10 @@ def fit_for_forecasts(start: Estimate, runs: list[Run], horizon: int) -> Estimat
 def law_for_horizon(
     standing: Standing[Estimate], law: Estimate, runs: list[Run], scores: ForecastScores
 ) -> Iterator[Candidate[Estimate]]:
-    """Propose the fit for the horizon of a `law` that beat the polynomial one step ahead."""
+    """Propose the fit for the horizon of a `law`, if one beat the polynomial one step ahead."""
     fit = partial(fit_for_forecasts, law, runs, scores.horizon)
-    yield Candidate("library", name_of_library, fit, "it forecasts better than the polynomial", scores)
+    if law.problem.shaped:
+        yield Candidate("library", name_of_library, fit, "it forecasts better than the polynomial", scores)
 
 
 def one_step_fit(

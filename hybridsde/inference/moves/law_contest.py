@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from hybridsde.arrays import Array
 from hybridsde.errors import FitError
+from hybridsde.inference.library import Library
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.free_runs import diverges
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate, Problem, Start, name_of_library
+from hybridsde.inference.residuals import lag_correlations
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Standing
 from hybridsde.inference.search.score import Score
@@ -20,11 +23,14 @@ from hybridsde.inference.selection.wide.refit import gain_of_adding
 from hybridsde.inference.selection.wide.system import WideSearch
 from hybridsde.model.drift_terms import SparseTerms, Term
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.progress import progress
 
 _REFITS = (2, 6)  # of alternatives: the fewest and the most
 _REFIT_WORK = 60_000  # refits times rows
 _REFIT_BUDGET = 50  # of (1 + constants)², summed over refits, which is about how their time grows
+_TIE = 1
+_EVIDENT = 8  # standard errors of a measurement error: more than a misfit of the drift would cause
 _FLAWED = 5  # the dispersion
 
 
@@ -81,8 +87,10 @@ class Contest:
                 with np.errstate(all="ignore"):
                     other = finalists.shared(search, {**base, state: equation})
                 yield from self._with_its_strong_terms(other)
-        if standing.best.problem.shaped:
-            yield Candidate("library", name_of_library, self._completed, scores=self._scores_of_completed)
+        if standing.best.model is not self.first.model:
+            yield Candidate(
+                "terms beside the law", _name_of_selection, self._completed, scores=self._scores_of_completed
+            )
 
     def _with_its_strong_terms(self, choice: Choice) -> Iterator[Candidate[Estimate]]:
         """Propose `choice`, unless that has been done; and then the same without any terms that prove too weak."""
@@ -107,8 +115,22 @@ class Contest:
     def _problem_of(self, finalist: Finalist) -> Problem:
         """State the fit of a finalist. Its plain terms may only be lost, which makes the fit quick."""
         problem, model, library = self.first.problem, self.first.model, self.first.problem.library
+        sds = model.space.has_role("measurement_sd")
+        if np.any(model.values[sds] > _EVIDENT * model.errors[sds]):  # which no closed form allows for
+            problem = problem.changed(likelihood="filter")
+        if isinstance(model.noise, StateDependentDiffusion) and not problem.white:  # only the winner selects it again
+            problem = replace(problem, law=model.noise)
         if any(term.expression in library for term in finalist.terms):
             raise FitError("A shape has turned into a plain term.")
+        if (table := _multiplied_out(finalist, library)) is not None:
+            # It stands as the monomials that it is, at the price of its shorter form.
+            support, tied = (finalist.plain != 0) | library.kept | (table != 0), (table != 0) & (finalist.plain == 0)
+            saving = library.cost(support, self.first.count) - library.cost(support & ~tied, self.first.count)
+            return replace(
+                problem.changed(library=replace(library, allowed=support, kept=library.kept | (table != 0))),
+                shaped_cost=finalist.charge - saving,
+                start=Start(model.physics_values, support, (finalist.plain + table)[support], model),
+            )
         constants = [replace(constant, mean=0.0) for constant in finalist.constants]
         changes = finalist.physics.sum(axis=0) / np.maximum(np.count_nonzero(finalist.physics, axis=0), 1)
         values = [
@@ -139,11 +161,15 @@ class Contest:
         choice, allowed = self.choices[best.model], library.allowed[: len(best.selection.support)].copy()
         closed = [state for state, each in choice.items() if each.shaped and self._dispersion(state) > _FLAWED]
         allowed[closed] &= best.selection.support[closed]
-        problem = best.problem.changed(library=replace(best.problem.library, allowed=allowed))
+        asked, wider = self.first.problem, replace(best.problem.library, allowed=allowed)
+        problem = best.problem.changed(library=wider, likelihood=asked.likelihood)
+        problem = problem if asked.white else replace(problem, law=asked.law)
         return self._entered(fit_problem(problem.starting_from(best.model), best.runs), choice)
 
     def _pruned(self, choice: Choice, finalist: Finalist, model: StateSpaceModel) -> Choice:
         """Drop the terms that the true likelihood finds too weak for their costs, by Wald's test."""
+        if not set(finalist.terms) <= set(model.drift.terms):
+            return choice
         places = [model.drift.terms.index(term) for term in finalist.terms]
         gains = (model.coefficients / model.errors[model.drift.coefficients])[places] ** 2
         gain_of, pruned = dict(zip(finalist.origins, gains, strict=True)), dict(choice)
@@ -174,18 +200,41 @@ class Contest:
         """Score both with their deviances discounted as in the search, and with what an unasked law pays."""
         states = _differing(self.choices[best.model], self.choices[found.model])
         dispersion = min(map(self._dispersion, states), default=1)
+        if found.model.drift.uses_time and not best.model.drift.uses_time:  # smooth residuals have waves of their own
+            correlation = np.clip(lag_correlations(found.steps.standardized, found.steps.rows)[0].max(), 0, 0.9)
+            dispersion = max(dispersion, (1 + correlation) / (1 - correlation))
         old, new = (replace(each, deviance=each.deviance / dispersion) for each in under_one_key(best, found))
         if not self.is_unasked:
             return old, new
-        old, new = (s.with_costs(law=costs.LAW * bool(f.problem.shaped)) for s, f in ((old, best), (new, found)))
+        # A shape that multiplies out pays as a law to displace the polynomial, but not to displace another law.
+        is_law = bool(found.problem.shaped) or (bool(states) and best.model is self.first.model)
+        old, new = old.with_costs(law=costs.LAW * bool(best.problem.shaped)), new.with_costs(law=costs.LAW * is_law)
         if new - old < 0 and diverges(found.model, found.runs, drawn=True) and not diverges(best.model, best.runs):
             return old, new.with_costs(divergence=np.inf)
         return old, new
 
     def _scores_of_completed(self, best: Estimate, whole: Estimate) -> tuple[Score, Score]:
-        """Score as usual, unless another method than the search selects the terms: its choice then stands."""
+        """Score as usual, but let a tie go to the whole selection. One by another method than the search stands."""
         old, new = self._scores(best, whole)
-        return old.with_costs(unselected=0 if best.problem.select == "search" else np.inf), new
+        return old.with_costs(unselected=_TIE if best.problem.select == "search" else np.inf), new
+
+
+def _multiplied_out(finalist: Finalist, library: Library) -> Array | None:
+    """Return the coefficients (states, terms) of the finalist's shaped terms, if they are sums of allowed monomials."""
+    table = np.zeros(library.allowed.shape)
+    for (state, expression), coefficient in zip(finalist.terms, finalist.coefficients, strict=True):
+        if not expression.is_polynomial():
+            return None
+        for monomial, factor in expression.expand().as_coefficients_dict().items():
+            if monomial not in library or not library.allowed[state, library.terms.index(monomial)]:
+                return None
+            table[state, library.terms.index(monomial)] += coefficient * float(factor)
+    return table if table.any() else None
+
+
+def _name_of_selection(fit: Estimate) -> str:
+    """Word how many plain terms a fit has, and among how many candidates it chose them."""
+    return f"{fit.selection.support.sum()} of {fit.problem.library.allowed.sum()} candidates"
 
 
 def _differing(first: Choice, second: Choice) -> list[int]:

@@ -12,7 +12,6 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
 from hybridsde.inference.least_squares import unit_columns
-from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.robust_loss import robust_weights
@@ -67,7 +66,7 @@ def _without_bursts(found: Estimate) -> StateSpaceModel:
     Most of an adaptive solver's error lies in its few longest steps, which would bias least squares by several percent.
     """
     model, values = found.model, found.model.values.copy()
-    steps = Method(found.likelihood, found.likelihood_settings).on(model, found.runs).steps(model)
+    steps = found.steps
     terms, states = model.drift.term_tape(steps.points, model.drift_values), [t.state for t in model.drift.terms]
     for state, excess in enumerate(steps.excess):
         own = np.flatnonzero(np.equal(states, state))
@@ -95,7 +94,7 @@ def _is_systematic(found: Estimate) -> bool:
     variances = np.sum(model.amplitude**2, axis=1) + 2 * model.measurement_sd**2 / sample.dt.mean()
     if np.any(variances > _SMALL**2 * np.mean(sample.rate**2 * sample.dt, axis=1)):
         return False
-    steps = Method(found.likelihood, found.likelihood_settings).on(model, found.runs).steps(model)
+    steps = found.steps
     return all(map(_is_coloured, np.nan_to_num(steps.standardized)))
 
 

@@ -7,8 +7,8 @@ from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import unit_columns
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Problem, Selection
-from hybridsde.inference.selection.search import Candidates, inclusion
 from hybridsde.inference.selection.threshold import select_by_threshold
+from hybridsde.inference.subsets import Candidates, inclusion
 from hybridsde.model.model import StateSpaceModel
 
 

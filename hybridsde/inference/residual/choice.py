@@ -10,7 +10,7 @@ from scipy.special import expit
 from hybridsde.arrays import Array
 from hybridsde.inference.residual.evidence import Profile, Scores, StateEvidence
 from hybridsde.inference.residual.kernels import Domain, Kernel
-from hybridsde.inference.selection.search import Subset
+from hybridsde.inference.subsets import Subset
 from hybridsde.model.features import Features
 
 _COMPONENTS = 2  # sums of kernels, for forces in separate variables or at separate scales

@@ -20,7 +20,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import unit_columns
 from hybridsde.inference.residual.linearisation import Coefficients, Linearisation
-from hybridsde.inference.selection.search import Candidates, Subset, search
+from hybridsde.inference.subsets import Candidates, Subset, search
 from hybridsde.model.features import Features
 
 GAINS = 2.0 ** np.arange(-1.5, 16.1, 0.75)  # in standard errors of a constant drift

@@ -13,18 +13,16 @@ from hybridsde.data.sampling import beginnings
 from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.law_fit import with_fitted_law
+from hybridsde.inference.likelihoods.maximum import maximise
 from hybridsde.inference.likelihoods.varying import filter_likelihood
-from hybridsde.inference.optimiser import Objective, Quadratic
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.quadrature import EndCorrection, centres, noise_increments, profile
 from hybridsde.inference.residual.experiment import linearised_filter
 from hybridsde.inference.residual.linearisation import Linearisation
 from hybridsde.inference.residuals import negligible_variances
-from hybridsde.inference.scoring import Optimum
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.noise_law import StateDependentDiffusion
-from hybridsde.model.parameters import ParameterSpace
 
 _ROUNDING = 1e-8  # of the rates: no force below this can be told from arithmetic error
 _CORRECTION_STEPS = 2000
@@ -96,21 +94,12 @@ class _ByFilter:
         count, likelihood = len(model.drift.free), self._likelihood
         if count == len(model.values):
             return model
-
-        def whole(rows: Array) -> Array:
-            return np.concatenate([np.broadcast_to(model.drift_values, (*rows.shape[:-1], count)), rows], axis=-1)
-
-        def quadratic(values: Array) -> Quadratic:
-            found = likelihood.quadratic(model.at(whole(values)), self._scales.units(model.space, whole(values)))
-            return found._replace(design=found.design[:, count:])
-
-        space = ParameterSpace(model.space.parameters[count:])
-        objective = Objective(space, lambda rows: likelihood.deviances(model, whole(rows)), quadratic, self._scales)
-        values, found, settled, _ = objective.minimise(model.values[count:], _NOISE_ITERATIONS, tolerance=0.5)
-        if not np.isfinite(found.deviance):
+        free = np.arange(len(model.values)) >= count
+        best = maximise(likelihood, model, self._scales, _NOISE_ITERATIONS, free=free, tolerance=0.5)
+        if not np.isfinite(best.criterion):
             return model
         # Only the noise's block of this covariance is used; the drift's comes from the residual's own posterior.
-        found = found._replace(design=block_diag(np.eye(count), found.design))
-        fitted = with_covariance(Optimum(model.at(whole(values)), found, 0.0, settled), likelihood.measurements, 1.0)
+        quadratic = best.quadratic._replace(design=block_diag(np.eye(count), best.quadratic.design))
+        fitted = with_covariance(best._replace(quadratic=quadratic), likelihood.measurements, 1.0)
         covariance = block_diag(model.covariance[:count, :count], fitted.covariance[count:, count:])
         return replace(fitted, covariance=covariance)

@@ -10,17 +10,23 @@ import numpy as np
 from hybridsde.arrays import Array
 
 EULER_STEPS = 10  # measured processes are continuous in time
+ROUGH_TRAPEZOID = 20  # of the trapezoid on data that needs the filter, where its standard errors do not hold
 INPUTS_AGAINST_THEIR_LOOK = 20  # holding a smooth input, or joining a jumping one by lines
 SPLINE_INPUTS = 10  # against straight lines, which never overshoot
 MEASUREMENT_ERROR = 2  # for each column: a sensor is expected to have some, so this is less than ln n
 NEGATIVE_PARAMETER = 3.5  # parameters are mostly written to be positive
 LAW = 6  # of leaving the polynomials, where the user has not asked for that
 NETWORK = 6  # of a network beside a law, which was chosen to explain the same misfit
+ADAPTATION = 6  # of another error or noise than the usual one, where the user has not asked for that
+ANY_ORIGIN = 3  # of an equation whose variables' zeros mean nothing, so that each term brings its divisors
 NETWORK_LAYER = 10  # about what the priors of a kernel and a gain charge
 ONE_STEP_FIT = 3  # in percent of the squared error, against the fit for a horizon that the user asked for
 DIVERGENCE = 2 * math.log(1.1)  # for each measurement: a bounded free run is worth a tenth more noise
+DISPLACING = 0.1  # for each row: terms that take over a parameter of the physics must explain a tenth of the noise
 
 CLOSE = 6  # a rival within this of the best fits about as well
+SHARE_IN_BANDS = 0.1  # see `in_bands`
+_FAINT = 40  # the χ² of a term that is only just clear of the cut
 
 _EVEN_ODDS_ROWS = 1500  # up to which the prior of a network's gain charges all that the gain costs
 _COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
@@ -60,6 +66,17 @@ def of_network(rows: int, states: int, beside_law: bool) -> float:
     """
     gain = max(math.log(rows / _EVEN_ODDS_ROWS) + of_naming(max(states / 2, 1)), 0)
     return gain + (NETWORK if beside_law else 0)
+
+
+def in_bands(cost: float, numbers: int, strength: float) -> float:
+    """Return what counts, in a rival's weight in a band, of the `cost` of its so many further `numbers`.
+
+    The costs are set to keep false terms out, and true ones just under the cut are commoner than they imply. How
+    common depends on the `strength` of the terms that were found, their mean χ²: among faint ones, others are to be
+    expected. So each number pays Occam's factor for a term of that size against a faint one, and of the usual cost
+    only a small share counts.
+    """
+    return min(cost, SHARE_IN_BANDS * cost + max(numbers, 0) * math.log1p(strength / _FAINT))
 
 
 def of_input_curve(look_smooth: bool, held: bool, spline: bool = False) -> float:

@@ -31,16 +31,16 @@ class Decision(NamedTuple):
 
 
 class Rival(NamedTuple):
-    """A model of the same variables that lost, with the excess of its deviance and its costs over the winner's."""
+    """A model of the same variables that lost.
+
+    Attributes:
+        behind: the excess of its score over the winner's.
+        for_terms: the part of that which it pays for its terms.
+    """
 
     model: StateSpaceModel
-    deviance: float
-    cost: float
-
-    @property
-    def behind(self) -> float:
-        """The excess of its score."""
-        return self.deviance + self.cost
+    behind: float
+    for_terms: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +116,14 @@ def _better(best: F, found: F, candidate: Candidate[F]) -> F:
         winner, loser = replace(found, decisions=(*earlier, *found.decisions)), best
     else:
         winner, loser, old, new = best, found, new, old
-    lost = Rival(loser.model, old.deviance - new.deviance, old.cost - new.cost)
+    lost = Rival(loser.model, old - new, old.cost_of_terms - new.cost_of_terms)
     difference = lost.behind if np.isfinite(lost.behind) else None
     answers = candidate.answer(winner), candidate.answer(loser)
     decision = Decision(candidate.question, *answers, difference, candidate.reason if wins else "")
-    beaten = [lost, *(Rival(each.model, each.deviance + lost.deviance, each.cost + lost.cost) for each in loser.rivals)]
+    beaten = [
+        lost,
+        *(Rival(each.model, each.behind + lost.behind, each.for_terms + lost.for_terms) for each in loser.rivals),
+    ]
     is_alike = new.key.density != "forecast" and loser.model.variables == winner.model.variables
     rivals = [*winner.rivals, *(each for each in beaten if is_alike and each.behind < _IMPLAUSIBLE)]
     return replace(winner, decisions=(*winner.decisions, decision), rivals=tuple(rivals))

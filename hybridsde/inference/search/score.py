@@ -31,14 +31,14 @@ class Score:
     costs: Mapping[str, float] = field(default_factory=dict)
 
     @property
-    def cost(self) -> float:
-        """The sum of the costs."""
-        return float(sum(self.costs.values()))
-
-    @property
     def total(self) -> float:
         """The deviance plus the costs."""
-        return self.deviance + self.cost
+        return self.deviance + float(sum(self.costs.values()))
+
+    @property
+    def cost_of_terms(self) -> float:
+        """What it pays for the drift's terms, and for having any beyond the polynomials."""
+        return self.costs.get("terms", 0) + self.costs.get("law", 0)
 
     def with_costs(self, **costs: float) -> Self:
         """Return this score with further costs, or with others of the same names."""

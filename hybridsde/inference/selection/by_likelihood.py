@@ -1,18 +1,22 @@
 """Term selection by scoring: search the quadratic approximation, and confirm on the likelihood itself."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import independent, unit_columns
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.optimiser import Quadratic
 from hybridsde.inference.problem import Path, Selection
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.selection.penalised import Block, select_by_penalty
 from hybridsde.inference.selection.rivals import name_rivals
-from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
+from hybridsde.inference.subsets import Candidates, search
+from hybridsde.inference.term_regression import TermRegression
 from hybridsde.model.model import StateSpaceModel
 
 TRIAL_ITERATIONS = 12  # a set of terms that converges slowly is mostly wrong, and the next round offers a better
@@ -51,7 +55,7 @@ def select_terms(scoring: FisherScoring, start: Optimum, patience: Patience | No
     full, patience = _largest_support(scoring, start.model), patience or Patience()
     if np.any(scoring.support(start.model) & ~full):
         start = scoring.maximise(_rewritten(scoring, start.model, full, min(_ALIKE)))
-    best, path = _search(scoring, start, full, patience)
+    best, selection = _search(scoring, start, full, patience)
     # On clean data a stack of terms can stand in for a few, and the quadratic shows no way from the one to the other.
     for tolerance in _ALIKE if len(problem.library.terms) <= _MOST_REWRITTEN else ():
         short = _rewritten(scoring, best.model, problem.library.allowed, tolerance)
@@ -61,9 +65,9 @@ def select_terms(scoring: FisherScoring, start: Optimum, patience: Patience | No
             is_clean = _is_at_floor(scoring, best.model, _NEARLY_EXACT)
             found = scoring.maximise(short, give_up_above=np.inf if is_clean else best.criterion)
             if found.criterion < best.criterion or (is_clean and _is_at_floor(scoring, found.model)):
-                best, path = _search(scoring, found, full := _largest_support(scoring, found.model), patience)
+                best, selection = _search(scoring, found, full := _largest_support(scoring, found.model), patience)
     if problem.select == "search":
-        return best, Selection(scoring.support(best.model), path)
+        return best, selection
     whole = scoring.maximise(scoring.with_support(best.model, full))
     if problem.select == "none":
         return whole, Selection(full)
@@ -76,7 +80,7 @@ def select_terms(scoring: FisherScoring, start: Optimum, patience: Patience | No
 
 
 def _largest_support(scoring: FisherScoring, model: StateSpaceModel) -> Array:
-    """As many terms as are independent on the data, those of `model` first.
+    """Mark as many terms as are independent on the data, those of `model` first.
 
     They are judged on their values, since finite differences are too rough to show an exact dependence. Under a
     conserved sum, dependent terms would pull the filter's state back to that sum, and so seem to be needed.
@@ -91,7 +95,7 @@ def _largest_support(scoring: FisherScoring, model: StateSpaceModel) -> Array:
 
 
 def _values(scoring: FisherScoring, model: StateSpaceModel) -> tuple[Array, list[Array]]:
-    """The library's terms near the data, (points, terms); and for each state what is always in its drift."""
+    """Evaluate the library's terms near the data, (points, terms); and for each state what is always in its drift."""
     library, points = scoring.problem.library, scoring.likelihood.typical_points(model)
     terms = np.nan_to_num(library.tape(points)).T
     slopes = np.nan_to_num(model.drift.known.slopes_at(points, model.physics_values))
@@ -99,7 +103,7 @@ def _values(scoring: FisherScoring, model: StateSpaceModel) -> tuple[Array, list
 
 
 def _rewritten(scoring: FisherScoring, model: StateSpaceModel, permitted: Array, tolerance: float) -> StateSpaceModel:
-    """`model` with the cheapest of the `permitted` terms that give about the same drift on the data."""
+    """Rewrite `model` in the cheapest of the `permitted` terms that give about the same drift on the data."""
     library, terms = scoring.problem.library, _values(scoring, model)[0]
     table, count = np.zeros(permitted.shape), scoring.likelihood.count
     table[scoring.support(model)] = model.coefficients
@@ -122,9 +126,9 @@ def _rewritten(scoring: FisherScoring, model: StateSpaceModel, permitted: Array,
     return other.at(values)
 
 
-def _search(scoring: FisherScoring, best: Optimum, full: Array, patience: Patience) -> tuple[Optimum, Path]:
-    """Each round takes the first proposal that is better. When none is, the best is fitted to the end."""
-    tried, finished = {scoring.support(best.model).tobytes(): best}, None
+def _search(scoring: FisherScoring, best: Optimum, full: Array, patience: Patience) -> tuple[Optimum, Selection]:
+    """Take in each round the first proposal that is better. When none is, fit the best to the end."""
+    tried, finished, landscape = {scoring.support(best.model).tobytes(): best}, None, None
     wide = scoring.with_support(best.model, full).drift  # made once, so that its tape is too
     for rounds_left in reversed(range(_ROUNDS if np.any(full & ~scoring.problem.library.kept) else 0)):
         model = scoring.with_support(best.model, full, wide)
@@ -147,11 +151,13 @@ def _search(scoring: FisherScoring, best: Optimum, full: Array, patience: Patien
     finite = [found for found in tried.values() if np.isfinite(found.criterion)]
     path: Path = [{"terms": float(len(found.model.drift.terms)), "criterion": found.criterion} for found in finite]
     supports = [scoring.support(found.model) for found in finite]
-    return best, name_rivals(path, scoring.problem.library, scoring.support(best.model), supports.__getitem__)
+    path = name_rivals(path, scoring.problem.library, support := scoring.support(best.model), supports.__getitem__)
+    regressions = [landscape.regression] if landscape and np.isfinite(landscape.quadratic.deviance) else []
+    return best, Selection(support, path, regressions=regressions)
 
 
 def _trial(scoring: FisherScoring, start: StateSpaceModel, best: Optimum) -> Optimum:
-    """A short fit from `start`. If that leap diverges, its new terms are added to those of `best`, from zero."""
+    """Fit briefly from `start`. If that leap diverges, its new terms are added to those of `best`, from zero."""
     found = scoring.maximise(start, TRIAL_ITERATIONS, best.criterion)
     if np.isfinite(found.criterion):
         return found
@@ -177,7 +183,7 @@ class _Landscape:
         return columns
 
     def _without(self, columns: Array) -> Quadratic:
-        """The quadratic with the other values set to zero."""
+        """Return the quadratic with the other values set to zero."""
         design, dropped = self.quadratic.design, np.flatnonzero(~columns)
         target = self.quadratic.target + design[:, dropped] @ self.model.values[dropped]
         return Quadratic(self.quadratic.deviance, design[:, columns], target)
@@ -201,17 +207,22 @@ class _Landscape:
         reduced = self._without(given)
         return Block.of(self.quadratic.design[:, ~given], reduced.design, reduced.target)
 
+    @cached_property
+    def regression(self) -> TermRegression:
+        """The quadratic as a regression on the optional terms, beside all other values."""
+        library = self.scoring.problem.library
+        given = self._columns(library.kept)
+        reduced, parameters = self._without(given), list(compress(self.model.space.parameters, given))
+        columns, count = self.quadratic.design[:, ~given], self.scoring.likelihood.count
+        return TermRegression(
+            library, self.full & ~library.kept, columns, reduced.design, parameters, reduced.target, count
+        )
+
     def proposals(self) -> list[Array]:
-        """The supports that look best, in that order."""
+        """List the supports that look best, in that order."""
         if not np.isfinite(self.quadratic.deviance):
             return []
-        library = self.scoring.problem.library
-        optional, given = self.full & ~library.kept, self._columns(library.kept)
-        terms, reduced = np.nonzero(optional)[1], self._without(given)
-        penalties = library.penalties(self.scoring.likelihood.count)[terms]
-        candidates = Candidates(self.quadratic.design[:, ~given], penalties, library.degrees[terms], reduced.design)
-        scores = search(candidates, reduced.target, lambda misfit: misfit)
-        supports = np.tile(library.kept, (min(len(scores), _PROPOSALS), 1, 1))
-        for support, subset in zip(supports, sorted(scores, key=scores.__getitem__), strict=False):
-            support[optional] = np.isin(range(len(terms)), list(subset))
-        return list(supports)
+        scores, kept = self.regression.search(lambda misfit: misfit), self.scoring.problem.library.kept
+        return [
+            kept | self.regression.support(subset) for subset in sorted(scores, key=scores.__getitem__)[:_PROPOSALS]
+        ]

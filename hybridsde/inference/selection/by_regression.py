@@ -1,5 +1,7 @@
 """Choose the support of a `Regression`, by the method that the problem names."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hybridsde.arrays import Array
@@ -9,9 +11,11 @@ from hybridsde.inference.problem import Path, Problem, Selection
 from hybridsde.inference.regression import Regression
 from hybridsde.inference.selection.penalised import Block, select_by_penalty
 from hybridsde.inference.selection.rivals import name_rivals
-from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.threshold import select_by_threshold
 from hybridsde.inference.solution import solve
+from hybridsde.inference.subsets import Subset
+from hybridsde.inference.term_regression import TermRegression
+from hybridsde.model.drift_terms import coefficient_of
 from hybridsde.progress import progress
 from hybridsde.symbolic.notation import to_text
 
@@ -36,62 +40,60 @@ def select(problem: Problem, regression: Regression) -> Selection:
     sds = np.sqrt(regression.floored(regression.unexplained / regression.count).diagonal())
     blocks = []
     for state, sd in enumerate(sds):
-        optional, candidates = _candidates(problem, regression, state)
-        columns = candidates.columns[:, full[state, optional]]
-        blocks.append(Block.of(columns / sd, candidates.given, regression.projected[:, state] / sd))
+        own = _of_state(problem, regression, state)
+        blocks.append(Block.of(own.columns[:, full[own.optional]] / sd, own.given, own.target / sd))
     return select_by_penalty(problem, full, blocks, refit, regression.count)
 
 
 def largest_support(problem: Problem, regression: Regression) -> Array:
-    """Every allowed term that is not a combination of the physics' derivatives and of simpler terms."""
+    """Mark every allowed term that is not a combination of the physics' derivatives and of simpler terms."""
     support = problem.library.kept.copy()
     for state in range(len(support)):
-        optional, candidates = _candidates(problem, regression, state)
-        support[state, optional] = independent(candidates.columns, candidates.given)
+        own = _of_state(problem, regression, state)
+        support[own.optional] = independent(own.columns, own.given)
     return support
 
 
-def _candidates(problem: Problem, regression: Regression, state: int) -> tuple[Array, Candidates]:
-    library = problem.library
-    optional = np.flatnonzero(library.allowed[state] & ~library.kept[state])
-    given = np.hstack([regression.slopes(state), regression.design[state][:, np.flatnonzero(library.kept[state])]])
-    penalties = library.penalties(regression.count)[optional]
-    return optional, Candidates(regression.design[state][:, optional], penalties, library.degrees[optional], given)
+def _of_state(problem: Problem, regression: Regression, state: int) -> TermRegression:
+    library, design = problem.library, regression.design[state]
+    optional, kept = np.zeros_like(library.allowed), np.flatnonzero(library.kept[state])
+    optional[state] = library.allowed[state] & ~library.kept[state]
+    parameters = [
+        *problem.known.free,
+        *(coefficient_of(library.variables.states[state], library.terms[j]) for j in kept),
+    ]
+    given = np.hstack([regression.slopes(state), design[:, kept]])
+    target = regression.projected[:, state]
+    return TermRegression(
+        library, optional, design[:, np.flatnonzero(optional[state])], given, parameters, target, regression.count
+    )
 
 
 def _search_each_state(problem: Problem, regression: Regression) -> Selection:
-    """The path follows the states one after another, each with the others at their best."""
+    """Search the states one by one. The path follows them in turn, each with the others at their best."""
     support = problem.library.kept.copy()
     squares = np.maximum(regression.unexplained.diagonal(), regression.floor * regression.count)
-    visits, subsets = [], []
+    visits, regressions = list[tuple[TermRegression, Subset, float, float]](), []
     for state in progress(range(len(support)), "Selecting terms"):
         pool = squares if problem.noise_kind == "scalar" else squares[state : state + 1]
-        count, total = regression.count * len(pool), pool.sum()
-        optional, candidates = _candidates(problem, regression, state)
-        scores = search(
-            candidates,
-            regression.projected[:, state],
-            lambda misfit, count=count, total=total: count * np.log1p(misfit / total),  # type: ignore[misc]
-        )
-        support[state, optional[list(min(scores, key=scores.__getitem__))]] = True
-        visits.append([(len(subset), score) for subset, score in scores.items() if len(optional)])
-        subsets += [(state, optional, subset) for subset in scores if len(optional)]
-    best = solve(problem, regression, support).deviance
-    best += problem.library.cost(support, regression.count)
-    path: Path = []
-    for visited in filter(None, visits):
-        best_size, best_score = min(visited, key=lambda visit: visit[1])
-        path += [
-            {"terms": float(support.sum() + size - best_size), "criterion": float(best + score - best_score)}
-            for size, score in visited
-        ]
+        count, total, own = regression.count * len(pool), pool.sum(), _of_state(problem, regression, state)
+        if not own.optional.any():
+            continue
+        scores = own.search(lambda misfit, count=count, total=total: count * np.log1p(misfit / total))  # type: ignore[misc]
+        chosen = min(scores, key=scores.__getitem__)
+        support |= own.support(chosen)
+        visits += [(own, subset, len(subset) - len(chosen), score - scores[chosen]) for subset, score in scores.items()]
+        sd = np.sqrt(total / count * np.exp((scores[chosen] - own.cost(chosen)) / count))
+        regressions.append(replace(own, columns=own.columns / sd, given=own.given / sd, target=own.target / sd))
+    best = solve(problem, regression, support).deviance + problem.library.cost(support, regression.count)
+    size = support.sum()
+    path: Path = [{"terms": float(size + more), "criterion": float(best + behind)} for *_, more, behind in visits]
 
     def support_of(visit: int) -> Array:
-        (state, optional, subset), other = subsets[visit], support.copy()
-        other[state, optional] = [j in subset for j in range(len(optional))]
-        return other
+        own, subset, *_ = visits[visit]
+        return support & ~own.optional | own.support(subset)
 
-    return Selection(support, name_rivals(path, problem.library, support, support_of))
+    return Selection(support, name_rivals(path, problem.library, support, support_of), regressions=regressions)
 
 
 def _require_independent_kept(problem: Problem, regression: Regression) -> None:

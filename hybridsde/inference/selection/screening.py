@@ -8,8 +8,9 @@ from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import unit_columns
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
+from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.problem import Selection
-from hybridsde.inference.scoring import FisherScoring, Optimum
+from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.selection.by_likelihood import Patience, select_terms
 
 _PER_STATE = 3  # candidates in a round

@@ -7,7 +7,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import outside, span, unit_columns
 from hybridsde.inference.library import Library
-from hybridsde.inference.selection.search import Candidates, search
+from hybridsde.inference.subsets import Candidates, search
 
 _ROUNDS = 10
 _PROPOSALS = 4

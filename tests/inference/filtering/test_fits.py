@@ -199,7 +199,7 @@ def test_a_code_for_a_missing_value_is_named_before_the_filter_tries_to_fit_it()
     series = blurred(exact_ou(n=600), 0.3)
     series.values[0][300] = -999
     with pytest.warns(hs.FitWarning) as caught:
-        assert "Likelihood: filter" not in str(hs.fit(series))
+        assert "Likelihood: filter" not in str(hs.fit(series, error="normal"))
     assert "at t = 15" in str(caught[0].message)
     assert isolated_spike(runs_of(series, "x", []), "x") == "'x' is -999 at t = 15"
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hybridsde.inference.selection.search import Candidates, search
 from hybridsde.inference.selection.wide import shapes
 from hybridsde.inference.selection.wide.projection import Equation, Regression
 from hybridsde.inference.selection.wide.screening import Catalogue, Screen, grid_factors
 from hybridsde.inference.selection.wide.terms import Factor, Term, distinct_factors
+from hybridsde.inference.subsets import Candidates, search
 
 _ROUNDS = 6
 _WIDTH = 3

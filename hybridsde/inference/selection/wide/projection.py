@@ -14,10 +14,10 @@ from scipy.linalg import lapack
 
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import outside, span, unit_columns
-from hybridsde.inference.selection.search import Candidates, descend
 from hybridsde.inference.selection.wide.shapes import Extent
 from hybridsde.inference.selection.wide.terms import Charges, Factor, Term, distinct_factors
 from hybridsde.inference.selection.wide.weak_form import WeakForm
+from hybridsde.inference.subsets import Candidates, descend
 
 _RESOLUTION = 1e-7  # of the target's size: no misfit below this can be told from the quadrature's error
 _SETTLED = 0.1  # in −2 ln L

@@ -15,6 +15,7 @@ from scipy.linalg import qr, solve_triangular
 
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import DEPENDENT, outside, unit_columns
+from hybridsde.inference.residuals import are_smooth
 from hybridsde.inference.selection.wide import shapes
 from hybridsde.inference.selection.wide.projection import Regression
 from hybridsde.inference.selection.wide.shapes import Extent, Shape
@@ -59,6 +60,10 @@ def grid_factors(regression: Regression, residuals: Array, catalogue: Catalogue)
     time = len(regression.extents) - 1
     needed = {*variables, time, *(j for _, places in catalogue.own for j in places)}
     extents = {j: with_frequencies(regression.extents[j], weights) for j in needed if regression.extents[j].sd}
+    # A coefficient may follow a period, as a seasonal rate does. Smooth residuals show such lines by chance.
+    for j in variables if time in extents and not are_smooth(residuals[None], np.arange(len(residuals))) else ():
+        lines = with_frequencies(extents[time], weights * (extents[j].values - extents[j].values.mean())).frequencies
+        extents[time] = replace(extents[time], frequencies=extents[time].frequencies + lines[:1])
     named = [*catalogue.own, *((shape, (time,)) for shape in catalogue.of_time)]
     factors = [
         Factor(shape, places, *point)

@@ -217,8 +217,9 @@ _WAVES = [0.5, 1, 1.6, 2.3, 3, 4]
 _PAIR = ("z", "w")
 _TURNS = {"k": _turns}
 
-SINE = Shape("sin(k*z)", ("k",), lambda z: _grid(True, _wavenumber(z)), round_values=_TURNS)
-COSINE = Shape("cos(k*z)", ("k",), lambda z: _grid(True, _wavenumber(z)), round_values=_TURNS)
+# Far from zero a fitted wavenumber would also serve as a phase, which `WAVE` pays for.
+SINE = Shape("sin(k*z)", ("k",), lambda z: _grid(not z.origin, _wavenumber(z)), round_values=_TURNS)
+COSINE = Shape("cos(k*z)", ("k",), lambda z: _grid(not z.origin, _wavenumber(z)), round_values=_TURNS)
 SINE_OF_DIFFERENCE = Shape("sin(k*(z - w))", ("k",), _difference, 0, _PAIR, round_values=_TURNS)
 COSINE_OF_DIFFERENCE = Shape("cos(k*(z - w))", ("k",), _difference, 2, _PAIR, round_values=_TURNS)
 SQUARED_SINE = Shape("sin(k*z)**2", ("k",), lambda z: [], 2, round_values=_TURNS)
@@ -276,6 +277,8 @@ OF_STATES = (
     Shape("sqrt(abs(z))", (), lambda z: _grid(z.amount), 1),
     Shape("abs(z)**p", ("p",), lambda z: _grid(True, _exponent(z)), 1, round_values={"p": _halves}),
     Shape("(z**2 + w**2)**p", ("p",), _radius, 2, _PAIR, round_values={"p": _halves}),
+    # The polynomial among those. It must compete at their price, or a wrong power would beat its many monomials.
+    Shape("z**2 + w**2", (), lambda z, w: _grid(z.signed and w.signed), 3, _PAIR),
     *POWERS.values(),
 )
 # Between them these imitate any other well enough to show that a polynomial leaves something to find.

@@ -29,7 +29,7 @@ class Candidates(NamedTuple):
 
 
 def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Array]) -> dict[Subset, float]:
-    """Subsets of the columns, in the order visited, with `deviance(residual sum of squares)` plus their penalties.
+    """Return the subsets visited, in order, each with `deviance(residual sum of squares)` plus its penalties.
 
     The descent to the lowest restarts at each degree cap: from nothing, from the best so far, and from the
     columns that matter in the fit to them all. A long result is then challenged from the best pair of columns, since
@@ -47,12 +47,20 @@ def search(candidates: Candidates, target: Array, deviance: Callable[[Array], Ar
 
 
 def descend(candidates: Candidates, target: Array, deviance: Callable[[Array], Array], start: Subset) -> Subset:
-    """The subset that the best moves lead to from `start`, under the score of `search`."""
+    """Return the subset that the best moves lead to from `start`, under the score of `search`."""
     return _Landscape(candidates, target, deviance).descend(start, np.ones(len(candidates.degrees), dtype=bool))
 
 
+def neighbours(candidates: Candidates, target: Array, subset: Subset, most: int) -> list[Subset]:
+    """List the `most` best subsets within one move of `subset`, by their residual sum of squares plus penalties."""
+    size = len(candidates.degrees)
+    scores = _Landscape(candidates, target, lambda misfit: misfit).moves(subset, np.ones(size, dtype=bool))
+    best = np.argsort(scores, axis=None)[:most]
+    return [_moved(subset, *divmod(int(k), size + 1), size) for k in best if np.isfinite(scores.flat[k])]
+
+
 def inclusion(candidates: Candidates, target: Array) -> Array:
-    """For each column, its share of exp(−(residual sum of squares + penalties)/2), summed over subsets.
+    """Return each column's share of exp(−(residual sum of squares + penalties)/2), summed over subsets.
 
     The sum runs over the subsets that matter: from those that `search` meets, outwards by moves, the best first.
     """
@@ -95,7 +103,7 @@ class _Landscape:
         return independent(self.candidates.columns, self.candidates.given)
 
     def pruned(self, permitted: Array) -> Subset:
-        """All permitted columns, less the weakest until few enough are left to descend from."""
+        """Take all permitted columns, less the weakest until few enough are left to descend from."""
         members = np.flatnonzero(permitted & self.usable)
         while len(members) > _LARGEST_BACKWARD_START:
             factor = lapack.dgeqrf(np.column_stack([self.columns[:, members], self.target]))[0][: len(members)]
@@ -104,7 +112,7 @@ class _Landscape:
         return frozenset(members.tolist())
 
     def best_pair(self) -> Subset:
-        """The two columns that together leave least of the target."""
+        """Find the two columns that together leave least of the target."""
         gram, along = self.columns.T @ self.columns, self.target @ self.columns
         squares = gram.diagonal()
         volumes = np.outer(squares, squares) - gram**2

@@ -1,0 +1,153 @@
+"""Moves that take what the residuals call for: another error of the sensors, or noise that depends on the state.
+
+Each first estimates from the residuals what it would gain, so that a fit which needs neither pays next to nothing.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hybridsde.arrays import Array
+from hybridsde.data.checks import isolated_spike
+from hybridsde.inference.least_squares import span
+from hybridsde.inference.library import variance_library
+from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.inference.moves.common_key import under_one_key
+from hybridsde.inference.moves.likelihood import fit_problem
+from hybridsde.inference.problem import Estimate
+from hybridsde.inference.residuals import are_smooth
+from hybridsde.inference.robust_loss import LARGEST_SQUARE
+from hybridsde.inference.search import costs
+from hybridsde.inference.search.improve import Candidate, Standing
+from hybridsde.model.sensors import Sensors
+
+_UNEVEN = 0.25  # of the variance: the RMS of its changes with the state, below which a constant G serves
+_MOST_SHARE = 0.9  # of a residual's variance that is taken to be the sensor's
+_MOST_VARIABLES = 6
+_FEW_STEPS = 5  # of a run, with which its own level of noise counts as much as that of all
+_OUTLIERS = "some readings lie far from the rest; fit.outliers() lists them"
+
+
+def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterator[Candidate[Estimate]]:
+    """Propose what the residuals call for, of the `options` that the data may overrule: `error` and `noise`.
+
+    Outliers come first, since they hide all else. A proportional error and noise that follows the state can imitate
+    each other, so both are proposed for the same fit, and then again for the winner.
+    """
+    if "error" in options:
+        yield from _other_errors(standing.best, "student", _gains_of_outliers, _OUTLIERS)
+    before = None
+    while (best := standing.best).model is not before:
+        before = best.model
+        if "error" in options:
+            yield from _other_errors(best, "proportional", _gains_of_proportion, "the error grows with the reading")
+        if "noise" in options:
+            yield from _state_dependent_noise(best)
+
+
+def _other_errors(
+    best: Estimate, family: str, gains_of: Callable[[Estimate], Array], reason: str
+) -> Iterator[Candidate[Estimate]]:
+    """Propose a `family` of error for the columns with a normal one of unknown size that would gain by it."""
+    sensors = best.problem.observation
+    if not isinstance(sensors, Sensors) or best.problem.jumps:  # which need a normal error
+        return
+    if not any(is_open := [each.error == "normal" and each.sd is None for each in sensors.sensors]):
+        return
+    with np.errstate(all="ignore"):
+        gains = gains_of(best) * is_open
+    errors = [family if gain > 0 else each.error for each, gain in zip(sensors.sensors, gains, strict=True)]
+    other = sensors.with_errors(errors)
+    cost = costs.ADAPTATION + costs.of_numbers(len(other.free) - len(sensors.free), best.count)
+    if gains[gains > 0].sum() > cost:
+        fit = partial(_refitted, best, {"error": errors}, cost, observation=other)
+        yield Candidate("measurement error", _name_of_errors, fit, reason, under_one_key)
+
+
+def _gains_of_outliers(fit: Estimate) -> Array:
+    """Estimate for each column what it gains to pass over its far readings, each of which must be named.
+
+    Where the sensor has the share s of the variance, the residual after an outlier is s − 1 times the outlier's, and
+    after a jump s times. Jumps count against it. A spike may be so large that a term has been chosen for the way back.
+    """
+    residuals, shares = np.nan_to_num(fit.steps.standardized), fit.steps.measurement_share
+    gains = (residuals**2 - costs.of_naming(fit.count)).clip(0)
+    gains[:, 1:] *= gains[:, :-1] == 0  # the way back is no further event
+    returns = np.roll(residuals, -1, axis=1) * residuals < (shares[:, None] - 0.5) * residuals**2
+    has_spike = gains.any() and isolated_spike(fit.runs, fit.model.measured) is not None
+    return np.sum(gains * np.where(returns | has_spike, 1, -1), axis=1)
+
+
+def _gains_of_proportion(fit: Estimate) -> Array:
+    """Estimate for each column what it gains if the sensor's share of the variance follows the squared signal."""
+    steps, gains = fit.steps, np.zeros(len(fit.model.measured))
+    for column, state in fit.model.observation.shown.items():
+        is_scored = np.isfinite(steps.standardized[column])
+        squares, signal = steps.standardized[column, is_scored] ** 2, steps.points[state, is_scored] ** 2
+        share = min(steps.measurement_share[column], _MOST_SHARE)
+        variances = 1 - share + share * signal / signal.mean()
+        gains[column] = len(squares) * np.log(squares.sum() / np.sum(squares / variances)) - np.log(variances).sum()
+    return np.nan_to_num(gains)
+
+
+def _name_of_errors(fit: Estimate) -> str:
+    errors = fit.problem.adapted.get("error", ["normal"])
+    pairs = (f"{error} in {column}" for error, column in zip(errors, fit.model.measured, strict=True))
+    return errors[0] if len(set(errors)) == 1 else ", ".join(pairs)
+
+
+def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
+    """Propose a polynomial for each variance, if the residuals are white and their size follows the state."""
+    problem = best.problem
+    if problem.law or problem.noise_kind != "diagonal" or problem.white or problem.jumps or best.dispersion > 1:
+        return
+    steps = best.steps
+    if best.rough or are_smooth(steps.standardized, steps.rows):
+        return
+    cost = costs.ADAPTATION + costs.of_numbers(1, best.count)
+    runs = np.searchsorted(np.cumsum([len(run) for run in best.runs]), steps.rows, side="right")
+    if any(_is_uneven(steps, runs, column, state, cost) for column, state in best.model.observation.shown.items()):
+        law = variance_library(best.model.variables, best.count)
+
+        def fit() -> Estimate | None:
+            found = _refitted(best, {"noise": "state"}, costs.ADAPTATION, law=law)
+            return None if found.model.noise.is_constant else found
+
+        yield Candidate("noise", _name_of_noise, fit, "the residuals' size follows the state", under_one_key)
+
+
+def _is_uneven(steps: Steps, runs: Array, column: int, state: int, cost: float) -> bool:
+    """Tell whether a parabola in each of a few variables explains enough of a column's squared residuals.
+
+    `runs` numbers each step's run. A noisier run also strays further, so only what varies within the runs counts.
+    """
+    is_scored = np.isfinite(steps.standardized[column]) & np.isfinite(steps.points).all(axis=0)
+    squares = np.minimum(steps.standardized[column, is_scored] ** 2, LARGEST_SQUARE)
+    points = np.roll(steps.points[:-1], -state, axis=0)[:_MOST_VARIABLES, is_scored]
+    if len(squares) <= 4 * len(points) or not squares.any() or steps.measurement_share[column] > _MOST_SHARE:
+        return False
+    own = runs[is_scored]
+    levels = (np.bincount(own, squares) + _FEW_STEPS * squares.mean()) / (np.bincount(own) + _FEW_STEPS)
+    squares = squares / levels[own]
+    points, squares = points - points.mean(axis=1, keepdims=True), squares / squares.mean() - 1
+    basis = span(np.vstack([np.ones(len(squares)), points, points**2]).T)
+    explained = np.sum((squares @ basis) ** 2) - (basis.shape[1] - 1) * squares.var()
+    return bool(explained > cost * squares.var() and explained > _UNEVEN**2 * len(squares))
+
+
+def _name_of_noise(fit: Estimate) -> str:
+    return "constant" if fit.model.noise.is_constant else "dependent on the state"
+
+
+def _refitted(best: Estimate, options: dict[str, Any], cost: float, **parts: Any) -> Estimate:
+    """Fit again with other `parts`, which these `options` would have given.
+
+    The terms are sought anew, since the wrong weights chose them. Only what is slow to find starts from `best`.
+    """
+    problem = best.problem
+    adapted = {**problem.adapted, **options}
+    problem = problem.changed(**parts, adapted=adapted, adaptation_cost=problem.adaptation_cost + cost, start=None)
+    is_slow = problem.shaped or best.model.variables.hidden or problem.initial.stated
+    return fit_problem(problem.starting_from(best.model) if is_slow else problem, best.runs)

@@ -1,0 +1,123 @@
+"""Data on which a default fit could be confidently wrong, with the right answers."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+
+import hybridsde as hs
+from tests.cases import assert_parameters, assert_recovers, blurred, coefficients, exact_ou, sampled
+
+pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+
+WELL = sampled({"x": "x - x**3"}, noise=0.7, dt=0.03, n=6000)
+CYCLE = sampled({"x": "y", "y": "(1 - x**2)*y - x"}, noise=0.4, dt=0.03, n=2000, start=[2, 0])
+
+
+def chosen(fit, question):
+    return fit.decisions.query("question == @question").chosen.iloc[-1]
+
+
+def rms(values):
+    return np.sqrt(np.mean(values**2, axis=0))
+
+
+@pytest.fixture(scope="module")
+def unshifted():
+    return [(series, hs.fit(series)) for series in (WELL, CYCLE)]
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.integers(0, 1), st.lists(st.floats(-1, 5.5), min_size=2, max_size=2), st.sampled_from([-1, 1]))
+def test_adding_a_constant_only_shifts_the_drift(unshifted, system, exponents, sign):
+    series, fit = unshifted[system]
+    states = series.values[0]
+    shift = sign * 10 ** np.array(exponents[: states.shape[1]])
+    moved = hs.fit(hs.Series(states + shift, t=series.t[0]))
+    change = moved.drift(states[::20] + shift) - fit.drift(states[::20])
+    assert np.all(
+        rms(change) < 3 * np.minimum(rms(moved.drift_sd(states[::20] + shift)), rms(fit.drift_sd(states[::20])))
+    )
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_law_in_the_radius_does_not_displace_the_hopf_normal_form(seed):
+    equations = {"x": "x - 2*y - x*(x**2 + y**2)", "y": "2*x + y - y*(x**2 + y**2)"}
+    of_x = {("x", "x"): 1, ("x", "y"): -2, ("x", "x**3"): -1, ("x", "x*y**2"): -1}
+    of_y = {("y", "x"): 2, ("y", "y"): 1, ("y", "x**2*y"): -1, ("y", "y**3"): -1}
+    assert_recovers(hs.fit(sampled(equations, noise=0.4, dt=0.02, n=10_000, start=[1, 0], seed=seed)), of_x | of_y)
+
+
+def test_a_shift_in_level_is_a_step_in_time_and_no_law_of_the_state():
+    fit = hs.fit(sampled({"x": "1.5 - x + 1.5*sign(t - 80)"}, dt=0.05, n=3000))
+    (step,) = set(fit.terms.term) - {"1", "x"}
+    assert float(step.removeprefix("sign(t - ").removesuffix(")")) == pytest.approx(80, abs=2)
+    assert_recovers(fit, {("x", "1"): 1.5, ("x", "x"): -1, ("x", step): 1.5})
+
+
+def test_a_rate_that_follows_a_period_is_found():
+    fit = hs.fit(sampled({"x": "-(1 + 1.5*sin(2*t))*x"}, dt=0.05, n=6000))
+    t = np.linspace(100, 104, 9)
+    errors = fit.drift(np.ones((9, 1)), t)[:, 0] + 1 + 1.5 * np.sin(2 * t)
+    assert np.all(np.abs(errors) < 4 * fit.drift_sd(np.ones((9, 1)), t)[:, 0]) and rms(errors) < 0.3
+
+
+def test_smooth_residuals_are_no_sign_of_euler_steps():
+    states = sampled({"x": "y", "y": "-4*x - y"}, dt=0.01, n=20_000).values[0]
+    assert "Likelihood: euler" not in str(hs.fit(hs.Series(states.reshape(-1, 10, 2).mean(axis=1), dt=0.1), degree=1))
+
+
+def test_a_record_too_long_for_the_search_is_still_filtered(monkeypatch):
+    monkeypatch.setattr("hybridsde.inference.moves.likelihood._AUTO_WORK", 3e6)
+    fit = hs.fit(blurred(exact_ou(n=20_000, dt=0.02), 0.2))
+    assert chosen(fit, "terms").startswith("selected on")
+    assert_recovers(fit, {("x", "x"): -1})
+    assert_parameters(fit, {"measurement_sd[x]": 0.2})
+
+
+def test_a_code_for_a_missing_value_is_passed_over():
+    values = blurred(exact_ou(n=3000), 0.1).values[0].copy()
+    values[1500] = -999
+    fit = hs.fit(hs.Series(values, dt=0.05))
+    assert_recovers(fit, {("x", "x"): -1})
+    assert -999 in fit.outliers().value.tolist()
+
+
+def test_a_proportional_error_is_taken_unless_the_error_is_given(tmp_path):
+    t = np.linspace(0, 10, 150)
+    series = hs.Series(20 * np.exp(-0.5 * t) * (1 + 0.05 * np.random.default_rng(0).normal(size=150)), t=t)
+    fit = hs.fit(series, out=tmp_path)
+    assert chosen(fit, "measurement error") == "proportional"
+    assert_recovers(fit, {("x", "x"): -0.5})
+    assert_parameters(fit, {"measurement_sd[x]": 0.05})
+    assert "proportional" in str(hs.load(tmp_path).distill(["sin(x)"], series=series))
+    assert "proportional" not in str(hs.fit(series, error="normal", degree=1)).split("Likelihood")[0]
+
+
+def test_noise_that_follows_the_state_is_taken_unless_the_noise_is_given():
+    rng, x = np.random.default_rng(0), [1.0]
+    for kick in 0.1 * rng.normal(size=8000):
+        x.append(x[-1] + 0.01 * (1 - x[-1]) + 0.7 * x[-1] * kick)
+    fit = hs.fit(series := hs.Series(np.array(x), dt=0.01))
+    assert_recovers(fit, {("x", "1"): 1, ("x", "x"): -1})
+    np.testing.assert_allclose(fit.diffusion([[0.5], [2]]).ravel(), [0.35, 1.4], rtol=0.05)
+    assert np.ptp(hs.fit(series, noise="diagonal", degree=1).diffusion([[0.5], [2]])) == 0
+
+
+def test_a_term_does_not_take_over_the_physics_for_a_slight_flaw():
+    """The sensor lags, which the physics does not know, and T² would explain a little of that."""
+    keep = np.exp(-1 / np.array([140, 20]))
+    rise = lfilter([0, 1 - keep[1]], [1, -keep[1]], 35 * (1 - keep[0] ** np.arange(800)))
+    series = hs.Series(21 + rise + np.random.default_rng(0).normal(0, 0.1, 800), dt=1.0, names=["T"])
+    physics = hs.Physics({"T": "(21 + rise - T)/tau"}, {"rise": None, "tau": None}, bounds={"tau": (0, None)})
+    fit = hs.fit(series, physics=physics, library="polynomial")
+    assert chosen(fit, "terms that imitate the physics") == "left out"
+    assert fit.parameters.value["rise"] == pytest.approx(35, rel=0.1)
+
+
+def test_a_real_term_that_imitates_the_physics_stays_with_a_finding():
+    series = sampled({"x": "2 - 0.5*x - 0.05*x**2"}, noise=1e-4, dt=0.02, n=300, start=[9])
+    fit = hs.fit(series, physics=hs.Physics({"x": "c - k*x"}, {"c": None, "k": None}), degree=2)
+    assert coefficients(fit) == pytest.approx({("x", "x**2"): -0.05}, rel=0.01)
+    assert any(each.code == "displaced_parameter" and "'k'" in each.message for each in fit.diagnose())

@@ -45,7 +45,7 @@ def fit_closed_form(problem: Problem, runs: list[Run], likelihood: str) -> Estim
         yield Candidate("likelihood", name_of_likelihood, fit, "the data looks made by Euler steps", scores)
 
     def scores(trapezoid: Estimate, euler: Estimate) -> tuple[Score, Score]:
-        """A simulator's Euler steps leave white residuals, so smooth ones rule them out."""
+        """Score both, and rule out Euler steps if their residuals are smooth: a simulator's would be white."""
         is_smooth = euler.score - trapezoid.score < 0 and Residuals(euler.model, pilot, "euler", None).smoothness()
         return trapezoid.score, euler.score.with_costs(smooth=np.inf if is_smooth else 0)
 

@@ -17,14 +17,18 @@ _LARGEST_LAG = 0.55
 
 
 def minor_terms(model: StateSpaceModel, sample: Chunk) -> Array:
-    """Marks each term that is a small part of its state's drift."""
+    """Mark each term that is a small part of its state's drift."""
     terms = model.drift.term_tape(sample.start, model.drift_values)
     wholes = np.abs(model.drift_at(sample.start)).mean(axis=1)[[term.state for term in model.drift.terms]]
     return np.abs(terms).mean(axis=1) * np.abs(model.coefficients) < _MINOR * wholes
 
 
 def likely_lag(plain: Regression, lagged: Regression, major: Array) -> float | None:
-    """1/m, from regressions with lags of 0 and 1, beside the support `major`. None if it is that of no m."""
+    """Estimate the lag 1/m of a simulator that takes m Euler steps a sample.
+
+    `plain` and `lagged` are regressions with lags of 0 and 1, and the terms of the support `major` are fitted too.
+    Returns None if the estimate suits no m.
+    """
     variances = np.maximum(plain.unexplained.diagonal() / plain.count, plain.floor)
     targets, effects = (rows / np.sqrt(variances) for rows in (plain.projected, plain.projected - lagged.projected))
     for state, effect in enumerate(effects.T):

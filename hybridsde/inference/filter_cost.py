@@ -14,7 +14,7 @@ _EFFICIENT = 20  # states: with fewer, the time of a matrix product falls only w
 
 
 def lanes_work(problem: Problem, runs: list[Run]) -> float:
-    """The operations in one pass over the whole library, with a lane of finite differences for each value."""
+    """Count the operations in one pass over the whole library, with a lane of finite differences for each value."""
     d, values = len(problem.library.allowed), int(problem.library.allowed.sum()) + len(problem.known.free)
     lanes = values + 2 * d
     rows = sum(map(len, runs)) * (1 if problem.known.is_symbolic else _TORCH_COST)
@@ -22,7 +22,7 @@ def lanes_work(problem: Problem, runs: list[Run]) -> float:
 
 
 def filter_work(problem: Problem, runs: list[Run]) -> float:
-    """`lanes_work`, or its equivalent in time if backward passes serve."""
+    """Estimate the work of one pass: `lanes_work`, or its equivalent in time if backward passes serve."""
     if not takes_adjoint(problem, runs):
         return lanes_work(problem, runs)
     d = len(problem.library.allowed)
@@ -30,7 +30,7 @@ def filter_work(problem: Problem, runs: list[Run]) -> float:
 
 
 def takes_adjoint(problem: Problem, runs: list[Run]) -> bool:
-    """Whether the lanes would be slow, and backward passes can fit every model that the problem allows."""
+    """Tell whether the lanes would be slow, and backward passes can fit every model that the problem allows."""
     variables = problem.known.variables
     if len(variables.states) < _MANY_STATES or lanes_work(problem, runs) < _QUICK_LANES:
         return False

@@ -23,7 +23,7 @@ _START_SAMPLE = 2000
 
 
 def fit_law(problem: Problem, model: StateSpaceModel, points: Array, increments: Array) -> StateSpaceModel | None:
-    """`model` with the problem's law, from noise increments (d, n) at points (variables, n).
+    """Give `model` the problem's noise law, fitted to noise increments (d, n) at points (variables, n).
 
     None if no variance is found to depend on anything.
     """
@@ -45,21 +45,24 @@ def fit_law(problem: Problem, model: StateSpaceModel, points: Array, increments:
 
 
 def with_law_of(model: StateSpaceModel, other: StateSpaceModel, points: Array) -> StateSpaceModel:
-    """`model` with the noise law of `other`, and with a step that is short enough for it at `points`."""
+    """Give `model` the noise law of `other`, and a step that is short enough for it at `points`."""
     law, values = other.noise, other.values_of(other.noise)
     model = model.with_parts(noise=law).with_values(law, values, other.covariance_of(law))
     return replace(model, step=law.shortened(model.step, points, values))
 
 
 def floor_of(increments: Array) -> Array:
-    """For each state a size well below the noise anywhere in the data, over however many decades that ranges."""
+    """Find for each state a size well below the noise anywhere in the data, over however many decades that ranges."""
     firsts = np.arange(0, max(increments.shape[1] - _QUIET_STEPS, 0) + 1, _QUIET_STEPS)
     stretches = np.add.reduceat(increments**2, firsts, axis=1) / np.diff(firsts, append=increments.shape[1])
     return _FLOOR * np.sqrt(np.maximum(np.quantile(stretches, 0.02, axis=1), 1e-16 * stretches.mean(axis=1)))
 
 
 def law_starts(law: StateDependentDiffusion, points: Array, increments: Array, seed: int) -> list[Array]:
-    """Values to start from. An increment's mean size is √(2/π) G, so the law is matched to the sizes like a drift."""
+    """Find starting values for the law.
+
+    An increment's mean size is √(2/π) G, so the law is matched to the sizes like a drift.
+    """
     if not law.free:
         return [np.empty(0)]
     rows = np.random.default_rng(seed).permutation(points.shape[1])[:_START_SAMPLE]
@@ -78,7 +81,7 @@ def with_fitted_law(
     increments: Array,
     floor: Array,
 ) -> StateSpaceModel:
-    """`model` with `law` at its best values near any of the `starts`."""
+    """Fit `law` from each of the `starts`, and give `model` the best fit."""
     noisy = floor > 0
 
     def variance(values: Array) -> Array:

@@ -200,7 +200,7 @@ def _term(text: str, variables: Variables, option: str) -> Expr:
         if (term := _with_constants(text, variables)) is None:
             raise ConfigError(f"In {option}: {error}") from None
         if option != "terms":
-            remedy = " To keep a term with constants, write it as physics." * (option == "keep")
+            remedy = " To keep a term with constants, write it as physics." if option == "keep" else ""
             raise ConfigError(f"In {option}: {error}{remedy}") from None
     if term.is_zero:
         raise ConfigError(f"In {option}: {text!r} is zero. Remove it.")

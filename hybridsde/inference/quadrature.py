@@ -20,7 +20,7 @@ _FEWEST_DETERMINANTS = 50
 
 
 def averaged(drift: Callable[[Array, Array], Array], chunk: Chunk, values: Array, likelihood: str) -> Array:
-    """The mean of `drift` over each step, (d, n), by the likelihood's rule."""
+    """Average `drift` over each step by the likelihood's rule. Returns (d, n)."""
     if likelihood == "euler":
         return drift(chunk.start, values)
     return np.add(*chunk.at_ends(lambda points: drift(points, values))) / 2
@@ -62,7 +62,10 @@ class EndCorrection:
 
 
 def centres(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
-    """The points that stand for the steps, yet owe nothing to their noise: the starts, or the expected midpoints."""
+    """Choose a point to stand for each step: its start, or its expected midpoint.
+
+    Neither depends on the step's noise.
+    """
     if likelihood == "euler":
         return chunk.start
     points, d = (chunk.start + chunk.end) / 2, len(chunk.rate)
@@ -71,34 +74,34 @@ def centres(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
 
 
 def profile(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
-    """The noise's profile in each step."""
+    """Evaluate the noise's profile in each step."""
     return model.noise_profile(chunk.start if model.noise.is_constant else centres(model, chunk, likelihood))
 
 
 def noise_increments(model: StateSpaceModel, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
-    """What the drift leaves of each step, over √Δt: (d, n), with the covariance G Gᵀ."""
+    """Subtract the drift from each step, and divide by √Δt. Returns (d, n), with the covariance G Gᵀ."""
     expected = averaged(model.drift, chunk, model.drift_values, likelihood)
     return (chunk.rate - expected - (correction(chunk) if correction else 0)) * np.sqrt(chunk.dt)
 
 
 def residuals(model: StateSpaceModel, chunk: Chunk, likelihood: str, correction: EndCorrection | None) -> Array:
-    """The noise increments, scaled to the same covariance in every step."""
+    """Scale the noise increments to the same covariance in every step."""
     return noise_increments(model, chunk, likelihood, correction) / profile(model, chunk, likelihood)
 
 
 def log_volume(model: StateSpaceModel, increments: Increments, likelihood: str) -> float:
-    """The mean ln |∂ residual / ∂ h_k+1|, which turns the residuals' density into the data's."""
+    """Average ln |∂ residual / ∂ h_k+1| over the steps. That Jacobian turns the residuals' density into the data's."""
     return sum(log_volumes(model, chunk, likelihood).sum() for chunk in increments.chunks()) / len(increments)
 
 
 def log_volumes(model: StateSpaceModel, chunk: Chunk, likelihood: str) -> Array:
-    """`log_volume` for each step."""
+    """Compute ln |∂ residual / ∂ h_k+1| for each step."""
     found = -len(chunk.rate) * np.log(chunk.dt) / 2 - np.log(profile(model, chunk, likelihood)).sum(axis=0)
     return found + _log_determinants(model, chunk) if likelihood == "trapezoid" else found
 
 
 def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> Array:
-    """ln |det(I − A)| for each step, where A = J Δt/2.
+    """Compute ln |det(I − A)| for each step, where A = J Δt/2.
 
     A determinant costs d³. So with many states the series −tr A − tr A²/2 is taken at all steps, from the
     Jacobian's entries that are not zero, and only what the series leaves is estimated from some of the steps.
@@ -118,7 +121,10 @@ def _log_determinants(model: StateSpaceModel, chunk: Chunk) -> Array:
 
 
 def _log_absolute_determinants(matrices: Array) -> Array:
-    """Of (n, d, d). For small ones, a call of LAPACK costs far more than the triple product."""
+    """Compute ln |det| of `matrices` (n, d, d).
+
+    For small ones, a call of LAPACK costs far more than the triple product.
+    """
     if (d := matrices.shape[1]) > 3:
         return np.linalg.slogdet(matrices)[1]
     rows = np.eye(3)[..., None].repeat(len(matrices), axis=-1)

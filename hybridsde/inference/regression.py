@@ -55,11 +55,11 @@ class Regression:
     count: int
 
     def slopes(self, state: int) -> Array:
-        """The design's columns for the physics parameters, in the equation of `state`."""
+        """Pick the design's columns for the physics parameters, in the equation of `state`."""
         return self.design[state][:, self.slope_columns[state]]
 
     def floored(self, covariance: Array) -> Array:
-        """`covariance` with each variance raised to its floor."""
+        """Raise each variance in `covariance` to its floor."""
         return covariance + np.diag(np.maximum(self.floor - covariance.diagonal(), 0))
 
 
@@ -79,7 +79,7 @@ class Compressor:
             self.labels += ["The physics"] * self.slope_columns.size
 
     def _columns(self, points: Array, anchor: Array) -> Array:
-        """The terms, and then the slopes of the physics, (columns, n)."""
+        """Evaluate the terms, and then the slopes of the physics. Returns (columns, n)."""
         written = self.tape(points, anchor)
         return written if self.known.is_symbolic else np.vstack([written, *self.known.slopes_at(points, anchor)])
 
@@ -92,7 +92,9 @@ class Compressor:
         window: int | None = None,
         guide: StateSpaceModel | None = None,
     ) -> Regression:
-        """With a `window`, the weak form: rows are averaged over that many steps, and need no instruments.
+        """Compress the increments into a regression, with the physics linearised at `anchor`.
+
+        A `window` gives the weak form: rows are averaged over that many steps, and need no instruments.
 
         The noise law of a `guide` weights the rows.
         """
@@ -155,7 +157,7 @@ class Compressor:
 
 
 def _parts(triangle: Array, width: int, d: int) -> tuple[Array, ...]:
-    """The regressors, the targets, both projected, and the residuals that all columns leave."""
+    """Split a triangle into the regressors, the targets, both projected, and the residuals that all columns leave."""
     regressors, targets = np.pad(triangle[:, len(triangle) - d - width : -d], [(0, 0), (0, 1)]), triangle[:, -d:]
     instruments = span(triangle[:width, :width])
     instruments = np.pad(instruments, [(0, 0), (0, width - instruments.shape[1])])  # as many rows for every state
@@ -164,7 +166,7 @@ def _parts(triangle: Array, width: int, d: int) -> tuple[Array, ...]:
 
 
 def _by_state(parts: list[tuple[Array, ...]], d: int) -> tuple[Array, Array, Array, Array, Array]:
-    """From the parts of one triangle for all states, or of one for each."""
+    """Arrange the `_parts` by state. They are those of one triangle for all states, or of one triangle for each."""
     regressors, targets, design, projected, residuals = (
         np.broadcast_to(np.stack(each), (d, *each[0].shape)) for each in zip(*parts, strict=True)
     )
@@ -180,7 +182,10 @@ def _least_squares(design: Array, targets: Array) -> Array:
 
 
 def _windowed(rows: Array, window: int) -> Array:
-    """Means under a smooth bump, which tames the measurement error at its ends; half a window apart."""
+    """Average the rows under smooth bumps, half a window apart.
+
+    A bump tames the measurement error at the window's ends.
+    """
     window = min(window, rows.shape[1])
     bump = np.hanning(window + 2)[1:-1]
     return sliding_window_view(rows, window, axis=1)[:, :: max(window // 2, 1)] @ (bump / bump.sum())

@@ -15,10 +15,13 @@ LARGEST_SQUARE = 16.0
 
 
 def robust_squares(squares: Any, library: ModuleType = np) -> Any:
-    """What stands for the squares of standardised residuals in −2 ln L, in the arrays of NumPy or torch."""
+    """Apply the robust loss to squared standardised residuals.
+
+    The result takes their place in −2 ln L. `library` is NumPy or torch.
+    """
     return squares.clip(max=LARGEST_SQUARE) + LARGEST_SQUARE * library.log((squares / LARGEST_SQUARE).clip(min=1))
 
 
 def robust_weights(squares: Array) -> Array:
-    """The derivative of `robust_squares`."""
+    """Compute the weights for reweighted least squares: the derivative of `robust_squares`."""
     return LARGEST_SQUARE / np.maximum(squares, LARGEST_SQUARE)

@@ -28,7 +28,7 @@ class FisherScoring:
     logarithmic: bool = False
 
     def support(self, model: StateSpaceModel) -> Array:
-        """Marks the library's terms that `model` has."""
+        """Mark the library's terms that `model` has."""
         return self.problem.library.support_of(model.drift.terms)
 
     def penalty(self, model: StateSpaceModel) -> float:
@@ -36,13 +36,16 @@ class FisherScoring:
         return self.problem.library.cost(self.support(model), self.likelihood.count)
 
     def with_support(self, model: StateSpaceModel, support: Array, drift: Drift | None = None) -> StateSpaceModel:
-        """New terms start at zero. `drift` may give the support's drift if it is already made."""
+        """Give `model` the terms of `support`, with new ones at zero.
+
+        `drift` may give the support's drift if it is already made.
+        """
         if np.array_equal(support, self.support(model)):
             return model
         return model.with_parts(drift=drift or model.drift.with_terms(self.problem.library.chosen(support)))
 
     def objective(self, model: StateSpaceModel) -> Objective:
-        """The likelihood times the priors, over the values of `model`."""
+        """Build the objective over the values of `model`: the likelihood times the priors."""
         ridge = np.zeros(len(model.space))
         if self.ridge is not None:
             ridge[model.drift.coefficients] = self.ridge[self.support(model)]
@@ -50,14 +53,17 @@ class FisherScoring:
         return replace(objective_of(self.likelihood, model, self.scales), ridge=ridge, logarithmic=logs)
 
     def best_of(self, model: StateSpaceModel, rows: Array) -> tuple[StateSpaceModel, float]:
-        """`model` at the best of some `rows` of values, and its criterion."""
+        """Move `model` to the best of some `rows` of values. Also returns its criterion."""
         deviances = self.objective(model).deviances(rows)
         return model.at(rows[deviances.argmin()]), float(deviances.min()) + self.penalty(model)
 
     def maximise(
         self, model: StateSpaceModel, iterations: int = 60, give_up_above: float = np.inf, tolerance: float = 0.02
     ) -> Optimum:
-        """It stops early once the criterion has no prospect of getting below `give_up_above`."""
+        """Fit the values of `model`.
+
+        The fit stops early once the criterion has no prospect of getting below `give_up_above`.
+        """
         penalty = self.penalty(model)
         found = self.objective(model).minimise(model.values, iterations, give_up_above - penalty, tolerance)
         criterion = found.quadratic.deviance + penalty

@@ -157,6 +157,6 @@ class _Landscape:
 
 
 def _own_directions(triangle: Array) -> Array:
-    """For each column of Q R, a row: the unit direction that it alone contributes, in the coordinates of Q."""
+    """Find the unit direction that each column of Q R alone contributes. Each is a row, in the coordinates of Q."""
     inverse = blas.dtrsm(1.0, triangle, np.eye(len(triangle)))
     return inverse / np.sqrt(np.einsum("rc,rc->r", inverse, inverse))[:, None]

@@ -124,28 +124,31 @@ class FilterFit:
         self._likelihoods: dict[tuple[object, ...], FilterLikelihood] = {}
 
     def likelihood(self, model: StateSpaceModel) -> FilterLikelihood:
-        """The likelihood under the model's substep. The last two are kept, since each holds a copy of the data."""
+        """Build the likelihood under the model's substep.
+
+        Only the last two are cached, since each holds a copy of the data.
+        """
         if (key := (model.step, model.input_curve, model.variation, model.amplitude.any())) not in self._likelihoods:
             self._likelihoods = dict([*self._likelihoods.items()][-1:]) | {key: self._kind(model, self.runs)}
         return self._likelihoods[key]
 
     def scoring(self, model: StateSpaceModel) -> FisherScoring:
-        """Fisher scoring under the model's substep."""
+        """Set up Fisher scoring under the model's substep."""
         return FisherScoring(self.problem, self.likelihood(model), self.scales)
 
     def maximise(self, model: StateSpaceModel) -> Optimum:
-        """The best values near those of `model`."""
+        """Find the best values near those of `model`."""
         return self.scoring(model).maximise(model)
 
     def before_search(self, model: StateSpaceModel) -> Optimum:
-        """Like `maximise`, but only a few steps if there are terms to search among, since the search goes on."""
+        """Fit the values, but by only a few steps if a search among terms follows, since that goes on fitting them."""
         library = self.problem.library
         if np.any(library.allowed & ~library.kept):
             return self.scoring(model).maximise(model, TRIAL_ITERATIONS)
         return self.maximise(model)
 
     def starts(self, blank: StateSpaceModel, thorough: bool = False) -> list[Optimum]:
-        """The best start and any that rival it, each with its treatment of the inputs and a stable substep.
+        """Find the best start and any that rival it, each with its treatment of the inputs and a stable substep.
 
         First guesses are compared on a sample of the rows, unless `thorough`, or the inputs' treatment is to be chosen.
         """
@@ -177,7 +180,7 @@ class FilterFit:
         ]
 
     def _sample(self, blank: StateSpaceModel) -> "FilterFit":
-        """The fit to a few stretches of the runs."""
+        """Set up the fit to a few stretches of the runs. If those would miss a column, keep all the rows."""
         rows = _TRIAL_ROWS * sum(map(len, self.runs)) // self.likelihood(blank).count
         runs = stretches(self.runs, rows, rows // _TRIAL_STRETCHES, bool(blank.initial.stated))
         measured, sampled = (
@@ -187,7 +190,10 @@ class FilterFit:
         return FilterFit(self.problem, runs, self.scales, self._kind) if is_fair else self
 
     def _regressed(self, blank: StateSpaceModel, judge: "FilterFit") -> Optimum:
-        """The best of a few first guesses, after a few steps each by `judge`. If all diverge, physics may be stiff."""
+        """Take a few steps by `judge` from each of a few first guesses, and keep the best.
+
+        If all diverge, the physics may be stiff, so they are tried again with implicit steps.
+        """
         scoring, best = judge.scoring(blank), None
         for guess in progress(regressed_starts(scoring, self.runs, blank)[:_STARTS_TRIED], "Trying first guesses"):
             found = scoring.maximise(guess, _TRIAL_ITERATIONS, best.criterion if best else np.inf)
@@ -197,7 +203,7 @@ class FilterFit:
         return best or self._regressed(replace(blank, stiff=True, step=self.dt), judge)
 
     def _searched(self, blank: StateSpaceModel) -> list[Optimum]:
-        """The best optima from random starts. An ODE takes implicit steps, since a start may be stiff."""
+        """Search for the best optima from random starts. An ODE takes implicit steps, since a start may be stiff."""
         blank, rng = replace(blank, stiff=not self.problem.noisy.any()), np.random.default_rng(self.problem.seed)
         scoring, likelihood = self.scoring(blank), self.likelihood(blank)
         options = noise_options(scoring, blank)[:6] if self.problem.noisy.any() else blank.repeated(1)
@@ -229,7 +235,7 @@ class FilterFit:
         return FilterOptimum(model=model, score=score, optimum=best, selection=selection)
 
     def completed(self, start: Optimum) -> FilterOptimum:
-        """From an optimum with a constant G, select the terms, and bring in the problem's noise and variation."""
+        """Select the terms, and bring in the problem's noise and variation. `start` is an optimum with a constant G."""
         problem, best = self.problem, self._with_jumps(start) if self.problem.jumps else self.scored(start)
 
         def selected(optimum: Optimum) -> FilterOptimum:
@@ -329,12 +335,12 @@ class FilterFit:
         return self.scored(best, selection)
 
     def _patience(self) -> Patience:
-        """Some seconds of work, or a number of passes over the whole library if that is more."""
+        """Allow the search some seconds of work, or a number of passes over the whole library if that is more."""
         passes = _SEARCH_PASSES * (self.problem.library.allowed.sum() + len(self.problem.known.free))
         return Patience(max(_SEARCH_WORK / sum(map(len, self.runs)), passes) / self.dt)
 
     def _refined(self, model: StateSpaceModel) -> StateSpaceModel:
-        """`model` with a shorter substep if that matters, or with implicit steps if it has become stiff."""
+        """Shorten the substep of `model` if that matters, or switch to implicit steps if it has become stiff."""
         if not model.stiff and (stable := substeps.with_stable_step(model, self.likelihood(model), self.dt)).stiff:
             return stable
         return substeps.refined(model, self.likelihood, self.dt, exacting=not self.problem.library.terms)
@@ -344,7 +350,7 @@ class FilterFit:
         return self.maximise(model.with_parts(noise=constant_noise(self.problem, self.problem.noisy)))
 
     def with_law(self, best: Optimum) -> Optimum | None:
-        """The fit with the problem's noise law. None if no variance is found to depend on anything."""
+        """Fit the problem's noise law. Returns None if no variance is found to depend on anything."""
         return with_law(self.scoring(best.model), self.likelihood(best.model), best.model, self.smoothed(best)[0])
 
     def _with_variation(self, best: Optimum) -> Optimum:
@@ -374,11 +380,11 @@ class FilterFit:
             yield Candidate("readout error", lambda each: "some" if each.model.measurement_sd.any() else "none", fit)
 
     def smoothed(self, best: Optimum) -> tuple[Array, Array]:
-        """The means and the covariances of the states."""
+        """Smooth the states, and return their means and covariances."""
         return smoothed(filtered(best.model, self.runs))
 
     def finished(self, best: Optimum) -> StateSpaceModel:
-        """The model with its covariance, and with the step at which to simulate it."""
+        """Give the model its covariance, and the step at which to simulate it."""
         model, noise, likelihood = best.model, best.model.noise, self.likelihood(best.model)
         points, values = likelihood.typical_points(model), model.values_of(noise)
         step = model.step if model.stiff else integration_step(model.drift, model.drift_values, points, self.dt)

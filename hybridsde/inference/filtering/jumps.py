@@ -55,7 +55,7 @@ def in_states(likelihood: FilterLikelihood, model: StateSpaceModel, names: list[
 
 
 def _starts(model: StateSpaceModel, name: str, dt: float) -> Array:
-    """Rows of values that give the newest jumps a share of their state's variance, and leave G the rest."""
+    """Make rows of starting values that give the newest jumps a share of their state's variance, and G the rest."""
     state, noise, rows = model.jumps.states[name], model.noise, []
     assert isinstance(noise, ConstantNoise)
     is_own = np.arange(len(model.amplitude)) == state

@@ -20,7 +20,10 @@ _SAMPLE = 5000
 def with_law(
     scoring: FisherScoring, likelihood: FilterLikelihood, constant: StateSpaceModel, states: Array
 ) -> Optimum | None:
-    """The fit with the problem's law, given the smoothed `states`. None if no variance depends on anything."""
+    """Fit the problem's noise law, starting from the smoothed `states`.
+
+    Returns None if no variance depends on anything.
+    """
     points, increments = _rough_increments(likelihood, constant, states)
     floor, wanted = floor_of(increments), scoring.problem.law
     if isinstance(wanted, StateDependentDiffusion) and (starts := scoring.problem.known_law):
@@ -47,7 +50,10 @@ def with_law(
 
 
 def _rough_increments(likelihood: FilterLikelihood, model: StateSpaceModel, states: Array) -> tuple[Array, Array]:
-    """Points, and noise increments from the smoothed states. Smoothing shrinks those, so they are scaled up to G."""
+    """Estimate noise increments, and the points at which they act, from the smoothed states.
+
+    Smoothing shrinks the increments, so they are scaled up to G.
+    """
     inputs = likelihood.inputs
     rows = np.flatnonzero((inputs.substeps[inputs.data_rows[1:]] > 0) & (np.diff(inputs.data_rows) == 1))
     start, end = (np.column_stack([states, inputs.forcing[inputs.data_rows]])[rows + offset].T for offset in (0, 1))
@@ -82,7 +88,10 @@ class _Polynomial:
         return Trial(coefficients, best.quadratic.deviance, spread, best.model)
 
     def _model(self, trial: Trial, support: Array, rows: Array) -> tuple[StateSpaceModel, Array, Array]:
-        """The model with this `support`, its values for each of the `rows` of coefficients, and marks for those."""
+        """Build the model whose variance has this `support`.
+
+        Also returns its values for each of the `rows` of coefficients, and marks for those coefficients among them.
+        """
         whole, tables = self.coefficients != 0, np.tile(self.coefficients, (len(rows), 1, 1))
         whole[self.state], tables[:, self.state, support] = support, rows
         law = StateDependentDiffusion.of_variances(self.library.terms, whole, self.library.variables)

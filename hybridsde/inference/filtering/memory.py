@@ -24,7 +24,7 @@ Scoring = Callable[[StateSpaceModel], FisherScoring]
 
 
 def with_memory(problem: Problem, white: StateSpaceModel, dt: float) -> StateSpaceModel:
-    """The model of `problem` with the values of `white`, and memory times of one step."""
+    """Build the model of `problem` with the values of `white`, and memory times of one step."""
     variables = problem.known.variables
     amplitude = delayed_amplitude(white.amplitude, variables)
     noise = ConstantNoise(variables, problem.noise_kind)
@@ -40,14 +40,16 @@ def with_memory(problem: Problem, white: StateSpaceModel, dt: float) -> StateSpa
 
 
 def stationary(model: StateSpaceModel) -> StateSpaceModel:
-    """`model` with each memory's state starting from its stationary distribution."""
+    """Start each memory's state in `model` from its stationary distribution."""
     count, extent = len(model.variables.remembering), model.extent.copy()
     extent[1, -count:] = np.linalg.norm(model.amplitude[-count:], axis=1) * np.sqrt(model.values[_times(model)] / 2)
     return replace(model, extent=extent)
 
 
 def fit_memory(scoring_of: Scoring, likelihood: FilterLikelihood, start: StateSpaceModel) -> tuple[Optimum, list[str]]:
-    """The best of a short and a long memory, each with its own terms; and a warning if the data cannot choose.
+    """Fit a short and a long memory, each with its own terms, and keep the better.
+
+    Also returns a warning if the data cannot choose.
 
     A linear state with the rate k under a memory time τ moves exactly as one with the rate 1/τ under the time 1/k. So
     the likelihood has an optimum near each, and only a curved drift, an input or a prior can tell them apart.
@@ -87,7 +89,10 @@ def _times(model: StateSpaceModel) -> Array:
 
 
 def _at_time(model: StateSpaceModel, time: float, dt: float) -> Array:
-    """Rows of values with this memory time, and with G as it is, or as large as keeps the size of the steps."""
+    """Make rows of starting values with this memory time.
+
+    G stays as it is, or grows so that the steps keep their size.
+    """
     rows, sds = model.repeated(4), model.space.has_role("measurement_sd")
     rows[:, _times(model)] = time
     rows[1::2, model.index(model.noise)] *= np.sqrt(1 + 2 * time / dt)
@@ -97,7 +102,7 @@ def _at_time(model: StateSpaceModel, time: float, dt: float) -> Array:
 
 
 def _swapped(likelihood: FilterLikelihood, model: StateSpaceModel, place: int) -> StateSpaceModel | None:
-    """`model` with one state's memory time and relaxation time exchanged; None if it does not relax."""
+    """Exchange one state's memory time and relaxation time. Returns None if the state does not relax."""
     variables, drift, values = model.variables, model.drift, model.values.copy()
     state, time = variables.states.index(list(variables.remembering)[place]), _times(model)[place]
     points = likelihood.typical_points(model)

@@ -19,7 +19,7 @@ _DISTINCT = 3.0  # standard errors
 
 
 def distinct_optima(scoring: FisherScoring, starts: list[StateSpaceModel], budget: int) -> list[Optimum]:
-    """The optima that at most `budget` starts lead to, the best first. Named parameters move by factors.
+    """Find the optima that at most `budget` starts lead to, the best first. Named parameters move by factors.
 
     The `starts` are tried until, by the rule of Boender and Rinnooy Kan (1987), no other good optimum is to be
     expected. Then each parameter of the best is in turn made far larger or smaller, since a process that is too fast
@@ -52,14 +52,14 @@ def _hops(model: StateSpaceModel) -> list[StateSpaceModel]:
 
 
 def preference(optimum: Optimum) -> float:
-    """The criterion, with a prior cost for each negative parameter: parameters are mostly written to be positive."""
+    """Add to the criterion a prior cost for each negative parameter: parameters are mostly written to be positive."""
     space = optimum.model.space
     is_odd = (optimum.model.values < 0) & space.is_named & np.isinf(space.sd) & (space.limits[1] > 0)
     return optimum.criterion + costs.NEGATIVE_PARAMETER * int(is_odd.sum())
 
 
 def without_repeats(optima: list[Optimum]) -> list[Optimum]:
-    """The best of each group of optima that the data cannot tell apart, the best first."""
+    """Keep the best of each group of optima that the data cannot tell apart, the best first."""
     kept: list[Optimum] = []
     for new in sorted(optima, key=preference):
         if all(min(_distance(old, new), _distance(new, old)) > _DISTINCT for old in kept):
@@ -68,7 +68,10 @@ def without_repeats(optima: list[Optimum]) -> list[Optimum]:
 
 
 def _distance(own: Optimum, other: Optimum) -> float:
-    """In the standard errors of `own`, over the sizes of the named parameters: a mirror image is no other optimum."""
+    """Measure the distance between the named parameters of two optima, in the standard errors of `own`.
+
+    Signs are ignored, since a mirror image is no other optimum.
+    """
     named = [parameter for parameter in own.model.space.parameters if not parameter.generated]
     here = own.model.space.index(named)
     change = np.copysign(_named_values(other.model, own.model), own.model.values[here]) - own.model.values[here]
@@ -76,7 +79,7 @@ def _distance(own: Optimum, other: Optimum) -> float:
 
 
 def _named_values(model: StateSpaceModel, like: StateSpaceModel) -> Array:
-    """The values in `model` of the parameters that the user named in `like`, or their values there."""
+    """Look up in `model` the parameters that the user named in `like`. One that it lacks keeps its value in `like`."""
     values = dict(zip(like.space.parameters, like.values, strict=True)) | dict(
         zip(model.space.parameters, model.values, strict=True)
     )
@@ -84,7 +87,10 @@ def _named_values(model: StateSpaceModel, like: StateSpaceModel) -> Array:
 
 
 def several_optima(best: StateSpaceModel, rivals: list[tuple[StateSpaceModel, float]]) -> str | None:
-    """The message about `rivals` that differ clearly from `best`. Each comes with its excess in the criterion."""
+    """Word a finding about the `rivals` that differ clearly from `best`, if any do.
+
+    Each rival comes with its excess in the criterion.
+    """
     named = [parameter for parameter in best.space.parameters if not parameter.generated]
     own, errors = (each[best.space.index(named)] for each in (best.values, best.errors))
     described, involved = [], np.zeros(len(named), dtype=bool)

@@ -15,7 +15,7 @@ _ITERATIONS = 20
 
 
 def refit_from_optimum(model: StateSpaceModel, runs: list[Run], substep: float) -> StateSpaceModel:
-    """`model` at the values that maximise the filter's likelihood of `runs`. It keeps its covariance."""
+    """Move `model` to the values that maximise the filter's likelihood of `runs`. It keeps its covariance."""
     start = replace(model, step=substep)
     likelihood = filter_likelihood(start, runs)
     variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)

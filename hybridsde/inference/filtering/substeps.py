@@ -15,14 +15,14 @@ _ACCURACY = 0.02, 1e-4  # of −2 ln L where no terms are selected: in all, and 
 
 
 def first_step(blank: StateSpaceModel, likelihood: FilterLikelihood, dt: float) -> float:
-    """From how far the states move in a step, before there is any drift to ask."""
+    """Choose a first substep from how far the states move between rows, since there is no drift yet."""
     inputs, measured = likelihood.inputs, slice(len(blank.variables.measured))
     moves = np.diff(inputs.guesses[:, measured], axis=0)[inputs.substeps[1:] > 0] / blank.extent[1, measured]
     return dt / int(np.clip(np.ceil(3 * np.sqrt(np.nanmean(moves**2, axis=0)).max(initial=0)), 1, 4))
 
 
 def with_stable_step(model: StateSpaceModel, likelihood: FilterLikelihood, dt: float) -> StateSpaceModel:
-    """`model` with explicit steps that are short enough for its fastest rate; or with implicit ones if it is stiff.
+    """Give `model` explicit steps that are short enough for its fastest rate, or implicit ones if it is stiff.
 
     Only physics makes a model stiff. Rows cannot show a rate that is far faster than they are, so selected terms with
     such a rate are an artefact, which is not worth the cost of implicit steps.
@@ -38,7 +38,7 @@ def with_stable_step(model: StateSpaceModel, likelihood: FilterLikelihood, dt: f
 def refined(
     model: StateSpaceModel, likelihood_of: Callable[[StateSpaceModel], FilterLikelihood], dt: float, exacting: bool
 ) -> StateSpaceModel:
-    """`model` with a substep that is short enough not to matter; if `exacting`, not even to the likelihood's value."""
+    """Halve the substep of `model` until it no longer matters; if `exacting`, not even to the likelihood's value."""
     errors, variances = likelihood_of(model).innovations(model)
     tolerance = _ACCURACY[0] + _ACCURACY[1] * len(errors) if exacting else np.inf
     while model.step > 1.5 * dt / MOST_SUBSTEPS:

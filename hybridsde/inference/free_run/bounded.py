@@ -13,7 +13,7 @@ _REACH = 5  # ranges of the data, beyond which a free run has left it for good
 
 
 def stays_bounded(model: StateSpaceModel, runs: list[Run], drawn: bool = False) -> bool:
-    """Whether free runs stay near the data, from states all over it, under its inputs forward and in reverse.
+    """Tell whether free runs stay near the data, from states all over it, under its inputs forward and in reverse.
 
     A fit is bound to be tame along the one path that it saw, so these pair its states with other inputs. If
     `drawn`, each takes its own draw of the values, as a forecast's paths do.

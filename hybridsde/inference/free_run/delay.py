@@ -66,13 +66,16 @@ def fit_with_delays(
 
 
 def _first_rows(runs: list[Run]) -> list[Run]:
-    """Runs are not cut at their beginnings, where an input's past would be lost."""
+    """Take the first rows of the data. No run loses its beginning, where an input's past would be lost."""
     kept = np.cumsum([len(run) for run in runs]) - [len(run) for run in runs] < _ROWS
     return [run[:_ROWS] for run, is_kept in zip(runs, kept, strict=True) if is_kept]
 
 
 def _scan(runs: list[Run], curve: InputCurve, j: int, dt: float) -> int:
-    """The lag, in steps, at which input `j` adds most to a regression of the outputs on their past and the others."""
+    """Find the lag, in steps, at which input `j` best explains the outputs.
+
+    It is added to a regression of the outputs on their own past and on the other inputs.
+    """
     others = curve._replace(delays=tuple(0 if i == j else delay for i, delay in enumerate(curve.delays)))
     past, targets, known, signals = min(_PAST, max(map(len, runs)) // 4), [], [], []
     for run in (run for run in others.acting_in(runs) if len(run) > past):

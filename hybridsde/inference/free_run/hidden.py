@@ -1,7 +1,7 @@
-"""Learn hidden states without physics: a linear subspace model, to which soft bends are added one at a time.
+"""Learn hidden states without physics: a linear subspace model, to which nonlinear units are added one at a time.
 
-A *bend* is √(1 + z²) of a linear function z of the states and inputs: a parabola near zero, and |z| far from it. It
-enters every state's drift, or one sensor. Since it grows only linearly, no free run can diverge in finite time.
+A *soft-abs unit* is √(1 + z²) of a linear function z of the states and inputs: a parabola near zero, and |z| far from
+it. It enters every state's drift, or one sensor. Since it grows only linearly, no free run can diverge in finite time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,15 +42,15 @@ from hybridsde.progress import progress
 from hybridsde.solvers.smoother import filtered
 from hybridsde.symbolic.functions import call
 
-_MOST_BENDS = 4
+_MOST_UNITS = 4
 _DIRECTIONS = 12
 _STRIDES = (1, 3)
 _STEPS = 30
 _EXTENT_ROWS = 3000
-_TRIAL_WORK = 1e6  # rows times values times trials, for the bends in the drift that get a few steps each
-_STRENGTH_SD = 0.5  # of a bend's coefficient, in the usual size of its state's rate
-_WEIGHT_SD = 2  # of a bend's weight on a variable, in inverse spreads
-_MIXED = 0.1  # the factor on that sd for an input in a bend of the states, and the reverse
+_TRIAL_WORK = 1e6  # rows times values times trials, for the units in the drift that get a few steps each
+_STRENGTH_SD = 0.5  # of a unit's coefficient, in the usual size of its state's rate
+_WEIGHT_SD = 2  # of a unit's weight on a variable, in inverse spreads
+_MIXED = 0.1  # the factor on that sd for an input in a unit of the states, and the reverse
 _ROWS_PER_VALUE = 50
 
 
@@ -68,7 +68,10 @@ class HiddenFit(HorizonFit):
         self._pace = float(column_rates(self.sample).mean())
 
     def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
-        """Also move the hidden states' extent to where they now are, and the scales of the noise with it."""
+        """Move the states' extent to where they now are, and the scales of the noise with it.
+
+        Then fit the noise again.
+        """
         states = filtered(model, stretches(self.sample, _EXTENT_ROWS, 500, bool(model.initial.stated))).moments.mean
         centre, spread = np.median(states, axis=0), np.ptp(np.quantile(states, [0.16, 0.84], axis=0), axis=0) / 2
         model = replace(model, extent=np.stack([centre, np.where(spread > 0, spread, model.extent[1])]))
@@ -78,7 +81,10 @@ class HiddenFit(HorizonFit):
         return super().with_noise(model)
 
     def ridge(self, model: StateSpaceModel) -> Array:
-        """A bend is expected to change its state's rate by a part of that rate's usual size."""
+        """Shrink the coefficients of the soft-abs units.
+
+        Each is expected to change its state's rate by a part of that rate's usual size.
+        """
         ridge, spread = np.zeros(len(model.space)), model.extent[1]
         ridge[model.drift.coefficients] = [
             0 if term.expression.is_Atom else 1 / (_STRENGTH_SD * self._pace * spread[term.state])
@@ -101,7 +107,10 @@ class HiddenFit(HorizonFit):
         return best
 
     def _linear_fits(self, hidden: int) -> Iterator[StateSpaceModel]:
-        """One from each start. A subspace fit can fail where the inputs are very smooth, and plain lags then do."""
+        """Yield a linear fit from each start.
+
+        A subspace fit can fail where the inputs are very smooth, and plain lags then serve.
+        """
         size = len(self.measured.states) + hidden
         starts = [partial(subspace_fit, self.sample, size, stride) for stride in _STRIDES]
         for start in [*starts, partial(chain_of_lags, self.sample, size)]:
@@ -145,30 +154,31 @@ class HiddenFit(HorizonFit):
         return bool(own < other)
 
     def with_bends(self, model: StateSpaceModel, rng: np.random.Generator) -> StateSpaceModel:
-        """Add the bend that helps most, in the drift or in a sensor, while the data can carry more. Return the best."""
+        """Add the best soft-abs unit, in the drift or a sensor, while the data can carry more. Return the best fit."""
         best = model = self.choose_input_curve(self.with_noise(model))
         rows, prefix = sum(map(len, self.runs)) * len(self.sds), _unused("w", self.measured.names)
-        for number in progress(range(1, _MOST_BENDS + 1), "Adding nonlinearities"):
-            bent = self._with_bend(model, f"{prefix}{number}", rng)
-            if bent is None or (number > 1 and _size(bent) > rows / _ROWS_PER_VALUE):
+        for number in progress(range(1, _MOST_UNITS + 1), "Adding nonlinearities"):
+            wider = self._with_unit(model, f"{prefix}{number}", rng)
+            if wider is None or (number > 1 and _size(wider) > rows / _ROWS_PER_VALUE):
                 break
-            model = self.choose_input_curve(bent) if number == 1 else bent
+            model = self.choose_input_curve(wider) if number == 1 else wider
             if self._is_better(model, best):
                 best = model
-            elif _size(model) > _size(best) + 2 * len(model.variables.names):  # about two bends in vain
+            elif _size(model) > _size(best) + 2 * len(model.variables.names):  # about two units in vain
                 break
         return best
 
-    def _with_bend(self, model: StateSpaceModel, name: str, rng: np.random.Generator) -> StateSpaceModel | None:
-        """Try several bends in the drift briefly. Fit the best of them and a sensor's, and keep the better."""
+    def _with_unit(self, model: StateSpaceModel, name: str, rng: np.random.Generator) -> StateSpaceModel | None:
+        """Try several units in the drift briefly. Fit the best of them and a sensor's, and keep the better."""
         likelihood = self.likelihood(model)
         found: list[StateSpaceModel] = []
         affordable = _TRIAL_WORK / (len(likelihood.targets) * _size(model))
-        starts = islice(_drift_bends(model, likelihood, name, rng), int(np.clip(affordable, 2, 6)))
+        starts = islice(_drift_units(model, likelihood, name, rng), int(np.clip(affordable, 2, 6)))
         trials = [self.maximise(likelihood, start, _STEPS if affordable > 20 else _STEPS // 3) for start in starts]
         in_drift = [trial.model for trial in sorted(trials, key=lambda trial: trial.criterion)[:3]]
-        sensor = self.maximise(likelihood, _sensor_bend(model, likelihood, name), _STEPS // 3).model
-        for candidates in (in_drift, [sensor] * self._is_better(sensor, model)):
+        sensor = self.maximise(likelihood, _sensor_unit(model, likelihood, name), _STEPS // 3).model
+        in_sensor = [sensor] if self._is_better(sensor, model) else []
+        for candidates in (in_drift, in_sensor):
             found += islice(filter(None, map(self._settled, candidates)), 1)
         return found[-1] if len(found) == 2 and self._is_better(found[1], found[0]) else next(iter(found), None)
 
@@ -204,21 +214,21 @@ def _unused(prefix: str, names: Sequence[str]) -> str:
     return prefix
 
 
-def _bend(z: Expr) -> Expr:
+def _soft_abs(z: Expr) -> Expr:
     return call("sqrt", 1 + z**2)
 
 
 def _gains(likelihood: RolloutLikelihood, wide: StateSpaceModel, groups: list[Array]) -> list[float]:
-    """By how much each group of new values should lower −2 ln L, if the old ones move too."""
+    """Estimate by how much each group of new values would lower −2 ln L, if the old ones move too."""
     quadratic = likelihood.quadratic(wide, np.empty(0))
     basis = span(np.delete(quadratic.design, np.concatenate(groups), axis=1))
     return [np.sum((span(outside(basis, quadratic.design[:, own])).T @ quadratic.target) ** 2) for own in groups]
 
 
-def _drift_bends(
+def _drift_units(
     model: StateSpaceModel, likelihood: RolloutLikelihood, name: str, rng: np.random.Generator
 ) -> Iterator[StateSpaceModel]:
-    """Add a bend at zero strength along each variable and some random directions, the most promising first."""
+    """Add a soft-abs unit at zero strength along each variable and some random directions, the best first."""
     points, drift = likelihood.typical_points(model)[:-1], model.drift
     symbols, d, spreads = model.variables.symbols[:-1], len(drift.expressions), points.std(axis=1) + 1e-300
     sizes, axes = np.linalg.eigh(np.cov(points[:d] / spreads[:d, None]))
@@ -229,7 +239,8 @@ def _drift_bends(
     rows = np.column_stack([weights, -levels])
 
     def terms(row: Sequence[Expr | float]) -> list[Term]:
-        return [Term(i, _bend(sympy.Add(*[w * x for w, x in zip(row, [*symbols, 1], strict=True)]))) for i in range(d)]
+        z = sympy.Add(*[w * x for w, x in zip(row, [*symbols, 1], strict=True)])
+        return [Term(i, _soft_abs(z)) for i in range(d)]
 
     candidates = [term for row in rows.tolist() for term in terms(row)]
     wide = model.with_parts(drift=drift.with_terms([*drift.terms, *candidates], drift.constants))
@@ -239,18 +250,18 @@ def _drift_bends(
         sds = [*(_WEIGHT_SD / spreads * np.where(is_state == row[:d].any(), 1, _MIXED)), np.inf]
         constants = [Parameter(f"{name}_{j}", 0, float(sd)) for j, sd in enumerate(sds)]
         own = terms([constant.symbol for constant in constants])
-        bent = model.with_parts(drift=drift.with_terms([*drift.terms, *own], [*drift.constants, *constants]))
-        bent.values[bent.space.index(constants)] = row
-        yield bent
+        wider = model.with_parts(drift=drift.with_terms([*drift.terms, *own], [*drift.constants, *constants]))
+        wider.values[wider.space.index(constants)] = row
+        yield wider
 
 
-def _sensor_bend(model: StateSpaceModel, likelihood: RolloutLikelihood, name: str) -> StateSpaceModel:
-    """Add a bend at zero strength to the most promising column, at the most promising level of its state."""
+def _sensor_unit(model: StateSpaceModel, likelihood: RolloutLikelihood, name: str) -> StateSpaceModel:
+    """Add a soft-abs unit at zero strength to the most promising column, at the most promising level of its state."""
     sensors, points = model.observation, likelihood.typical_points(model)
     assert isinstance(sensors, Sensors)
     declared = [p for p in sensors.parameters if not p.generated]
 
-    def bent(places: list[tuple[int, float, float]], is_free: bool) -> tuple[StateSpaceModel, list[Parameter]]:
+    def with_units(places: list[tuple[int, float, float]], is_free: bool) -> tuple[StateSpaceModel, list[Parameter]]:
         rows, added, strengths = list(sensors.sensors), [], []
         for k, (column, level, width) in enumerate(places):
             strength = Parameter(f"{name}_{k}", 0, 10 * abs(width))
@@ -259,7 +270,8 @@ def _sensor_bend(model: StateSpaceModel, likelihood: RolloutLikelihood, name: st
             state = model.variables.symbols[column]
             z = slope.symbol * (state - knee.symbol) if is_free else (state - level) / width
             # One-sided, so that the sensor still shows its state on the side where most of the data lies.
-            rows[column] = rows[column]._replace(expression=rows[column].expression + strength.symbol * (z + _bend(z)))
+            unit = strength.symbol * (z + _soft_abs(z))
+            rows[column] = rows[column]._replace(expression=rows[column].expression + unit)
             added += [strength, *([knee, slope] if is_free else [])]
             strengths.append(strength)
         return model.with_parts(observation=Sensors(model.variables, rows, [*declared, *added])), strengths
@@ -269,6 +281,6 @@ def _sensor_bend(model: StateSpaceModel, likelihood: RolloutLikelihood, name: st
         for column in range(len(sensors.columns))
         for share in (0.1, 0.3, 0.5, 0.7, 0.9)
     ]
-    wide, strengths = bent(places, is_free=False)
+    wide, strengths = with_units(places, is_free=False)
     gains = _gains(likelihood, wide, [wide.space.index([strength]) for strength in strengths])
-    return bent([places[np.argmax(gains)]], is_free=True)[0]
+    return with_units([places[np.argmax(gains)]], is_free=True)[0]

@@ -36,7 +36,7 @@ _DIVERGED = (
 
 
 def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:
-    """From a one-step fit, lengthen the forecasts by degrees, and select the terms for those of `horizon` rows.
+    """Lengthen the forecasts of a one-step fit by degrees, and select the terms for those of `horizon` rows.
 
     A long horizon has many poor optima among the sets of terms too, so they are first selected for a shorter one.
     That choice stands if the whole horizon leaves so few independent errors that any terms could match them.
@@ -71,11 +71,11 @@ class HorizonFit:
         self.all_runs = runs
 
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
-        """The rollout likelihood of the sample, with the gains of `model`."""
+        """Build the rollout likelihood of the sample, with the gains of `model`."""
         return RolloutLikelihood(model, self.sample, horizon or self.horizon, _MOST_COUNTED)
 
     def ridge(self, model: StateSpaceModel) -> Array:
-        """For each value, 1/sd of a further prior that shrinks it towards zero."""
+        """Give each value the 1/sd of a further prior that shrinks it towards zero. By default there is none."""
         return np.zeros(len(model.space))
 
     def maximise(self, likelihood: Maximisable, model: StateSpaceModel, steps: int = 60) -> Optimum:

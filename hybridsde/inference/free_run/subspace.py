@@ -43,7 +43,10 @@ def subspace_fit(runs: list[Run], size: int, stride: int = 1) -> LinearModel:
 
 
 def chain_of_lags(runs: list[Run], size: int) -> LinearModel:
-    """A start that takes only time scales from the data: each column is a sum of lags around its own rate of change."""
+    """Make a start that takes only time scales from the data.
+
+    Each column is a sum of lags around its own rate of change.
+    """
     table = np.concatenate([np.hstack([run.values, run.inputs]) for run in runs])
     columns = runs[0].values.shape[1]
     owners, spread = np.arange(size) % columns, np.nanstd(table[:, :columns], axis=0)
@@ -55,7 +58,10 @@ def chain_of_lags(runs: list[Run], size: int) -> LinearModel:
 
 
 def column_rates(runs: list[Run]) -> Array:
-    """How fast each column moves by its own spread, judged over the rows in which it moves by about half of that."""
+    """Estimate the rate at which each column moves by its own spread.
+
+    It is judged over the rows in which the column moves by about half of that.
+    """
     tables, dt = [bridged(run.t, run.values) for run in runs], median_step(runs)
     spread, lags = np.nanstd(np.concatenate(tables), axis=0), 2 ** np.arange(int(np.log2(max(map(len, runs)) / 2)) + 1)
     moves = np.array([np.nanstd(np.concatenate([t[lag:] - t[:-lag] for t in tables]), axis=0) for lag in lags]) / spread
@@ -87,7 +93,10 @@ def _canonical_states(tables: list[Array], columns: int, size: int) -> tuple[Arr
 
 
 def _continuous(a: Array, b: Array, dt: float) -> tuple[Array, Array]:
-    """From one step's matrices to rates. Poles that no stable, sampled flow could have are moved to ones it could."""
+    """Convert one step's matrices to rates.
+
+    Poles that no stable, sampled flow could have are moved to ones it could.
+    """
     poles, modes = np.linalg.eig(a)
     angles = np.where(poles.imag == 0, 0, np.angle(poles))
     decays = np.abs(np.log(np.abs(poles) + 1e-12)).clip(1e-6)

@@ -38,7 +38,7 @@ def rollout_covariance(noise: Optimum, likelihood: RolloutLikelihood, ridge: Arr
 
 
 def _hessian_and_spread(model: StateSpaceModel, likelihood: RolloutLikelihood) -> tuple[Array, Array]:
-    """Half the Hessian of −2 ln L, and the covariance of half its gradient."""
+    """Estimate half the Hessian of −2 ln L, and the covariance of half its gradient."""
     targets, size = likelihood.targets, int(shapes_forecasts(model).sum())
     weights = np.sqrt(
         likelihood.count / (likelihood.measurements * likelihood.mean_squares(model, model.repeated(1))[:, 0])
@@ -58,7 +58,7 @@ def _hessian_and_spread(model: StateSpaceModel, likelihood: RolloutLikelihood) -
 
 
 def _draws_behave(model: StateSpaceModel, likelihood: RolloutLikelihood, expected: float) -> bool:
-    """Whether values drawn from the covariance forecast about as well as they should, with −2 ln L up by `expected`.
+    """Tell whether values drawn from the covariance forecast as well as they should, with −2 ln L up by `expected`.
 
     Along a curved valley of the likelihood they do not, and forecasts would be made of models that fit nothing.
     """
@@ -68,7 +68,7 @@ def _draws_behave(model: StateSpaceModel, likelihood: RolloutLikelihood, expecte
 
 
 def _noise_errors(noise: Optimum) -> Array:
-    """The standard errors of the noise's values, from the filter's information."""
+    """Compute the standard errors of the noise's values from the filter's information."""
     moving = ~shapes_forecasts(noise.model)
     unit, lengths = unit_columns(noise.quadratic.design)
     errors = np.sqrt(np.linalg.pinv(unit.T @ unit, hermitian=True).diagonal().clip(0)) / lengths

@@ -28,11 +28,11 @@ from hybridsde.solvers.filters import filter_for
 
 _CHUNK = 50_000  # innovations times lanes, which keeps a chunk in the cache
 _LANES_PER_THREAD = 16
-_DRIFT_NUDGE = 1e-7  # of the states' spread, in one step
-_NOISE_NUDGE = 1e-4  # of a variance
-_RELATIVE_NUDGE = 1e-6
+_DRIFT_DIFFERENCE_STEP = 1e-7  # of the states' spread, in one step
+_NOISE_DIFFERENCE_STEP = 1e-4  # of a variance
+_RELATIVE_DIFFERENCE_STEP = 1e-6
 _LEAST_EFFECT = 1e-9  # on a standardised innovation, below which a difference is mostly rounding
-_SAMPLER_NUDGE = 1e-3  # standard errors. The sampler is exact whatever the gradient's error.
+_SAMPLER_DIFFERENCE_STEP = 1e-3  # standard errors. The sampler is exact whatever the gradient's error.
 
 
 class FilterLikelihood:
@@ -62,11 +62,14 @@ class FilterLikelihood:
         return float(np.median(self.inputs.change[:-1, -1][self.inputs.substeps[1:] > 0]))
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
-        """−2 ln L for each row of `values`; infinite where the filter diverges. `extents` are as in `Filter`."""
+        """Compute −2 ln L for each row of `values`.
+
+        It is infinite where the filter diverges. `extents` are as in `Filter`.
+        """
         return self._total(sum(_deviance(*chunk) for chunk in self._chunks(model, values, extents)))
 
     def innovations(self, model: StateSpaceModel) -> Array:
-        """The innovations and their variances as a normal has them, (2, measurements)."""
+        """Run the filter, and return the innovations and their variances as a normal has them, (2, measurements)."""
         return np.concatenate(list(self._chunks(model, model.repeated(1))), axis=1)[..., 0]
 
     def log_densities(self, model: StateSpaceModel) -> Array:
@@ -77,7 +80,7 @@ class FilterLikelihood:
         return np.where(scored.any(axis=1), found, np.nan)[self.inputs.data_rows]
 
     def standardized_residuals(self, model: StateSpaceModel) -> Array:
-        """Array (rows, columns), NaN where nothing is scored."""
+        """Standardise the innovations. Returns (rows, columns), with NaN where nothing is scored."""
         running = filter_for(model)(model, model.repeated(1), self.inputs)
         found = running.innovations(0, len(self.inputs.measured))
         with np.errstate(all="ignore"):
@@ -94,27 +97,30 @@ class FilterLikelihood:
         return partial(self._slopes, model)
 
     def _slopes(self, model: StateSpaceModel, values: Array, directions: Array) -> tuple[float, Array]:
-        deviances = self.deviances(model, np.vstack([values, values + _SAMPLER_NUDGE * directions.T]))
-        return float(deviances[0]), (deviances[1:] - deviances[0]) / _SAMPLER_NUDGE
+        deviances = self.deviances(model, np.vstack([values, values + _SAMPLER_DIFFERENCE_STEP * directions.T]))
+        return float(deviances[0]), (deviances[1:] - deviances[0]) / _SAMPLER_DIFFERENCE_STEP
 
     def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
-        """The approximation at the model's values, in those that are `moving`. `units` are those of `NoiseScales`."""
-        nudges, guessed = (each[moving] for each in self._nudges(model, units))
+        """Approximate −2 ln L at the model's values by a quadratic in those that are `moving`.
+
+        `units` are those of `NoiseScales`.
+        """
+        difference_steps, guessed = (each[moving] for each in self._difference_steps(model, units))
         for _ in range(4):
-            found = self._differences(model, nudges, moving)
+            found = self._differences(model, difference_steps, moving)
             too_small = guessed & (np.linalg.norm(found.design, axis=0) < _LEAST_EFFECT * np.sqrt(self.measurements))
             if not (too_small.any() and np.isfinite(found.deviance)):
                 break
-            used, nudges = nudges, np.where(too_small, 1e4 * nudges, nudges)
+            used, difference_steps = difference_steps, np.where(too_small, 1e4 * difference_steps, difference_steps)
         else:
-            nudges = used
-        return found._replace(design=found.design / nudges)
+            difference_steps = used
+        return found._replace(design=found.design / difference_steps)
 
-    def _differences(self, model: StateSpaceModel, nudges: Array, moving: Array | slice) -> Quadratic:
-        """The quadratic in units of the `nudges`."""
-        space, size = model.space, len(nudges)
+    def _differences(self, model: StateSpaceModel, difference_steps: Array, moving: Array | slice) -> Quadratic:
+        """Compute the quadratic by finite differences, in units of the `difference_steps`."""
+        space, size = model.space, len(difference_steps)
         steps = np.zeros((size + 1, len(space)))
-        steps[:-1, moving] = np.diag(nudges)
+        steps[:-1, moving] = np.diag(difference_steps)
         values = space.unsquared(space.squared(model.values) + steps)
         triangle, total = np.zeros((size + 1, size + 1), order="F"), np.zeros(1)
         for errors, variances in self._chunks(model, values):
@@ -128,51 +134,59 @@ class FilterLikelihood:
         return np.where(np.isfinite(sums), sums + self.measurements * np.log(2 * np.pi), np.inf)
 
     def typical_points(self, model: StateSpaceModel) -> Array:
-        """Points (variables, n) near the data; a hidden state is scattered about its centre."""
+        """Pick points (variables, n) near the data. A hidden state is scattered about its centre."""
         rows = slice(None, None, len(self.inputs.guesses) // 1000 + 1)
         states = self.inputs.guesses[rows]
         scattered = model.extent[0] + model.extent[1] * np.random.default_rng(0).uniform(-1, 1, states.shape)
         return np.column_stack([np.where(np.isnan(states), scattered, states), self.inputs.forcing[rows]]).T
 
     def sensitivities(self, model: StateSpaceModel) -> Array:
-        """For each of the drift's values, how far a change of 1 moves the states in a step, in their spreads."""
+        """Measure how far a change of 1 in each of the drift's values moves the states in a step, in their spreads."""
         drift, points, spread = model.drift, self.typical_points(model), model.extent[1]
         slopes = np.zeros((len(drift.free), points.shape[1]))
-        for part in [drift.known, *[drift.sparse] * bool(drift.constants)]:
+        for part in [drift.known, drift.sparse] if drift.constants else [drift.known]:
             own = part.slopes_at(points, model.values_of(part))
             slopes[model.index(part)] += np.abs(own / spread[:, None, None]).sum(axis=0)
         terms = drift.term_tape(points, model.drift_values)
         slopes[drift.coefficients] = np.abs(terms) / spread[[term.state for term in drift.terms], None]
         return self.dt * np.nan_to_num(slopes, posinf=0).mean(axis=1)
 
-    def _nudges(self, model: StateSpaceModel, units: Array) -> tuple[Array, Array]:
-        """A small step in each value, and marks for those that nothing but the value's own size suggests."""
+    def _difference_steps(self, model: StateSpaceModel, units: Array) -> tuple[Array, Array]:
+        """Choose a finite-difference step for each value, and mark those that are guessed from its size alone."""
         drift, noise, sizes = model.drift, model.noise, np.abs(model.values)
         with np.errstate(divide="ignore"):
-            nudges = _NOISE_NUDGE * units
-            nudges[: len(drift.free)] = _DRIFT_NUDGE / self.sensitivities(model)
+            difference_steps = _NOISE_DIFFERENCE_STEP * units
+            difference_steps[: len(drift.free)] = _DRIFT_DIFFERENCE_STEP / self.sensitivities(model)
             if isinstance(noise, StateDependentDiffusion):
                 changes = noise.relative_slopes(self.typical_points(model), model.values_of(noise))
-                nudges[model.index(noise)] = np.minimum(nudges[model.index(noise)], _NOISE_NUDGE / 2 / changes)
-        guessed = np.isinf(nudges)
-        nudges[guessed] = _RELATIVE_NUDGE * np.where(sizes > 0, sizes, 1)[guessed]
+                own = model.index(noise)
+                difference_steps[own] = np.minimum(difference_steps[own], _NOISE_DIFFERENCE_STEP / 2 / changes)
+        guessed = np.isinf(difference_steps)
+        difference_steps[guessed] = _RELATIVE_DIFFERENCE_STEP * np.where(sizes > 0, sizes, 1)[guessed]
         # A parameter inside a function must move little against itself, and not past its bound.
         curved = np.ones(drift.coefficients.start, dtype=bool)
         curved[: len(drift.known.free)] = ~drift.known.linear | bool(model.initial.stated)
         curved = np.flatnonzero(curved)
-        nudges[curved] = np.minimum(nudges[curved], 1e-5 * sizes[curved] + 1e-6 * nudges[curved])
-        # Beside a rate that is far faster than the steps, a nudge that suits the steps would be lost to rounding.
-        least = _RELATIVE_NUDGE if model.stiff else 1e-3 * _RELATIVE_NUDGE
-        nudges[: drift.coefficients.start] = np.maximum(nudges, least * sizes)[: drift.coefficients.start]
+        difference_steps[curved] = np.minimum(
+            difference_steps[curved], 1e-5 * sizes[curved] + 1e-6 * difference_steps[curved]
+        )
+        # Beside a rate that is far faster than the steps, a difference that suits them would be lost to rounding.
+        least = _RELATIVE_DIFFERENCE_STEP if model.stiff else 1e-3 * _RELATIVE_DIFFERENCE_STEP
+        inner = slice(drift.coefficients.start)
+        difference_steps[inner] = np.maximum(difference_steps, least * sizes)[inner]
         is_free = model.space.limits[0] <= 0  # on a logarithmic scale, no effect means that the likelihood is flat
         guessed[len(drift.free) :] &= is_free[len(drift.free) :]
         guessed[: len(drift.free)] = False
-        return np.where(model.values + nudges > model.space.limits[1], -nudges, nudges), guessed
+        overshoots = model.values + difference_steps > model.space.limits[1]
+        return np.where(overshoots, -difference_steps, difference_steps), guessed
 
     def _chunks(
         self, model: StateSpaceModel, values: Array, extents: Array | None = None
     ) -> Iterator[tuple[Array, ...]]:
-        """The lanes are shared among the cores, which work on the next chunk while this one is used."""
+        """Yield the innovations and their variances, a chunk of rows at a time.
+
+        The lanes are shared among the cores, which work on the next chunk while this one is used.
+        """
         (rows, columns), count = self.inputs.measured.shape, len(values)
         kind, cores = filter_for(model), CORES if model.is_compiled else 1  # torch holds the GIL
         share = WIDTH * math.ceil(count / np.clip(count // _LANES_PER_THREAD, 1, cores) / WIDTH)
@@ -196,7 +210,7 @@ class FilterLikelihood:
 
 
 def _fisher_rows(errors: Array, variances: Array) -> Array:
-    """The rows of this module's docstring, as the differences of each lane from the last."""
+    """Build the rows of this module's docstring, from the differences of each lane from the last."""
     columns = np.empty((errors.shape[1], 2 * len(errors)))
     _fill_fisher_columns(errors, variances, columns)
     return columns.T
@@ -215,7 +229,7 @@ def _fill_fisher_columns(errors: Array, variances: Array, columns: Array) -> Non
 
 
 def _score_rows(errors: Array, variances: Array) -> Array:
-    """Under a mixture, the information is the outer product of the scores."""
+    """Build rows of scores for a mixture, whose information is their outer product."""
     with np.errstate(all="ignore"):
         scores = np.asfortranarray(-(errors**2 / variances + np.log(variances)) / 2)
         scores -= scores[:, -1:].copy()

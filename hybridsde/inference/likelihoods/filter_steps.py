@@ -12,7 +12,10 @@ _MOST_ROWS, _MOST_UNCOMPILED = 100_000, 20_000
 
 
 def filter_steps(model: StateSpaceModel, runs: list[Run]) -> Steps:
-    """The steps of the first rows. A column's residual is given the columns before it, and so is white already."""
+    """Filter the first rows, and return their residuals as `Steps`.
+
+    A column's residual is given the columns before it, and so is white already.
+    """
     inputs, moments, found = filtered(model, _first_rows(runs, _MOST_ROWS if model.is_compiled else _MOST_UNCOMPILED))
     places = np.flatnonzero(inputs.substeps[inputs.data_rows] > 0)
     rows, own, forcing = inputs.data_rows[places], slice(len(model.variables.states)), inputs.forcing

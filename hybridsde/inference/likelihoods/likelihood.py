@@ -21,16 +21,19 @@ class Likelihood(Protocol):
         """How many rows it scores: the n of a criterion."""
 
     def deviances(self, model: StateSpaceModel, values: Array) -> Array:
-        """−2 ln L for each row of `values`; infinite where it is undefined."""
+        """Compute −2 ln L for each row of `values`; infinite where it is undefined."""
 
     def log_densities(self, model: StateSpaceModel) -> Array:
-        """ln p of each row of the runs, laid end to end, given the rows before it; NaN where a row is not scored."""
+        """Compute ln p of each row given the rows before it.
+
+        The runs are laid end to end, and a row that is not scored gets NaN.
+        """
 
     def steps(self, model: StateSpaceModel) -> Steps:
-        """The residuals in as many of the steps as diagnostics need."""
+        """Compute the residuals in as many of the steps as diagnostics need."""
 
     def density(self, model: StateSpaceModel) -> Density:
-        """What a sampler asks: from values and directions (size, k) to −2 ln L and its slope along each."""
+        """Make a sampler's function, which maps values and directions (size, k) to −2 ln L and its slope along each."""
 
 
 class Method(NamedTuple):
@@ -40,7 +43,7 @@ class Method(NamedTuple):
     settings: Mapping[str, float]
 
     def on(self, model: StateSpaceModel, runs: list[Run]) -> Likelihood:
-        """That likelihood of `runs`, for models like `model`."""
+        """Build the recorded likelihood on `runs`, for models like `model`."""
         if self.likelihood != "filter":
             return TransitionLikelihood(model, runs, self.likelihood, **self.settings)
         from hybridsde.inference.likelihoods.varying import filter_likelihood  # Numba is slow to import

@@ -33,7 +33,7 @@ _ROWS = 4000
 FEWEST_ERRORS = 20  # independent errors: with fewer, not even the plainest term could pay for itself
 _FLOOR = 1e-4  # of a column's spread: smaller errors are the solver's
 _CHUNK = 2_000_000  # errors times lanes
-_NUDGE = 1e-6
+_DIFFERENCE_STEP = 1e-6
 
 
 class RolloutLikelihood:
@@ -66,25 +66,25 @@ class RolloutLikelihood:
         self.count = int(np.clip(distinct / self.memory, min(FEWEST_ERRORS, distinct), most))
 
     def errors(self, model: StateSpaceModel) -> Array:
-        """The errors (targets, columns) at the model's values; zero where nothing was measured."""
+        """Compute the forecasts' errors (targets, columns) at the model's values; zero where nothing was measured."""
         return np.concatenate([errors[..., 0] for errors in self._chunks(model, model.repeated(1))])
 
     def mean_squares(self, model: StateSpaceModel, values: Array) -> Array:
-        """Each column's mean squared error, (columns, rows of `values`); infinite where a forecast diverges."""
+        """Compute each column's mean squared error, (columns, rows of `values`); infinite where a forecast diverges."""
         with np.errstate(all="ignore"):
             sums = sum(np.einsum("kcl,kcl->cl", errors, errors) for errors in self._chunks(model, values))
             return np.where(np.isfinite(sums), sums / self.measurements[:, None] + self._floor[:, None], np.inf)
 
     def deviances(self, model: StateSpaceModel, values: Array) -> Array:
-        """−2 ln L, up to a constant, for each row of `values`."""
+        """Compute −2 ln L, up to a constant, for each row of `values`."""
         return self.count * np.log(self.mean_squares(model, values)).sum(axis=0)
 
     def typical_points(self, model: StateSpaceModel) -> Array:
-        """Points (variables, n) along the filtered states."""
+        """Pick points (variables, n) along the filtered states."""
         return self._points[:, :: self._points.shape[1] // 1000 + 1]
 
     def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
-        """The Gauss–Newton approximation at the model's values. The noise has no part in it."""
+        """Compute the Gauss–Newton approximation at the model's values. The noise has no part in it."""
         shaping, size = np.flatnonzero(shapes_forecasts(model)), len(model.space)
         triangles = [np.zeros((len(shaping) + 1,) * 2, order="F") for _ in self.measurements]
         for rows in self.sensitivities(model):
@@ -99,25 +99,31 @@ class RolloutLikelihood:
         return Quadratic(float(self.count * np.log(squares).sum()), design[:, moving], stacked[:, -1])
 
     def sensitivities(self, model: StateSpaceModel) -> Iterator[Array]:
-        """Chunks (targets, columns, ·): the forecasts' slope by each value that shapes them, and last their error."""
+        """Yield the forecasts' slopes by each value that shapes them, in chunks (targets, columns, ·).
+
+        The last entry on the last axis is the forecasts' error.
+        """
         moving = np.flatnonzero(shapes_forecasts(model))
-        nudges, values = self._nudges(model)[moving], model.repeated(len(moving) + 1)
-        values[np.arange(len(moving)), moving] += nudges
+        difference_steps, values = self._difference_steps(model)[moving], model.repeated(len(moving) + 1)
+        values[np.arange(len(moving)), moving] += difference_steps
         for errors in self._chunks(model, values):
             with np.errstate(all="ignore"):
-                errors[..., :-1] = (errors[..., -1:] - errors[..., :-1]) / nudges
+                errors[..., :-1] = (errors[..., -1:] - errors[..., :-1]) / difference_steps
             yield errors
 
-    def _nudges(self, model: StateSpaceModel) -> Array:
-        """A coefficient moves its state a little in a step. Any other value moves a little against its own size."""
+    def _difference_steps(self, model: StateSpaceModel) -> Array:
+        """Choose a finite-difference step for each value.
+
+        A coefficient's moves its state a little in one step of time. Any other is small against the value's size.
+        """
         space, drift, points = model.space, model.drift, self.typical_points(model)
         sizes = np.maximum(np.abs(model.values), np.where(np.isfinite(space.sd), space.sd / 100, 0))
         with np.errstate(all="ignore"):
             terms = np.nan_to_num(np.abs(drift.term_tape(points, model.drift_values)), posinf=0).mean(axis=1)
             spreads = points.std(axis=1)[[term.state for term in drift.terms]]
             sizes[drift.coefficients] = spreads / (terms * self.horizon**0.5 * np.median(self.inputs.change[:, -1]))
-        nudges = _NUDGE * np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
-        return np.where(model.values + nudges > space.limits[1], -nudges, nudges)
+        difference_steps = _DIFFERENCE_STEP * np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
+        return np.where(model.values + difference_steps > space.limits[1], -difference_steps, difference_steps)
 
     def _chunks(self, model: StateSpaceModel, values: Array) -> Iterator[Array]:
         windows, tapes = self._windows, self._tapes(model.drift, model.observation, tuple(model.space.symbols))
@@ -132,7 +138,7 @@ class RolloutLikelihood:
             yield errors
 
     def _stated_starts(self, model: StateSpaceModel, values: Array) -> Array:
-        """The windows' starts, with each lane's own initial values where a window begins at them."""
+        """Give each window its start, which is each lane's own initial values if it begins where they hold."""
         inputs, starts = self.inputs, np.repeat(self._windows.starts, len(values), axis=2)
         means = model.initial.moments(inputs.forcing[inputs.starts >= 0], model.values_of(model.initial, values))[0]
         numbers = inputs.starts[self._windows.rows[:, 0]]
@@ -144,7 +150,7 @@ class RolloutLikelihood:
         return Tape(rows, arguments), Tape(observation.signals, arguments)
 
     def _with_ramps(self, row: Expr, variables: list[sympy.Symbol]) -> Expr:
-        """Each sign as a ramp about one substep wide. A finite difference cannot see a jump move."""
+        """Replace each sign by a ramp about one substep wide, since a finite difference cannot see a jump move."""
         ramps = {}
         for sign in (f for f in row.atoms(AppliedUndef) if f.func.__name__ == "sign"):
             if sign.free_symbols <= set(variables):
@@ -154,7 +160,7 @@ class RolloutLikelihood:
         return row.xreplace(ramps)
 
     def _gains(self, model: StateSpaceModel, rows: Array, means: Array, covariances: Array) -> Array:
-        """The Kalman gains P Hᵀ (H P Hᵀ + R)⁻¹ at the rows of each window's history."""
+        """Compute the Kalman gains P Hᵀ (H P Hᵀ + R)⁻¹ at the rows of each window's history."""
         states, signals = model.variables.symbols[: means.shape[1]], model.observation.signals
         history = np.minimum(rows[:, :1] + np.arange(np.max(rows[:, 1] - rows[:, 0]) + 1), rows[:, 1:2]).ravel()
         tape = Tape(
@@ -178,7 +184,7 @@ def shapes_forecasts(model: StateSpaceModel) -> Array:
 
 
 def _place_windows(substeps: Array, starts: Array, history: int, horizon: int) -> Array:
-    """The first row, origin and last row of each window. None crosses a restart of the filter."""
+    """Choose the first row, the origin and the last row of each window. No window crosses a restart of the filter."""
     edges, found = np.append(np.flatnonzero(substeps == 0), len(substeps)), []
     overlap = np.clip(_ROWS / len(substeps), 1, _OVERLAP)
     for first, end in ((first, end) for first, end in pairwise(edges) if end > first + 1):
@@ -191,7 +197,10 @@ def _place_windows(substeps: Array, starts: Array, history: int, horizon: int) -
 
 
 def _correlation_rows(errors: Array, horizon: int) -> float:
-    """Bartlett's 1 + 2 Σ ρ², by which correlated errors are fewer in effect, for sensitivities that resemble them."""
+    """Estimate how many correlated errors count as one, by Bartlett's 1 + 2 Σ ρ².
+
+    That assumes sensitivities which resemble the errors.
+    """
     length, lags = next_fast_len(2 * len(errors)), min(horizon, len(errors) // 4 + 1)
     covariances = irfft(np.abs(rfft(errors / (np.abs(errors).max(axis=0) + 1e-300), length, axis=0)) ** 2, length, 0)
     return float(np.mean(1 + 2 * np.sum((covariances[1:lags] / (covariances[0] + 1e-300)) ** 2, axis=0)))

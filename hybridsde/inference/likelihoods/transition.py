@@ -16,7 +16,7 @@ from hybridsde.model.model import StateSpaceModel
 
 _CORRECTION_STEPS = 5000
 _MOST_STEPS, _BLOCK = 20_000, 200
-_NUDGE, _MOST_STATES_NUDGED = 1e-4, 20
+_DIFFERENCE_STEP, _MOST_STATES_DIFFERENCED = 1e-4, 20
 _AROUND = np.arange(-50, 51)
 
 
@@ -40,7 +40,7 @@ class TransitionLikelihood:
         return len(self.increments)
 
     def deviances(self, model: StateSpaceModel, values: Array) -> Array:
-        """−2 ln L for each row of `values`."""
+        """Compute −2 ln L for each row of `values`."""
         return np.array([-2 * sum(each.sum() for each in self._log_densities(model.at(row))) for row in values])
 
     def log_densities(self, model: StateSpaceModel) -> Array:
@@ -57,15 +57,19 @@ class TransitionLikelihood:
             yield self._log_volumes(model, chunk) - constant - np.sum(whitened**2, axis=0) / 2
 
     def _log_volumes(self, model: StateSpaceModel, chunk: Chunk) -> Array:
-        """With the end correction's share, (rate Δt)²/12 a step, which adds up where likelihoods are compared."""
+        """Compute each step's `log_volumes`, with the end correction's share.
+
+        That share is only (rate Δt)²/12 a step, but it adds up where likelihoods are compared.
+        """
         plain, d = log_volumes(model, chunk, self.rule), len(chunk.rate)
-        if self.correction is None or not self.corrects_volume or d > _MOST_STATES_NUDGED:
+        if self.correction is None or not self.corrects_volume or d > _MOST_STATES_DIFFERENCED:
             return plain
-        nudges, at_end, slopes = _NUDGE * np.where(model.extent[1] > 0, model.extent[1], 1), self.correction(chunk), []
-        for state, nudge in enumerate(nudges):
+        difference_steps = _DIFFERENCE_STEP * np.where(model.extent[1] > 0, model.extent[1], 1)
+        at_end, slopes = self.correction(chunk), []
+        for state, difference_step in enumerate(difference_steps):
             end = chunk.end.copy()
-            end[state] += nudge
-            slopes.append((self.correction(chunk._replace(end=end, chain=None)) - at_end) / nudge)
+            end[state] += difference_step
+            slopes.append((self.correction(chunk._replace(end=end, chain=None)) - at_end) / difference_step)
         before = (
             np.eye(d) - np.nan_to_num(model.drift.jacobian(chunk.end, model.drift_values)) * chunk.dt[:, None, None] / 2
         )
@@ -74,7 +78,7 @@ class TransitionLikelihood:
         return plain + np.where(np.abs(change) < 1, change, 0)  # the correction is cut off where it is not small
 
     def noise_increments(self, model: StateSpaceModel, first: Array) -> tuple[Array, Array]:
-        """The `centres` of the steps from the rows `first`, and their `noise_increments`, wherever those exist."""
+        """Compute the `centres` and the `noise_increments` of the steps from the rows `first`, where those exist."""
         chunk = self.increments.only(np.intersect1d(first, self.increments.first())).whole()
         with np.errstate(all="ignore"):
             points, left = centres(model, chunk, self.rule), noise_increments(model, chunk, self.rule, self.correction)
@@ -106,7 +110,10 @@ class TransitionLikelihood:
         )
 
     def _sample(self) -> Increments:
-        """Blocks spread over long data, and for each state one around its sharpest kink, where an outlier would be."""
+        """Sample long data in scattered blocks.
+
+        Each state gets one more around its sharpest kink, where an outlier would be.
+        """
         if len(whole := self.increments) <= _MOST_STEPS:
             return whole
         sharpest, places, seen = np.zeros(whole.states), np.zeros(whole.states, dtype=int), 0
@@ -119,7 +126,7 @@ class TransitionLikelihood:
 
 
 def _whitened(standardized: Array, covariance: Array) -> Array:
-    """`standardized` (d, n) times the inverse root of the correlation in `covariance`."""
+    """Multiply `standardized` (d, n) by the inverse root of the correlation in `covariance`."""
     sds = np.sqrt(covariance.diagonal())
     sizes, directions = np.linalg.eigh(np.nan_to_num(covariance / np.outer(sds, sds)))
     root = directions / np.sqrt(np.maximum(sizes, 1e-9)) @ directions.T
@@ -127,7 +134,10 @@ def _whitened(standardized: Array, covariance: Array) -> Array:
 
 
 def _scattered_blocks(count: int) -> Array:
-    """Blocks of consecutive steps, one at random in each part of the data. Evenly spaced, they would alias a period."""
+    """Pick blocks of consecutive steps, one at random in each part of the data.
+
+    Evenly spaced blocks would alias a period.
+    """
     edges = np.linspace(0, count, _MOST_STEPS // _BLOCK + 1).astype(int)
     starts = np.random.default_rng(0).integers(edges[:-1], edges[1:] - _BLOCK, endpoint=True)
     return np.add.outer(starts, np.arange(_BLOCK)).ravel()

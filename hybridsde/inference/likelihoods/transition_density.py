@@ -13,6 +13,7 @@ from hybridsde.data.increments import Chunk, Increments
 from hybridsde.inference.least_squares import qr_update
 from hybridsde.inference.quadrature import EndCorrection, centres, noise_increments
 from hybridsde.inference.robust_loss import robust_squares, robust_weights
+from hybridsde.model.drift_terms import DriftTerm
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.noise_law import StateDependentDiffusion
@@ -27,7 +28,9 @@ class TransitionDensity:
     ) -> None:
         self.model, self.rule, self.correction, self.count = model, rule, correction, len(increments)
         drift, known = model.drift, model.drift.known
-        self.curved = [*[known] * (not known.linear.all()), *[drift.sparse] * bool(drift.constants)]
+        self.curved: list[DriftTerm] = [] if known.linear.all() else [known]
+        if drift.constants:
+            self.curved.append(drift.sparse)
         # What each of the other values multiplies in each state's drift, as (state, value, expression).
         parts = []
         if not drift.constants:
@@ -55,7 +58,7 @@ class TransitionDensity:
         return np.vstack([features, noise_increments(self.model, chunk, self.rule, self.correction)])
 
     def __call__(self, values: Array, directions: Array) -> tuple[float, Array]:
-        """−2 ln L, and its slope along each column of `directions`."""
+        """Compute −2 ln L, and its slope along each column of `directions`."""
         model, weights = self.model, np.zeros((len(self.residuals), len(self.features)))
         np.add.at(weights, (self.states, self.columns), (values - model.values)[self.owners])
         errors = self.residuals - weights @ self.features
@@ -77,7 +80,7 @@ class TransitionDensity:
 
 
 def _under_constant(noise: ConstantNoise, values: Array, errors: Array, count: int) -> tuple[float, Array, Array]:
-    """−2 ln L, and its derivatives by the errors and by the noise's values."""
+    """Compute −2 ln L under a constant G, and its derivatives by the errors and by the noise's values."""
     amplitude = noise.amplitude(values)
     if not amplitude.diagonal().all():
         return np.inf, errors, values

@@ -34,11 +34,11 @@ class VarianceLikelihood:
     dispersion: float = 1.0
 
     def standardized_residuals(self, values: Array) -> Array:
-        """Their sizes, as far as the robust loss counts them."""
+        """Compute the sizes of the standardised residuals, capped where the robust loss sets in."""
         return np.sqrt(np.minimum(self.squares / np.maximum(self.variance(values), self.floor), LARGEST_SQUARE))
 
     def deviances(self, rows: Array) -> Array:
-        """−2 ln L for each row of values, up to a constant."""
+        """Compute −2 ln L for each row of values, up to a constant."""
         with np.errstate(all="ignore"):
             return np.array([self._deviance(self.variance(values)) for values in rows])
 
@@ -48,7 +48,7 @@ class VarianceLikelihood:
         return total if np.isfinite(total) else np.inf
 
     def quadratic(self, values: Array) -> Quadratic:
-        """The approximation at `values`."""
+        """Approximate −2 ln L by a quadratic at `values`."""
         with np.errstate(all="ignore"):
             variance = self.variance(values)
             weights = (variance > self.floor) / np.maximum(variance, self.floor) / np.sqrt(2 * self.dispersion)
@@ -64,5 +64,5 @@ class VarianceLikelihood:
         return Objective(self.space, self.deviances, self.quadratic)
 
     def maximise(self, start: Array) -> Minimum:
-        """The best values near `start`."""
+        """Find the best values near `start`."""
         return self.objective.minimise(start, tolerance=_TOLERANCE)

@@ -19,7 +19,7 @@ def convergence(samples: Array) -> tuple[Array, Array]:
 
 
 def _variances(chains: Array) -> tuple[float, float]:
-    """The variance within chains (chains, draws), and the estimate of the whole variance that pools them."""
+    """Estimate the variance within `chains` (chains, draws), and the whole variance from all of them pooled."""
     within = chains.var(axis=1, ddof=1).mean()
     between = chains.mean(axis=1).var(ddof=1) if len(chains) > 1 else 0.0
     return within, within * (1 - 1 / chains.shape[1]) + between
@@ -32,7 +32,7 @@ def _split_r_hat(chains: Array) -> float:
 
 
 def _effective_size(chains: Array) -> float:
-    """The draws over their autocorrelation time, which is summed over Geyer's initial monotone sequence."""
+    """Divide the number of draws by their autocorrelation time, summed over Geyer's initial monotone sequence."""
     draws = chains.shape[1]
     length = next_fast_len(2 * draws)
     power = np.abs(rfft(chains - chains.mean(axis=1, keepdims=True), length)) ** 2

@@ -23,7 +23,7 @@ class Potential:
             self._refine()
 
     def __call__(self, z: Array) -> tuple[float, Array]:
-        """The potential and its gradient; infinite where the model is undefined."""
+        """Evaluate the potential and its gradient. The potential is infinite where the model is undefined."""
         with np.errstate(all="ignore"):
             vector, above, below = self._bent(z)
             slopes, scores = above - below, (vector - self.prior[0]) / self.prior[1]
@@ -36,18 +36,24 @@ class Potential:
         return (float(energy), gradient) if np.isfinite(energy + gradient.sum()) else (np.inf, np.zeros(len(z)))
 
     def unknowns(self, z: Array) -> Array:
-        """For `z` (..., size)."""
+        """Map the sampler's coordinates `z` (..., size) to the unknowns."""
         return self._bent(z)[0]
 
     def _bent(self, z: Array) -> tuple[Array, Array, Array]:
-        """The unknowns, and the two sigmoids whose difference is the bend's slope."""
+        """Map `z` smoothly into the bounds.
+
+        Returns the unknowns, and the two sigmoids whose difference is the map's slope.
+        """
         straight = self.centre + z @ self.root.T
         over_low, over_high = ((straight - limit) / self.widths for limit in self.limits)
         bend = np.logaddexp(0, -over_low) - np.logaddexp(0, over_high)
         return straight + self.widths * bend, expit(over_low), expit(over_high)
 
     def _refine(self) -> None:
-        """A Newton step, and whitening by the curvature. The fit's errors know neither bounds nor all correlations."""
+        """Take a Newton step, and whiten by the curvature.
+
+        The fit's errors know neither bounds nor all correlations.
+        """
         probes = _PROBE * np.eye(len(self.centre))
         ahead, behind = (np.array([self(sign * probe)[1] for probe in probes]) for sign in (1, -1))
         if not (ahead.any(axis=1).all() and behind.any(axis=1).all()):

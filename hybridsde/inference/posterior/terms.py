@@ -13,7 +13,10 @@ from hybridsde.model.model import StateSpaceModel
 
 
 def inclusion_probabilities(model: StateSpaceModel, coefficients: Array, library: Library, count: int) -> Array:
-    """For each term. A set of terms is as probable as exp(−criterion/2) says, with the criterion of `search`."""
+    """Estimate the probability that each term belongs in the drift.
+
+    A set of terms has a probability proportional to exp(−criterion/2), with the criterion of `search`.
+    """
     states, columns = np.nonzero(library.support_of(model.drift.terms))
     optional, probabilities = ~library.kept[states, columns], np.ones(len(states))
     for state in np.unique(states[optional]):
@@ -25,7 +28,7 @@ def inclusion_probabilities(model: StateSpaceModel, coefficients: Array, library
 
 
 def thresholded(model: StateSpaceModel, coefficients: Array, problem: Problem, count: int) -> Selection:
-    """`select=threshold`, starting from `coefficients`."""
+    """Select terms as `select=threshold` does, starting from `coefficients`."""
     full = problem.library.support_of(model.drift.terms)
     design = _design(model, np.arange(full.sum()))
     (unit, lengths), target = unit_columns(design), design @ coefficients
@@ -40,6 +43,9 @@ def thresholded(model: StateSpaceModel, coefficients: Array, problem: Problem, c
 
 
 def _design(model: StateSpaceModel, terms: Array) -> Array:
-    """χ² of these terms' coefficients is ‖design @ change‖², whatever the other values are."""
+    """Build a design such that ‖design @ change‖² is the χ² of a change in these terms' coefficients.
+
+    All other values are free to follow.
+    """
     triangle = np.linalg.qr(model.root[model.drift.coefficients][terms].T, mode="r")
     return solve_triangular(triangle, np.eye(len(terms)), trans="T")

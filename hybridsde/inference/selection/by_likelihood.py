@@ -166,7 +166,7 @@ def _trial(scoring: FisherScoring, start: StateSpaceModel, best: Optimum) -> Opt
 
 
 def _is_at_floor(scoring: FisherScoring, model: StateSpaceModel, factor: float = 10) -> bool:
-    """Whether the model has noise, and all of it is about the least that a fit may assume."""
+    """Tell whether the model has noise, and all of it is about the least that a fit may assume."""
     sds = model.space.is_sd
     return bool(sds.any() and np.all(model.values[sds] ** 2 <= factor * scoring.scales.floors(model.space)[sds]))
 

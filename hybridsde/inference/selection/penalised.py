@@ -32,13 +32,13 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, columns: Array, given: Array, target: Array) -> Self:
-        """What `given` can explain is not penalised."""
+        """Reduce a regression to a triangle, after projecting out `given`, whose share is not penalised."""
         unit, lengths = unit_columns(outside(span(given), columns))
         orthonormal, triangle = np.linalg.qr(unit)
         return cls(triangle, orthonormal.T @ target, lengths)
 
     def survivors(self, l1: float, l2: float) -> Array:
-        """Marks the terms left when the penalty, adapted each time to the fit of those left, removes no more."""
+        """Mark the terms that survive the penalty. It is adapted to the fit of those left until it removes no more."""
         left, block = np.arange(len(self.target)), self
         while len(left) and not (marks := block._nonzero(l1, l2)).all():
             left = left[marks]
@@ -46,7 +46,10 @@ class Block(NamedTuple):
         return np.isin(range(len(self.target)), left)
 
     def _nonzero(self, l1: float, l2: float) -> Array:
-        """Solved exactly through the dual, a least-squares problem in a box: a term stays where that binds."""
+        """Mark the terms that the penalised fit keeps.
+
+        It is solved exactly through its dual, a least-squares problem in a box: a term stays where the box binds.
+        """
         size = len(self.target)
         weights = l1 / np.maximum(np.abs(solve_triangular(self.triangle, self.target)), 1e-30)
         orthonormal, triangle = np.linalg.qr(np.vstack([self.triangle, np.sqrt(l2) * np.eye(size)]))
@@ -54,14 +57,17 @@ class Block(NamedTuple):
         return lsq_linear(unit, orthonormal[:size].T @ self.target, (-lengths, lengths), "bvls").active_mask != 0
 
     def ridge_deviance(self, l2: float) -> float:
-        """−2 ln of the marginal likelihood, up to a constant."""
+        """Compute −2 ln of the marginal likelihood, up to a constant."""
         directions, sizes, _ = np.linalg.svd(self.triangle)
         variances = 1 + sizes**2 / l2
         return float(np.sum(np.log(variances) + (directions.T @ self.target) ** 2 / variances))
 
 
 def select_by_penalty(problem: Problem, full: Array, blocks: list[Block], refit: Refit, count: int) -> Selection:
-    """The `blocks` cover the terms of `full` that are not kept, in order."""
+    """Tune the lasso, elastic net or ridge, and select by it.
+
+    The `blocks` cover the terms of `full` that are not kept, in order.
+    """
     optional, fitted, path = full & ~problem.library.kept, remembered(refit), []
 
     def support_at(l1: float, l2: float = 0.0) -> Array:

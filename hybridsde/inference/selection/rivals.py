@@ -13,7 +13,10 @@ _NAMED = 5
 
 
 def name_rivals(path: Path, library: Library, chosen: Array, support_of: Callable[[int], Array]) -> Path:
-    """`path` with a `rival`, such as `dx: with y, without 1`, in the best visits whose support is not the `chosen`."""
+    """Name the rivals in `path`: the best visits whose support is not the `chosen`.
+
+    Each gets a `rival`, such as `dx: with y, without 1`.
+    """
     named, order = 0, np.argsort([visit["criterion"] for visit in path], kind="stable")
     for visit in order[: _NAMED + len(chosen)]:
         support, parts = support_of(visit), []

@@ -20,7 +20,10 @@ _DISTINCT = 1e-12  # the least share of a candidate's square that lies outside t
 
 
 def select_screened(scoring: FisherScoring, best: Optimum, patience: Patience) -> tuple[Optimum, Selection]:
-    """As `select_terms`. Under a likelihood with scores, screening and search take turns until the terms stay."""
+    """Select terms as `select_terms` does, but screen the candidates first if the likelihood has scores.
+
+    Screening and search then take turns until the terms stay.
+    """
     problem, likelihood, library = scoring.problem, scoring.likelihood, scoring.problem.library
     is_fixed = not np.any(library.allowed & ~library.kept)
     if is_fixed or not isinstance(likelihood, AdjointLikelihood) or not likelihood.sweeps(best.model):
@@ -37,7 +40,7 @@ def select_screened(scoring: FisherScoring, best: Optimum, patience: Patience) -
 
 
 def screened(library: Library, support: Array, scores: Array, points: Array) -> Array:
-    """`support`, and for each state the few terms that forward selection on the `scores` adds to it.
+    """Widen `support` by the few terms that forward selection on the `scores` adds to each state.
 
     A state's information is taken to be proportional to the Gram matrix of the terms at the `points`. The unknown
     factor does not change their order.

@@ -36,7 +36,7 @@ def select_by_threshold(problem: Problem, full: Array, refit: Refit, count: int)
 
 
 def remembered(refit: Refit) -> Refit:
-    """Many trials of a tuner lead to the same support."""
+    """Cache `refit`, since many trials of a tuner lead to the same support."""
     fits: dict[bytes, tuple[Array, float]] = {}
 
     def fitted(support: Array) -> tuple[Array, float]:

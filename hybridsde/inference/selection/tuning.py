@@ -11,7 +11,10 @@ _TRIALS = 64
 
 
 def tune(criterion: Callable[..., float], ranges: dict[str, tuple[float, float]], seed: int) -> dict[str, float]:
-    """`criterion` takes the settings by name. Of equally good ones, it returns the middle in the first setting."""
+    """Find the settings within `ranges` that minimise `criterion`, which takes them by name.
+
+    Of equally good ones, it returns the middle in the first setting.
+    """
     import optuna
 
     first, verbosity = next(iter(ranges)), optuna.logging.get_verbosity()

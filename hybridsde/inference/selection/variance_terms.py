@@ -28,14 +28,17 @@ class Variance(Protocol):
     """A model of the noise's variance, as the selection of its terms sees it."""
 
     def linearised(self, trial: Trial) -> tuple[Array, Array, Array]:
-        """Near `trial`, −2 ln L is least squares: the columns of the coefficients, those of the rest, and a target."""
+        """Linearise −2 ln L near `trial` as least squares.
+
+        Returns the columns of the coefficients, those of the other values, and a target.
+        """
 
     def refit(self, trial: Trial, support: Array, starts: Array) -> Trial:
-        """From the best of the rows of `starts`, which hold the coefficients of `support`."""
+        """Fit `support` from the best of the rows of `starts`, which hold its coefficients."""
 
 
 def dispersion(scores: Array) -> float:
-    """By how much sums of the squares of standardised residuals vary more than those of independent normal ones.
+    """Estimate the factor by which sums of squared standardised residuals vary more than independent normal ones.
 
     Heavy tails and bursts make a variance less certain by this factor: it divides evidence, and multiplies covariances.
     """
@@ -47,7 +50,10 @@ def dispersion(scores: Array) -> float:
 
 
 def select_variance(variance: Variance, best: Trial, library: Library, columns: Array, count: int) -> Trial:
-    """`columns` (points, candidates) holds the candidates at points that stand for the `count` steps."""
+    """Select the terms of one state's variance, starting from `best`.
+
+    `columns` (points, candidates) holds the candidates at points that stand for the `count` steps.
+    """
     penalties, tried = library.penalties(count), {(best.coefficients != 0).tobytes()}
     for _ in range(_ROUNDS):
         design, given, target = variance.linearised(best)
@@ -76,7 +82,7 @@ def _solved(design: Array, given: Array, target: Array) -> Array:
 
 
 def _starts(wanted: Array, columns: Array, present: Array) -> Array:
-    """`wanted` may make the variance negative somewhere. So also blend it with terms that are of one sign."""
+    """Make starts that blend `wanted` with terms of one sign, since `wanted` may make the variance negative."""
     signs = 1.0 * (np.quantile(columns, 0.01, axis=0) >= 0) - (np.quantile(columns, 0.99, axis=0) <= 0)
     safe = signs * np.abs(present).mean() / np.abs(columns).mean(axis=0) / max(np.count_nonzero(signs), 1)
     return wanted + np.outer([0, 0.02, 0.1, 0.3, 1] if signs.any() else [0], safe - wanted)

@@ -35,7 +35,7 @@ class Beam:
     """
 
     def __init__(self, regression: Regression, plain: tuple[int, ...], catalogue: Catalogue) -> None:
-        """`plain` are the terms of the first fit."""
+        """Start the beam from `plain`, the terms of the first fit."""
         self.regression, self.catalogue = regression, catalogue
         self.found: dict[frozenset[object], Equation] = {}
         self._tried: set[object] = set()
@@ -66,7 +66,7 @@ class Beam:
         return Screen(self.regression, factors, 1 if catalogue.coarse else 2)
 
     def scout(self) -> Equation | None:
-        """An equation with one of a few common shapes that about matches the polynomial or beats it, if there is one.
+        """Look for an equation with one of a few common shapes that about matches the polynomial or beats it.
 
         This takes a small fraction of the search's time.
         """
@@ -205,7 +205,7 @@ class Beam:
             self.consider(equation.plain, equation.shaped)
 
     def _variants(self, equation: Equation) -> Iterator[Terms]:
-        """The equation with a term or a factor less, a shared factor, or a looser factor."""
+        """Yield variants of the equation: with a term or a factor less, a shared factor, or a looser factor."""
         plain, shaped, factors = equation.plain, equation.shaped, distinct_factors(equation.shaped)
         for place, term in enumerate(shaped):
             rest = shaped[:place] + shaped[place + 1 :]
@@ -220,7 +220,7 @@ class Beam:
                 yield plain, tuple(term.replaced({factor: other}) for term in shaped)
 
     def _loosened(self, factor: Factor) -> Iterator[Factor]:
-        """A logistic whose argument takes in a second variable, or loses it."""
+        """Yield variants of a logistic factor, whose argument takes in a second variable or loses it."""
         for single, double in shapes.LOGISTICS.items():
             if factor.shape is double:
                 yield Factor(single, factor.variables[:1], factor.values[:2], factor.bounds[:2])

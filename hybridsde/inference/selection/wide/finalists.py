@@ -44,7 +44,7 @@ class Finalist(NamedTuple):
 
 
 def best_choice(search: WideSearch) -> Choice:
-    """Each state's best equation, unless others do better together by sharing a factor."""
+    """Choose each state's best equation, unless others do better together by sharing a factor."""
     ranked = {state: [each for each in beam.ranked if is_sound(each)] for state, beam in search.beams.items()}
     best = {state: equations[0] for state, equations in ranked.items()}
     having: dict[object, dict[int, Equation]] = {}
@@ -57,12 +57,12 @@ def best_choice(search: WideSearch) -> Choice:
 
 
 def is_sound(equation: Equation) -> bool:
-    """Whether no constant has run to where its shape is really another."""
+    """Tell whether all constants are off their bounds, where a shape would really be another."""
     return not any(factor.on_bound for factor in distinct_factors(equation.shaped))
 
 
 def alternatives(search: WideSearch, state: int, chosen: Equation) -> Iterator[Equation]:
-    """Other equations for a state that come near the best, and are not just a better one with a term added."""
+    """Yield a state's other equations that come near the best, and are not just a better one with a term added."""
     beam, before = search.beams[state], [chosen.shapes]
     for equation in beam.ranked:
         is_simpler = len(equation.shaped) < len(chosen.shaped)
@@ -74,19 +74,19 @@ def alternatives(search: WideSearch, state: int, chosen: Equation) -> Iterator[E
 
 
 def charge_of(search: WideSearch, choice: Choice) -> float:
-    """Of all terms with shapes; a factor that several states share is paid for once."""
+    """Sum the charges of all terms with shapes. A factor that several states share is paid for once."""
     terms = [term for equation in choice.values() for term in equation.shaped]
     return next(iter(search.beams.values())).regression.charges.of_terms(terms)
 
 
 def score(search: WideSearch, choice: Choice) -> float:
-    """The criterion on the weak form, up to a constant."""
+    """Compute the criterion on the weak form, up to a constant."""
     plain = sum(search.beams[s].regression.offer.penalties[list(each.plain)].sum() for s, each in choice.items())
     return sum(equation.deviance for equation in choice.values()) + plain + charge_of(search, choice)
 
 
 def shared(search: WideSearch, choice: Choice) -> Choice:
-    """With one set of constants for factors of the same form in several equations, where that lowers the score."""
+    """Tie the constants of factors that have the same form in several equations, where that lowers the score."""
     factors = distinct_factors(term for equation in choice.values() for term in equation.shaped)
     for form in dict.fromkeys(factor.form for factor in factors):
         alike = {s: [f for f in distinct_factors(each.shaped) if f.form == form] for s, each in choice.items()}

@@ -15,7 +15,10 @@ _ENTRIES = 3_000_000  # of one term's table
 
 
 def shape_of(term: Expr, symbols: Sequence[sympy.Symbol]) -> tuple[Shape, tuple[int, ...]]:
-    """The term as a shape, and the places of its variables among `symbols`. Its other names are its constants."""
+    """Convert a user's term to a shape, whose constants are its names outside `symbols`.
+
+    Also returns the places of its variables among `symbols`.
+    """
     places = tuple(j for j, symbol in enumerate(symbols) if term.has_free(symbol))
     constants = tuple(sorted(symbol.name for symbol in term.free_symbols - set(symbols)))
     arguments = tuple(symbols[j].name for j in places)
@@ -23,7 +26,7 @@ def shape_of(term: Expr, symbols: Sequence[sympy.Symbol]) -> tuple[Shape, tuple[
 
 
 def _grid(constants: int, extents: Sequence[Extent]) -> Grid:
-    """Every combination of the pool's values if they are few, and else a fixed random choice of them."""
+    """List starts for the constants: all combinations of the pool's values if few, and else a fixed random choice."""
     pool, most = _pool(extents), int(np.clip(_ENTRIES // len(extents[0].values), *_DRAWS))
     if len(pool) ** constants <= most:
         points = list(product(pool.tolist(), repeat=constants))
@@ -35,7 +38,7 @@ def _grid(constants: int, extents: Sequence[Extent]) -> Grid:
 
 
 def _pool(extents: Sequence[Extent]) -> Array:
-    """A constant may be a pure number, a place, a size or its square, a rate, or the frequency of a line."""
+    """Collect values that a constant may have: pure numbers, places, sizes, their squares, rates and frequencies."""
     values = [np.array([-1, 0.5, 1, 2, 3, 5])]
     for z in extents:
         lines = np.array([frequency for frequency, _ in z.frequencies])

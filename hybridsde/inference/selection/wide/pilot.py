@@ -59,7 +59,7 @@ class Sample:
     """The rows of the data that the search reads, and the regressions that they give along any drift."""
 
     def __init__(self, library: Library, pilot: Pilot, most: int = MOST_STEPS, is_scouting: bool = False) -> None:
-        """At most `most` steps are read. `is_scouting` is as in `Charges`."""
+        """Take at most `most` steps of the pilot's runs. `is_scouting` is as in `Charges`."""
         self.is_scouting = is_scouting
         self.library, self.pilot, self.euler = library, pilot, pilot.euler
         data, estimated = _rows(pilot.runs, pilot.states, most)
@@ -73,7 +73,7 @@ class Sample:
         return np.array([extent.values for extent in self.extents])
 
     def regressions(self, drift: Callable[[Array], Array], mixes: Mapping[int, Mix]) -> dict[int, Regression]:
-        """By state, along the path of `drift`. A state with too few rows has none.
+        """Build each state's regression along the path of `drift`. A state with too few rows has none.
 
         `mixes` are those of the weak forms of an earlier pass, if there was one.
         """
@@ -120,7 +120,10 @@ class Sample:
 
 
 def _relevant(usable: list[int], own: list[int], uses: Array) -> list[int]:
-    """The variables of a state's shapes: all if they are few, else its own and those that its polynomial uses most."""
+    """Choose the variables of a state's shapes.
+
+    These are all if they are few, and else its own and those that its polynomial uses most.
+    """
     if len(usable) <= _MOST_VARIABLES:
         return usable
     ranked = sorted((j for j in usable if j in own or uses[j]), key=lambda j: (j not in own, -uses[j]))
@@ -128,7 +131,7 @@ def _relevant(usable: list[int], own: list[int], uses: Array) -> list[int]:
 
 
 def _rows(runs: list[Run], states: list[Array], most: int) -> tuple[list[Run], list[Run]]:
-    """The same rows of the data and of the estimated states: thinned if finely sampled, and then cut to `most`."""
+    """Take the same rows of the data and of the estimated states: thinned if finely sampled, and cut to `most`."""
     rows, head = sum(map(len, runs)), max(states, key=len)[:MOST_STEPS]
     stride = 1
     with np.errstate(all="ignore"):

@@ -107,20 +107,20 @@ class Regression:
         self._basis, self._triangle = np.linalg.qr(self.plain)
 
     def columns(self, values: Array) -> Array:
-        """The columns (rows, m) of m functions, from their values (m, points)."""
+        """Turn the values (m, points) of m functions into columns (rows, m), with the given columns projected out."""
         columns = self.form.columns(values)
         return outside(self.given, columns) if self.given.size else columns
 
     def deviance(self, squares: Array) -> Array:
-        """−2 ln L at the best variance, up to a constant."""
+        """Convert sums of squares to −2 ln L at the best variance, up to a constant."""
         return (len(self.form) - self.given.shape[1]) * np.log(squares + self.floor) / self.dispersion
 
     def residuals(self, equation: Equation) -> Array:
-        """What the equation leaves of the target."""
+        """Subtract the equation's fit from the target."""
         return self.target - self.design(equation.plain, equation.shaped) @ equation.coefficients
 
     def dispersion_at(self, equation: Equation) -> float:
-        """The factor by which a gain in −2 ln L is discounted, given the best equation so far.
+        """Compute the factor by which a gain in −2 ln L is discounted, given the best equation so far.
 
         In a long and precise record every flaw of the sensor is significant, and a stack of shapes would fit them.
         So a shape must also matter: it must explain a tenth of the residuals' variance, or 1% of the drift.
@@ -130,12 +130,15 @@ class Regression:
         return max(float(len(self.form) * material / _USUAL_CHARGE), 1)
 
     def design(self, plain: Sequence[int], shaped: Sequence[Term]) -> Array:
-        """The columns of these terms."""
+        """Stack the columns of these terms."""
         values = np.array([term.at(self.extents) for term in shaped]).reshape(len(shaped), len(self.offer.known))
         return np.hstack([self.plain[:, list(plain)], self.columns(values)])
 
     def drift(self, equation: Equation) -> tuple[Array, Array]:
-        """The equation's whole drift at the points, and the best multiples of the given functions, which it has."""
+        """Evaluate the equation's whole drift at the points.
+
+        It includes the best multiples of the given functions, which are returned too.
+        """
         values = np.vstack([self.offer.plain[list(equation.plain)], *(t.at(self.extents) for t in equation.shaped)])
         drift = self.offer.known + equation.coefficients @ values
         left = self.form.whitened((self.form.differences - self.form.quadrature @ drift)[:, None])[:, 0]
@@ -143,7 +146,7 @@ class Regression:
         return drift + multiples @ self.offer.given, multiples
 
     def linearised(self, shaped: Sequence[Term]) -> Linearised | None:
-        """None if a term is not finite on the data."""
+        """Linearise the shaped terms in their constants. Returns None if a term is not finite on the data."""
         tables = {factor: factor.at(self.extents, bool(factor.free)) for factor in distinct_factors(shaped)}
         values, slopes, owners = [], [], []
         for number, term in enumerate(shaped):
@@ -164,7 +167,7 @@ class Regression:
         return Linearised(plain, small[:, : len(shaped)], small[:, len(shaped) : -1], small[:, -1], owners)
 
     def equation(self, plain: Sequence[int], shaped: Sequence[Term], linear: Linearised | None) -> Equation:
-        """The least-squares fit of these terms, as linearised."""
+        """Fit the coefficients of these terms by least squares, at the constants of `linear`."""
         if linear is None:
             return Equation(tuple(plain), tuple(shaped), np.zeros(len(plain) + len(shaped)), np.inf, np.inf)
         design = np.hstack([linear.plain[:, list(plain)], linear.shaped])
@@ -175,7 +178,7 @@ class Regression:
         return Equation(tuple(plain), tuple(shaped), coefficients, deviance, deviance + charge)
 
     def fit(self, plain: Sequence[int], shaped: Sequence[Term], iterations: int = 10, bar: float = np.inf) -> Equation:
-        """From these terms: the best constants, and the best plain terms beside the shapes, in turn.
+        """Fit the constants and select the plain terms beside the shapes, in turn, starting from these terms.
 
         It gives up once the score has no prospect of getting below `bar`.
         """
@@ -200,7 +203,7 @@ Fitted = tuple[Equation, Linearised | None]
 
 
 def refine(regressions: Sequence[Regression], fits: list[Fitted], iterations: int, bar: float = np.inf) -> list[Fitted]:
-    """Levenberg–Marquardt steps in the constants of one or several equations, which may share factors.
+    """Take Levenberg–Marquardt steps in the constants of one or several equations, which may share factors.
 
     They stop when they settle, or gain too little for the deviance to get below `bar`.
     """
@@ -237,7 +240,7 @@ def refine(regressions: Sequence[Regression], fits: list[Fitted], iterations: in
 def _rows(
     regression: Regression, equation: Equation, linear: Linearised | None, unknowns: list[tuple[Factor, int]]
 ) -> Array:
-    """[Jacobian | residuals] beside the equation's own columns, scaled to residuals of unit variance."""
+    """Build [Jacobian | residuals] with the equation's own columns projected out, at a residual variance of 1."""
     assert linear is not None
     rows = np.zeros((len(linear.target), len(unknowns) + 1))
     for slope, (term, factor, j) in zip(linear.slopes.T, linear.owners, strict=True):
@@ -249,7 +252,7 @@ def _rows(
 
 
 def _moved(unknowns: list[tuple[Factor, int]], step: Array) -> dict[Factor, Factor]:
-    """The factors after a step, within their bounds. A positive constant moves on a logarithmic scale.
+    """Move the factors' constants by `step`, within their bounds. A positive one moves on a logarithmic scale.
 
     The step is kept short, since a long one tends to end on a plateau, such as the tail of a logistic.
     """
@@ -264,7 +267,7 @@ def _moved(unknowns: list[tuple[Factor, int]], step: Array) -> dict[Factor, Fact
 
 
 def _solve(design: Array, target: Array) -> Array:
-    """Least squares, whatever the units of the columns."""
+    """Solve by least squares, whatever the units of the columns."""
     lengths = np.sqrt(np.einsum("ij,ij->j", design, design))
     lengths[lengths == 0] = 1
     return (np.linalg.lstsq(design / lengths, target, rcond=1e-12)[0].T / lengths).T

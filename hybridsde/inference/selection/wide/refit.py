@@ -16,7 +16,7 @@ _SHORTEST_BEGINNING = 1000  # rows
 
 
 def gain_of_adding(first: Estimate, runs: list[Run], terms: list[Term]) -> float:
-    """The score statistic of further `terms` without constants: what they would gain in the filter's −2 ln L."""
+    """Estimate by the score statistic what further `terms`, without constants, would gain in the filter's −2 ln L."""
     from hybridsde.inference.likelihoods.filter import FilterLikelihood  # Numba is slow to import
 
     drift = first.model.drift.with_terms(list(dict.fromkeys([*first.model.drift.terms, *terms])))
@@ -29,7 +29,7 @@ def gain_of_adding(first: Estimate, runs: list[Run], terms: list[Term]) -> float
 
 
 def pilot_of(first: Estimate, most_rows: int) -> Pilot:
-    """What the search needs of the first fit. The filter reads about `most_rows` rows at most."""
+    """Gather what the search needs of the first fit. The filter reads about `most_rows` rows at most."""
     model, runs, known, d = first.model, first.runs, first.model.drift.known, len(first.model.variables.states)
     columns = {state: column for column, state in model.observation.shown.items()}
     if first.likelihood == "filter":

@@ -55,7 +55,7 @@ class Proposal(NamedTuple):
 
 
 def grid_factors(regression: Regression, residuals: Array, catalogue: Catalogue) -> list[Factor]:
-    """The shapes that apply to a state's variables and to time, at each point of their grids."""
+    """List the shapes that apply to a state's variables and to time, at each point of their grids."""
     variables, weights = regression.offer.variables, regression.form.adjoint(residuals[:, None])[:, 0]
     time = len(regression.extents) - 1
     needed = {*variables, time, *(j for _, places in catalogue.own for j in places)}
@@ -75,7 +75,8 @@ def grid_factors(regression: Regression, residuals: Array, catalogue: Catalogue)
         for chosen in combinations(variables, len(shape.arguments)):
             grid = shape.grid(*(extents[j] for j in chosen))
             if catalogue.coarse and len(grid) > 2:  # the last points of a wave's grid are the strongest lines
-                grid = [grid[1], grid[len(grid) // 2 + 1], *grid[-_LINES:] * (shape is shapes.WAVE)]
+                lines_of_wave = grid[-_LINES:] if shape is shapes.WAVE else []
+                grid = [grid[1], grid[len(grid) // 2 + 1], *lines_of_wave]
             factors += [Factor(shape, chosen, *point) for point in grid]
             if shape in shapes.CIRCULAR and all(extents[j].angle for j in chosen):
                 factors.append(Factor(shape, chosen, (1.0,), ((1.0, 1.0),)))
@@ -83,7 +84,7 @@ def grid_factors(regression: Regression, residuals: Array, catalogue: Catalogue)
 
 
 def with_frequencies(extent: Extent, weights: Array) -> Extent:
-    """With the strongest lines of `weights` as a function of the variable: no grid would hit a fast wave."""
+    """Add to `extent` the strongest spectral lines of `weights` along its variable. No grid would hit a fast wave."""
     bins = int(np.clip(len(weights), 64, _MOST_BINS))
     width = (extent.high - extent.low) / (bins - 1)
     sums = np.bincount(np.rint((extent.values - extent.low) / width).astype(int), weights, bins)
@@ -136,7 +137,7 @@ class Screen:
     def proposals(
         self, plain: tuple[int, ...], shaped: tuple[Term, ...], count: int, drops: int = 1, like: Term | None = None
     ) -> list[Proposal]:
-        """The `count` best equations that add a candidate to these terms, and drop up to `drops` of them.
+        """Propose the `count` best equations that add a candidate to these terms, and drop up to `drops` of them.
 
         A candidate may also be one of the terms times a further factor. With `like`, the candidates are only the
         shapes of that term's variables that have constants, alone or times its monomial.
@@ -178,7 +179,7 @@ class Screen:
         return self.table[block.places] @ weighted if few else (self.table @ weighted)[block.places]
 
     def _blocks(self, multipliers: list[Term], places: Array | None = None) -> dict[Term, _Block]:
-        """The candidates of these multipliers, with all factors or those at `places`."""
+        """Build each multiplier's block of candidates: its products with all factors, or with those at `places`."""
         if not multipliers or not self.factors:
             return {}
         table, places = (self.table, np.arange(len(self.factors))) if places is None else (self.table[places], places)
@@ -201,7 +202,7 @@ class Screen:
         return {by: _Block(b.values, b.places[alike[b.places]], b.lengths[alike[b.places]]) for by, b in blocks.items()}
 
     def _combines(self, multiplier: Term, factor: Factor) -> bool:
-        """Whether the product is a new term, and not another spelling of a monomial or of a simpler term."""
+        """Tell whether the product is a new term, and not another spelling of a monomial or of a simpler term."""
         first, monomial = factor.variables[0], multiplier.monomial
         if factor.shape.is_own:
             return not monomial and not multiplier.factors
@@ -216,7 +217,7 @@ class Screen:
         return all(other.form != factor.form for other in multiplier.factors)
 
     def _varied(self, terms: list[tuple[Term, int]], scores: Array, count: int) -> Iterator[int]:
-        """The best candidates: one grid point for each form, and at most two multipliers for each factor's form."""
+        """Yield the best candidates: one grid point for each form, and up to two multipliers for a factor's form."""
         taken: dict[int, list[Term]] = {}
         for j in np.argsort(scores).tolist():
             multiplier, place = terms[j]
@@ -229,7 +230,10 @@ class Screen:
 
 
 def _factorised(design: Array) -> tuple[Array, Array, Array]:
-    """A basis of the independent columns, its triangle, and their places in that order."""
+    """Factorise by pivoted QR.
+
+    Returns a basis of the independent columns, its triangle, and those columns' places in that order.
+    """
     if not design.size:
         return design, design[:0], np.arange(0)
     basis, triangle, order = qr(unit_columns(design)[0], mode="economic", pivoting=True, check_finite=False)

@@ -44,7 +44,7 @@ class Extent:
 
     @classmethod
     def of(cls, values: Array, jitter: float) -> Self:
-        """From the variable's values, and the size of its noise in one step."""
+        """Summarise a variable from its `values`, and from `jitter`, the size of its noise in one step."""
         mean, sd = float(values.mean()), float(values.std())
         origin = round_within(mean, sd) if abs(mean) > _FAR * sd > 0 else 0.0
         return cls(values, values.min(), values.max(), sd, np.hypot(mean, sd), max(3 * jitter, sd / 50), origin)
@@ -70,11 +70,11 @@ class Extent:
         return _ANGLE[0] < self.sd < _ANGLE[1]
 
     def clear_of(self, distance: Callable[[Array], Array]) -> bool:
-        """Whether the data keeps away from the zeros of a function whose slope there is 1."""
+        """Tell whether the data keeps away from the zeros of a function whose slope there is 1."""
         return bool(np.abs(distance(self.values)).min() > min(self.clearance, 1 if distance is not np.abs else np.inf))
 
     def places(self, count: int) -> Array:
-        """Quantiles of the data, and as many values spread evenly over its range, since runs linger; rising."""
+        """List quantiles of the data and, since runs linger, as many values spread evenly over its range; rising."""
         shares = (np.arange(count) + 0.5) / count
         quantiles = np.quantile(self.values[:: len(self.values) // _SAMPLE + 1], shares)
         return np.sort(np.append(quantiles, self.low + shares * (self.high - self.low)))
@@ -152,7 +152,7 @@ def _grid(applies: bool, *constants: Constant) -> Grid:
 
 
 def _rate(z: Extent, grid: Sequence[float], low: float = 0.05, high: float = 100) -> Constant:
-    """A constant that multiplies the variable, given in units of its inverse spread."""
+    """Describe a constant that multiplies the variable. The grid and the bounds are in units of its inverse spread."""
     return Constant(low / z.sd, high / z.sd, np.divide(grid, z.sd))
 
 
@@ -176,7 +176,10 @@ def _with_phase(z: Extent) -> Grid:
 
 
 def _forcing(t: Extent) -> Grid:
-    """At least two periods: a slower wave cannot be told from a trend, or from a function of the state."""
+    """List starts for a wave in time that has at least two periods in the data.
+
+    A slower wave cannot be told from a trend, or from a function of the state.
+    """
     slowest = 4 * np.pi / (t.high - t.low)
     return [(line, ((slowest, 2 * line[0]), (-np.inf, np.inf))) for line in t.frequencies if line[0] > slowest]
 
@@ -203,12 +206,12 @@ def _whole(value: float) -> list[float]:
 
 
 def _halves(value: float) -> list[float]:
-    """The nearest multiple of a half, unless that is a plain term's exponent."""
+    """Offer the nearest multiple of a half as a round value, unless that is a plain term's exponent."""
     return [half] if (half := round(2 * value) / 2) not in (0, 1, 2, 3) else []
 
 
 def _turns(value: float) -> list[float]:
-    """The wavenumbers of an angle in radians and of its first harmonics, and of one in degrees or in turns."""
+    """Offer round wavenumbers near `value`: of an angle in radians and its first harmonics, or in degrees or turns."""
     usual = np.array([1, 2, 3, np.pi / 180, 2 * np.pi])
     return usual[np.abs(np.log(usual / value)) < 0.1].tolist()
 
@@ -290,13 +293,16 @@ OF_TIME = (
 
 
 def _arrhenius(z: Extent) -> Constant:
-    """Its logarithm changes by about E sd/z² over the data, and must stay above −100."""
+    """Describe the activation energy E of an Arrhenius factor.
+
+    The factor's logarithm changes by about E sd/z² over the data, and must stay above −100.
+    """
     unit = z.size**2 / z.sd
     return Constant(unit / 20, min(10 * unit, 100 * z.low), [unit / 2, 1.5 * unit])
 
 
 def _kink(z: Extent) -> Constant:
-    """Well inside the data: at its edge a kink fits single rows."""
+    """Describe the place of a kink, which must be well inside the data: at the edge it would fit single rows."""
     places = z.places(10) - z.origin
     return Constant(places[0], places[-1], places[2::3])
 

@@ -58,13 +58,13 @@ class WideSearch:
                 self.beams[state].borrow(shaped)
 
     def expression(self, term: Term, constants: Mapping[Factor, Mapping[int, Expr]]) -> Expr:
-        """The term in the variables' symbols, with `constants` standing for those of its factors."""
+        """Write the term in the variables' symbols, with `constants` standing for those of its factors."""
         symbols, extents = self.sample.library.variables.symbols, self.sample.extents
         factors = [factor.expression(symbols, extents, constants.get(factor, {})) for factor in term.factors]
         return sympy.Mul(*(symbols[j] for j in term.monomial), *factors)
 
     def drift(self, equations: Mapping[int, Equation]) -> Callable[[Array], Array]:
-        """The drift (states, n) at points, with these equations in place of the first fit's."""
+        """Make the function from points to the drift (states, n), with these equations in place of the first fit's."""
         library, pilot, parts = self.sample.library, self.sample.pilot, {}
         for state, equation in equations.items():
             regression = self.beams[state].regression

@@ -52,13 +52,13 @@ class Factor(NamedTuple):
         return any(not self.bounds[j][0] < self.values[j] < self.bounds[j][1] for j in self.free)
 
     def fixed(self, place: int, value: float) -> Self:
-        """With one constant held at `value`."""
+        """Copy this factor, with the constant at `place` held at `value`."""
         values, bounds = list(self.values), list(self.bounds)
         values[place], bounds[place] = value, (value, value)
         return self._replace(values=tuple(values), bounds=tuple(bounds))
 
     def at(self, extents: Sequence[Extent], slopes: bool = False) -> Array:
-        """Array (1, points) of its values; with `slopes`, a further row for each constant."""
+        """Evaluate the factor at the points, as (1, points). With `slopes`, each constant adds a row of derivatives."""
         origins = [extents[j].origin * self.shape.shifted for j in self.variables]
         points = np.array([extents[j].values - origin for j, origin in zip(self.variables, origins, strict=True)])
         table = (self.shape.slope_tape if slopes else self.shape.tape)(points, self.values)
@@ -70,7 +70,7 @@ class Factor(NamedTuple):
         return table
 
     def expression(self, symbols: Sequence[Expr], extents: Sequence[Extent], constants: Mapping[int, Expr]) -> Expr:
-        """In the variables' `symbols`, with `constants` standing for the free ones."""
+        """Write the factor in the variables' `symbols`, with `constants` standing for the free ones."""
         arguments = [symbols[j] - as_number(extents[j].origin * self.shape.shifted) for j in self.variables]
         numbers = [constants.get(j, as_number(value)) for j, value in enumerate(self.values)]
         written = self.shape.expression.xreplace(dict(zip(self.shape.symbols, arguments + numbers, strict=True)))
@@ -96,20 +96,20 @@ class Term(NamedTuple):
         return self.monomial, frozenset(factor.form for factor in self.factors)
 
     def replaced(self, changes: Mapping[Factor, Factor]) -> Self:
-        """With each factor that is a key of `changes` exchanged."""
+        """Copy this term, exchanging each factor that is a key of `changes`."""
         return self._replace(factors=tuple(changes.get(factor, factor) for factor in self.factors))
 
     def monomial_at(self, extents: Sequence[Extent]) -> Array:
-        """The values of the monomial alone."""
+        """Evaluate the monomial alone at the points."""
         return math.prod((extents[j].values for j in self.monomial), start=np.ones(len(extents[0].values)))
 
     def at(self, extents: Sequence[Extent]) -> Array:
-        """Its values at the points."""
+        """Evaluate the term at the points."""
         return math.prod((factor.at(extents)[0] for factor in self.factors), start=self.monomial_at(extents))
 
 
 def distinct_factors(terms: Iterable[Term]) -> list[Factor]:
-    """In the order of their first use."""
+    """List the terms' distinct factors, in the order of their first use."""
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
@@ -155,7 +155,7 @@ class Charges(NamedTuple):
 
 
 def _is_false_angle(factor: Factor, term: Term) -> bool:
-    """Whether a sine has the wavenumber of an angle, though its variable also multiplies it, as in x sin x.
+    """Tell whether a sine has the wavenumber of an angle, though its variable also multiplies it, as in x sin x.
 
     An angle enters a law only through periodic functions. So that wavenumber is charged as if it had been fitted.
     """

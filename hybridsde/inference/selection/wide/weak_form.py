@@ -77,10 +77,13 @@ def trace_path(steps: Increments, drift: Drift, longest_step: float, euler: bool
 
 
 def inherited_variances(path: Path, drift: Drift) -> Array:
-    """(states, points): the variance of the drift that the path's own error causes. It is large where that is steep."""
+    """Estimate the variance (states, points) that the path's own error causes in the drift.
+
+    It is large where the drift is steep.
+    """
     here, variances = drift(path.points), np.zeros((len(path.jitter), path.points.shape[1]))
-    for nudge in np.eye(len(path.jitter), len(path.points)) * path.jitter[:, None]:
-        variances += np.nan_to_num(drift(path.points + nudge[:, None]) - here, posinf=0, neginf=0) ** 2
+    for difference_step in np.eye(len(path.jitter), len(path.points)) * path.jitter[:, None]:
+        variances += np.nan_to_num(drift(path.points + difference_step[:, None]) - here, posinf=0, neginf=0) ** 2
     return variances
 
 
@@ -89,7 +92,7 @@ def _euler_step(chunk: Chunk, drift: Drift) -> tuple[list[Array], Array]:
 
 
 def _runge_kutta(chunk: Chunk, drift: Drift, shares: Array, longest_step: float) -> tuple[list[Array], Array]:
-    """The points at these shares of each step, and the states at its end."""
+    """Integrate over each step by RK4. Returns the points at these `shares` of the step, and the states at its end."""
     d, point, reached = len(chunk.rate), chunk.start, []
     forcing = (chunk.end[d:] - chunk.start[d:]) / chunk.dt
 
@@ -109,7 +112,7 @@ def _runge_kutta(chunk: Chunk, drift: Drift, shares: Array, longest_step: float)
 
 
 def _lag_correlations(gaps: Array, rows: Array) -> Array:
-    """For each state, of its gaps in consecutive steps."""
+    """Correlate each state's gaps in consecutive steps."""
     before, after = (part[:, np.diff(rows) == 1] for part in (gaps[:, :-1], gaps[:, 1:]))
     sizes = np.sqrt(np.sum(before**2, axis=1) * np.sum(after**2, axis=1))
     return np.sum(before * after, axis=1) / np.where(sizes > 0, sizes, np.inf)
@@ -146,7 +149,9 @@ class WeakForm:
 
     @classmethod
     def of(cls, path: Path, t: Array, measured: Array, state: int, order: int, variances: Array, errors: Array) -> Self:
-        """The rows for the drift of `state`. It is `measured` at the times `t`, or at order 2 its position is.
+        """Build the weak form for the drift of `state`, which is `measured` at the times `t`.
+
+        At order 2 its position is what is measured.
 
         `variances` are those of the process noise at the path's points, and `errors` those of the drift there, each
         up to a factor.
@@ -174,7 +179,7 @@ class WeakForm:
         return cls(quadrature, differences, bands, Mix(), cholesky_banded(bands[0], lower=True))
 
     def with_mix(self, mix: Mix) -> Self:
-        """Whitened for this mix of the noises."""
+        """Copy this form, whitened for another `mix` of the noises."""
         covariance = np.tensordot(
             [1, *mix.measurement * np.array([1 - mix.proportional, mix.proportional]), mix.inherited], self.bands, 1
         )
@@ -184,17 +189,20 @@ class WeakForm:
         return len(self.differences)
 
     def columns(self, values: Array) -> Array:
-        """Whitened columns (rows, m) from the values (m, points) of m functions."""
+        """Integrate the values (m, points) of m functions into whitened columns (rows, m)."""
         return self.whitened(self.quadrature @ values.T)
 
     def whitened(self, rows: Array) -> Array:
-        """`rows` (rows, m), transformed so that their noise is white."""
+        """Transform `rows` (rows, m) so that their noise is white."""
         if not self.factor[1:].any() or not rows.size:
             return rows / self.factor[0][:, None]
         return lapack.dtbtrs(self.factor, rows, uplo="L")[0]
 
     def squared_lengths(self, table: Array, multipliers: Array) -> Array:
-        """(multipliers, functions): of the column of each product of a row of `multipliers` and one of `table`."""
+        """Compute the squared length of the column of each product of a row of `multipliers` and one of `table`.
+
+        Returns (multipliers, functions).
+        """
         if self.quadrature.nnz == len(self) and not self.factor[1:].any():  # each row is one point
             weighted = multipliers**2 * ((self.quadrature**2).T @ self.factor[0] ** -2)
             return np.hstack([weighted @ (block**2).T for block in _blocks(table)])
@@ -202,13 +210,19 @@ class WeakForm:
         return np.array([np.concatenate(row) for row in lengths])
 
     def adjoint(self, vectors: Array) -> Array:
-        """Weights (points, m) whose product with a function's values is that of `vectors` with its column."""
+        """Apply the transpose of `columns` to `vectors`.
+
+        Returns weights (points, m), whose product with a function's values is that of `vectors` with its column.
+        """
         if not self.factor[1:].any() or not vectors.size:
             return self.quadrature.T @ (vectors / self.factor[0][:, None])
         return self.quadrature.T @ lapack.dtbtrs(self.factor, vectors, uplo="L", trans="T")[0]
 
     def tuned(self, drift: Array) -> tuple[Self, float]:
-        """With the likeliest `mix`, given the drift at the points; and what that gains in −2 ln L."""
+        """Find the likeliest `mix`, given the drift at the points.
+
+        Returns the form with it, and the gain in −2 ln L.
+        """
         residuals, order = (self.differences - self.quadrature @ drift)[:, None], len(self.factor) - 1
 
         def deviance(form: WeakForm) -> float:
@@ -218,7 +232,8 @@ class WeakForm:
         # The whitening averages over about so many rows.
         memories = np.append(0, 2.0 ** np.arange(-2, np.log2(np.clip(len(self) / 8, 1, 500))))
         scans = [("measurement", memories ** (2 * order) * (2 if order == 1 else 9))]
-        further = [("proportional", _PROPORTIONAL), *[("inherited", _INHERITED)] * bool(self.bands[3].any()), *scans]
+        inherited = [("inherited", _INHERITED)] if self.bands[3].any() else []
+        further = [("proportional", _PROPORTIONAL), *inherited, *scans]
         best, lowest = self, (before := deviance(self))
         for number, (name, weights) in enumerate(scans + further):
             if number == 1 and not best.mix.measurement and not self.bands[3].any():
@@ -236,7 +251,7 @@ class WeakForm:
 
 
 def _intervals(path: Path, measured: Array) -> tuple[Array, Array, Array, Array]:
-    """The stretches of the path between consecutive measurements.
+    """Find the stretches of the path between consecutive measurements.
 
     Returns their first and last rows, the steps that lie in them, and the stretch of each of those steps.
     """

@@ -28,18 +28,18 @@ _DEFAULT: Any = object()
 
 
 def group_text(group: str) -> str:
-    """The text of `conf/options/<group>.yaml`."""
+    """Read the text of `conf/options/<group>.yaml`."""
     return (resources.files(CONF) / "options" / f"{group}.yaml").read_text("utf-8")
 
 
 @cache
 def group_defaults(group: str) -> Mapping[str, Any]:
-    """The defaults of one group of options, by name."""
+    """Read the defaults of one group of options, by name."""
     return yaml.safe_load(group_text(group))
 
 
 def all_defaults() -> dict[str, Any]:
-    """The default of every option, by name."""
+    """Collect the default of every option, by name."""
     return {name: default for group in GROUPS for name, default in group_defaults(group).items()}
 
 
@@ -56,7 +56,7 @@ class Section:
 
     @classmethod
     def names(cls) -> list[str]:
-        """The names of the section's options."""
+        """List the names of the section's options."""
         return [each.name for each in fields(cls) if "check" in each.metadata]
 
     @classmethod
@@ -73,7 +73,7 @@ class Section:
             object.__setattr__(self, name, self._checked(name, getattr(self, name)))
 
     def is_default(self, name: str) -> bool:
-        """Whether the option `name` has its default value."""
+        """Tell whether the option `name` has its default value."""
         return bool(getattr(self, name) == self._checked(name, _DEFAULT))
 
     def _checked(self, name: str, value: Any) -> Any:
@@ -85,46 +85,46 @@ class Section:
 
 
 def section(kind: type[Section]) -> Check:
-    """A nested set of options."""
+    """Make a check for a nested set of options."""
     return lambda _, value: kind.of(value)
 
 
 def choice(*choices: str) -> Check:
-    """One of these words."""
+    """Make a check for one of these words."""
     return lambda name, value: require_choice(name, value, choices)
 
 
 def integer(least: int) -> Check:
-    """A whole number of at least `least`."""
+    """Make a check for a whole number of at least `least`."""
     return lambda name, value: require_integer(name, value, least)
 
 
 def positive(*, or_zero: bool = False) -> Check:
-    """A finite number above zero."""
+    """Make a check for a finite number above zero, or also zero itself with `or_zero`."""
     return lambda name, value: require_positive(name, value, or_zero=or_zero)
 
 
 def share(name: str, value: Any) -> float:
-    """A number strictly between 0 and 1."""
+    """Accept a number strictly between 0 and 1."""
     if not is_number(value) or not 0 < value < 1:
         raise ConfigError(f"{name} must be a number between 0 and 1, not {value!r}.")
     return float(value)
 
 
 def optional(check: Check) -> Check:
-    """None, or what `check` accepts."""
+    """Make a check that accepts None, or what `check` accepts."""
     return lambda name, value: None if value is None else check(name, value)
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:
-    """A mapping; None is an empty one."""
+    """Accept a mapping; None is an empty one."""
     if value is not None and not isinstance(value, Mapping):
         raise ConfigError(f"{name} must be a mapping, given in a command as {name}.KEY=value; got {value!r}.")
     return dict(value or {})
 
 
 def texts(name: str, value: Any) -> list[str]:
-    """A list of names or terms; a single one becomes a list."""
+    """Accept a list of names or terms; a single one becomes a list."""
     if isinstance(value, Mapping):
         raise ConfigError(f"{name} must be a list of terms, such as ['sin(x)'], not {value!r}.")
     several = isinstance(value, Iterable) and not isinstance(value, str)
@@ -132,7 +132,7 @@ def texts(name: str, value: Any) -> list[str]:
 
 
 def texts_by_state(name: str, value: Any) -> dict[str, list[str]]:
-    """A list of terms for each of some states."""
+    """Accept a list of terms for each of some states."""
     if value is not None and not isinstance(value, Mapping):
         raise ConfigError(f"{name} must list terms by state, such as {{'y': ['x']}} or {name}.y=[x].")
     return {str(state): texts(name, terms) for state, terms in (value or {}).items()}

@@ -51,7 +51,7 @@ def rewrite(arguments: list[str]) -> Arguments:
 
 
 def _is_path(argument: str) -> bool:
-    """Whether a `key=value` is a file, such as T=300.csv. A folder that is named like an option does not count."""
+    """Tell whether a `key=value` is a file, such as T=300.csv. A folder that is named like an option does not count."""
     return os.path.isfile(argument)  # noqa: PTH113  (Path fails on a long argument)
 
 

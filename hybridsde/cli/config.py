@@ -44,7 +44,7 @@ def hydra_session() -> Iterator[None]:
 
 
 def configs(name: str, overrides: list[str]) -> list[Config]:
-    """For each job of a sweep, the keys that its overrides and their groups set. `${…}` is left as text.
+    """Compose for each job of a sweep the keys that its overrides and their groups set. `${…}` is left as text.
 
     The defaults are not among them, since one option's default may depend on whether another was given.
     """
@@ -55,7 +55,7 @@ def configs(name: str, overrides: list[str]) -> list[Config]:
 
 
 def sweep_jobs(overrides: list[str]) -> list[list[str]]:
-    """The overrides of each job: every combination of the swept values, the last key varying fastest."""
+    """List the overrides of each job: every combination of the swept values, the last key varying fastest."""
     values = {}
     with hydra_session():
         for override in OverridesParser.create().parse_overrides(overrides):
@@ -71,7 +71,7 @@ def sweep_jobs(overrides: list[str]) -> list[list[str]]:
 
 
 def with_defaults(given: Config) -> Config:
-    """The whole config of a fit: the keys `given`, and the defaults of the other options that its mode reads."""
+    """Complete the config of a fit: add to the keys `given` the defaults of the other options that its mode reads."""
     is_known = given.get("model") in _choices("model", [resources.files(CONF)])
     with hydra_session():
         return merged(_plain(compose("fit", [f"model={given['model']}"] if is_known else [])), given)
@@ -109,7 +109,7 @@ def resolve_groups(job: list[str]) -> list[str]:
 
 
 def _member(group: str, value: Any, folders: list[Traversable], chosen: Mapping[str, Any]) -> str:
-    """The name by which Hydra finds a group's value: its own, or the one under which its YAML file is registered."""
+    """Find the name by which Hydra knows a group's value. A YAML file is registered under a name of its own."""
     if value is None and group in _MAY_BE_NULL:
         return "[]"  # Hydra's way to choose no member
     if not str(value).lower().endswith((".yaml", ".yml")):
@@ -127,7 +127,7 @@ def _member(group: str, value: Any, folders: list[Traversable], chosen: Mapping[
 
 
 def _refines(value: Any) -> bool:
-    """Whether an experiment's value only sets some keys of a group, and does not choose among its members."""
+    """Tell whether an experiment's value only sets some keys of a group, and does not choose among its members."""
     return isinstance(value, dict) and "name" not in value
 
 

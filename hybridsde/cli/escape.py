@@ -9,7 +9,7 @@ _ESCAPED = re.compile(r"_0x((?:[0-9a-f]{2})*)_")
 
 
 def escaped(text: str) -> str:
-    """A plain word that stands for `text`, even if that is `true` or `null`."""
+    """Encode `text` as a plain word, even if it is `true` or `null`."""
     if _WORD.fullmatch(text) and text.lower() not in ("true", "false", "null", "inf", "nan"):
         return text
     return f"_0x{text.encode(errors='surrogateescape').hex()}_"
@@ -21,7 +21,7 @@ def unescaped(text: str) -> str:
 
 
 def throughout(content: Any, change: Callable[[str], str]) -> Any:
-    """`content` with every text in it changed, keys included."""
+    """Apply `change` to every text in `content`, keys included."""
     if isinstance(content, dict):
         return {change(str(key)): throughout(value, change) for key, value in content.items()}
     if isinstance(content, list):

@@ -67,7 +67,7 @@ def _fit(job: Job) -> Path:
 
 
 def _fit_in_worker(job: Job) -> Path:
-    """As `_fit`, in a launcher's worker.
+    """Run `_fit` in a launcher's worker.
 
     Lightning starts further processes by repeating the program, which here is the worker. So a job that spreads runs as
     a command of its own, unless Slurm has started its processes.

@@ -58,7 +58,7 @@ def _by_name(names: tuple[str, ...], run: Run) -> dict[str, Any]:
 
 
 def _split(run: Run, horizon: Any, holdout: bool, step: float) -> tuple[Run, Run]:
-    """The rows to start from, and the rows to forecast."""
+    """Split a run into the rows to start from and the rows to forecast."""
     end = len(run) - int(np.argmax(~np.isnan(run.values[::-1]).all(axis=1)))
     blank = 0 if holdout else len(run) - end
     horizon = require_integer("horizon", (blank or _HORIZON) if horizon is None else horizon, 1)

@@ -16,7 +16,7 @@ from hybridsde.files import as_yaml
 
 
 def config_text(which: str, paths: list[str], overrides: list[str], launcher: list[str]) -> str:
-    """The `job` config, that of `hydra` itself, or `all`, as YAML. A sweep gives one document for each job."""
+    """Write as YAML the `job` config, that of `hydra` itself, or `all`. A sweep gives one document for each job."""
     documents = (
         []
         if which == "hydra"
@@ -31,7 +31,7 @@ def config_text(which: str, paths: list[str], overrides: list[str], launcher: li
 
 
 def info_text(which: str, overrides: list[str]) -> str:
-    """Hydra's own account of the first job: its search path, plugins, defaults and config."""
+    """Capture Hydra's own account of the first job: its search path, plugins, defaults and config."""
     first, root = sweep_jobs(overrides)[0], logging.getLogger()
     handlers, level = list(root.handlers), root.level
     try:

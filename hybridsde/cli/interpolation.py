@@ -20,7 +20,10 @@ def interpolate(given: Config) -> Config:
 
 
 def _resolved(value: Any, key: str, refers: bool, config: Config, chain: tuple[str, ...]) -> Any:
-    """`refers` says whether text here may hold references, and `chain` lists the keys whose references led here."""
+    """Resolve the references in `value`.
+
+    `refers` says whether text here may hold any, and `chain` lists the keys whose references led here.
+    """
     refers = refers or key in _REFERRING or (isinstance(value, dict) and TARGET in value)
     if isinstance(value, dict):
         return {

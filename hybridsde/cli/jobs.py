@@ -30,9 +30,11 @@ class Job(NamedTuple):
 
 
 def given_configs(paths: list[str], overrides: list[str]) -> list[Config]:
-    """For each job of a command, the keys that it was given, with its files under `data.path`."""
+    """Compose the keys that each job of a command was given, with its files under `data.path`."""
     files = ",".join(map(escaped, paths))
-    found = configs("fit", overrides + [f"++data.path={f'[{files}]' if len(paths) > 1 else files}"] * bool(paths))
+    if paths:
+        overrides = [*overrides, f"++data.path={f'[{files}]' if len(paths) > 1 else files}"]
+    found = configs("fit", overrides)
     for key in READ_KEYS & found[0].keys() - set(Options.names()):
         raise ConfigError(f"Unknown option {key!r}. In a command it is data.{key}.")
     return [interpolate(config) for config in found]
@@ -53,7 +55,7 @@ def check_jobs(given: list[Config]) -> list[Job]:
 
 
 def job_without_idle(given: Config) -> tuple[Job, dict[str, IdleOptionError]]:
-    """The job of one config, and the options that it had to drop, each with its reason."""
+    """Make the job of one config, dropping options that have no effect. Also returns those, each with its reason."""
     keys = {key: value for key, value in given.items() if key != "data"}
     idle: dict[str, IdleOptionError] = {}
     allow_local_imports(keys)

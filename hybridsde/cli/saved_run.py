@@ -67,7 +67,7 @@ class SavedRun:
         return keys
 
     def data(self) -> Series:
-        """The file that was given, or else the run's own data, read again."""
+        """Load the file that was given, or else read the run's own data again."""
         if self.series is not None:
             return self.series
         if not (keys := self.source):
@@ -102,14 +102,14 @@ class SavedRun:
         return load_source(earlier | given | {"path": path}).series
 
     def claim_out(self, path: Path) -> None:
-        """Before any work, refuse to replace a user's file by `out`, or by a file beside it."""
+        """Refuse, before any work, to replace a user's file by `out`, or by a file beside it."""
         if self._is_in_folder:
             self.claim([path.name])
         elif path.exists() and not self._overwrite:
             raise ConfigError(f"{path} exists. Change out, or set overwrite=true.")
 
     def claim(self, names: list[str]) -> None:
-        """Before any work, refuse to replace a user's file by one that is to be added to the model's folder."""
+        """Refuse, before any work, to replace a user's file by one that is to be added to the model's folder."""
         require_replaceable(self.folder, names, self._overwrite)
 
     def write(self, table: pd.DataFrame, what: str) -> None:

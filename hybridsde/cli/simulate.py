@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _from_saved(run: SavedRun) -> dict[str, Any]:
-    """The start and the times, by default as in the data that the model was fitted to."""
+    """Choose the start and the times, by default as in the data that the model was fitted to."""
     info = run.fit.result.info
     horizon = require_integer("horizon", run.keys.get("horizon", _HORIZON), 1)
     require_room(1, horizon, len(info.start))
@@ -48,7 +48,7 @@ def _from_saved(run: SavedRun) -> dict[str, Any]:
 
 
 def _from_file(run: SavedRun, series: Series) -> dict[str, Any]:
-    """The start, the times and the inputs of a file."""
+    """Take the start, the times and the inputs from a file."""
     if {"dt", "t0"} & run.keys.keys():
         raise ConfigError("The file sets the times. Remove dt and t0, or read it with data.dt.")
     if len(series.t) > 1:

@@ -26,7 +26,7 @@ class Source(NamedTuple):
     truth: "StateSpaceModel | None" = None
 
     def folder(self, fingerprint: str) -> Path:
-        """The default place for results."""
+        """Name the default folder for results."""
         name = re.sub(r"[^\w-]+", "_", self.name)[:60].strip("_") or "run"
         return Path("runs") / f"{name}-{fingerprint[:8]}"
 

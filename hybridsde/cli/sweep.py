@@ -55,7 +55,7 @@ def run_sweep(jobs: list[Job], fit: FitJob, launcher: list[str]) -> int:
 
 
 def _numbered(jobs: list[Job]) -> dict[int, Job]:
-    """Each distinct job by its number, with a folder of its own.
+    """Number the distinct jobs, and give each a folder of its own.
 
     Jobs can be the same once the options that have no effect on them are dropped.
     """
@@ -88,7 +88,7 @@ def _in_turn(work: list[partial[Outcome]]) -> Iterator[Outcome]:
 
 
 def _table(outcomes: dict[int, Outcome], jobs: dict[int, Job]) -> pd.DataFrame:
-    """A row for each job that ran: the keys in which the jobs differ, its scores, and its folder."""
+    """Tabulate each job that ran: the keys in which the jobs differ, its scores, and its folder."""
     keys = {number: dict(_leaves({"data": job.data} | job.keys)) for number, job in jobs.items()}
     names = dict.fromkeys(name for each in keys.values() for name in each if name != "out")
     swept = [name for name in names if len({each[name] for each in keys.values() if name in each}) > 1]
@@ -115,7 +115,7 @@ def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _as_text(table: pd.DataFrame) -> str:
-    """The table without the columns that say nothing, and a note where its scores cannot be compared."""
+    """Format the table without the columns that say nothing, and with a note where scores cannot be compared."""
     notes = ["nll, crps and mse score forecasts of held-out rows; lower is better."] if "nll" in table else []
     dull = {
         "diverged": lambda column: not column.any(),

@@ -100,7 +100,7 @@ def _split(overrides: list[str]) -> tuple[list[str], Space]:
 
 
 def _usual_space(job: Job, spaces: dict[str, list[str]]) -> Space:
-    """The space that `conf/tune.yaml` gives for this kind of model, less the options that the job sets itself."""
+    """Take the space that `conf/tune.yaml` gives for this kind of model, less the options that the job sets itself."""
 
     def is_set(key: str) -> bool:
         name, _, part = key.lstrip("+").partition(".")
@@ -115,7 +115,7 @@ def _usual_space(job: Job, spaces: dict[str, list[str]]) -> Space:
 
 
 def _corners(space: Space) -> list[dict[str, Any]]:
-    """Points that between them hold every value and every end of an interval, and each value with each model.
+    """List points that between them hold every value and every end of an interval, and each value with each model.
 
     The first has the first value of each option.
     """

@@ -168,7 +168,7 @@ give experiment=RUN/config.yaml if you trust that file."""
 
 
 def usage(command: str | None) -> str:
-    """The help of one command, or the overview."""
+    """Write the help of one command, or the overview."""
     if command is None:
         return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
     details = _DETAILS[command].format(options="\n".join(_option_lines()))
@@ -176,7 +176,7 @@ def usage(command: str | None) -> str:
 
 
 def _option_lines() -> Iterator[str]:
-    """A line for each option in `conf/options`, with its default and the comment beside it."""
+    """Yield a line for each option in `conf/options`, with its default and the comment beside it."""
     for group in GROUPS:
         section = ""
         for indent, key, default, meaning in _OPTION.findall(group_text(group)):

@@ -20,7 +20,7 @@ def require_learnable(series: Series) -> None:
     """Refuse a series that is too short, or has an empty, constant or duplicated column."""
     rows, width = sum(map(len, series.values)), len(series.names)
     if rows - len(series.values) < _FEWEST_STEPS:
-        hint = " If time runs along the columns, transpose the array or use layout='rows'." * (width > rows)
+        hint = " If time runs along the columns, transpose the array or use layout='rows'." if width > rows else ""
         raise DataError(
             f"Too few rows: {rows} rows in {len(series.values)} run(s) make {rows - len(series.values)} "
             f"steps, and a fit needs at least {_FEWEST_STEPS}. Record more.{hint}"

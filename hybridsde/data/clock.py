@@ -82,7 +82,7 @@ class Clock:
 
     @classmethod
     def restored(cls, origin: str, timezone: str | None, **others: Any) -> Self:
-        """The inverse of `saved`."""
+        """Rebuild a clock from the result of `saved`."""
         return cls(pd.Timestamp(origin, tz=timezone), **others)
 
     @property

@@ -28,7 +28,7 @@ class Relation(NamedTuple):
 
 
 def linear_relations(series: Series) -> list[Relation]:
-    """Independent relations that hold in all runs among the states and inputs, the shortest first."""
+    """Find independent linear relations that hold in all runs among the states and inputs, the shortest first."""
     stride = sum(map(len, series.values)) // _SAMPLE_ROWS + 1
     runs = zip(series.values, *series.inputs.values(), strict=True)
     sample = np.concatenate([np.column_stack([part[::stride] for part in run]) for run in runs])
@@ -51,7 +51,7 @@ def linear_relations(series: Series) -> list[Relation]:
 
 
 def _null_directions(triangle: Array) -> list[Array]:
-    """A basis of the combinations of the unit columns that vanish, each with as few columns as can be found."""
+    """Find a basis of the combinations of the unit columns that vanish, each with as few columns as can be found."""
     count = int(np.sum(np.linalg.svd(triangle, compute_uv=False) < _CONSTANT)) if triangle.size else 0
     if not count:
         return []

@@ -34,7 +34,7 @@ def restore_grid(t: Array) -> Array:
 
 
 def _candidate_indices(steps: Array, resolution: Array) -> list[Array]:
-    """The places that the stamps may have on a grid."""
+    """List the places that the stamps may have on a grid."""
     consecutive = np.arange(len(steps) + 1.0)
     typical = np.median(steps)
     if resolution.max() < typical / 4:
@@ -48,7 +48,7 @@ def _candidate_indices(steps: Array, resolution: Array) -> list[Array]:
 
 
 def _resolution(t: Array) -> Array:
-    """The value of each stamp's last digit, whether it has fixed decimals or significant digits."""
+    """Find the value of each stamp's last digit, whether it has fixed decimals or significant digits."""
     magnitude = 10 ** np.floor(np.log10(np.abs(t), where=t != 0, out=np.full_like(t, -30)))
     single_precision = np.abs(t).max() < 1e38 and np.array_equal(t, t.astype(np.float32))
     binary = np.spacing(np.abs(t).astype(np.float32 if single_precision else float)).astype(float)
@@ -57,7 +57,7 @@ def _resolution(t: Array) -> Array:
 
 
 def _last_digit(t: Array, leading: Array) -> Array:
-    """The coarsest `leading / 10**k` of which every stamp is a multiple."""
+    """Find the coarsest `leading / 10**k` of which every stamp is a multiple."""
     mantissas = t / leading
     for digits in range(14):
         if _are_whole(mantissas[-50:] * 10**digits) and _are_whole(mantissas * 10**digits):  # cheap test first

@@ -15,7 +15,7 @@ Stretch = tuple[Run, slice]
 
 
 def held_out_ranges(count: int, share: float, shortest_block: int = 0) -> list[range]:
-    """The last `share` of each of up to 20 equal blocks of `count` rows.
+    """Choose the rows to hold out: the last `share` of each of up to 20 equal blocks of `count` rows.
 
     They are spread through the data, so that a slow change in it shows on both sides.
     """
@@ -28,7 +28,7 @@ def held_out_ranges(count: int, share: float, shortest_block: int = 0) -> list[r
 
 
 def held_out_mask(count: int, share: float, shortest_block: int = 0) -> Array:
-    """`held_out_ranges` as a boolean array (count,)."""
+    """Mark the rows of `held_out_ranges` in a boolean array (count,)."""
     mask = np.zeros(count, dtype=bool)
     for rows in held_out_ranges(count, share, shortest_block):
         mask[rows.start : rows.stop] = True

@@ -60,7 +60,7 @@ class Series:
         return f"Series({self.describe()})"
 
     def describe(self) -> str:
-        """One line on the runs, rows, columns, steps and missing values."""
+        """Describe the runs, rows, columns, steps and missing values in one line."""
         missing = sum(int(np.isnan(block).sum()) for block in blocks(*self.values))
         facts = [
             counted(len(self.values), "run"),
@@ -240,7 +240,7 @@ def _describe_steps(times: list[Array]) -> str:
 
 
 def _is_long_and_sound(stamps: Array) -> bool:
-    """Whether these rise, and are no rounded grid; judged without an array of their length."""
+    """Tell whether long `stamps` rise, and are no rounded grid, without making an array of their length."""
     if len(stamps) <= ROWS or not all(block.min() > 0 and np.isfinite(block.max()) for block in steps(stamps)):
         return False
     ends = stamps[:ROWS], stamps[-ROWS:]

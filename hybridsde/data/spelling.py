@@ -27,17 +27,17 @@ _SIGNS = str.maketrans("−–－．\u00a0\u202f\u2009", "---.   ")
 
 
 def is_missing(cell: str) -> bool:
-    """Whether a cell is empty, or one of the usual marks for a missing value."""
+    """Tell whether a cell is empty, or one of the usual marks for a missing value."""
     return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def is_value(cell: str) -> bool:
-    """Whether a cell is meant as a number, a date or a time of day."""
+    """Tell whether a cell is meant as a number, a date or a time of day."""
     return bool(_VALUE.fullmatch(cell))
 
 
 def is_word(cell: str) -> bool:
-    """Whether a cell is text, and neither a value nor a mark for a missing one."""
+    """Tell whether a cell is text, and neither a value nor a mark for a missing one."""
     return not is_value(cell) and not is_missing(cell)
 
 

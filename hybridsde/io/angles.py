@@ -31,7 +31,10 @@ def unwrap_runs(angle: Array, runs: list[Array], period: float | None, label: ob
 
 
 def _recognise_period(span: float, largest_step: float, label: object) -> float:
-    """Radians or degrees, whichever turn holds the values. A jump across a much smaller span is another period."""
+    """Choose radians or degrees, whichever turn holds the values.
+
+    A jump across a much smaller span means another period, and is refused.
+    """
     period = next((turn for turn in _TURNS if span <= 1.01 * turn), _TURNS[-1])
     wraps = largest_step > 0.75 * span or largest_step > period / 2
     if wraps and not 0.8 * period < span <= 1.01 * period:

@@ -34,7 +34,7 @@ def matlab_variables(content: bytes) -> Variables:
         return _collected(matlab.loadmat(io.BytesIO(content)))
 
     def plain(node: Any) -> Any:
-        """Version 7.3 is HDF5, with the axes reversed and cells as references."""
+        """Convert a node of a version 7.3 file, which is HDF5 with the axes reversed and cells as references."""
         if isinstance(node, h5py.Group):
             return {} if "MATLAB_sparse" in node.attrs else {n: plain(node[n]) for n in node if n[0] != "#"}
         if "MATLAB_object_decode" in node.attrs:
@@ -111,7 +111,7 @@ def _chosen(variables: Variables, request: Request) -> Variables:
         raise DataError(f"It holds no array of numbers. {_NO_OBJECTS}")
     for wanted in request.variable:
         if not called(wanted):
-            raise DataError(unknown("variable", wanted, variables) + f" {_NO_OBJECTS}" * has_objects)
+            raise DataError(unknown("variable", wanted, variables) + (f" {_NO_OBJECTS}" if has_objects else ""))
     columns = request.states + request.inputs + request.time + request.group
     names = [name for wanted in request.variable + columns for name in called(wanted)]
     if request.variable or any(map(called, request.states)):

@@ -80,7 +80,7 @@ class Condition:
         return [column for column, count in zip(columns, shared, strict=True) if count == max(shared)]
 
     def _parse(self, text: str) -> ast.expr:
-        """Names become placeholders first, so that Python's rules for them do not apply."""
+        """Parse a condition. Names become placeholders first, so that Python's rules for them do not apply."""
 
         def neutral(token: re.Match[str]) -> str:
             name = token["label"] or token["quoted"] or token["bare"]
@@ -138,7 +138,7 @@ class Condition:
         raise self._refusal()
 
     def _column(self, column: int) -> Array:
-        """A column of flags may be written as true and false."""
+        """Read a column as numbers. A column of flags may be written as true and false."""
         if (
             not self._table.is_numeric(column)
             and (cells := self._table.text(column).str.lower()).isin(_CONSTANTS).all()

@@ -29,12 +29,12 @@ _FORMATS = [
 
 
 def is_clock(cell: str) -> bool:
-    """Whether a cell is a time of day or a duration, such as `14:30:05.2`."""
+    """Tell whether a cell is a time of day or a duration, such as `14:30:05.2`."""
     return bool(re.fullmatch(_CLOCK, cell))
 
 
 def is_date(cell: str) -> bool:
-    """Whether a cell begins like a date."""
+    """Tell whether a cell begins like a date."""
     return bool(_DATE.match(cell))
 
 
@@ -70,7 +70,7 @@ def elapsed(text: pd.Series, request: Request, sequences: pd.Series) -> tuple[pd
 
 
 def since_earliest(dates: pd.Series, request: Request, sequences: pd.Series) -> tuple[pd.Series, Clock]:
-    """As `elapsed`, for dates that are parsed."""
+    """Convert parsed dates to the time since the earliest, with its clock, as `elapsed` does."""
     if dates.dt.tz is None and request.timezone:
         dates = in_zone(dates, request.timezone, sequences)
     elif dates.dt.tz is None:

@@ -121,19 +121,19 @@ def _table(lines: list[str], comments: dict[int, str], separator: str, request: 
 
 
 def _numbers_columns(cells: list[str], last_line: str) -> bool:
-    """Whether these cells are the header 0, 1, 2, … that pandas writes above unnamed columns of decimals."""
+    """Tell whether these cells are the header 0, 1, 2, … that pandas writes above unnamed columns of decimals."""
     names = cells[cells[0] == "" :]
     return "." in last_line and len(cells) > 1 and names == [str(i) for i in range(len(names))]
 
 
 def _split_comment(comment: str, separator: str, width: int) -> list[str]:
-    """A header that is written as a comment may have spaces where the data has another separator."""
+    """Split a header that is written as a comment. It may have spaces where the data has another separator."""
     cells = _split(comment, separator)
     return cells if len(cells) == width or len(cells) > 1 else _split(comment, _WHITESPACE)
 
 
 def _commented_header(comments: dict[int, str], first: int, separator: str, width: int) -> list[list[str]]:
-    """The comments right above line `first` that have a word for each column, as `numpy.savetxt` writes one."""
+    """Find the comments right above line `first` that have a word for each column, as `numpy.savetxt` writes one."""
     header: list[list[str]] = []
     while (comment := comments.get(first - 1 - len(header))) and not re.search("[:=]", comment):
         cells = _split_comment(comment, separator, width)

@@ -18,7 +18,7 @@ _UNIT = re.compile(
 
 
 def are_units(cells: Sequence[str], share: float = 0.5) -> bool:
-    """Whether more than this share of the filled cells are units of measurement."""
+    """Tell whether more than this share of the filled cells are units of measurement."""
     marks = [bool(_UNIT.fullmatch(cell)) for cell in cells if cell]
     return sum(marks) > share * len(marks) and "t" not in cells
 
@@ -64,7 +64,7 @@ def _merit(row: list[str], width: int) -> tuple[int, ...]:
 
 
 def columns_called(name: object, labels: Sequence[object], headings: Sequence[Heading]) -> list[int]:
-    """The columns that have `name` as their label, or else in one header row, or else in several rows joined."""
+    """Find the columns that have `name` as their label, or else in one header row, or else in several rows joined."""
     if name in labels or not isinstance(name, str):
         return matches(name, labels)
     cells = [(i, cell) for i, label in enumerate(labels) for cell in (label, *(headings[i] if headings else ()))]
@@ -82,5 +82,5 @@ def columns_called(name: object, labels: Sequence[object], headings: Sequence[He
 
 
 def _words(name: str) -> list[str]:
-    """So that `nose x`, `nose.x` and `X (nose)` are one name."""
+    """Split a name into sorted lower-case words, so that `nose x`, `nose.x` and `X (nose)` are one name."""
     return sorted(re.findall(r"[^\W_]+", name.casefold()))

@@ -82,13 +82,16 @@ class _Rows:
         return max((column + 1 for column, cell in enumerate(self.cells(i)) if cell), default=0) if i >= 0 else 0
 
     def _is_data(self, i: int) -> bool:
-        """A single value beside a word may be a setting, so it counts only if the data has a word there too."""
+        """Tell whether row `i` is data.
+
+        A single value beside a word may be a setting, so it counts only if the data has a word there too.
+        """
         if len(self.columns) == 1 and any(is_word(c) for j, c in enumerate(self.cells(i)) if j not in self.labels):
             return False
         return self._values(i) >= min(2, len(self.columns)) and not self._words(i)
 
     def first_data(self, start: int) -> int:
-        """The first row from `start` on that is surely data."""
+        """Find the first row from `start` on that is surely data."""
         rows = range(start, self.count)
         full = (
             i for i in rows if self._is_data(i) and len(self.cells(i)) >= self.usual_width and not self._is_setting(i)
@@ -98,7 +101,7 @@ class _Rows:
         raise DataError(f"It has no rows of numbers below line {start - 1}, counted from 0. Correct header=.")
 
     def _is_setting(self, i: int) -> bool:
-        """Whether this row of numbers, alone or among a few narrow ones, is followed by new names and more data."""
+        """Tell whether this row of numbers, alone or among a few narrow ones, precedes new names and more data."""
         for j in range(i + 1, min(i + _MOST_SETTINGS, self.count)):
             if self._words(j) > 1 and not self._values(j):
                 is_new = self.cells(j) not in map(self.cells, range(i))
@@ -108,7 +111,7 @@ class _Rows:
         return False
 
     def header_above(self, anchor: int, aligned: bool, by_index: bool) -> list[int]:
-        """The nearest row of names above the data, and the rows over it up to a title, a setting or a blank line."""
+        """Find the nearest row of names above the data, and those over it up to a title, a setting or a blank line."""
         header: list[int] = []
         for i in reversed(range(anchor)):
             fits = len(self.cells(i)) == len(self.cells(anchor)) or not aligned
@@ -122,7 +125,7 @@ class _Rows:
         return self._words(i) > self._values(i) or any(map(TIME_NAME.fullmatch, self.cells(i)))
 
     def _is_title(self, i: int, by_index: bool) -> bool:
-        """Whether a row with fewer cells than the data is a title or a setting, and not a header that lacks names."""
+        """Tell whether a row with fewer cells than the data is a title or a setting, not a header that lacks names."""
         cells = self.cells(i)[: self._width(i)]
         if len(cells) > max(self.columns) or ("" in cells and len(self.cells(i)) > 2):  # names that span columns
             return False
@@ -130,18 +133,18 @@ class _Rows:
         return len(cells) < 2 or (is_record and not any(map(TIME_NAME.fullmatch, cells)))
 
     def is_heading(self, i: int) -> bool:
-        """Whether a row under the names holds units, more names, dashes or nothing."""
+        """Tell whether a row under the names holds units, more names, dashes or nothing."""
         if self._words(i):
             return not self._values(i) or are_units(self._judged(i), share=0.99)
         return not self.cells(i) or bool(re.fullmatch("[-–—]+", "".join(self.cells(i))))
 
     def continues_upward(self, i: int) -> bool:
-        """Whether the row above row `i` is data too, where there is no header."""
+        """Tell whether the row above row `i` is data too, where there is no header."""
         above = self.cells(i - 1)
         return any(above) and len(above) >= self.usual_width and not any(map(is_word, above))
 
     def is_footer(self, i: int) -> bool:
-        """Whether a last row is a remark, a total, or a short record of another kind than the data."""
+        """Tell whether a last row is a remark, a total, or a short record of another kind than the data."""
         label = next(filter(None, self.cells(i)), "")
         if not self._values(i):
             return not label or is_word(label)
@@ -151,6 +154,6 @@ class _Rows:
         )
 
     def is_remark(self, i: int) -> bool:
-        """Whether a last row is a lone number, such as the code for missing values, or is short and has words."""
+        """Tell whether a last row is a lone number, such as the code for missing values, or is short and has words."""
         width = self._width(i)
         return width == 1 < self.usual_width or (width < self.usual_width and self._words(i) > 0)

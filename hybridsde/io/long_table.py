@@ -66,7 +66,7 @@ def _with_times(readings: pd.DataFrame, stamps: Stamps | None, by_blocks: bool) 
 
 
 def _held_if_switch(cells: pd.Series, request: Request) -> pd.Series:
-    """An input with two levels is logged when it changes, so it keeps its level until the next reading."""
+    """Hold an input with two levels until its next reading, since a switch is logged only when it changes."""
     cells = cells.mask(cells.isin(request.missing)).map(lambda cell: _SWITCH.get(str(cell).strip().lower(), cell))
     return cells.groupby("run").ffill() if cells.nunique() <= 2 else cells
 

@@ -126,8 +126,11 @@ def read(
     )
     series.clock, series.t = _on_one_clock(files, series.t)
     notes = list(dict.fromkeys(note for file in files for note in file.notes))
-    series.notes = [f"from {counted(len(files), 'file')}"] * (len(files) > 1) + notes[:_MOST_NOTES]
-    series.notes += [f"and {len(notes) - _MOST_NOTES} more remarks"] * (len(notes) > _MOST_NOTES)
+    series.notes = notes[:_MOST_NOTES]
+    if len(files) > 1:
+        series.notes.insert(0, f"from {counted(len(files), 'file')}")
+    if len(notes) > _MOST_NOTES:
+        series.notes.append(f"and {len(notes) - _MOST_NOTES} more remarks")
     return series
 
 

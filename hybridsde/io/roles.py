@@ -107,7 +107,7 @@ def _counts_rows(table: Table) -> bool:
 
 
 def holds_no_numbers(table: Table, column: int) -> bool:
-    """Whether a column holds labels, dates or nothing, as opposed to numbers in a form that cannot be read."""
+    """Tell whether a column holds labels, dates or nothing, as opposed to numbers in a form that cannot be read."""
     if not np.isnan(table.coerced(column)).all():
         return False
     if is_date(first := first_text(table, column)) or is_clock(first):

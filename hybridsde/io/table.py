@@ -88,7 +88,7 @@ class Table:
         self.cells.isetitem(column, self.text(column).replace(spellings).reindex(self.cells.index))
 
     def is_numeric(self, column: int) -> bool:
-        """Whether a column was stored or parsed as numbers already."""
+        """Tell whether a column was stored or parsed as numbers already."""
         return pd.api.types.is_numeric_dtype(self.cells.iloc[:, column])
 
     def numbers(self, column: int, missing: Sequence[str | float] = ()) -> Array:
@@ -133,5 +133,5 @@ class Table:
 
 
 def is_name(label: object) -> bool:
-    """Whether a column's label is a name, and neither empty nor a number."""
+    """Tell whether a column's label is a name, and neither empty nor a number."""
     return isinstance(label, str) and label != ""

@@ -175,7 +175,7 @@ def split_blocks(table: Table, rows: Array, stamps: Stamps | None, values: Array
 
 
 def _jumps(values: Array, marked: Array) -> bool:
-    """Whether a marked step is larger than any other."""
+    """Tell whether a marked step is larger than any other."""
     if not marked.any():
         return False
     steps = np.nan_to_num(np.abs(np.diff(values, axis=0)))
@@ -219,11 +219,11 @@ def _sort_run(table: Table, rows: Array, stamps: Stamps, values: Array, has_dt: 
 
 
 def _is_shuffled(t: Array, turns: int) -> bool:
-    """Whether time turns as often as in a random order, where n/2 ± √(n/12) of n steps fall."""
+    """Tell whether time turns as often as in a random order, where n/2 ± √(n/12) of n steps fall."""
     steps = len(t) - 1
     return turns >= max(2, steps / 4, steps / 2 - 4 * np.sqrt(steps / 12)) and len(np.unique(t)) == len(t)
 
 
 def roughness(values: Array) -> float:
-    """The mean change of rank from row to row. If sorting raises it, the column is not the time."""
+    """Measure the mean change of rank from row to row. If sorting by a column raises it, that is not the time."""
     return float(pd.DataFrame(values).rank().diff().abs().mean().sum()) + 1e-9

@@ -31,12 +31,15 @@ def _cells(content: bytes) -> dict[str, list[list[object]]]:
 
 
 def _has_fraction(cell: object) -> bool:
-    """Whether a cell is a date, a clock time or a duration with a fraction of a second."""
+    """Tell whether a cell is a date, a clock time or a duration with a fraction of a second."""
     return bool(getattr(cell, "microsecond", 0) or getattr(cell, "microseconds", 0))
 
 
 def _without_styles(content: bytes) -> bytes:
-    """Only its style makes a cell a date, which openpyxl rounds to milliseconds. Without one it counts days."""
+    """Strip a workbook of its styles, so that its dates are read as counts of days.
+
+    Only its style makes a cell a date, which openpyxl rounds to milliseconds.
+    """
     with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(copy := io.BytesIO(), "w") as target:
         for name in set(source.namelist()) - {"xl/styles.xml"}:
             target.writestr(name, source.read(name))

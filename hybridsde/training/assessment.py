@@ -58,12 +58,12 @@ class Assessor(nn.Module):
         return self.transitions is None
 
     def sample_paths(self, sde: HybridSDE) -> None:
-        """For `rollout=sampled`: draw the noise, and learn an observation variance, from that of one step."""
+        """Switch to `rollout=sampled`: draw the noise, and learn an observation variance from that of one step."""
         variances = sde.noise.norm(dim=1) ** 2 * self.windows.dt + sde.noise.new_tensor(self.measurement_sd**2)
         self.log_observation_sd = nn.Parameter(variances.log() / 2)
 
     def cut(self, first: Tensor, length: int) -> Batch:
-        """The windows of `length` steps that start at the rows `first`, (draws, n)."""
+        """Cut the windows of `length` steps that start at the rows `first`, (draws, n)."""
         return self.windows.cut(first, length)
 
     def paths(
@@ -74,7 +74,7 @@ class Assessor(nn.Module):
         return integrator.rollout(field, batch.starts, batch.forcing, noise, generator)
 
     def scores(self, sde: HybridSDE, paths: Tensor, batch: Batch) -> Tensor:
-        """ln p(targets), as (draws, n)."""
+        """Compute ln p(targets) for each window, as (draws, n)."""
         log_sd = self.log_observation_sd
         covariance = self.covariance(sde, batch, paths) if log_sd is None else (2 * log_sd).exp()
         return log_likelihood(paths[:, :, 1:], batch.targets, covariance)
@@ -82,12 +82,15 @@ class Assessor(nn.Module):
     def scored_paths(
         self, sde: HybridSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The `paths`, and a function that gives their `scores`. It is called only if none has diverged."""
+        """Roll out the `paths`.
+
+        Also returns a function that gives their `scores`, which is called only if none has diverged.
+        """
         paths = self.paths(sde, field, batch, integrator, generator)
         return paths, partial(self.scores, sde, paths, batch)
 
     def repeats(self, length: int) -> float:
-        """How often the score of a window counts each step's evidence: the step shows at all later times."""
+        """Count how often a window's score includes each step's evidence: the step shows at all later times."""
         return (length + 1) / 2
 
     def diverged(self, paths: Tensor) -> Tensor:
@@ -95,7 +98,7 @@ class Assessor(nn.Module):
         return ~((paths - paths[:, :, :1]).abs() < _REACH * self.windows.spread).flatten(2).all(-1)
 
     def covariance(self, sde: HybridSDE, batch: Batch, paths: Tensor) -> Tensor:
-        """The covariance of the targets about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
+        """Compute the targets' covariance about the noise-free `paths`: ∫ G Gᵀ dt, plus the measurement error's."""
         amplitude, variances, elapsed = sde.noise, sde.noise.new_tensor(self.measurement_sd**2), batch.elapsed
         if sde.law:  # the time in which the typical G would spread a state as far
             squares = sde.profile(torch.cat([paths, batch.forcing], dim=-1)) ** 2
@@ -110,12 +113,12 @@ class Assessor(nn.Module):
         return elapsed * amplitude.diagonal() ** 2 + variances
 
     def noise_increments(self, model: StateSpaceModel, most: int) -> tuple[Array, Array]:
-        """`TransitionLikelihood.noise_increments` of at most so many steps of the training data."""
+        """Compute `TransitionLikelihood.noise_increments` for at most so many steps of the training data."""
         assert self.transitions is not None
         return self.transitions.noise_increments(model, evenly(self.windows.trainable, most).cpu().numpy())
 
     def amplitude(self, sde: HybridSDE, most: int = _SAMPLE) -> Tensor:
-        """The G that makes single steps of the training data most likely under the drift of `sde`."""
+        """Estimate the G that makes single steps of the training data most likely under the drift of `sde`."""
         if self.smoothed:
             return sde.noise
         points, increments = self.noise_increments(with_drift_of(self.start, sde), most)
@@ -131,12 +134,12 @@ class Assessor(nn.Module):
         averaged.noise.copy_(sde.noise.copy_(self.amplitude(averaged)))
 
     def validated_rows(self) -> Tensor:
-        """The first rows (draws, n) of the windows to validate on."""
+        """Pick the first rows (draws, n) of the windows to validate on."""
         return evenly(self.windows.held_out, _SAMPLE)[None]
 
     @torch.no_grad()
     def validation(self, sde: HybridSDE, batch: Batch) -> tuple[float, float]:
-        """−ln L of the held-out time, in nats, and the mean squared error in its windows."""
+        """Compute −ln L of the held-out time, in nats, and the mean squared error in its windows."""
         length = batch.targets.shape[2]
         paths = self.integrator.rollout(sde.field(), batch.starts, batch.forcing)
         covariance, lost = self.covariance(sde, batch, paths), self.diverged(paths)
@@ -148,12 +151,12 @@ class Assessor(nn.Module):
         return float(nats), float(((paths[:, :, 1:] - batch.targets)[~lost] ** 2).nanmean())
 
     def points(self, sde: HybridSDE, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The points (rows, variables) at `rows`, and the spread of each state."""
+        """Gather the points (rows, variables) at `rows`, and the spread of each state."""
         return self.windows.points(rows), self.windows.spread
 
     @torch.no_grad()
     def shares(self, sde: HybridSDE) -> dict[str, float]:
-        """Each part's RMS over the data, with states in units of their spread, as a share of the parts' sum."""
+        """Measure each part's RMS over the data as a share of the parts' sum, with states in units of their spread."""
         points, spread = self.points(sde, evenly(self.windows.trainable, _SAMPLE))
         is_memory = torch.tensor([name in sde.variables.remembering.values() for name in sde.variables.names])
         points = points * ~is_memory.to(points.device)  # a memory's force is noise, and no part of the drift

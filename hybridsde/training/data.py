@@ -77,15 +77,15 @@ class SDEDataModule(LightningDataModule):
         return self._source
 
     def train_dataloader(self) -> DataLoader:
-        """One epoch of `Batch`es. Each process gets its own windows."""
+        """Serve one epoch of `Batch`es. Each process gets its own windows."""
         return _loader(self.source, _TrainingSampler(self))
 
     def val_dataloader(self) -> DataLoader:
-        """One `Batch` of held-out windows, the same in every process."""
+        """Serve one `Batch` of held-out windows, the same in every process."""
         return _loader(self.source, _ValidationSampler(self.source))
 
     def window_length(self) -> int:
-        """The steps in a training window, at this point of the run."""
+        """Choose the number of steps in a training window, which grows as the run goes on."""
         full = self.source.length
         if self.trainer is None:
             return full
@@ -98,7 +98,7 @@ class SDEDataModule(LightningDataModule):
             self.batches_served = 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the stream of batches, from which a resumed run goes on."""
+        """Save the place in the stream of batches, from which a resumed run goes on."""
         return {"batches_served": self.batches_served}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ class SDEDataModule(LightningDataModule):
 
 
 def seeded_generator(*numbers: int) -> torch.Generator:
-    """A CPU generator whose stream is independent of that of any other `numbers`."""
+    """Make a CPU generator whose stream is independent of that of any other `numbers`."""
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 

@@ -42,7 +42,7 @@ class NoiseGains(nn.Module):
         self.of_errors = nn.Parameter(torch.zeros(errors, dtype=torch.float64), requires_grad=errors > 0)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The factors on G's rows (d or 1, 1), and on the measurement sds."""
+        """Compute the factors on G's rows (d or 1, 1), and on the measurement sds."""
         return (_GAIN_RATE * self.of_rows).exp(), (_GAIN_RATE * self.of_errors).exp()
 
 
@@ -76,11 +76,11 @@ class FilterAssessor(Assessor):
         self.register_buffer("error_basis", _error_basis(model), persistent=False)
 
     def cut(self, first: Tensor, length: int) -> Batch:
-        """The windows, whose `starts` are rows of `moments`."""
+        """Cut the windows, and take their `starts` from the rows of `moments`."""
         return self.windows.cut(first, length)._replace(starts=self.moments[first])
 
     def repeats(self, length: int) -> float:
-        """The filter counts each step's evidence once."""
+        """Count each step's evidence once, as the filter does."""
         return 1
 
     def scored_paths(
@@ -91,7 +91,7 @@ class FilterAssessor(Assessor):
         integrator: Integrator,
         generator: torch.Generator | None,
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The filtered means, and the log density of the targets."""
+        """Filter the windows. Returns the filtered means, and a function that gives the targets' log density."""
         parts, d = self._parts_of(sde, field), len(sde.noise)
         mean, covariance = batch.starts[..., :d], batch.starts[..., d:].unflatten(-1, (d, d))
         extra = (0, parts.size - d)
@@ -115,7 +115,7 @@ class FilterAssessor(Assessor):
         return paths.where(scores.isfinite()[..., None, None], np.nan), lambda: scores
 
     def _parts_of(self, sde: HybridSDE, field: VectorField) -> FilterModel:
-        """The filter's model, with the drawn drift and the trained noise of `sde`."""
+        """Assemble the filter's model, with the drawn drift and the trained noise of `sde`."""
         base, values = self.parts.to(sde.noise.device), field.drawn[0]
         others = base.values[:, values.shape[1] :].expand(len(values), -1)
         nonsymbolic = [field.parts["network"]] if "network" in field.parts else []
@@ -141,7 +141,7 @@ class FilterAssessor(Assessor):
 
     @torch.no_grad()
     def validation(self, sde: HybridSDE, batch: Batch) -> tuple[float, float]:
-        """−ln L of the held-out rows, in nats, and the mean squared error in their windows."""
+        """Compute −ln L of the held-out rows, in nats, and the mean squared error in their windows."""
         paths, scores = self.scored_paths(sde, sde.field(), batch, self.integrator, None)
         lost, length = self.diverged(paths), batch.targets.shape[2]
         worst = scores()[~lost].sum() / max(int((~lost).sum()), 1) - _WORST_NATS * batch.targets[0, 0].numel()
@@ -149,7 +149,7 @@ class FilterAssessor(Assessor):
         return float(nats), self._forecast_error(sde, batch)
 
     def _forecast_error(self, sde: HybridSDE, batch: Batch) -> float:
-        """The mean squared error of noise-free paths from the filtered means, in the columns that show a state."""
+        """Compute the mean squared error of noise-free paths from the filtered means, in columns that show a state."""
         paths = self.integrator.rollout(sde.field(), batch.starts[..., : len(sde.noise)], batch.forcing)
         shown = self.model.observation.shown
         errors = paths[:, :, 1:, list(shown.values())] - batch.targets[..., list(shown)]
@@ -157,7 +157,7 @@ class FilterAssessor(Assessor):
 
     @torch.no_grad()
     def snapshot(self, sde: HybridSDE) -> StateSpaceModel:
-        """The model that `sde` now stands for, on the CPU."""
+        """Build the model that `sde` now stands for, on the CPU."""
         of_rows, of_errors = (each.cpu().numpy() for each in sde.gains())
         model, values = self.model, self.model.values.copy()
         values[model.space.has_role("measurement_sd")] *= of_errors
@@ -180,7 +180,7 @@ def _filtered_moments(model: StateSpaceModel, runs: list[Run]) -> Tensor:
 
 
 def _error_basis(model: StateSpaceModel) -> Tensor:
-    """What each measurement sd adds to the observation's variance function, (3, columns, 1, sds)."""
+    """Compute what each measurement sd adds to the observation's variance function, (3, columns, 1, sds)."""
     is_sd = model.space.has_role("measurement_sd")
     doubled = model.values * np.where(np.eye(len(is_sd), dtype=bool)[is_sd], np.sqrt(2), 1)
     found = model.observation.variance_function(model.values_of(model.observation, np.vstack([doubled, model.values])))

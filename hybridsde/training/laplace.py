@@ -39,7 +39,10 @@ def posterior_directions(residual: ModuleResidual, points: Tensor, weights: Tens
 
 
 def _rough_directions(residual: ModuleResidual, points: Tensor, weights: Tensor) -> Tensor:
-    """From S = ΩJ/√probes for a standard normal Ω, since SᵀS estimates JᵀJ and needs only backward passes."""
+    """Find the posterior's directions from a random sketch of the Jacobian J.
+
+    The sketch is S = ΩJ/√probes for a standard normal Ω, since SᵀS estimates JᵀJ and needs only backward passes.
+    """
     generator = torch.Generator().manual_seed(0)
     sketch = _probed(residual, points, weights, _PROBES, generator)
     while True:

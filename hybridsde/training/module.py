@@ -83,7 +83,7 @@ class TrainingModule(LightningModule):
         return self.average.module  # type: ignore[return-value]
 
     def forward(self, t: Tensor | float, y: Tensor) -> Tensor:
-        """The drift (n, d) of the model in training, at time `t` and states `y` (n, d)."""
+        """Evaluate the drift (n, d) of the model in training, at time `t` and states `y` (n, d)."""
         return self.sde.f(t, y)
 
     def setup(self, stage: str) -> None:
@@ -97,13 +97,13 @@ class TrainingModule(LightningModule):
             raise ConfigError("Apple's GPU has no double precision, which training needs. Use accelerator=cpu.")
 
     def configure_callbacks(self) -> list[Callback]:
-        """Early stopping, unless the trainer has its own; and one thread for a small model."""
+        """Add early stopping, unless the trainer has its own, and keep a small model to one thread."""
         own = [each for each in self.trainer.early_stopping_callbacks if not isinstance(each, Patience)]
         stopping: list[EarlyStopping] = [] if own else [Patience()]
         return [FewThreads(), *stopping]
 
     def configure_optimizers(self) -> Any:
-        """The optimiser and the scheduler that the `training` options name."""
+        """Build the optimiser and the scheduler that the `training` options name."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return optimizer_config(trained, self.training_options, planned_steps(self.trainer))
 
@@ -115,11 +115,11 @@ class TrainingModule(LightningModule):
         self.clip_gradients(optimizer, limit, gradient_clip_algorithm)
 
     def objective(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
-        """The `objective` to maximise on `batch`, and its terms."""
+        """Compute the `objective` to maximise on `batch`, and its terms."""
         return self.task.objective(batch, self.objective_kind, self.training_options.delta, generator)
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """The loss: minus the objective, for each step of a window."""
+        """Compute the loss: minus the objective, for each step of a window."""
         generator = seeded_generator(self.seed, int(self.batches), self.global_rank, 1)
         self.batches += 1
         terms, length = self.objective(batch, generator), batch.targets.shape[2]
@@ -167,7 +167,7 @@ class TrainingModule(LightningModule):
         self.validated_step.copy_(self.steps)
 
     def _estimates(self, sde: HybridSDE) -> dict[str, float]:
-        """The physics parameters, the coefficients, the noise and each part's share, by TensorBoard tag."""
+        """Collect the physics parameters, the coefficients, the noise and each part's share, by TensorBoard tag."""
         states = sde.variables.states
         names = [f"physics/{parameter.name}" for parameter in sde.form.known.free]
         names += [f"constants/{parameter.name}" for parameter in sde.form.constants]
@@ -206,13 +206,13 @@ class TrainingModule(LightningModule):
 
     @torch.no_grad()
     def best_model(self) -> StateSpaceModel:
-        """The result of training so far."""
+        """Build the best model that training has found so far."""
         if self.task.finish is None:
             return self.task.snapshot(self.best)
         return self.task.finish(self.best, bool(self.best_step))
 
     def facts(self) -> dict[str, Any]:
-        """What a saved model records of its training, as plain data."""
+        """Collect what a saved model records of its training, as plain data."""
         return {
             "steps": int(self.steps),
             "best_step": int(self.best_step),
@@ -222,5 +222,5 @@ class TrainingModule(LightningModule):
 
 
 def _running_average(average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
-    """An exponential average, which forgets faster at first so that the start does not linger in it."""
+    """Update an exponential average, which forgets faster at first so that the start does not linger in it."""
     return average.lerp(current, max(1 - _AVERAGING, 2 / (int(count) + 2)))

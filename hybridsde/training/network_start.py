@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, steps: Steps, base: StateSpaceModel, chosen: Array) -> Self:
-        """What the `chosen` rows' steps show beyond the drift of `base`."""
+        """Collect what the steps of the `chosen` rows show beyond the drift of `base`."""
         targets, own = steps.drift + steps.excess - base.drift_at(steps.points), chosen[steps.rows]
         is_known = np.isfinite(targets + steps.excess_sd) & (steps.excess_sd > 0) & np.c_[base.variables.learned]
         arrays = steps.points, np.where(is_known, targets, 0), 1 / np.where(is_known, steps.excess_sd, np.inf)
@@ -88,7 +88,10 @@ def start_by_evidence(
 
 
 def _fitted_tensors(residual: ModuleResidual) -> list[str]:
-    """The smallest parameters, as far as they fit in the budget. They must include the first and the last matrix."""
+    """Choose the smallest parameter tensors, as far as they fit in the budget.
+
+    None are chosen unless they include the first and the last matrix.
+    """
     sizes = {name: int(np.prod(shape)) for name, shape in residual.user.shapes.items()}
     ranked = sorted(sizes, key=sizes.__getitem__)
     chosen = {
@@ -128,7 +131,7 @@ class _RelevanceFit:
             self.information, self.iterations = gram.diagonal(), self.iterations + 1
 
     def _normal_equations(self, sample: Sample, errors: Tensor) -> tuple[Tensor, Tensor]:
-        """JᵀJ and Jᵀe, for the weighted Jacobian J of the drift by the weights."""
+        """Accumulate JᵀJ and Jᵀe, for the weighted Jacobian J of the drift by the weights."""
         tensors, gram, pull = self._tensors(self.weights), self.units.new_zeros(()), self.units.new_zeros(())
         slopes_at = vmap(jacrev(lambda own, point: self._output(own, point[None])[0]), in_dims=(None, 0))
         for points, weights, own in zip(
@@ -159,12 +162,12 @@ class _RelevanceFit:
 
     @torch.no_grad()
     def gain_on(self, sample: Sample) -> float:
-        """The nats by which the network raises the likelihood of `sample`."""
+        """Measure the nats by which the network raises the likelihood of `sample`."""
         sample = sample._replace(weights=sample.weights / self.dispersion.sqrt())
         return float(self._misfit(sample, 0) - self._misfit(sample, self._drift(sample.points, self.weights))) / 2
 
     def started(self) -> ModuleResidual:
-        """A copy of the residual at the present weights, with their prior, and their sds given all other weights."""
+        """Copy the residual at the present weights, with their prior, and their sds given all other weights."""
         sds = (self.information + self.precisions).rsqrt()
         in_own_units = (self.units * each for each in (self.weights, sds, self.precisions.rsqrt()))
         return self.residual.started_at(self.is_fitted, *in_own_units)

@@ -18,7 +18,7 @@ _LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def log_likelihood(paths: Tensor, targets: Tensor, covariance: Tensor) -> Tensor:
-    """Σ_k ln N(y_k; h_k, covariance) over the measured values, as (draws, n).
+    """Compute Σ_k ln N(y_k; h_k, covariance) over the measured values, as (draws, n).
 
     `covariance` holds variances that broadcast against `paths`, or whole matrices, with one more axis.
     """
@@ -34,17 +34,17 @@ def log_likelihood(paths: Tensor, targets: Tensor, covariance: Tensor) -> Tensor
 
 
 def empirical_bayes(log_likelihoods: Tensor) -> Tensor:
-    """The mean over windows of the log of the mean likelihood over draws, from logs (draws, n)."""
+    """Average over windows the log of the mean likelihood over draws, from logs (draws, n)."""
     return (log_likelihoods.logsumexp(0) - math.log(len(log_likelihoods))).mean()
 
 
 def pac_penalty(kl: Tensor, windows: int, delta: float = DELTA) -> Tensor:
-    """The PAC-Bayes term, for a bound that fails with probability `delta`."""
+    """Compute the PAC-Bayes term, for a bound that fails with probability `delta`."""
     return ((kl + math.log(4 * math.sqrt(windows) / delta)) / (2 * windows)).sqrt()
 
 
 def path_kl(added: Part, paths: Tensor, forcing: Tensor, noise: Tensor) -> Tensor:
-    """½ E ∫ aᵀ (G Gᵀ)⁻¹ a dt for a window, by the trapezoid rule along `paths`.
+    """Compute ½ E ∫ aᵀ (G Gᵀ)⁻¹ a dt for a window, by the trapezoid rule along `paths`.
 
     `added` gives a, the drift beyond the prior's. States without noise have no a, and are left out.
     """

@@ -27,7 +27,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 
 def planned_steps(trainer: Trainer) -> int:
-    """The optimiser steps over which schedules run: the trainer's limit, or 1,000 if it has none."""
+    """Count the optimiser steps over which schedules run: the trainer's limit, or 1,000 if it has none."""
     limits = [trainer.max_steps, (trainer.max_epochs or 0) * _steps_per_epoch(trainer)]
     return min((limit for limit in limits if limit > 0), default=DEFAULT_STEPS)
 
@@ -39,7 +39,7 @@ def _steps_per_epoch(trainer: Trainer) -> int:
 
 
 def optimizer_config(parameters: list[torch.nn.Parameter], options: TrainingOptions, steps: int) -> dict[str, Any]:
-    """The optimiser and its scheduler, as `LightningModule.configure_optimizers` returns them.
+    """Build the optimiser and its scheduler, as `LightningModule.configure_optimizers` returns them.
 
     A scheduler moves on after every step. `ReduceLROnPlateau` does so after every epoch, by the validation score.
     """

@@ -17,14 +17,14 @@ _MAX_LATENT_SIZE = 1000
 
 
 def trainer_arguments(name: str, given: Any) -> dict[str, Any]:
-    """The arguments of the Trainer, over their defaults. The default limit of steps yields to one of epochs."""
+    """Merge the Trainer's arguments over their defaults. The default limit of steps yields to one of epochs."""
     given = {key: value for key, value in mapping(name, given).items() if value is not None}
     has_epochs = given.get("max_epochs", -1) != -1
     return {key: value for key, value in TRAINER.items() if not (key == "max_steps" and has_epochs)} | given
 
 
 def _factory(names: tuple[str, ...]) -> Check:
-    """One of `names`, or a function, which is also what a mapping with `_target_` has become by now."""
+    """Make a check for one of `names`, or a function. A mapping with `_target_` has become a function by now."""
 
     def check(name: str, value: Any) -> Any:
         if callable(value) or (isinstance(value, str) and value in names):

@@ -8,16 +8,16 @@ _RANKS = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
 
 def is_distributed(trainer: Mapping[str, Any]) -> bool:
-    """Whether these arguments of the Trainer spread a fit over several processes."""
+    """Tell whether these arguments of the Trainer spread a fit over several processes."""
     devices = trainer.get("devices", 1)
     return (len(devices) if isinstance(devices, list) else devices) not in (1, "1") or trainer.get("num_nodes", 1) != 1
 
 
 def is_follower(trainer: Mapping[str, Any]) -> bool:
-    """Whether this process only helps the first. Unless the trainer spreads, ranks number independent fits."""
+    """Tell whether this process only helps the first. Unless the trainer spreads, ranks number independent fits."""
     return is_distributed(trainer) and any(os.environ.get(name, "0") != "0" for name in _RANKS)
 
 
 def in_slurm_job() -> bool:
-    """Whether Slurm has started this process as a task."""
+    """Tell whether Slurm has started this process as a task."""
     return "SLURM_NTASKS" in os.environ

@@ -102,14 +102,14 @@ def run_trainer(
 
 
 def _saved_step(path: Path) -> int:
-    """The steps that a checkpoint has made; 0 if there is none."""
+    """Read how many steps a checkpoint has made; 0 if there is none."""
     return torch.load(path, map_location="cpu", weights_only=True)["global_step"] if path.exists() else 0
 
 
 def _arguments(
     given: Mapping[str, Any], folder: Path | None, step: int, environment: ClusterEnvironment | None
 ) -> dict[str, Any]:
-    """The Trainer's arguments: the user's, over the defaults, with the run folder's callbacks and logger."""
+    """Assemble the Trainer's arguments: the user's over the defaults, with the run folder's callbacks and logger."""
     arguments = _DEFAULTS | trainer_arguments("trainer", given)
     if all(arguments.get(key, -1) == -1 for key in ("max_steps", "max_epochs")):
         arguments["max_steps"] = DEFAULT_STEPS
@@ -142,7 +142,7 @@ def _loggers(arguments: dict[str, Any]) -> list[Logger]:
 
 
 def _listed(arguments: dict[str, Any], key: str, kind: type) -> list[Any]:
-    """An argument that may be absent, one object or several, as a list."""
+    """Read as a list an argument that may be absent, one object or several."""
     given = arguments.get(key) or []
     items = list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
@@ -153,7 +153,7 @@ def _listed(arguments: dict[str, Any], key: str, kind: type) -> list[Any]:
 
 @contextmanager
 def _cluster(given: Mapping[str, Any]) -> Iterator[ClusterEnvironment | None]:
-    """The cluster environment to train in, or None for Lightning's choice.
+    """Provide the cluster environment to train in, or None for Lightning's choice.
 
     A fit on one device is a world of its own, whatever task of a job it runs in.
     """

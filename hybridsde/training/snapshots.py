@@ -15,7 +15,7 @@ from hybridsde.model.sde import HybridSDE
 
 @torch.no_grad()
 def with_drift_of(model: StateSpaceModel, sde: HybridSDE) -> StateSpaceModel:
-    """`model` with the values and a copy of the residual that `sde` now has, on the CPU."""
+    """Give `model` the values and a copy of the residual that `sde` now has, on the CPU."""
     model = model.with_values(model.drift, sde.values().cpu().numpy())
     if sde.network is None:
         return model

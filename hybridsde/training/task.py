@@ -45,7 +45,10 @@ class Task:
     figures: dict[str, float] = field(default_factory=dict)
 
     def objective(self, batch: Batch, kind: str, delta: float, generator: torch.Generator) -> dict[str, Tensor]:
-        """The `objective` to maximise and its terms, each a scalar. `kind` is `pac_bayes` or `empirical_bayes`."""
+        """Compute the `objective` to maximise and its terms, each a scalar.
+
+        `kind` is `pac_bayes` or `empirical_bayes`.
+        """
         sde, (draws, offered, length, _) = self.sde, batch.targets.shape
         values = sde.draw_values(draws, generator)
         field = sde.field(values, sde.draw_weights(draws, generator, values))
@@ -76,7 +79,7 @@ class Task:
         return batch, batch.targets, batch.targets[:, :, 0, 0]
 
     def _path_kl(self, field: VectorField, values: Tensor, paths: Tensor, batch: Batch) -> Tensor:
-        """KL of the paths from the prior process, which has the same physics and the sparse terms' first fit."""
+        """Compute the paths' KL from the prior process, which has the same physics and the sparse terms' first fit."""
         added = {
             "sparse": self.sde.field(values - self.sde.centre, field.drawn[-1]).parts.get("sparse"),
             "network": field.parts.get("network"),
@@ -91,5 +94,5 @@ class Task:
 
 
 def _zero_of(module: nn.Module) -> Tensor:
-    """A zero that depends on every parameter, so that a step without windows can still be taken."""
+    """Make a zero that depends on every parameter, so that a step without windows can still be taken."""
     return torch.stack([0 * parameter.sum().double() for parameter in module.parameters()]).sum()

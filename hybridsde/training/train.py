@@ -73,7 +73,7 @@ class Trained(NamedTuple):
 
 
 def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, refit: Refit | None = None) -> Task:
-    """The training that follows a likelihood fit.
+    """Set up the training that follows a likelihood fit.
 
     Any built-in residual is in that fit already. Without `keeps_terms`, any sparse terms are dropped.
     `refit` solves for a trained residual's last layer in closed form.
@@ -120,7 +120,7 @@ def build_task(
     transitions: TransitionLikelihood | None,
     states: list[Array] | None = None,
 ) -> Task:
-    """The training of `model` and a residual.
+    """Set up the training of `model` and a residual.
 
     `fitted` says that `model` is the likelihood fit of the whole drift. Without `transitions`, as in `Assessor`,
     estimated `states` replace the measured ones.
@@ -144,7 +144,7 @@ def build_task(
 
 
 def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
-    """The steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
+    """Choose the steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
     if model.drift.feature_residual and not assessor.smoothed:
         return 1  # single steps are the likelihood itself, and longer windows blur a local force
     variance_per_step = (model.amplitude**2).sum(axis=1) * assessor.windows.dt
@@ -158,7 +158,7 @@ def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
 
 @torch.no_grad()
 def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> StateSpaceModel:
-    """The `StateSpaceModel` that `sde` now stands for."""
+    """Build the `StateSpaceModel` that `sde` now stands for."""
     model = with_drift_of(model, sde)
     if sde.law and not assessor.smoothed:
         points, increments = assessor.noise_increments(model, _LAW_STEPS)
@@ -169,7 +169,7 @@ def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> Sta
 
 
 def _finish(model: StateSpaceModel, assessor: Assessor, best: HybridSDE, trained: bool) -> StateSpaceModel:
-    """The snapshot, with its noise from more of the data; or `model` itself, if training has kept its start."""
+    """Take the snapshot, with its noise from more of the data. If training has kept its start, `model` stands."""
     if not trained and (best.network is None or model.drift.residuals):
         return model
     best = copy.deepcopy(best)

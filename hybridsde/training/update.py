@@ -23,7 +23,9 @@ _MOST_WINDOWS = 1000
 
 
 def updated(prior: StateSpaceModel, windows: list[Window], rng: np.random.Generator) -> tuple[StateSpaceModel, float]:
-    """The model with the same spreads whose means suit the starts of `windows`, and its KL divergence from `prior`.
+    """Move the means of `prior` to suit the starts of `windows`, and keep its spreads.
+
+    Also returns the KL divergence from `prior`.
 
     Moving the means by z standard deviations costs ‖z‖²/2, and that is also the penalty here.
     """

@@ -37,7 +37,7 @@ _ROUGH_WINDOW, _EXACT_WINDOW = 4, 2
 def with_modules(
     task: Task, fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, network: Any, noise: Any
 ) -> Task:
-    """`task` with the user's `network` and `noise` modules; either may be None.
+    """Add the user's `network` and `noise` modules to `task`; either may be None.
 
     A residual on exact data is trained on rollouts. Everything else is trained through the filter.
     """
@@ -70,7 +70,7 @@ def with_modules(
 def _with_error_bars(
     snapshot: Callable[[HybridSDE], StateSpaceModel], sample: Sample, best: HybridSDE, trained: bool
 ) -> StateSpaceModel:
-    """The snapshot of `best`, with its network's weights under Laplace's approximation."""
+    """Take the snapshot of `best`, and put its network's weights under Laplace's approximation."""
     model = snapshot(best)
     if trained:
         residual = network_of(model)
@@ -79,7 +79,7 @@ def _with_error_bars(
 
 
 def _through_filter(task: Task, fitted: Estimate, runs: list[Run], recipe: Recipe, noise: Any, points: Tensor) -> Task:
-    """`task` scored by the filter's likelihood, with G and the measurement error trained too."""
+    """Change `task` to score by the filter's likelihood, and to train G and the measurement error too."""
     _require_filter_serves(fitted.model, recipe)
     with torch.no_grad():
         model = task.snapshot(task.sde)
@@ -110,7 +110,10 @@ def _require_filter_serves(model: StateSpaceModel, recipe: Recipe) -> None:
 
 @torch.no_grad()
 def _missing_drift(sde: HybridSDE, windows: Windows) -> Tensor:
-    """For each state that may have a residual, the RMS of the rates that `sde` leaves, averaged over a few steps."""
+    """Measure the RMS of the rates that `sde` leaves, averaged over a few steps.
+
+    It is zero for a state that may have no residual.
+    """
     rows = windows.trainable[:_POINTS]
     steps = windows.points(rows + 1) - windows.points(rows)
     rates = steps[:, : len(sde.noise)] / steps[:, -1:] - sde.drift(windows.points(rows))
@@ -120,7 +123,7 @@ def _missing_drift(sde: HybridSDE, windows: Windows) -> Tensor:
 
 
 def _with_noise_module(model: StateSpaceModel, given: Any, points: Tensor) -> StateSpaceModel:
-    """`model` with the module as its noise, scaled to the size of the noise that it had."""
+    """Give `model` the module as its noise, scaled to the size of the noise that it had."""
     sizes, module = np.linalg.norm(model.amplitude, axis=1), ModuleDiffusion(given, model.variables)
     module.scale_to(points, torch.tensor(sizes))
     if module.is_formula and len(module.mean):
@@ -145,7 +148,7 @@ def _match(module: ModuleDiffusion, points: Tensor, sizes: Tensor) -> None:
 
 
 def _filter_windows(model: StateSpaceModel, runs: list[Run], earlier: Windows, held_out: float) -> Windows:
-    """Windows from the same states, whose targets are the columns as the filter reads them."""
+    """Make windows from the same states, whose targets are the columns as the filter reads them."""
     states = np.split(earlier.states.numpy(), np.cumsum([len(run) for run in runs[:-1]], dtype=int))
     windows = Windows(runs, states, held_out_mask(len(earlier.states), held_out), len(model.measured))
     windows.targets = torch.tensor(model.observation.scaled(windows.targets.numpy()))

@@ -88,7 +88,7 @@ class Windows(nn.Module):
         ]
 
     def cut(self, first: Tensor, length: int, stride: int = 1) -> Batch:
-        """The windows that start at the rows `first`, (draws, n), and take `stride` rows a step."""
+        """Cut the windows that start at the rows `first`, (draws, n), and take `stride` rows a step."""
         first = first.to(self.remaining.device)
         steps, remaining = stride * torch.arange(length + 1, device=first.device), self.remaining[first][..., None]
         rows = first[..., None] + torch.minimum(steps, remaining)
@@ -96,10 +96,10 @@ class Windows(nn.Module):
         return Batch(self.states[first], self.forcing[rows], targets[:, :, 1:])
 
     def points(self, rows: Tensor) -> Tensor:
-        """The states, inputs and time at `rows`, (..., variables)."""
+        """Gather the states, inputs and time at `rows`, (..., variables)."""
         return torch.cat([self.states[rows], self.forcing[rows]], dim=-1)
 
 
 def evenly(rows: Tensor, most: int) -> Tensor:
-    """At most `most` of `rows`, evenly spaced."""
+    """Pick at most `most` of `rows`, evenly spaced."""
     return rows[:: -(-len(rows) // most)]

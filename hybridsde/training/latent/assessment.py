@@ -54,7 +54,10 @@ class LatentAssessor(Assessor):
         return log_likelihood(channels, batch.targets, variance)
 
     def refit_noise(self, averaged: LatentSDE, sde: LatentSDE) -> None:
-        """The measurement error is what encoding and decoding a row leaves. If trained, it would absorb part of G."""
+        """Set the measurement error to what encoding and decoding a row leaves.
+
+        If trained, it would absorb part of G.
+        """
         if self.pools_draws:
             log_sd = reconstruction_error(averaged.codec, self.windows).log()
             averaged.codec.log_sd.copy_(sde.codec.log_sd.copy_(log_sd))
@@ -64,7 +67,7 @@ class LatentAssessor(Assessor):
 
     @torch.no_grad()
     def validation(self, sde: LatentSDE, batch: Batch) -> tuple[float, float]:
-        """By the marginal likelihood, whatever the rollout in training. The draws are the same each time."""
+        """Validate by the marginal likelihood, whatever the rollout in training. The draws are the same each time."""
         generator = torch.Generator().manual_seed(0)
         length = batch.targets.shape[2]
         field = sde.field(sde.values().expand(self.draws, -1), sde.draw_weights(self.draws, generator))
@@ -84,7 +87,7 @@ class LatentAssessor(Assessor):
 
 
 def _marginal(channels: Tensor, measurement_variance: Tensor, targets: Tensor) -> Tensor:
-    """ln p(targets), as (1, n), under normals with the mean and the variance of the draws."""
+    """Compute ln p(targets), as (1, n), under normals with the mean and the variance of the draws."""
     mean = channels.mean(0, keepdim=True)
     spread = (channels - mean).square().sum(0, keepdim=True) / (len(channels) - 1)
     return log_likelihood(mean, targets[:1], spread * (1 + 1 / len(channels)) + measurement_variance)

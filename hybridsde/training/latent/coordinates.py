@@ -24,7 +24,7 @@ _AS_WELL = 0.05
 
 
 def survey(runs: list[Run]) -> tuple[int, int]:
-    """How many components persist from row to row; and their memory, the rows in which they decorrelate to 1/e."""
+    """Count the components that persist from row to row, and their memory: the rows until they decorrelate to 1/e."""
     values = np.concatenate([run.values for run in runs])
     scaled = np.nan_to_num((values - np.nanmean(values, axis=0)) / _spread(values))
     _, sizes, directions = np.linalg.svd(scaled[:: len(scaled) // _SAMPLE + 1], full_matrices=False)
@@ -46,7 +46,10 @@ def survey(runs: list[Run]) -> tuple[int, int]:
 
 
 def fit_projection(codec: Codec, windows: Windows, memory: int) -> None:
-    """By reduced-rank regression. Looking a period ahead sorts a rhythm into its harmonics, the strongest first."""
+    """Fit the encoder's linear part by reduced-rank regression.
+
+    Looking a period ahead sorts a rhythm into its harmonics, the strongest first.
+    """
     rows = evenly(windows.trainable, _SAMPLE)
     codec.centre.copy_(windows.states[rows].mean(0))
     codec.spread.copy_(torch.tensor(_spread(windows.states[rows].numpy())))
@@ -69,7 +72,7 @@ def fit_projection(codec: Codec, windows: Windows, memory: int) -> None:
 
 
 def fit_readout(codec: Codec, windows: Windows) -> None:
-    """The decoder's linear part, and the measurement error that it leaves."""
+    """Fit the decoder's linear part, and the measurement error that it leaves."""
     summaries = windows.states[evenly(windows.trainable, _SAMPLE)]
     states, levels = codec.encode(summaries)[0], codec.scaled(summaries)[:, : len(codec.channels)]
     codec.readout.copy_(torch.linalg.pinv(states) @ levels)
@@ -100,13 +103,13 @@ def in_coordinates_of(source: Codec, own: Codec, windows: Windows) -> Codec:
 
 
 def reconstruction_error(codec: Codec, windows: Windows) -> Tensor:
-    """For each channel, in units of its spread: the RMS of what decoding the encoded training rows leaves."""
+    """Measure each channel's RMS error after encoding and decoding the training rows, in units of its spread."""
     rows = evenly(windows.trainable, _SAMPLE // 4)
     errors = windows.targets[rows] - codec.decode(codec.encode(windows.states[rows])[0])
     return (errors / codec.spread[: len(codec.channels)]).square().nanmean(0).nan_to_num(1).sqrt().clamp(1e-9)
 
 
 def _spread(table: Array) -> Array:
-    """1 for a constant column."""
+    """Compute each column's standard deviation, or 1 for a constant column."""
     spread = np.nanstd(table, axis=0)
     return np.where(spread > 1e-14 * np.nanmax(np.abs(table), axis=0), spread, 1)

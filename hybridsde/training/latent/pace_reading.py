@@ -64,7 +64,10 @@ def fit_reader(codec: Codec, own: Codec, windows: Windows, paces: Tensor, owners
 
 
 def _unseen_readings(rows: _Rows, phased: bool, seed: int) -> Tensor:
-    """Runs are dealt out to the folds in order of pace, so that every fold's reader sees about the whole range."""
+    """Read each run's pace by a reader that was fitted without it.
+
+    Runs are dealt out to the folds in order of pace, so that every fold's reader sees about the whole range.
+    """
     folds = (rows.runs.bincount(rows.paces) / rows.runs.bincount()).argsort().argsort()[rows.runs] % _FOLDS
     readings = torch.zeros_like(rows.paces)
     for fold in folds.unique():
@@ -97,7 +100,7 @@ def _uncalibrated(rows: _Rows, phased: bool, seed: int) -> PaceReader:
 
 
 def _with_anchors(rows: _Rows, phased: bool, seed: int) -> PaceReader:
-    """A reader that can place rows, and no more."""
+    """Make a reader with only its anchors fitted, so that it can place rows but not yet read their pace."""
     reader = PaceReader(rows.states.shape[1], rows.cues.shape[1] // 2, phased)
     if reader.phase:
         _fit_phase(reader.phase, rows)

@@ -39,7 +39,7 @@ class Start:
 
     @torch.no_grad()
     def encoded_runs(self) -> list[Run]:
-        """The training rows in the latent coordinates, thinned, and timed at pace 1."""
+        """Encode the training rows as runs in the latent coordinates, thinned, and timed at pace 1."""
         windows, rows = self.windows, self.windows.trainable
         breaks = (rows + windows.remaining[rows]).diff().nonzero()[:, 0] + 1
         stretches = [part[:: max(self.memory // _STEPS_PER_MEMORY, 1)] for part in rows.tensor_split(breaks)]
@@ -88,7 +88,10 @@ def _windows(runs: list[Run], frames: int, memory: int, held_out: float) -> Wind
 
 
 def _held_out(runs: list[Run], memory: int, share: float) -> Array:
-    """The last runs if they make a fair share, since a new run is what the encoder will meet; or else blocks."""
+    """Mark the rows to hold out: the last runs if they make a fair share, or else blocks.
+
+    Whole runs are better, since a new run is what the encoder will meet.
+    """
     ends = np.cumsum([len(run) for run in runs])
     first = ends[np.argmin(np.abs(ends / ends[-1] - (1 - share)))]
     if _WHOLE_RUNS[0] <= (1 - first / ends[-1]) / share <= _WHOLE_RUNS[1]:

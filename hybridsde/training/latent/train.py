@@ -32,7 +32,10 @@ _RATE_STEPS = 4
 
 
 def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_terms: bool, horizon: int | None) -> Task:
-    """Without `keeps_terms`, the likelihood fit only sets the step, the physics and the first G."""
+    """Set up the training of a latent model.
+
+    Without `keeps_terms`, the likelihood fit only sets the step, the physics and the first G.
+    """
     runs, dt = start.encoded_runs(), start.windows.dt
     points = torch.tensor(np.vstack([np.column_stack([run.values, run.inputs, run.t]) for run in runs]))
     step = integration_step(fitted.drift, fitted.drift_values, points.numpy().T, max(start.memory / 2, 1) * dt, 1)
@@ -65,14 +68,14 @@ def _perceptron(recipe: Recipe, points: Tensor, output_scale: Tensor) -> Network
 
 @torch.no_grad()
 def _unexplained(sde: LatentSDE, runs: list[Run], points: Tensor) -> Tensor:
-    """For each state, the RMS of the rates that `sde` leaves, averaged over a few steps."""
+    """Measure for each state the RMS of the rates that `sde` leaves, averaged over a few steps."""
     rates = torch.tensor(np.vstack([np.gradient(run.values, run.t, axis=0) for run in runs]))
     return (rates - sde.drift(points)).unfold(0, _RATE_STEPS, 1).mean(-1).square().nanmean(0).sqrt()
 
 
 @torch.no_grad()
 def _snapshot(model: StateSpaceModel, sde: LatentSDE) -> StateSpaceModel:
-    """G keeps the relative error of the likelihood fit."""
+    """Build the model that `sde` now stands for. G keeps the relative error of the likelihood fit."""
     noise, gain = model.noise, sde.log_gain.exp().cpu().numpy()
     assert isinstance(noise, ConstantNoise)
     factors = noise.values_for(gain * np.ones_like(model.amplitude))

@@ -186,7 +186,7 @@ def _given_terms(result: FitResult) -> str:
     """Say what the bound assumes of terms that the user gave, which it cannot choose again."""
     given = (result.info.origin or {}).get("options", result.options.settings())
     is_given = any(given.get(key) for key in ("terms", "keep", "forbid"))
-    return " It also assumes that terms, keep and forbid were not chosen by looking at this data." * is_given
+    return " It also assumes that terms, keep and forbid were not chosen by looking at this data." if is_given else ""
 
 
 def _assumption(units: int, by_runs: bool) -> str:

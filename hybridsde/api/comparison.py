@@ -36,7 +36,7 @@ def with_own_likelihood(result: FitResult) -> FitResult:
 
 
 def _fills_gaps(result: FitResult, runs: list[Run]) -> bool:
-    """Whether a closed form has skipped rows beside gaps, and the filter can quickly score those."""
+    """Tell whether a closed form has skipped rows beside gaps, and the filter can quickly score those."""
     work = sum(map(len, runs)) * len(result.variables.states) ** 3
     if result.info.likelihood == "filter" or work > _FILTER_WORK or not result.model.is_compiled:
         return False
@@ -44,7 +44,7 @@ def _fills_gaps(result: FitResult, runs: list[Run]) -> bool:
 
 
 def log_densities(result: FitResult, runs: list[Run]) -> Array:
-    """ln p of each row given those before it, by the fit's own likelihood; NaN where a row is not scored."""
+    """Compute ln p of each row given those before it, by the fit's own likelihood; NaN where a row is not scored."""
     model, info = result.model, result.info
     with np.errstate(all="ignore"):
         found = Method(info.likelihood, info.likelihood_settings).on(model, runs).log_densities(model)
@@ -54,7 +54,7 @@ def log_densities(result: FitResult, runs: list[Run]) -> Array:
 
 
 def bic(result: FitResult) -> float:
-    """The BIC on the rows that the fit scored."""
+    """Compute the BIC on the rows that the fit scored."""
     return -2 * result.info.log_likelihood + _penalty(result, _scored(result))
 
 
@@ -67,7 +67,10 @@ def _parameters(result: FitResult) -> int:
 
 
 def _penalty(result: FitResult, rows: int) -> float:
-    """A network's weights are held by their prior, so they cost what the data taught them, and not ln n each."""
+    """Compute BIC's penalty.
+
+    A network's weights are held by their prior, so they cost what the data taught them, and not ln n each.
+    """
     penalty = _parameters(result) * float(np.log(rows))
     if result.model.drift.residuals:
         from hybridsde.model.codec import sde_of  # torch is slow to import
@@ -78,12 +81,12 @@ def _penalty(result: FitResult, rows: int) -> float:
 
 
 def needs_data(results: Mapping[str, FitResult]) -> bool:
-    """Whether the fits scored different rows, so that their recorded likelihoods cannot be compared."""
+    """Tell whether the fits scored different rows, so that their recorded likelihoods cannot be compared."""
     return len(set(map(_scored, results.values()))) > 1
 
 
 def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataFrame:
-    """The table of `hs.compare`."""
+    """Build the table of `hs.compare`."""
     for result in results.values():
         result.require_measured_states("a comparison by likelihood")
     _require_same_data(results)
@@ -115,7 +118,7 @@ def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataF
 
 
 def _require_same_data(results: Mapping[str, FitResult]) -> None:
-    """The times and the measured columns must agree. Inputs may differ: whether one helps is a fair question."""
+    """Refuse fits whose times or measured columns differ. Inputs may differ: whether one helps is a fair question."""
 
     def measured(result: FitResult) -> Array:
         signature = result.info.signature or []

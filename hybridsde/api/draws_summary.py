@@ -46,7 +46,7 @@ class DrawsSummary:
         return int(self._sampled.diverging.sum())
 
     def summary(self) -> pd.DataFrame:
-        """A row for each unknown, with the columns `mean, sd, 2.5%, 50%, 97.5%, r_hat, ess`.
+        """Tabulate each unknown, with the columns `mean, sd, 2.5%, 50%, 97.5%, r_hat, ess`.
 
         Draws over the whole library also give each term's probability of `inclusion`.
         """
@@ -65,7 +65,7 @@ class DrawsSummary:
         return trace_figure(*self._chosen(names))
 
     def to_arviz(self) -> Any:
-        """The draws and their divergences, as ArviZ holds them."""
+        """Convert the draws and their divergences to ArviZ's form."""
         try:
             import arviz
         except ImportError:

@@ -68,7 +68,10 @@ def fit(series: Series, **options: Any) -> Fit:
 
 
 def fit_with(series: Series, options: Options, source: dict[str, Any] | None = None) -> Fit:
-    """`fit` with checked options. `source` holds the `data.*` keys that made the series."""
+    """Fit as `fit` does, with options that are already checked.
+
+    `source` holds the `data.*` keys that made the series.
+    """
     if not options.is_trained:
         return Fit(run(series, options, source))
     from hybridsde.api.sde_module import SDEModule  # Lightning is slow to import

@@ -44,7 +44,7 @@ def _scalars(prefix: str, values: Mapping[str, float]) -> Summary:
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str | float]]:
-    """The leaves by their dotted keys, as the numbers, flags and texts that TensorBoard takes. None is left out."""
+    """Yield the leaves by dotted key, as the numbers, flags and texts that TensorBoard takes. None is left out."""
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")

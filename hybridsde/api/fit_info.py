@@ -86,7 +86,8 @@ class FitInfo:
         shares = ", ".join(f"{part} {share:.0%}" for part, share in facts["shares"].items())
         if "latent" in facts:
             return [facts["latent"], trained, f"Share of the drift: {shares}."]
-        return [likelihood] * (self.model == "hybrid") + [trained, f"Share of the drift: {shares}."]
+        lines = [trained, f"Share of the drift: {shares}."]
+        return [likelihood, *lines] if self.model == "hybrid" else lines
 
     def _choices(self) -> list[str]:
         """Word the last decision on each further question, if it came with a reason."""

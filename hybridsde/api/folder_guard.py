@@ -30,7 +30,7 @@ _IDENTITY = ("model", "signature", "settings", "log_likelihood")
 
 @contextmanager
 def locked(folder: Path, wait: float = _PATIENCE) -> Iterator[None]:
-    """Be the only writer of `folder`, or raise after `wait` seconds. The system releases the lock of a killed process.
+    """Lock `folder` for writing, or raise after `wait` seconds. The system releases the lock of a killed process.
 
     A folder that is made here and then stays empty is removed again.
     """
@@ -55,7 +55,7 @@ def locked(folder: Path, wait: float = _PATIENCE) -> Iterator[None]:
 
 
 def holds(folder: Path, result: FitResult) -> bool:
-    """Whether the model in `folder` comes from the same fit as `result`, whatever draws either has."""
+    """Tell whether the model in `folder` comes from the same fit as `result`, whatever draws either has."""
     try:
         stored = dict(read_files(folder, math.inf)[0]["record"])
     except MALFORMED:
@@ -87,7 +87,7 @@ def adding_to(folder: Path, result: FitResult) -> Iterator[None]:
 
 
 def require_replaceable(folder: Path, names: Iterable[str], overwrite: bool) -> None:
-    """Without `overwrite`, raise if one of these files is in `folder`, and is not as `write_recorded` left it."""
+    """Raise if one of these files is in `folder` and is not as `write_recorded` left it, unless `overwrite`."""
     for name in () if overwrite else names:
         if (folder / name).exists() and not _ours(folder, [name]):
             raise WriteError(
@@ -135,7 +135,7 @@ def _ours(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def _manifest(folder: Path) -> dict[str, str]:
-    """The checksums of each file that we wrote, between spaces. A damaged list names none."""
+    """Read the checksums of each file that we wrote, which stand between spaces. A damaged list names none."""
     try:
         manifest = dict(json.loads((folder / _MANIFEST).read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -26,7 +26,7 @@ _UNHELPED = "Training only made held-out forecasts worse, so its start was kept.
 
 
 def start_latent(measured: Variables, runs: list[Run], options: Options) -> tuple[Estimate, Task]:
-    """The likelihood fit that the drift starts from, and the training that follows."""
+    """Make the likelihood fit that the latent drift starts from, and set up the training that follows."""
     _check_options(options)
     source = _source(measured.states, options)
     frames = source.frames if source else options.latent.frames or _FRAMES
@@ -65,7 +65,7 @@ def _check_options(options: Options) -> None:
 
 
 def _source(channels: tuple[str, ...], options: Options) -> Codec | None:
-    """The codec of the latent fit that serves as the physics, if one does."""
+    """Find the codec of the latent fit that serves as the physics, if one does."""
     source = getattr(options.physics and options.physics.module, "codec", None)
     if not isinstance(source, Codec):
         return None

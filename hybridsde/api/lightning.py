@@ -46,7 +46,7 @@ class ResultModule(TrainingModule):
 
     @classmethod
     def from_data(cls, data: SDEDataModule, **options: Any) -> Self:
-        """The module for `data`, after the likelihood fit from which training starts."""
+        """Build the module for `data`, and make the likelihood fit from which training starts."""
         return cls(**options).prepare(data)
 
     def prepare(self, data: SDEDataModule, before: pipeline.Prefit | None = None) -> Self:
@@ -91,7 +91,7 @@ class ResultModule(TrainingModule):
             raise DataError("The module has no data yet. Call trainer.fit(module, hs.SDEDataModule(series)).")
 
     def result(self) -> FitResult:
-        """The best model so far, diagnosed on its data."""
+        """Assemble the best model so far, and diagnose it on its data."""
         with one_thread():
             assembled = self._assembled(self.best_model())
         return pipeline.finish(assembled, self._prefit.library)
@@ -143,7 +143,7 @@ class ResultModule(TrainingModule):
         data: SDEDataModule | None = None,
         **options: Any,
     ) -> Self:
-        """The module that a checkpoint holds. Nothing that the file names is imported or run.
+        """Load the module that a checkpoint holds. Nothing that the file names is imported or run.
 
         Args:
             data: the data of the training. Without it, `to_fit` gives the model as `hs.load` does.
@@ -180,7 +180,7 @@ class ResultModule(TrainingModule):
 
 
 def train(kind: type[ResultModule], series: Series, options: Options, folder: RunFolder | None) -> FitResult:
-    """What `hs.fit` does for a trained model: the public objects, in a Trainer made from `options.trainer`."""
+    """Train a model for `hs.fit`, by the public objects, in a Trainer made from `options.trainer`."""
     check_trainer(options.trainer)
     with one_thread():
         before = pipeline.prefit(series, options)
@@ -203,7 +203,7 @@ def _checked(given: dict[str, Any]) -> Options:
 
 
 def _with_options_of(data: SDEDataModule, options: Options, settled: bool) -> Options:
-    """`options` with the data module's. Once the model is `settled`, those may only repeat its own."""
+    """Merge the data module's options into `options`. Once the model is `settled`, they may only repeat its own."""
     for key, value in data.options.items():
         if value != (own := getattr(options.training, key)) and (settled or not options.training.is_default(key)):
             raise ConfigError(
@@ -220,7 +220,7 @@ def _is_same(first: Series, second: Series) -> bool:
 
 
 def _reopened(saved: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's options under those `given`. They may name objects, but never make the loader build one."""
+    """Merge the `given` options over a checkpoint's. Those may name objects, but never make the loader build one."""
     if re.search(r'"_target_"|"physics": \{[^{}]*"run":', json.dumps(saved)):
         raise DataError("The checkpoint was edited: its options name code or a folder to load. Restore it.")
     training = {

@@ -25,7 +25,7 @@ Described = dict[str, Any]
 
 
 def migrate(structure: Described, weights: bytes) -> tuple[Described, bytes]:
-    """The structure and the weights of a saved model, in `FORMAT`."""
+    """Convert the structure and the weights of a saved model to `FORMAT`."""
     if structure["format"] >= 3:
         return structure | {"format": max(structure["format"], FORMAT)}, weights
     arrays, record = safetensors.numpy.load(weights), dict(structure["record"])
@@ -80,7 +80,7 @@ def _drift_parts(old: Described, arrays: dict[str, Array]) -> list[Described]:
 
 
 def _noise(old: Described, arrays: dict[str, Array], variables: Variables) -> tuple[Described, Array, Array]:
-    """The part, its values and their covariance."""
+    """Convert an old model's noise. Returns the part, its values and their covariance."""
     amplitude = arrays["noise.amplitude"]
     if law := old.get("law"):
         parameters = sorted((Parameter(**each) for each in law["parameters"]), key=lambda each: each.sd == 0)

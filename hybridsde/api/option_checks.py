@@ -24,7 +24,7 @@ _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "def
 
 
 def physics(_: str, given: Any) -> Physics | None:
-    """An `hs.Physics`, or what makes one: a mapping of its arguments, a torch module or a `Fit`."""
+    """Accept an `hs.Physics`, or what makes one: a mapping of its arguments, a torch module or a `Fit`."""
     if given is None or isinstance(given, Physics):
         return given
     if isinstance(given, Mapping) and "equations" in given:
@@ -39,7 +39,7 @@ def physics(_: str, given: Any) -> Physics | None:
 
 
 def noise(_: str, given: Any) -> str | Physics:
-    """A form of G, or a law written like physics."""
+    """Accept a form of G, or a law written like physics."""
     if isinstance(given, Mapping) and "equations" in given:
         require_known("key of the noise law", given, _PHYSICS_KEYS)
         return Physics(**given)
@@ -49,14 +49,14 @@ def noise(_: str, given: Any) -> str | Physics:
 
 
 def order(name: str, given: Any) -> int:
-    """1 or 2."""
+    """Accept 1 or 2."""
     if (order := require_integer(name, given, 1)) > 2:
         raise ConfigError(f"order must be 1 or 2, not {order}. Write further derivatives as hidden states.")
     return order
 
 
 def hidden(name: str, given: Any) -> list[str] | int:
-    """The names of the hidden states, or how many to learn."""
+    """Accept the names of the hidden states, or how many to learn."""
     if not is_number(given):
         return texts(name, given)
     if (count := require_integer(name, given, 0)) > MOST_HIDDEN:
@@ -65,7 +65,7 @@ def hidden(name: str, given: Any) -> list[str] | int:
 
 
 def delay(name: str, given: Any) -> dict[str, float | None]:
-    """For some inputs a time, or None to estimate it."""
+    """Accept for some inputs a time, or None to estimate it."""
     if given is not None and not isinstance(given, Mapping):
         raise ConfigError(f"{name} must map inputs to times, as in {{'u': 2.5}}, or to None to estimate them.")
     return {
@@ -75,28 +75,28 @@ def delay(name: str, given: Any) -> dict[str, float | None]:
 
 
 def memory(name: str, given: Any) -> int:
-    """0 or 1."""
+    """Accept 0 or 1."""
     if (memory := require_integer(name, given, 0)) > 1:
         raise ConfigError(f"memory must be 0 or 1, not {memory}. Write further time scales as hidden states.")
     return memory
 
 
 def folder(name: str, given: Any) -> str | os.PathLike[str]:
-    """The path of a folder."""
+    """Accept the path of a folder."""
     if not isinstance(given, str | os.PathLike):
         raise ConfigError(f"{name} must be the path of a folder, not {given!r}.")
     return given
 
 
 def observe(name: str, given: Any) -> dict[str, str] | Observation:
-    """An expression for some columns, or an observation of the user's own kind."""
+    """Accept an expression for some columns, or an observation of the user's own kind."""
     if isinstance(given, Observation):
         return given
     return {str(column): _expression(f"{name}.{column}", text) for column, text in mapping(name, given).items()}
 
 
 def error(name: str, given: Any) -> str | list[str] | dict[str, str]:
-    """One family, or one for each column."""
+    """Accept one family of error, or one for each column."""
     if isinstance(given, Mapping):
         return {str(column): require_choice(name, family, ERRORS) for column, family in given.items()}
     if isinstance(given, list | tuple):
@@ -105,7 +105,7 @@ def error(name: str, given: Any) -> str | list[str] | dict[str, str]:
 
 
 def measurement_sd(name: str, given: Any) -> float | list[float] | dict[str, float]:
-    """One size, or one for each column."""
+    """Accept one size, or one for each column."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, Mapping):
         return {str(state): require_positive(name, sd, or_zero=True) for state, sd in given.items()}
@@ -115,14 +115,14 @@ def measurement_sd(name: str, given: Any) -> float | list[float] | dict[str, flo
 
 
 def exposure(name: str, given: Any) -> float | str:
-    """A share of the step, or `fit`."""
+    """Accept a share of the step, or `fit`."""
     if not (0 <= given <= 1 if is_number(given) else isinstance(given, str) and given == "fit"):
         raise ConfigError(f"{name} is the share of a step, from 0 to 1, or 'fit'; not {given!r}.")
     return given if given == "fit" else float(given)
 
 
 def initial(name: str, given: Any) -> dict[str, Any]:
-    """For some states an expression, or a list of two; and under `t` a number."""
+    """Accept for some states an expression, or a list [mean, sd]; and under `t` a number."""
     checked: dict[str, Any] = {}
     for state, value in mapping(name, given).items():
         key = f"{name}.{state}"

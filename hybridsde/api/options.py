@@ -242,13 +242,19 @@ class Options(Section):
         return {name: module for name, module in given.items() if module is not None}
 
     def settings(self) -> dict[str, Any]:
-        """The options that shape the result, as plain data. An object is only named, as in `<EarlyStopping>`."""
+        """Collect the options that shape the result, as plain data.
+
+        An object is only named, as in `<EarlyStopping>`.
+        """
         left_out = {"out", "overwrite", *self._idle}
         given = {name: getattr(self, name) for name in self.names() if name not in left_out}
         return _plain(given | self.modules | {"physics": self.physics})
 
     def config(self) -> dict[str, Any]:
-        """The `settings` as a config that repeats the fit: an object built from a mapping is given as that mapping."""
+        """Write the `settings` as a config that repeats the fit.
+
+        An object built from a mapping is given as that mapping.
+        """
         config = self.settings()
         for name, recipe in self.recipes.items():
             config[name] = (config[name] if name in ("training", "trainer") else {}) | _plain(recipe)

@@ -12,7 +12,7 @@ _REFERENCE = "$array"
 
 
 def pack(description: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
-    """The structure, in which each array is replaced by its name, and the bytes of the arrays."""
+    """Split a description into its structure, with each array replaced by its name, and the bytes of the arrays."""
     arrays = {}
 
     def replaced(value: Any, name: str) -> Any:
@@ -29,7 +29,7 @@ def pack(description: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
 
 
 def unpack(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
-    """The inverse of `pack`."""
+    """Rebuild the description that `pack` split."""
     arrays = safetensors.numpy.load(weights)
 
     def restored(value: Any) -> Any:
@@ -42,13 +42,13 @@ def unpack(structure: dict[str, Any], weights: bytes) -> dict[str, Any]:
 
 
 def pack_covariance(covariance: Array) -> dict[str, Array]:
-    """The diagonal, and the block of the values that covary: a full G has very many that do not."""
+    """Keep only the diagonal, and the block of the values that covary: a full G has very many that do not."""
     joint = linked(covariance)
     return {"variances": covariance.diagonal(), "joint": joint, "block": covariance[np.ix_(joint, joint)]}
 
 
 def unpack_covariance(packed: dict[str, Array]) -> Array:
-    """The inverse of `pack_covariance`."""
+    """Rebuild the matrix from the result of `pack_covariance`."""
     covariance = np.diag(packed["variances"])
     covariance[np.ix_(packed["joint"], packed["joint"])] = packed["block"]
     return covariance

@@ -94,7 +94,7 @@ def training_obstacle(model: StateSpaceModel, options: Options) -> str | None:
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
-    """As `assemble`, for a model that was trained from the likelihood fit `before`."""
+    """Gather, as `assemble` does, a model that was trained from the likelihood fit `before`."""
     if options.model != "latent":
         return assemble(series, before.runs, options, before.estimate, trained)
     from hybridsde.api.latent import describe_latent
@@ -170,13 +170,13 @@ def _diagnose(result: FitResult, library: Library | None) -> FitResult:
     series = result.data(None, "a diagnosis")
     result = with_data(result, series)
     findings = [*(Finding(*each) for each in result.info.findings or []), *findings_of(result, series, library)]
-    doubts = [
+    warnings = [
         *result.info.doubts,
         *physics_warnings(result.model, result.options.model == "physics"),
         *(str(each) for each in findings if each.serious),
     ]
     saved = [(each.code, each.message, each.serious) for each in findings]
-    return replace(result, info=replace(result.info, doubts=doubts, findings=saved))
+    return replace(result, info=replace(result.info, doubts=warnings, findings=saved))
 
 
 def issue_warnings(result: FitResult) -> None:

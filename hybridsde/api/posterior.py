@@ -35,7 +35,7 @@ class Posterior(DrawsSummary, Generic[Face]):
     def sparse(
         self, statistic: str = "median", threshold: float | None = None, *, series: Series | None = None
     ) -> Face:
-        """The fit of the terms whose `mean` or `median` passes a threshold, which is tuned for BIC unless given."""
+        """Refit the terms whose `mean` or `median` passes a threshold, which is tuned for BIC unless given."""
         from hybridsde.inference.posterior.terms import thresholded
 
         result = self.result
@@ -57,7 +57,7 @@ class Posterior(DrawsSummary, Generic[Face]):
 def with_draws(
     result: FitResult, draws: int | None, chains: int | None, seed: int | None, terms: str | None, series: Series | None
 ) -> FitResult:
-    """A copy of `result` with new posterior draws. The arguments are those of `Fit.posterior`."""
+    """Copy `result` with new posterior draws. The arguments are those of `Fit.posterior`."""
     draws = require_integer("draws", _DRAWS if draws is None else draws, 10)
     chains = require_integer("chains", _CHAINS if chains is None else chains, 1)
     if chains > _MOST_CHAINS:
@@ -75,7 +75,7 @@ def with_draws(
 
 
 def draws_for(result: FitResult, posterior: Any) -> Sampled | None:
-    """The draws that the `posterior` argument of a forecast asks for: none, those of `result`, or a `Posterior`'s."""
+    """Find the draws that a forecast's `posterior` argument asks for: none, those of `result`, or a `Posterior`'s."""
     if posterior is False or posterior is None:
         return None
     owner = result if posterior is True else posterior.result if isinstance(posterior, Posterior) else None

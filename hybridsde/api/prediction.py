@@ -25,7 +25,7 @@ Inputs = Mapping[str, Any] | None
 
 
 def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
-    """The drift at the states `x`, as an array (n, d)."""
+    """Evaluate the drift at the states `x`, as an array (n, d)."""
     found = result.model.drift_at(
         points_of(result.variables, x, _as_numbers(t, result.clock), inputs, result.model.drift.uses_time)
     ).T
@@ -35,7 +35,7 @@ def drift(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
 
 
 def drift_sd(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
-    """The standard deviation of the drift at the states `x`, as an array (n, d)."""
+    """Compute the standard deviation of the drift at the states `x`, as an array (n, d)."""
     t = _as_numbers(t, result.clock)
     points = points_of(result.variables, x, t, inputs, result.model.drift.with_undetected.uses_time)
     found = uncertainty.drift_sd(result.model, points).T
@@ -45,7 +45,7 @@ def drift_sd(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
 
 
 def diffusion(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
-    """G at the states `x`, as an array (n, d, d)."""
+    """Evaluate G at the states `x`, as an array (n, d, d)."""
     noise, names = result.model.noise, result.variables.inputs
     inputs = inputs if noise.uses(*names) else dict.fromkeys(names, 0)
     found = result.model.diffusion_at(
@@ -125,7 +125,7 @@ def forecast(
 
 
 def decode(result: FitResult, h: Any) -> Array:
-    """The channels' means (..., channels) at latent states (..., d)."""
+    """Decode latent states (..., d) into the channels' means (..., channels)."""
     if not result.is_latent:
         raise ConfigError("This model's states are the measured ones. Only model=latent has any to decode.")
     states, size = as_floats(h, "h"), len(result.variables.states)
@@ -137,7 +137,7 @@ def decode(result: FitResult, h: Any) -> Array:
 def backtest(
     result: FitResult, series: Series, horizon: int, state: str | None, origins: int, paths: int, seed: int
 ) -> pd.DataFrame:
-    """The scores of rolling forecasts of `series`, by lead."""
+    """Score rolling forecasts of `series`, by lead."""
     from hybridsde.analysis.backtest import backtest as backtest_runs  # Numba is slow to import
     from hybridsde.analysis.paths import require_room
 
@@ -149,7 +149,10 @@ def backtest(
 
 
 def jump_probabilities(result: FitResult, series: Series) -> pd.DataFrame:
-    """The filter's probabilities, given the rows up to each. A state in which no jumps were found has zeros."""
+    """Tabulate the filter's probability of a jump at each row, given the rows up to it.
+
+    A state in which no jumps were found has zeros.
+    """
     from hybridsde.solvers.compiled.jumps import JumpInputs  # Numba is slow to import
     from hybridsde.solvers.smoother import filtered
 
@@ -165,5 +168,5 @@ def jump_probabilities(result: FitResult, series: Series) -> pd.DataFrame:
 
 
 def generator(seed: int) -> np.random.Generator:
-    """A random generator from a user's seed."""
+    """Make a random generator from a user's seed."""
     return np.random.default_rng(require_integer("seed", seed, 0))

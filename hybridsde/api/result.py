@@ -90,11 +90,11 @@ class FitResult:
         )
 
     def runs_of(self, series: Series) -> list[Run]:
-        """The runs of `series`, with the model's clock and order of columns, and its inputs as they act."""
+        """Convert `series` to runs, with the model's clock and order of columns, and its inputs as they act."""
         return self.model.input_curve.acting_in(self.applied_runs_of(series))
 
     def applied_runs_of(self, series: Series) -> list[Run]:
-        """As `runs_of`, but with the inputs as they were applied, before any delay."""
+        """Convert `series` as `runs_of` does, but keep the inputs as they were applied, before any delay."""
         return runs_of(series, self.model.measured, self.variables.inputs, self.clock)
 
     def data(self, series: Series | None, purpose: str) -> Series:
@@ -106,7 +106,7 @@ class FitResult:
         return series
 
     def own_data(self, series: Series | None, purpose: str) -> Series:
-        """As `data`, but refuse any other data than the model was fitted to."""
+        """Find the series as `data` does, but refuse any other than the model was fitted to."""
         series = self.data(series, purpose)
         if not self.was_fitted_to(self.runs_of(series)):
             raise DataError(
@@ -115,7 +115,7 @@ class FitResult:
         return series
 
     def was_fitted_to(self, runs: list[Run]) -> bool:
-        """Whether `runs` are the fit's data. Format 1 cannot tell, and says yes."""
+        """Tell whether `runs` are the fit's data. Format 1 cannot tell, and says yes."""
         found, expected = signature(runs), self.info.signature
         return not expected or (len(found) == len(expected) and np.allclose(found, expected, rtol=1e-4, atol=0))
 
@@ -129,7 +129,7 @@ class FitResult:
 
 
 def _portable(options: Options) -> Options:
-    """`options` without the trainer's objects, and with the default for an optimiser or scheduler that is a lambda."""
+    """Make `options` picklable: drop the trainer's objects, and reset an optimiser or scheduler that is a lambda."""
     training = {name: getattr(options.training, name) for name in options.training.names()}
     for name, value in list(training.items()):
         try:

@@ -38,7 +38,10 @@ _RESULTS = [STRUCTURE, WEIGHTS, CHECKPOINT, FINGERPRINT]
 def fingerprint(series: Series, options: Options) -> str:
     """Hash the data, the settings and what the user's modules compute, so that a run knows its own folder."""
     layout: list[Any] = [series.names, list(series.inputs), [len(t) for t in series.t], options.settings()]
-    layout += [options.config()] * bool(options.recipes) + ([series.clock.saved()] if series.clock else [])
+    if options.recipes:
+        layout.append(options.config())
+    if series.clock:
+        layout.append(series.clock.saved())
     if options.modules:
         from hybridsde.model.behaviour import behaviour  # torch is slow to import
 
@@ -47,7 +50,7 @@ def fingerprint(series: Series, options: Options) -> str:
 
 
 def _variables(series: Series, options: Options) -> list[Variables]:
-    """Those that the fit may give a module."""
+    """List the sets of variables that the fit may give a module."""
     own = variables_of(series.names, list(series.inputs), options)
     if options.model != "latent":
         return [own.with_memory(1) if options.memory else own]
@@ -56,12 +59,12 @@ def _variables(series: Series, options: Options) -> list[Variables]:
 
 
 def is_data_of(folder: Path, series: Series) -> bool:
-    """Whether `series` has exactly the values that the run in `folder` was given, as far as the folder says."""
+    """Tell whether `series` has exactly the values that the run in `folder` was given, as far as the folder says."""
     return _marks(folder)[1:] in ([], [_digest("", series.values).encode()])
 
 
 def _marks(folder: Path) -> list[bytes]:
-    """The lines of a folder's fingerprint file: the `fingerprint`, and a hash of the values alone."""
+    """Read the lines of a folder's fingerprint file: the `fingerprint`, and a hash of the values alone."""
     return (folder / FINGERPRINT).read_bytes().split() if (folder / FINGERPRINT).is_file() else []
 
 
@@ -145,14 +148,14 @@ class RunFolder:
             warnings.warn(message, UnsavedWarning, stacklevel=2)
 
     def _with_saved_draws(self, result: FitResult) -> FitResult:
-        """The saved model of a repeated fit keeps its posterior, so its report must too."""
+        """Add any saved draws to `result`. The saved model of a repeated fit keeps them, so its report must too."""
         if "posterior" not in read_files(self.path, math.inf)[0]:
             return result
         return replace(result, draws=storage.load(self.path, result.options.modules).draws)
 
 
 def _is_damaged(checkpoint: Path) -> bool:
-    """A checkpoint is a zip archive, whose checksums torch does not test."""
+    """Tell whether a checkpoint is damaged. It is a zip archive, whose checksums torch does not test."""
     try:
         with zipfile.ZipFile(checkpoint) as archive:
             return archive.testzip() is not None
@@ -161,7 +164,7 @@ def _is_damaged(checkpoint: Path) -> bool:
 
 
 def _rescued(result: FitResult) -> str:
-    """The temporary folder is often on another disk."""
+    """Try to save `result` in the temporary folder, which is often on another disk. Returns advice for the user."""
     try:
         storage.save(spare := Path(tempfile.mkdtemp(prefix="hybridsde-")), result, overwrite=False)
     except (WriteError, OSError):

@@ -31,7 +31,7 @@ def write_outputs(folder: Path, result: FitResult, config: dict[str, Any], overw
 
 
 def _added_scores(folder: Path) -> dict[str, Any]:
-    """What `forecast holdout=true` added to the metrics, which a repeated fit keeps."""
+    """Read what `forecast holdout=true` added to the metrics, which a repeated fit keeps."""
     try:
         return {"holdout": json.loads((folder / METRICS).read_bytes())["holdout"]}
     except (OSError, ValueError, KeyError, TypeError):

@@ -42,6 +42,6 @@ def run(
 
 
 def refit_with_terms(result: FitResult, series: Series, terms: list[Term], **facts: Any) -> FitResult:
-    """A sparse fit like `result`, with exactly these terms. `facts` go into its `FitInfo`."""
+    """Make a sparse fit like `result`, with exactly these terms. `facts` go into its `FitInfo`."""
     found = with_origin(run(series, options_with_terms(result, terms)), result)
     return replace(found, info=replace(found.info, reason=result.info.reason, **facts))

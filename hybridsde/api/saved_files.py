@@ -75,7 +75,7 @@ def _stored_parts(folder: Path) -> dict[str, Any] | None:
 
 
 def _includes(whole: dict[str, Any], part: dict[str, Any]) -> bool:
-    """Whether `whole` has all of the structure and the arrays of `part`."""
+    """Tell whether `whole` has all of the structure and the arrays of `part`."""
 
     def has(outer: Any, inner: Any) -> bool:
         if isinstance(outer, dict) and isinstance(inner, dict):

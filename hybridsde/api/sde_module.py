@@ -22,7 +22,7 @@ class SDEModule(ResultModule):
     """
 
     def to_fit(self) -> Fit:
-        """The `Fit` of the best model so far. It is a copy, which further training leaves as it is."""
+        """Make a `Fit` of the best model so far. It is a copy, which further training leaves as it is."""
         if self._series is None:
             return Fit(self._saved_result())
         result = self.result()

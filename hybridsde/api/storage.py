@@ -80,7 +80,7 @@ def _restored(saved: Saved, surroundings: Surroundings) -> StateSpaceModel:
 
 
 def _probe(model: StateSpaceModel, info: FitInfo) -> Array | None:
-    """The drift of a physics module near the data's first row, by which to know the module again."""
+    """Evaluate a physics module's drift near the data's first row, so that the module can be recognised again."""
     if model.drift.known.is_symbolic:
         return None
     point = np.array([*info.start, *[1.0] * len(model.variables.inputs), info.start_time])

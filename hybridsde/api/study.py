@@ -98,7 +98,7 @@ def _suggest(trial: optuna.Trial, name: str, among: BaseDistribution) -> None:
 
 
 def score(trial: optuna.Trial, series: Series, options: Options, horizon: int) -> float:
-    """The `held_out_score` of a trial, whose training is pruned if it lags behind the others."""
+    """Compute the `held_out_score` of a trial, and prune its training if it lags behind the others."""
     if options.is_trained:
         from hybridsde.training.pruning import Pruning  # Lightning is slow to import
 
@@ -109,7 +109,7 @@ def score(trial: optuna.Trial, series: Series, options: Options, horizon: int) -
 
 
 def held_out_score(series: Series, options: Options, horizon: int) -> float:
-    """The mean −ln p of forecasts of the last rows, from a fit to those before."""
+    """Fit the earlier rows, and score forecasts of the last ones by their mean −ln p."""
     names, inputs = series.names, list(series.inputs)
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)
     with warnings.catch_warnings(action="ignore", category=FitWarning):

@@ -15,7 +15,7 @@ _OF_PHYSICS = ("gamma", "trainable")
 
 
 def names_target(value: Any) -> bool:
-    """Whether there is a `_target_` anywhere in `value`."""
+    """Tell whether there is a `_target_` anywhere in `value`."""
     if isinstance(value, Mapping):
         return TARGET in value or any(map(names_target, value.values()))
     return isinstance(value, list | tuple) and any(map(names_target, value))
@@ -55,7 +55,7 @@ def _build_option(key: str, value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    """Several callbacks or loggers may be given by name, so that a command can change one, or remove it by null."""
+    """List callbacks or loggers that are given by name. Names let a command change one, or remove it by null."""
     if isinstance(value, Mapping) and TARGET not in value and names_target(value):
         return [item for item in value.values() if item is not None]
     return value

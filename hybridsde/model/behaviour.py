@@ -36,7 +36,7 @@ def behaviour(module: nn.Module, choices: list[Variables], series: Series) -> li
 
 
 def _rows_of(series: Series, variables: Variables, others: Array) -> Array:
-    """Points (n, variables) from all over the first run. What it does not hold is taken from `others`."""
+    """Pick points (n, variables) from all over the first run. What it does not hold is taken from `others`."""
     columns = dict(zip(series.names, series.values[0].T, strict=True)) | {"t": series.t[0]}
     columns |= {name: runs[0] for name, runs in series.inputs.items()}
     rows = np.linspace(0, len(series.t[0]) - 1, len(others)).astype(int)

@@ -69,19 +69,19 @@ class Codec(nn.Module):
         return torch.cat([levels, slopes.clamp(-_STEEPEST, _STEEPEST)], dim=-1)
 
     def encode(self, summaries: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the standard deviation of the state, each (..., size)."""
+        """Encode summaries into the mean and the standard deviation of the state, each (..., size)."""
         scaled = self.scaled(summaries)
         correction, log_sd = _at_mean_weights(self.encoder, scaled).chunk(2, dim=-1)
         return scaled @ self.projection + correction, (log_sd + math.log(_START_SD)).clamp(max=0).exp()
 
     def decode(self, states: Tensor) -> Tensor:
-        """The mean of the channels, (..., channels), in their units."""
+        """Decode states into the mean of the channels, (..., channels), in their units."""
         count = len(self.channels)
         scaled = states @ self.readout + _at_mean_weights(self.decoder, states)
         return torch.addcmul(self.centre[:count], self.spread[:count], scaled)
 
     def pace_cues(self, summaries: Tensor) -> tuple[Tensor, Tensor]:
-        """What a `PaceReader` reads: the linear part of the state, which training leaves as it is, and the cues."""
+        """Compute what a `PaceReader` reads: the state's linear part, which training leaves as it is, and the cues."""
         return self.scaled(summaries) @ self.projection, summaries / self.spread
 
 
@@ -107,7 +107,7 @@ class LatentSDE(HybridSDE):
 
 
 def sde_of(model: StateSpaceModel) -> HybridSDE:
-    """A new torch module for `model`."""
+    """Build a new torch module for `model`."""
     return HybridSDE(model) if model.observation.encoder is None else LatentSDE(model)
 
 

@@ -58,7 +58,10 @@ class Decoder(Observation, saved_as="decoder"):
         return means + self.measurement_sd(values) * rng.standard_normal(means.shape)
 
     def read(self, run: Run) -> tuple[Array, Array]:
-        """Where nothing is measured, the sd is the state's whole spread."""
+        """Encode each row into the state's mean and sd.
+
+        Where nothing is measured, the sd is the state's whole spread.
+        """
         import torch
 
         with torch.no_grad():
@@ -95,7 +98,7 @@ class Decoder(Observation, saved_as="decoder"):
 
 
 def summaries(run: Run, frames: int, usual: Array) -> Array:
-    """For each row, the level and the slope of a line through each channel's `frames` rows up to it.
+    """Fit a line through each channel's `frames` rows up to each row, and return its level and slope.
 
     The first rows lie on the first line. Gaps are bridged, and a channel without any value takes its `usual` one.
     """

@@ -50,15 +50,15 @@ class Drift(Part, saved_as="drift"):
         self.expressions = [sympy.Add(*rows) for rows in zip(*(part.expressions for part in self.parts), strict=True)]
 
     def with_terms(self, terms: Sequence[Term], constants: Sequence[Parameter] = ()) -> "Drift":
-        """This drift with other sparse terms."""
+        """Copy this drift with other sparse terms."""
         return Drift(self.known, terms, constants, self.residuals)
 
     def with_residuals(self, *residuals: DriftTerm, undetected: FeatureResidual | None = None) -> "Drift":
-        """This drift with other residuals, or none."""
+        """Copy this drift with other residuals, or none."""
         return Drift(self.known, self.terms, self.constants, residuals, undetected)
 
     def with_rivals(self, rivals: RivalTerms) -> "Drift":
-        """This drift, which has no residual, with the equations that rival it."""
+        """Copy this drift, which has no residual, and attach the equations that rival it."""
         return Drift(self.known, self.terms, self.constants, rivals=rivals)
 
     @cached_property
@@ -81,7 +81,7 @@ class Drift(Part, saved_as="drift"):
         return self.with_residuals(FeatureResidual(own.layers + self.undetected.layers, self.variables, own.warp))
 
     def __call__(self, points: Array, values: Array) -> Array:
-        """The drift (d, n) at points (variables, n)."""
+        """Evaluate the drift (d, n) at points (variables, n)."""
         return sum(
             (part.nonsymbolic(points, own) for part, own in self._nonsymbolic(values)), self.tape(points, values)
         )
@@ -142,7 +142,7 @@ class Drift(Part, saved_as="drift"):
         return Tape([self.gradients[i][j] for i, j in self.jacobian_pattern.T], self.variables.symbols + self.symbols)
 
     def jacobian(self, points: Array, values: Array) -> Array:
-        """The derivative by the states, (n, d, d), at points (variables, n)."""
+        """Evaluate the derivative by the states, (n, d, d), at points (variables, n)."""
         d = len(self.expressions)
         written = np.zeros((points.shape[1], d, d))
         written[:, *self.jacobian_pattern] = self.jacobian_tape(points, values).T
@@ -158,7 +158,7 @@ class Drift(Part, saved_as="drift"):
         return Tape(rows, self.variables.symbols + flow + self.symbols)
 
     def acceleration(self, points: Array, input_rates: Array, values: Array) -> Array:
-        """The drift's rate of change along the flow, (d, n)."""
+        """Evaluate the drift's rate of change along the flow, (d, n)."""
         flow = np.vstack([self(points, values), *input_rates, np.ones(points.shape[1])])
         slopes = [part.nonsymbolic_jacobian(points, own) for part, own in self._nonsymbolic(values)]
         written = self._acceleration_tape(np.vstack([points, flow]), values)
@@ -175,7 +175,7 @@ class Drift(Part, saved_as="drift"):
         return Tape(rows, self.variables.symbols + self.symbols + weights)
 
     def written(self, values: Array) -> list[Expr]:
-        """The expressions with numbers in place of symbols."""
+        """Write the expressions with the numbers `values` in place of their symbols."""
         numbers = dict(zip(self.symbols, map(sympy.Float, values.tolist()), strict=True))
         return [row.xreplace(numbers) for row in self.expressions]
 
@@ -193,7 +193,7 @@ class Drift(Part, saved_as="drift"):
 
 
 def fastest_rate(drift: Drift, values: Array, points: Array) -> float:
-    """The largest size of an eigenvalue of the Jacobian, at all but a few of the `points`."""
+    """Estimate the largest size of an eigenvalue of the Jacobian, at all but a few of the `points`."""
     count = int(np.clip(_EIGENVALUE_WORK / len(drift.expressions) ** 3, 10, 500))
     jacobians = drift.jacobian(points[:, :: points.shape[1] // count + 1], values)
     rates = np.abs(np.linalg.eigvals(np.nan_to_num(jacobians, posinf=0, neginf=0))).max(axis=1)
@@ -203,6 +203,6 @@ def fastest_rate(drift: Drift, values: Array, points: Array) -> float:
 def integration_step(
     drift: Drift, values: Array, points: Array, sampling_step: float, per_time_scale: float = 3
 ) -> float:
-    """The sampling step, shortened to a fraction of the fastest time scale that the data visits."""
+    """Shorten the sampling step to a fraction of the fastest time scale that the data visits."""
     substeps = np.clip(np.ceil(per_time_scale * sampling_step * fastest_rate(drift, values, points)), 1, 64)
     return float(sampling_step / substeps)

@@ -21,32 +21,32 @@ _FAILURES = (RuntimeError, TypeError, IndexError, ValueError, NotImplementedErro
 
 
 def trained_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters of `module` that are not frozen, by their torch names."""
+    """Collect the parameters of `module` that are not frozen, by their torch names."""
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise ConfigError("The module has lazy layers without a size. Call it once before passing it.")
     return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad and tensor.numel()}
 
 
 def numbers_of(module: nn.Module) -> list[Any]:
-    """The parameters and buffers of `module` as nested lists, less those of lazy layers, which have none yet."""
+    """List the parameters and buffers of `module` as nested lists, less those of lazy layers, which have none yet."""
     return [each.tolist() for each in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(each)]
 
 
 def is_formula(module: nn.Module) -> bool:
-    """Whether `module` is a formula in the user's units, and not a network: it has few parameters and no layer."""
+    """Tell whether `module` is a formula in the user's units, not a network: it has few parameters and no layer."""
     count = sum(tensor.numel() for tensor in trained_tensors(module).values())
     has_layers = any(isinstance(each, nn.Linear) for each in module.modules())
     return count == 0 or (count <= MOST_IN_FORMULA and not has_layers)
 
 
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """A name for each number of a parameter: its torch name, with an index if it holds several, as in `w[0,1]`."""
+    """Name each number of a parameter: by its torch name, with an index if it holds several, as in `w[0,1]`."""
     indices = list(np.ndindex(*shape))
     return [name] if len(indices) == 1 else [f"{name}[{','.join(map(str, index))}]" for index in indices]
 
 
 def trainable_values(module: nn.Module) -> dict[str, float]:
-    """The numbers of a physics module that are to be fitted, by name."""
+    """Collect the numbers of a physics module that are to be fitted, by name."""
     tensors = trained_tensors(module)
     count = sum(tensor.numel() for tensor in tensors.values())
     if not count:
@@ -61,7 +61,7 @@ def trainable_values(module: nn.Module) -> dict[str, float]:
 
 
 def filled_copy(module: nn.Module, weights: Mapping[str, Array], trained: Sequence[str], role: str) -> nn.Module:
-    """A copy of `module` with a saved model's `weights`, in which the `trained` parameters alone are not frozen."""
+    """Copy `module` with a saved model's `weights`, and freeze all but the `trained` parameters."""
     module = _frozen_copy(module, role)
     state = module.state_dict()
     for name in sorted(state.keys() | weights.keys()):
@@ -124,13 +124,13 @@ class UserModule(nn.Module):
         raise errors[-len(calls)]
 
     def in_double(self) -> Self:
-        """A copy that runs in double precision, if the module can."""
+        """Make a copy that runs in double precision, if the module can."""
         other = copy.deepcopy(self)
         other._settle(self.module, [self.call], [True, False])  # noqa: SLF001
         return other
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Also move the tensors that the user keeps as plain attributes, which torch would leave behind."""
+        """Apply `fn` also to the tensors that the user keeps as plain attributes, which torch would leave behind."""
         for owner in self.module.modules():
             plain = {name: value for name, value in vars(owner).items() if isinstance(value, Tensor)}
             vars(owner).update({name: fn(value) for name, value in plain.items()})
@@ -157,7 +157,7 @@ class UserModule(nn.Module):
         return [entry for name, shape in self.shapes.items() for entry in entry_names(name, shape)]
 
     def values(self) -> Tensor:
-        """The module's own row of values."""
+        """Flatten the module's own parameters into one row of values."""
         own = [self.module.get_parameter(name).detach().flatten() for name in self.shapes]
         return torch.cat(own) if own else torch.empty(0)
 
@@ -167,12 +167,12 @@ class UserModule(nn.Module):
             self.get_parameter(name).detach().copy_(tensor)
 
     def forward(self, points: Tensor) -> Tensor:
-        """The module's output at its own parameters."""
+        """Evaluate the module at its own parameters."""
         found = self._checked(points.reshape(-1, points.shape[-1]))
         return found.to(points.dtype).reshape(*points.shape[:-1], -1)
 
     def function(self, values: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points (draws, n, variables) to (draws, n, d), for `values` (draws or 1, values)."""
+        """Make the function from points (draws, n, variables) to (draws, n, d), for `values` (draws or 1, values)."""
         if not self.shapes:
             return self
         stacked = self._split(values)
@@ -188,7 +188,7 @@ class UserModule(nn.Module):
         return lambda points: torch.stack([one(*each) for each in zip(rows, points, strict=True)])
 
     def _can_batch(self, one: Callable[..., Tensor], stacked: dict[str, Tensor]) -> bool:
-        """Whether `vmap` can run the module. It cannot where the code branches on a value, or writes in place."""
+        """Tell whether `vmap` can run the module. It cannot where the code branches on a value, or writes in place."""
         if not hasattr(self, "_batches"):
             two = {name: tensor[:2].detach() for name, tensor in stacked.items()}
             try:
@@ -280,7 +280,10 @@ class ExternalDrift(nn.Module):
         return super().train(False)
 
     def function(self, values: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points (draws, n, variables) to drifts (draws, n, d), for the free `values` (draws or 1, free)."""
+        """Make the function from points (draws, n, variables) to drifts (draws, n, d).
+
+        `values` are the free ones, (draws or 1, free).
+        """
         source: Any = self._of_fit if self.is_fitted else self.source
         if self.free:
             rows = self.given.repeat(len(values), 1)
@@ -293,11 +296,11 @@ class ExternalDrift(nn.Module):
 
     @torch.no_grad()
     def at(self, points: Array, values: Array) -> Array:
-        """The drift (d, n) at points (variables, n)."""
+        """Evaluate the drift (d, n) at points (variables, n)."""
         return self.function(torch.tensor(values)[None])(torch.tensor(points.T, dtype=torch.float64)[None])[0].numpy().T
 
     def slopes_at(self, points: Array, values: Array) -> Array:
-        """The derivative of the drift by each free value, (d, free, n)."""
+        """Differentiate the drift by each free value. Returns (d, free, n)."""
         if not self.free:
             return np.empty((len(self.gamma), 0, points.shape[1]))
         with torch.inference_mode(False), torch.enable_grad():

@@ -17,12 +17,12 @@ from hybridsde.model.variables import Variables
 
 
 def memory_times(variables: Variables) -> list[Parameter]:
-    """A parameter for each state whose noise has memory."""
+    """Make a memory-time parameter for each state whose noise has memory."""
     return [Parameter(f"memory_time[{name}]", low=variables.shortest_memory) for name in variables.remembering]
 
 
 def with_memory(rows: list[Expr], variables: Variables) -> list[Expr]:
-    """The drift of all of `variables`, from its `rows` for those without the memory's states."""
+    """Extend the drift's `rows`, which lack the memory's states, to all of `variables`."""
     rows, added = list(rows), []
     for (name, own), time in zip(variables.remembering.items(), memory_times(variables), strict=True):
         rows[variables.states.index(name)] += sympy.Symbol(own) / time.symbol
@@ -31,7 +31,7 @@ def with_memory(rows: list[Expr], variables: Variables) -> list[Expr]:
 
 
 def delayed_amplitude(amplitude: Array, variables: Variables) -> Array:
-    """G for all of `variables`, from that of the white noise."""
+    """Build G for all of `variables` from that of the white noise, which then drives the memory's states."""
     sources = [variables.remembering.get(name, name) for name in variables.states[: len(amplitude)]]
     places, whole = [variables.states.index(name) for name in sources], np.zeros((len(variables.states),) * 2)
     whole[np.ix_(places, places)] = amplitude

@@ -55,7 +55,7 @@ class StateSpaceModel:
 
     @classmethod
     def of(cls, drift: Drift, **given: Any) -> Self:
-        """A model at its priors' means. Unless `given` otherwise, it has no noise and is measured exactly."""
+        """Build a model at its priors' means. Unless `given` otherwise, it has no noise and is measured exactly."""
         variables = drift.variables
         usual = {
             "noise": ConstantNoise.none(variables),
@@ -100,37 +100,40 @@ class StateSpaceModel:
         return root_of(self.covariance)
 
     def index(self, part: Part) -> Array:
-        """The places of a part's values."""
+        """Find the places of a part's values."""
         return self.space.index(part.free)
 
     def values_of(self, part: Part, rows: Array | None = None) -> Array:
-        """A part's values, from this model's or from `rows` (..., size) of others."""
+        """Pick a part's values, from this model's or from `rows` (..., size) of others."""
         return (self.values if rows is None else rows)[..., self.index(part)]
 
     def covariance_of(self, part: Part) -> Array:
-        """The covariance of a part's values."""
+        """Pick the covariance of a part's values."""
         return self.covariance[np.ix_(*[self.index(part)] * 2)]
 
     def repeated(self, count: int) -> Array:
-        """`count` rows of the estimate."""
+        """Repeat the estimate in `count` rows."""
         return np.tile(self.values, (count, 1))
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """`count` rows of values, from the normal approximation of their posterior."""
+        """Draw `count` rows of values from the normal approximation of their posterior."""
         return self.space.draw(self.values, self.root, count, rng)
 
     def of_run(self, rows: Array, effects: Array) -> Array:
-        """`rows` of values, as they are in runs with these random `effects` (rows, varying)."""
+        """Move `rows` of values to what they are in runs with these random `effects` (rows, varying)."""
         rows, varying = rows.copy(), self.space.index(self.variation.varying)
         rows[:, varying] = self.variation.moved(rows[:, varying], effects)
         return rows
 
     def at(self, values: Array) -> Self:
-        """This model at other values."""
+        """Copy this model with other values."""
         return replace(self, values=values)
 
     def with_parts(self, **parts: Part) -> Self:
-        """This model with other parts. Parameters that remain keep their estimates; new ones take the prior's mean."""
+        """Copy this model with other parts.
+
+        Parameters that remain keep their estimates; new ones take the prior's mean.
+        """
         space = _space_of(*(parts.get(name, getattr(self, name)) for name in PARTS))
         kept: list[Parameter] = [parameter for parameter in space.parameters if parameter in self.space]
         new, old = space.index(kept), self.space.index(kept)
@@ -139,7 +142,7 @@ class StateSpaceModel:
         return replace(self, values=values, covariance=covariance, **parts)  # type: ignore[arg-type]
 
     def with_values(self, part: Part, values: Array, covariance: Array | None = None) -> Self:
-        """This model with new values for one part. A new `covariance` makes those independent of the rest."""
+        """Copy this model with new values for one part. A new `covariance` makes those independent of the rest."""
         own, whole, joint = self.index(part), self.values.copy(), self.covariance
         whole[own] = values
         if covariance is not None:
@@ -149,13 +152,13 @@ class StateSpaceModel:
         return replace(self, values=whole, covariance=joint)
 
     def with_constant_noise(self, amplitude: Array, structure: str = "diagonal", count: float = np.inf) -> Self:
-        """This model with G = `amplitude`, as estimated from `count` residuals."""
+        """Copy this model with G = `amplitude`, as estimated from `count` residuals."""
         noise = ConstantNoise(self.variables, structure, amplitude != 0)
         values = noise.values_for(amplitude)
         return self.with_parts(noise=noise).with_values(noise, values, np.diag(noise.sampling_variances(values, count)))
 
     def without_terms(self) -> Self:
-        """This model less its sparse terms."""
+        """Copy this model without its sparse terms."""
         return self.with_parts(drift=self.drift.with_terms([]))
 
     @property
@@ -210,15 +213,15 @@ class StateSpaceModel:
         return InputCurve(self.held_inputs, self.smooth_inputs, delays)
 
     def drift_at(self, points: Array) -> Array:
-        """The drift (d, n) at points (variables, n)."""
+        """Evaluate the drift (d, n) at points (variables, n)."""
         return self.drift(points, self.drift_values)
 
     def diffusion_at(self, points: Array) -> Array:
-        """G (n, d, d) at points (variables, n)."""
+        """Evaluate G (n, d, d) at points (variables, n)."""
         return self.noise.at(points, self.values_of(self.noise))
 
     def noise_profile(self, points: Array) -> Array:
-        """The factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
+        """Compute the factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""
         return self.noise.profile(points, self.values_of(self.noise))
 
 

@@ -54,7 +54,7 @@ class ModuleNoise(ProcessNoise, saved_as="module_noise"):
         self.module, self.variables, self.typical, self.floor = module, variables, typical, module.floor.numpy()
 
     def sizes(self, points: Array) -> Array:
-        """G's diagonal (d, n) at points (variables, n)."""
+        """Evaluate G's diagonal (d, n) at points (variables, n)."""
         import torch
 
         with torch.no_grad():
@@ -99,7 +99,7 @@ class ModuleNoise(ProcessNoise, saved_as="module_noise"):
 
 
 def untrained_modules(model: StateSpaceModel) -> dict[str, Any]:
-    """The user's residual and noise modules as they were before training, by their option's name."""
+    """Copy the user's residual and noise modules as they were before training, by their option's name."""
     parts = [part for part in (*model.drift.residuals, model.noise) if isinstance(part, ModuleTerm | ModuleNoise)]
     return {part.module.user.role: part.module.untrained() for part in parts}
 
@@ -109,7 +109,7 @@ def _saved(module: Any) -> Saved:
 
 
 def _restored(kind: type, option: str, saved: Saved, surroundings: Surroundings) -> Any:
-    """The saved weights in the module that the user passed again, which must compute what it did."""
+    """Load the saved weights into the module that the user passed again, and check that it computes what it did."""
     from hybridsde.model.external import filled_copy
 
     own = {name.removeprefix(_OWN): array for name, array in saved["weights"].items() if name.startswith(_OWN)}

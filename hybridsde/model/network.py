@@ -53,7 +53,7 @@ class Network(nn.Module):
         self.register_buffer("output_scale", torch.ones(sizes[-1], dtype=torch.float64))
 
     def scale_to(self, inputs: Tensor, output_scale: Tensor) -> None:
-        """`inputs` are rows of data."""
+        """Set the input scaling from `inputs`, which are rows of data, and the size of the output."""
         self.centre.copy_(inputs.mean(0))
         self.spread.copy_(inputs.std(0).where(inputs.std(0) > 0, 1))
         self.output_scale.copy_(output_scale)
@@ -64,15 +64,15 @@ class Network(nn.Module):
         return len(self.mean)
 
     def deviations(self, normal: Tensor) -> Tensor:
-        """How far standard normals (..., size) move the weights from `mean`."""
+        """Turn standard normals (..., size) into deviations of the weights from `mean`."""
         return self.log_sd.exp() * normal.to(self.mean)
 
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
-        """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
+        """Compute the weights (draws, weights): the mean alone, or one draw for each row of standard normals."""
         return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.deviations(normal))
 
     def kl(self) -> Tensor:
-        """KL(q(θ) ‖ p(θ))."""
+        """Compute KL(q(θ) ‖ p(θ))."""
         return ((self.mean**2 + (2 * self.log_sd).exp() - 1) / 2 - self.log_sd).sum()
 
     def log_prior(self) -> Tensor:
@@ -83,11 +83,11 @@ class Network(nn.Module):
         """Do nothing: every value of the parameters is valid."""
 
     def figures(self) -> dict[str, float]:
-        """Scalars to log, by TensorBoard tag."""
+        """Collect the scalars to log, by TensorBoard tag."""
         return {}
 
     def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points (draws, n, variables) to drifts (draws, n, d)."""
+        """Make the function from points (draws, n, variables) to drifts (draws, n, d)."""
         blocks = weights.split([math.prod(shape) for shape in self.shapes], dim=-1)
         matrices = [block.unflatten(-1, shape) for block, shape in zip(blocks, self.shapes, strict=True)]
         (phases, waves), *layers, (offset, slope) = [(matrix[:, -1:], matrix[:, :-1]) for matrix in matrices]

@@ -46,13 +46,13 @@ class NetworkTerm(DriftTerm, saved_as="network"):
 
 
 def with_network(model: StateSpaceModel, network: "Network | None") -> StateSpaceModel:
-    """`model` with `network` as its residual, or with none."""
+    """Give `model` the `network` as its residual, or none."""
     residuals = [] if network is None else [NetworkTerm(network, model.variables)]
     return model.with_parts(drift=model.drift.with_residuals(*residuals))
 
 
 def network_of(model: StateSpaceModel) -> Any:
-    """The torch module of the model's residual, or None."""
+    """Get the torch module of the model's residual, or None."""
     if (residual := model.drift.feature_residual) is not None:
         from hybridsde.model.feature_network import FeatureNetwork
 
@@ -61,12 +61,12 @@ def network_of(model: StateSpaceModel) -> Any:
 
 
 def weights_of(module: Any) -> dict[str, Array]:
-    """A torch module's state as NumPy arrays."""
+    """Convert a torch module's state to NumPy arrays."""
     return {name: tensor.detach().cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
 def with_weights(module: Any, weights: dict[str, Array]) -> Any:
-    """`module`, filled with the result of `weights_of`."""
+    """Fill `module` with the result of `weights_of`, and return it."""
     import torch
 
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
@@ -74,7 +74,7 @@ def with_weights(module: Any, weights: dict[str, Array]) -> Any:
 
 
 def given_again(option: str, surroundings: Surroundings) -> Any:
-    """The user's module for a saved model, which holds no code."""
+    """Get the module that the user must pass again for a saved model, which holds no code."""
     given = surroundings.modules.get(option)
     given = given.module if isinstance(given, Physics) else getattr(given, "sde", given)
     if not hasattr(given, "state_dict"):

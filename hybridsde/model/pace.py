@@ -84,11 +84,11 @@ class PaceReader(nn.Module):
 
 
 def on_circle(phases: Tensor) -> Tensor:
-    """The points of the unit circle at these angles, (n, 2)."""
+    """Convert angles to points of the unit circle, (n, 2)."""
     return torch.stack([phases.cos(), phases.sin()], dim=-1)
 
 
 def at_pace(forcing: Tensor, pace: Tensor) -> Tensor:
-    """Inputs and times (draws, n, times, inputs + 1), with each path's time sped up by its `pace` (draws, n)."""
+    """Speed up each path's time by its `pace` (draws, n), in inputs and times (draws, n, times, inputs + 1)."""
     t = forcing[..., -1:]
     return torch.cat([forcing[..., :-1], t[:, :, :1] + pace[..., None, None] * (t - t[:, :, :1])], dim=-1)

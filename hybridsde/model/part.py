@@ -62,7 +62,7 @@ class Part(ABC):
         return self.space.symbols
 
     def pick(self, values: Array, parameters: Sequence[Parameter]) -> Array:
-        """The values (..., len(parameters)) of some of this part's parameters, free or fixed, from its `values`."""
+        """Pick the values (..., len(parameters)) of some parameters of this part, free or fixed, in its `values`."""
         picked = np.empty((*values.shape[:-1], len(parameters)))
         for j, parameter in enumerate(parameters):
             picked[..., j] = (
@@ -72,21 +72,24 @@ class Part(ABC):
 
     @abstractmethod
     def saved(self) -> Saved:
-        """All that `restored` needs."""
+        """Describe this part by all that `restored` needs."""
 
     @classmethod
     @abstractmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
-        """The part that `saved` describes."""
+        """Rebuild the part that `saved` describes."""
 
 
 def save_part(part: Part) -> Saved:
-    """The part's own description, with the name of its kind."""
+    """Describe a part for saving, with the name of its kind."""
     return {"kind": part.saved_as, **part.saved()}
 
 
 def restore_part(saved: Saved, surroundings: Surroundings) -> Any:
-    """The inverse of `save_part`. Only kinds that are already defined are known: nothing is imported for a file."""
+    """Rebuild a part from `save_part`.
+
+    Only kinds that are already defined are known: nothing is imported for a file.
+    """
     if saved["kind"] not in _KINDS:
         raise DataError(
             f"This model has a part of the kind {saved['kind']!r}, which is not defined. "

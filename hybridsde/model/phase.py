@@ -31,18 +31,18 @@ class PhaseFinder(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def forward(self, cues: Tensor) -> Tensor:
-        """The phase of each row."""
+        """Estimate the phase of each row."""
         phases = self.guess(cues)
         for _ in range(_STEPS):
             phases = self.improved(phases, cues)
         return phases
 
     def guess(self, cues: Tensor) -> Tensor:
-        """The angle of each row in the plane."""
+        """Guess each row's phase from its angle in the plane."""
         return torch.view_as_complex(torch.addmm(self.plane[-1], cues, self.plane[:-1])).angle()
 
     def improved(self, phases: Tensor, cues: Tensor) -> Tensor:
-        """The phases after one step."""
+        """Improve the phases by one Gauss–Newton step."""
         values, slopes = fourier_basis(phases)
         weights = slopes @ self.weighted
         step = torch.linalg.vecdot(weights, cues - values @ self.cycle) / torch.linalg.vecdot(
@@ -52,7 +52,7 @@ class PhaseFinder(nn.Module):
 
 
 def fourier_basis(phases: Tensor) -> tuple[Tensor, Tensor]:
-    """The constant, the cosines and the sines, (n, 2 `HARMONICS` + 1); and their derivatives."""
+    """Evaluate the constant, the cosines and the sines, (n, 2 `HARMONICS` + 1), and their derivatives."""
     orders = torch.arange(HARMONICS + 1).to(phases)
     cosines, sines = (phases[:, None] * orders).cos(), (phases[:, None] * orders).sin()
     return torch.hstack([cosines, sines[:, 1:]]), torch.hstack([-orders * sines, (orders * cosines)[:, 1:]])

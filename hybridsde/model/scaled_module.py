@@ -19,7 +19,7 @@ _WEIGHT_DECAY = 0.15  # of a full prior
 _LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the signal in training.
 _SLOW = 0.01  # of the usual unit, for a weight on which a fitted start relies
 _FLOOR = 1e-3  # of the noise's size over the data
-_NUDGE = 1e-3  # of a state's spread
+_DIFFERENCE_STEP = 1e-3  # of a state's spread
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
 
 
@@ -76,7 +76,7 @@ class ScaledModule(nn.Module):
         return self
 
     def untrained(self) -> nn.Module:
-        """A copy of the user's module with its first weights."""
+        """Copy the user's module with its first weights."""
         user = copy.deepcopy(self.user)
         user.assign(self.first)
         for name in user.shapes:
@@ -85,13 +85,13 @@ class ScaledModule(nn.Module):
 
     @torch.no_grad()
     def probe(self) -> Tensor:
-        """The module's own output at a few points near the data, by which to know it again."""
+        """Evaluate the module itself at a few points near the data, so that it can be recognised again."""
         offsets = torch.arange(4 * len(self.centre), dtype=torch.float64).view(4, -1).cos()
         points = self.centre + self.spread * offsets / 2 if self.is_formula else offsets
         return self.user.function(self._parameters_at(self.mean[None]))(points[None])[0]
 
     def log_prior(self) -> Tensor:
-        """What training adds to either objective: for a network, a light pull towards its first weights."""
+        """Compute what training adds to either objective: for a network, a light pull towards its first weights."""
         return -_WEIGHT_DECAY * (not self.is_formula) * self.mean.square().sum() / 2
 
     def constrain(self) -> None:
@@ -99,7 +99,7 @@ class ScaledModule(nn.Module):
         self.user.assign(self._parameters_at(self.mean))
 
     def figures(self) -> dict[str, float]:
-        """A formula's parameters, by TensorBoard tag."""
+        """Collect a formula's parameters, by TensorBoard tag."""
         names = [f"{self.user.role}/{name}" for name in self.user.names] if self.is_formula else []
         return dict(zip(names, self._parameters_at(self.mean).tolist(), strict=False))
 
@@ -109,7 +109,10 @@ class ScaledModule(nn.Module):
         )
 
     def _output(self, parameters: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points (draws, n, variables) to the output before its scale, for `parameters` (draws or 1, size)."""
+        """Make the function from points (draws, n, variables) to the output before its scale.
+
+        `parameters` is (draws or 1, size).
+        """
         function, gain = self.user.function(parameters), self.gain
         return function if gain is None else lambda points: gain * function((points - self.centre) / self.spread)
 
@@ -145,7 +148,7 @@ class ModuleResidual(ScaledModule):
 
     @torch.no_grad()
     def started_at(self, is_fitted: Tensor, weights: Tensor, sds: Tensor, prior_sds: Tensor) -> Self:
-        """A copy whose weights that `is_fitted` marks are N(`weights`, `sds`²), under the prior N(0, `prior_sds`²).
+        """Make a copy whose weights that `is_fitted` marks are N(`weights`, `sds`²), with the prior N(0, `prior_sds`²).
 
         Those sds become the units of training. The other weights keep their prior, and move slowly.
         """
@@ -167,25 +170,28 @@ class ModuleResidual(ScaledModule):
         return len(self.directions) or len(self.mean)
 
     def deviations(self, normal: Tensor) -> Tensor:
-        """How far standard normals (..., size) move the weights from `mean`."""
+        """Turn standard normals (..., size) into deviations of the weights from `mean`."""
         normal = normal.to(self.mean)
         return normal @ self.directions if len(self.directions) else self.log_sd.exp() * normal
 
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
-        """Tensor (draws, weights): the mean alone, or one draw for each row of standard normals."""
+        """Compute the weights (draws, weights): the mean alone, or one draw for each row of standard normals."""
         return self._parameters_at(self.mean[None] if normal is None else self.mean + self.deviations(normal))
 
     def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points (draws, n, variables) to drifts (draws, n, d)."""
+        """Make the function from points (draws, n, variables) to drifts (draws, n, d)."""
         output = self._output(weights)
         return lambda points: (self.output_scale * output(points)).to(points.dtype)
 
     def drift_if_moved(self, step: Tensor, points: Tensor) -> Tensor:
-        """The drift (n, d) at points (n, variables), if `step` were added to `mean`."""
+        """Evaluate the drift (n, d) at points (n, variables), as if `step` were added to `mean`."""
         return self.function(self._parameters_at(self.mean[None] + step.to(self.mean)))(points[None])[0]
 
     def kl(self) -> Tensor:
-        """KL(q(θ) ‖ p(θ)). Across any `directions` the data has taught nothing, so q has the prior's spread there."""
+        """Compute KL(q(θ) ‖ p(θ)).
+
+        Across any `directions` the data has taught nothing, so q has the prior's spread there.
+        """
         if len(self.directions):
             variances = torch.linalg.svdvals(self.directions) ** 2
             return (self.mean @ self.mean + (variances - 1 - variances.log()).sum()) / 2
@@ -194,18 +200,21 @@ class ModuleResidual(ScaledModule):
         ).sum()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """The gain only serves to start from zero, so after a fitted start it stays at 1."""
+        """Freeze or unfreeze the weights.
+
+        The gain only serves to start from zero, so after a fitted start it stays at 1.
+        """
         super().requires_grad_(requires_grad)
         if self.gain is not None and self.has_chosen_prior:
             self.gain.requires_grad_(False)
         return self
 
     def log_prior(self) -> Tensor:
-        """Under a prior that the evidence chose, −KL, which makes the objective a bound on that evidence."""
+        """Use −KL as the log prior if the evidence chose the prior. The objective is then a bound on that evidence."""
         return -self.kl() if self.has_chosen_prior else super().log_prior()
 
     def constrain(self) -> None:
-        """Also cap the weights' spread, unless the evidence chose their prior."""
+        """Apply the usual constraints, and cap the weights' spread unless the evidence chose their prior."""
         super().constrain()
         if not self.has_chosen_prior:
             self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
@@ -226,16 +235,16 @@ class ModuleDiffusion(ScaledModule):
         self.register_buffer("floor", torch.zeros_like(self.output_scale))
 
     def scale_to(self, points: Tensor, output_scale: Tensor) -> None:
-        """`output_scale` is the size of the noise that the likelihood fit found."""
+        """Set the scales and the floor. `output_scale` is the size of the noise that the likelihood fit found."""
         super().scale_to(points, output_scale)
         self.floor.copy_(_FLOOR * output_scale)
 
     def ito_term(self, points: Tensor) -> Tensor:
-        """G ∂G/∂h / 2, by central differences: what a Stratonovich solver adds to the drift."""
+        """Compute G ∂G/∂h / 2 by central differences: what a Stratonovich solver adds to the drift."""
         d = len(self.floor)
-        nudges = (_NUDGE * self.spread).diag()[:d]
-        above, below = (self(points[..., None, :] + each).diagonal(dim1=-2, dim2=-1) for each in (nudges, -nudges))
-        return (above**2 - below**2) / (8 * nudges.diagonal())
+        steps = (_DIFFERENCE_STEP * self.spread).diag()[:d]
+        above, below = (self(points[..., None, :] + each).diagonal(dim1=-2, dim2=-1) for each in (steps, -steps))
+        return (above**2 - below**2) / (8 * steps.diagonal())
 
     @property
     def couples_states(self) -> bool:
@@ -248,7 +257,7 @@ class ModuleDiffusion(ScaledModule):
         return list(self.parameters(recurse=False))
 
     def forward(self, points: Tensor) -> Tensor:
-        """From points (..., variables) to (..., d)."""
+        """Evaluate G's diagonal (..., d) at points (..., variables)."""
         output = self._output(self._parameters_at(self.mean[None]))(points)
         sizes = output.abs() if self.offset is None else nn.functional.softplus(self.offset + output)
         return (self.output_scale * sizes).to(points.dtype)

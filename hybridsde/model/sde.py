@@ -85,11 +85,11 @@ class HybridSDE(nn.Module):
         self.signal: tuple[Tensor, ...] | None = None
 
     def values(self, normal: Tensor | float = 0.0) -> Tensor:
-        """The physics parameters and coefficients; with rows of standard normals, draws of them."""
+        """Compute the physics parameters and coefficients; with rows of standard normals, draws of them."""
         return (self.centre + (self.shift + normal) @ self.root.T).clamp(*self.limits)
 
     def field(self, values: Tensor | None = None, weights: Tensor | None = None) -> VectorField:
-        """The drift for rows of values and of network weights; by default for one row of the means."""
+        """Build the drift for rows of values and of network weights; by default for one row of the means."""
         known, free = self.form.known, len(self.form.known.free)
         values = self.values()[None] if values is None else values
         parts: dict[str, Part] = {}
@@ -108,25 +108,25 @@ class HybridSDE(nn.Module):
         return VectorField(parts, drawn, self.form if can_fuse else None, self.network)
 
     def _module_physics(self, values: Tensor) -> Part:
-        """The module's drift, and under order 2 each velocity as the drift of its position."""
+        """Build the module's drift, and under order 2 add each velocity as the drift of its position."""
         nonsymbolic, written = self.external.function(values), physics_part(self.form.known.tape, values)
         return nonsymbolic if self.variables.order == 1 else lambda points: nonsymbolic(points) + written(points)
 
     def draw_values(self, count: int, generator: torch.Generator) -> Tensor:
-        """Rows (count, values) for training: the physics parameters are drawn, and the coefficients are not."""
+        """Draw rows (count, values) for training. Only the physics parameters vary, and not the coefficients."""
         free = len(self.form.known.free)
         normal = torch.randn(count, free, generator=generator, dtype=torch.float64).to(self.shift.device)
         return self.values(nn.functional.pad(normal, (0, len(self.shift) - free)))
 
     def draw_weights(self, count: int, generator: torch.Generator, values: Tensor | None = None) -> Tensor | None:
-        """Draws (count, weights) of the residual's weights, given the rows of `values` that go with them."""
+        """Draw the residual's weights (count, weights), given the rows of `values` that go with them."""
         if self.network is None:
             return None
         normal = torch.randn(count, self.network.size, generator=generator).to(self.shift.device)
         return self.network.weights(normal, None if values is None else values - self.centre)
 
     def log_prior(self) -> Tensor:
-        """The log prior density of the physics parameters and of the networks in training, up to a constant."""
+        """Compute the log prior density of the physics parameters and of the networks in training, up to a constant."""
         known, values = self.form.known, self.values()
         mean, sd = values.new_tensor(known.space.mean), values.new_tensor(known.space.sd)
         total = -((values[: len(mean)] - mean) / sd).square().sum() / 2
@@ -143,21 +143,21 @@ class HybridSDE(nn.Module):
                 module.constrain()
 
     def figures(self) -> dict[str, float]:
-        """What the trained modules have to log, by TensorBoard tag."""
+        """Collect what the trained modules have to log, by TensorBoard tag."""
         modules = [module for module in (self.network, self.noise_module) if module is not None]
         return {tag: value for module in modules for tag, value in module.figures().items()}
 
     def noise_sizes(self) -> Tensor:
-        """G's diagonal (d,), or under a law its RMS over the data."""
+        """Get G's diagonal (d,), or under a law its RMS over the data."""
         noise = self.diffusion()
         return (noise if isinstance(noise, Tensor) else self.noise).diagonal()
 
     def drift(self, points: Tensor) -> Tensor:
-        """From points (n, variables) to (n, d), at the means."""
+        """Evaluate the drift (n, d) at points (n, variables), with every value at its mean."""
         return self.field()(points[None])[0]
 
     def diffusion(self) -> Tensor | VaryingNoise:
-        """G as the solvers take it."""
+        """Get G in the form that the solvers take."""
         if self.noise_module is not None:
             return self.noise_module
         if self.law is None:
@@ -165,13 +165,13 @@ class HybridSDE(nn.Module):
         return Diffusion(self.law, self.law_values[None], self.noise.diagonal() / self.law_sizes)
 
     def diffusion_for(self, noise: ProcessNoise, values: Array) -> Tensor | VaryingNoise:
-        """As `diffusion`, but for rows of the `values` of the model's `noise`."""
+        """Build G as `diffusion` does, but for rows of the `values` of the model's `noise`."""
         if self.noise_module is not None:
             return self.noise_module
         return torch.tensor(noise.amplitude(values)) if self.law is None else Diffusion(self.law, torch.tensor(values))
 
     def profile(self, points: Tensor) -> Tensor:
-        """`ProcessNoise.profile` for points (draws, ..., variables). It is a weight, and passes no gradient."""
+        """Evaluate `ProcessNoise.profile` at points (draws, ..., variables). It is a weight, and passes no gradient."""
         if (module := self.noise_module) is not None:
             return (module(points).detach().fmax(module.floor) / self.noise.diagonal()).where(module.floor > 0, 1)
         if self.law is None:
@@ -180,11 +180,11 @@ class HybridSDE(nn.Module):
         return (sizes / self.law_sizes).where(self.law_floor > 0, 1).view(*points.shape[:-1], -1)
 
     def f(self, t: Tensor | float, y: Tensor) -> Tensor:
-        """The drift (n, d) at the time `t` and the states `y` (n, d)."""
+        """Evaluate the drift (n, d) at the time `t` and the states `y` (n, d)."""
         return self.drift(self._points(t, y))
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
-        """G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, d)."""
+        """Evaluate G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, d)."""
         noise = self.diffusion()
         if not isinstance(noise, Tensor):
             diagonal = noise(self._points(t, y)[None])[0]
@@ -194,11 +194,11 @@ class HybridSDE(nn.Module):
         )
 
     def forward(self, t: Tensor | float, y: Tensor) -> Tensor:
-        """The drift, as `f`."""
+        """Evaluate the drift, as `f` does."""
         return self.f(t, y)
 
     def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
-        """This module, sharing its parameters, with its inputs following `inputs` at the times `t`."""
+        """Make a copy whose inputs follow `inputs` at the times `t`. It shares this module's parameters."""
         times = time_grid(t)
         driven = copy.copy(self)
         acting = self.input_curve.acting(times, self.variables.input_rows(inputs, len(times)))
@@ -208,7 +208,7 @@ class HybridSDE(nn.Module):
         return driven
 
     def written(self) -> dict[str, str] | None:
-        """The drift of each state as text, unless a network or a module is part of it."""
+        """Write the drift of each state as text. Returns None if a network or a module is part of it."""
         if self.network is not None or self.external is not None:
             return None
         rows = self.form.written(self.values().detach().cpu().numpy())
@@ -234,7 +234,7 @@ class HybridSDE(nn.Module):
 
 
 def _form_hash(model: StateSpaceModel) -> Array:
-    """Eight bytes that tell models apart by their variables, their physics, their terms and their noise law."""
+    """Hash a model's variables, physics, terms and noise law into eight bytes that tell models apart."""
     drift = model.drift
     rows = [*drift.known.expressions, *(term.expression for term in drift.terms), *model.noise.diagonal]
     described = [drift.variables.names, [int(term.state) for term in drift.terms], list(map(to_text, rows))]

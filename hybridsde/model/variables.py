@@ -37,7 +37,7 @@ class Variables:
         shortest_memory: float = 0.0,
         observed: Sequence[str] = (),
     ) -> Self:
-        """The states are the measured ones, then for order 2 their velocities, then the hidden ones."""
+        """Lay out the states: the measured ones, then for order 2 their velocities, then the hidden ones."""
         states = (*measured, *(f"{name}_dot" for name in measured if order == 2), *hidden)
         variables = cls(states, tuple(inputs), order, tuple(hidden), shortest_memory, tuple(observed))
         for name in states[len(measured) :]:
@@ -49,12 +49,12 @@ class Variables:
         return variables
 
     def with_memory(self, shortest: float) -> Self:
-        """These variables with a last hidden state, as `x_noise`, for each that is learned. See `model.memory`."""
+        """Append a hidden state, such as `x_noise`, for each state that is learned. See `model.memory`."""
         added = [f"{name}_noise" for name, is_learned in zip(self.states, self.learned, strict=True) if is_learned]
         return self.of(self.measured, self.inputs, self.order, [*self.hidden, *added], shortest, self.observed)
 
     def without_memory(self) -> Self:
-        """The inverse of `with_memory`."""
+        """Remove the hidden states that `with_memory` added."""
         hidden = [name for name in self.hidden if name not in self.remembering.values()]
         return (
             self.of(self.measured, self.inputs, self.order, hidden, 0, self.observed) if self.shortest_memory else self
@@ -107,12 +107,12 @@ class Variables:
     def state_index(self, name: str, option: str) -> int:
         """Find a state by name. If there is none, the error names the `option`."""
         if name not in self.states:
-            hint = " If it is not measured, list it under hidden." * (option == "the physics")
+            hint = " If it is not measured, list it under hidden." if option == "the physics" else ""
             raise ConfigError(f"In {option}: {unknown('state', name, self.states)}{hint}")
         return self.states.index(name)
 
     def state_rows(self, x: Any, what: str) -> Array:
-        """A user's states as an (n, d) array. Those of a memory may be left out, and are then zero."""
+        """Convert a user's states to an (n, d) array. Those of a memory may be left out, and are then zero."""
         if self.shortest_memory and not set(self.remembering.values()) & set(x.keys() if hasattr(x, "keys") else ()):
             with suppress(DataError):
                 white = self.without_memory().state_rows(x, what)
@@ -135,7 +135,7 @@ class Variables:
         return rows
 
     def input_rows(self, inputs: Mapping[str, Any] | None, count: int) -> Array:
-        """A user's inputs, each a constant or one value a row, as a (count, inputs) array."""
+        """Convert a user's inputs, each a constant or one value a row, to a (count, inputs) array."""
         inputs = {} if inputs is None else inputs
         if not hasattr(inputs, "items") or set(inputs) != set(self.inputs):
             given = listing(inputs) if hasattr(inputs, "items") else type(inputs).__name__

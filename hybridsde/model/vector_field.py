@@ -44,7 +44,7 @@ class Diffusion(NamedTuple):
     scales: Tensor | float = 1.0
 
     def __call__(self, points: Tensor) -> Tensor:
-        """G's diagonal (draws, n, d), from points (draws, n, variables)."""
+        """Evaluate G's diagonal (draws, n, d) at points (draws, n, variables)."""
         return self._run(self.form.tape, points).abs()
 
     @property
@@ -58,7 +58,7 @@ class Diffusion(NamedTuple):
         return [each for each in (self.values, self.scales) if isinstance(each, Tensor)]
 
     def ito_term(self, points: Tensor) -> Tensor:
-        """G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
+        """Compute G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
         return self._run(self.form.tape, points) * self._run(self.form.steepness_tape, points) / 2
 
     def _run(self, tape: Tape, points: Tensor) -> Tensor:
@@ -69,31 +69,37 @@ VaryingNoise = Diffusion | ModuleDiffusion  # G's diagonal as a function of poin
 
 
 def couples_states(law: StateDependentDiffusion) -> bool:
-    """Whether one state's noise depends on another state. torchsde's `diagonal` noise must not."""
+    """Tell whether one state's noise depends on another state. torchsde's `diagonal` noise must not."""
     states = law.variables.symbols[: len(law.rows)]
     return any(row.has_free(state) for i, row in enumerate(law.rows) for j, state in enumerate(states) if i != j)
 
 
 def lazily(make: Callable[[], Part]) -> Part:
-    """A part that is made at its first use, which the compiled rollout never comes to."""
+    """Put off making a part until its first use, which the compiled rollout never comes to."""
     made = cache(torch.enable_grad()(make))  # that use may be one without gradients
     return lambda points: made()(points)
 
 
 def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> Tensor:
-    """Outputs along the last axis. The parameters broadcast against the leading axes of `points`."""
+    """Run a tape in torch, with its outputs along the last axis.
+
+    The parameters broadcast against the leading axes of `points`.
+    """
     outputs = tape.run([*points.unbind(-1), *parameters], torch, points.new_tensor)
     return torch.stack([output.expand(points.shape[:-1]) for output in outputs], dim=-1)
 
 
 def physics_part(tape: Tape, parameters: Tensor) -> Part:
-    """γ ∘ r(h, u, t; ξ), for parameters (draws, free)."""
+    """Make the function γ ∘ r(h, u, t; ξ), for parameters (draws, free)."""
     columns = parameters[:, None].unbind(-1)
     return lambda points: run_tape(tape, points, columns).to(points.dtype)
 
 
 def sparse_part(drift: Drift, values: Tensor, placement: Tensor) -> Part:
-    """C Θ(h, u, t), for the drift's values (draws, size). `placement` (terms, d) marks each term's state."""
+    """Make the function C Θ(h, u, t), for the drift's values (draws, size).
+
+    `placement` (terms, d) marks each term's state.
+    """
     matrix, columns = values[:, drift.coefficients, None] * placement, values[:, None].unbind(-1)
     return lambda points: torch.bmm(
         run_tape(drift.term_tape, points, columns).to(points.dtype), matrix.to(points.dtype)

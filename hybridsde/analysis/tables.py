@@ -28,7 +28,7 @@ def terms(model: StateSpaceModel) -> pd.DataFrame:
 
 
 def parameters(model: StateSpaceModel) -> pd.DataFrame:
-    """Every parameter but the terms' coefficients, by name: `value, stderr`. A fixed one has no error."""
+    """Every parameter but coefficients and functions' weights, by name: `value, stderr`. A fixed one has no error."""
     return _table(model, _named(model))
 
 
@@ -51,12 +51,15 @@ def is_size_of_noise(parameter: Parameter) -> bool:
 
 def _named(model: StateSpaceModel) -> list[Parameter]:
     coefficients = set(model.drift.free[model.drift.coefficients])
-    return list(dict.fromkeys(p for part in model.parts for p in part.parameters if p not in coefficients))
+    return list(
+        dict.fromkeys(p for part in model.parts for p in part.parameters if p not in coefficients and not p.is_weight)
+    )
 
 
 def _table(model: StateSpaceModel, named: list[Parameter]) -> pd.DataFrame:
     estimates = dict(zip(model.space.parameters, zip(model.values, model.errors, strict=True), strict=True))
-    rows = np.reshape([estimates.get(parameter, (parameter.mean, 0.0)) for parameter in named], (-1, 2))
+    held = {name for function in model.functions.values() for name, _, _ in function.held}
+    rows = np.reshape([estimates[p] if p in estimates and p.name not in held else (p.mean, 0) for p in named], (-1, 2))
     rows, names = (
         np.vstack([rows, *model.delays.values()]),
         [p.name for p in named] + [f"delay[{u}]" for u in model.delays],

@@ -11,6 +11,7 @@ from sympy import Expr
 
 from hybridsde.analysis import tables
 from hybridsde.arrays import Array
+from hybridsde.model.formulas import calls_functions
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.symbolic import notation
 
@@ -141,7 +142,8 @@ def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
     numbers = dict(zip(noise.symbols, map(number, values.tolist(), digits), strict=True))
     if rounded:
         numbers = {p.symbol: numbers[p.symbol] for p in noise.free if tables.is_size_of_noise(p)}
-    return [[entry if entry is sympy.S.Zero else written(entry) for entry in row] for row in noise.entries()]
+    entries = sympy.diag(*noise.rows).tolist() if rounded and calls_functions(noise) else noise.entries()
+    return [[entry if entry is sympy.S.Zero else written(entry) for entry in row] for row in entries]
 
 
 def _with_constants(expression: Expr) -> Expr:

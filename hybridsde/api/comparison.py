@@ -63,7 +63,9 @@ def _scored(result: FitResult) -> int:
 
 
 def _parameters(result: FitResult) -> int:
-    return len(result.model.space) + sum(error > 0 for _, error in result.model.delays.values())
+    """Count the fitted numbers. An unknown function counts for as many as the data determines of it."""
+    model, delays = result.model, sum(error > 0 for _, error in result.model.delays.values())
+    return int(np.sum(~model.space.is_weight)) + round(sum(each.freedom for each in model.functions.values())) + delays
 
 
 def _penalty(result: FitResult, rows: int) -> float:

@@ -1,31 +1,53 @@
 """From a `Fit` to a sparse one whose terms name what it had learned."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from hybridsde.api.function_formulas import with_formulas
 from hybridsde.api.options import Options
 from hybridsde.api.pipeline import assemble, finish, issue_warnings
-from hybridsde.api.plan import estimate
+from hybridsde.api.plan import estimate, problem_again
 from hybridsde.api.refitting import sparse_options, with_origin
 from hybridsde.api.result import FitResult
+from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.inference.moves.laws import laws
+from hybridsde.inference.moves.likelihood import fit_problem
+from hybridsde.inference.problem import Estimate
 from hybridsde.inference.search.improve import improve
 
 
 def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
-    """Fit `series` with `library="wide"`, or else with these further `terms`, starting from the drift of `result`."""
+    """Fit `series` with `library="wide"`, or else with these further `terms`, starting from the drift of `result`.
+
+    Unknown functions become formulas first. Physics that is the whole drift gets no terms unless they are given.
+    """
     own = list(dict.fromkeys([*result.options.terms, *Options(terms=terms).terms]))
     # The likelihood is chosen anew if it was not asked for, since a poor drift misleads that choice.
     options = sparse_options(
         result, terms=own, library="wide" if terms is None else "polynomial", likelihood=result.options.likelihood
     )
     runs = result.runs_of(series)
-    first = estimate(result.variables, runs, options)
     with threadpool_limits(1, "blas"):
+        if result.model.functions:
+            is_whole = result.info.model == "physics" and terms is None
+            options = replace(options, model="physics", library="polynomial") if is_whole else options
+            options, first = _with_formulas(result, runs, options)
+        else:
+            first = estimate(result.variables, runs, options)
         found = improve(first, [partial(laws, library=options.library, guide=result.model)])
     distilled = finish(assemble(series, runs, options, found), first.problem.library)
     issue_warnings(distilled)
     return with_origin(distilled, result, distill={"terms": None if terms is None else Options(terms=terms).terms})
+
+
+def _with_formulas(result: FitResult, runs: list[Run], options: Options) -> tuple[Options, Estimate]:
+    """Return the options in which the functions are formulas, and their fit."""
+    substep = result.info.likelihood_settings.get("substep", result.model.step)
+    model, options, _, decisions = with_formulas(result.model, options, runs, substep)
+    problem = problem_again(result.variables, runs, options).with_functions(model.functions.values())
+    found = fit_problem(problem.starting_from(model.with_parts(drift=model.drift.with_residuals())), runs)
+    return options, replace(found, decisions=(*decisions, *found.decisions))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from hybridsde.analysis.functions import FunctionValues, function_values
 from hybridsde.api.sampled import Sampled
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing, require_known
@@ -50,7 +51,12 @@ class DrawsSummary:
 
         Draws over the whole library also give each term's probability of `inclusion`.
         """
-        return self._summary.copy()
+        return self._summary[~self._sampled.model.space.is_weight]
+
+    def function(self, name: str, *arguments: Any) -> FunctionValues:
+        """Evaluate an unknown function under the draws: its `mean`, `sd` and `quantile(q)` at the `arguments`."""
+        found = function_values(self._sampled.model, name, *arguments, draws=self._rows)
+        return found._replace(mean=found.draws.mean(axis=0))
 
     def plot_corner(self, names: Sequence[str] | None = None) -> "Figure":
         """Plot the density of each unknown and each pair; by default of up to eight, the likeliest terms first."""
@@ -77,10 +83,11 @@ class DrawsSummary:
 
     def doubts(self) -> list[str]:
         """A warning if the chains disagree, mix slowly or diverged; else nothing."""
-        table, found = self._summary, []
-        if bad := list(table.index[table.r_hat > _WORST_R_HAT]):
+        weights = {each.name: name for name, own in self._sampled.model.functions.items() for each in own.weights}
+        table, found = self._summary.rename(index=weights), []
+        if bad := list(table.index[table.r_hat > _WORST_R_HAT].unique()):
             found.append(f"the chains disagree on {listing(bad, 5)} (R-hat up to {table.r_hat.max():.3g})")
-        if bad := list(table.index[table.ess < _FEWEST_EFFECTIVE]):
+        if bad := list(table.index[table.ess < _FEWEST_EFFECTIVE].unique()):
             found.append(f"{listing(bad, 5)} have as few as {table.ess.min():.0f} effective draws")
         if self.divergences:
             found.append(f"{self.divergences} of {len(self._rows):,} draws diverged")
@@ -105,9 +112,9 @@ class DrawsSummary:
 
     def _chosen(self, names: Sequence[str] | None) -> tuple[list[str], Array]:
         if names is None:
-            doubtful = np.zeros(len(self._names))
+            doubtful, shown = np.zeros(len(self._names)), ~self._sampled.model.space.is_weight
             doubtful[self._terms] = 1 - self._sampled.inclusion if self._sampled.terms == "all" else 0
-            names = [self._names[j] for j in sorted(np.argsort(doubtful.round(2), kind="stable")[:_SHOWN])]
+            names = [self._names[j] for j in sorted(sorted(np.flatnonzero(shown), key=doubtful.round(2).item)[:_SHOWN])]
         names = [names] if isinstance(names, str) else list(names)
         require_known("name", names or [""], self._names)
         return names, self._sampled.samples[..., [self._names.index(name) for name in names]]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from hybridsde.analysis import tables, writing
+from hybridsde.analysis import functions, tables, writing
 from hybridsde.analysis.finding import Finding
 from hybridsde.api import comparison, prediction
 from hybridsde.api.folder_guard import save_model
@@ -143,6 +143,11 @@ class Fit:
         that fit nearly as well.
         """
         return prediction.drift_sd(self.result, x, t, inputs)
+
+    def function(self, name: str, *arguments: Any) -> functions.FunctionValues:
+        """Evaluate an unknown function of the physics: its `mean`, `sd` and `quantile(q)` at the `arguments`."""
+        found = functions.function_values(self.result.model, name, *arguments)
+        return found._replace(module=self.result.modules.get(name))
 
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
         """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
@@ -321,8 +326,8 @@ class Fit:
 
         Args:
             kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
-                `forecast`, `shares`, `selection`, `phase`, `potential`, `spectrum` or `network`.
-            state: by default the first. `phase` draws it against the next.
+                `forecast`, `shares`, `selection`, `phase`, `potential`, `spectrum`, `network` or `function`.
+            state: by default the first. `phase` draws it against the next. For `function`, the function's name.
             series: by default the fit's own data.
         """
         from hybridsde.api.plotting import plot  # Matplotlib is slow to import
@@ -337,7 +342,11 @@ class Fit:
         return file
 
     def distill(self, terms: Any = None, *, series: Series | None = None) -> "Fit":
-        """Fit sparse terms again, by `library="wide"` or with further `terms`, starting from this fit's drift."""
+        """Name what this fit has learned.
+
+        Each unknown function becomes a formula, if one is as good. Sparse terms are fitted again, by `library="wide"`
+        or with further `terms`, starting from this fit's drift.
+        """
         from hybridsde.api.distillation import distill
 
         self.result.require_measured_states("distilling")

@@ -20,7 +20,7 @@ from hybridsde.model.physics import Physics
 ERRORS = ("normal", "proportional", "lognormal", "student", "poisson", "negative_binomial")
 NOISES = ("diagonal", "scalar", "full", "state", "none")
 MOST_HIDDEN = 12
-_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions")
+_PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions", "functions")
 
 
 def physics(_: str, given: Any) -> Physics | None:

@@ -161,6 +161,11 @@ class Options(Section):
                 raise ConfigError(f"{name} needs the built-in residual at network.depth=1, which needs no training.")
         if self.model == "latent" and self.modules.keys() - {"physics"}:
             raise ConfigError("model=latent takes no network or noise module, since it finds its own states.")
+        if self.function_modules and self.is_trained:
+            raise ConfigError("A module as an unknown function cannot go with a network. Use the built-in kind there.")
+        has_functions = any(each.functions for each in (self.physics, self.noise) if isinstance(each, Physics))
+        if has_functions and (self.model == "latent" or "physics" in self.modules):
+            raise ConfigError("functions needs physics that is written as equations, and a model other than latent.")
         if self.model == "physics" and self.physics is None:
             raise ConfigError("model=physics needs physics=: the equations whose parameters to fit.")
 
@@ -207,7 +212,8 @@ class Options(Section):
     @property
     def _idle(self) -> list[str]:
         """The options that this model does not read."""
-        return [*([] if self.is_trained else TRAINING), *([] if self.model == "latent" else ["latent"])]
+        untrained = [name for name in TRAINING if name != "trainer" or not self.function_modules]
+        return [*([] if self.is_trained else untrained), *([] if self.model == "latent" else ["latent"])]
 
     @property
     def learns_hidden(self) -> bool:
@@ -240,6 +246,12 @@ class Options(Section):
         physics = self.physics and self.physics.module
         given = {"physics": physics, "network": self.network_module, "noise": self.noise_module}
         return {name: module for name, module in given.items() if module is not None}
+
+    @property
+    def function_modules(self) -> dict[str, Any]:
+        """The user's torch modules that stand for unknown functions, by the functions' names."""
+        sources = [each for each in (self.physics, self.noise) if isinstance(each, Physics)]
+        return {name: module for source in sources for name, module in source.function_modules.items()}
 
     def settings(self) -> dict[str, Any]:
         """Collect the options that shape the result, as plain data.

@@ -149,6 +149,10 @@ def assemble(
 @stage("Checking the fit")
 def finish(result: FitResult, library: Library | None = None) -> FitResult:
     """Run the stages that work on a fitted model. `library` holds the fit's candidates, if they are at hand."""
+    if result.options.function_modules:
+        from hybridsde.api.function_modules import with_trained_modules  # Lightning is slow to import
+
+        result = with_trained_modules(result)
     result = _with_bands_for_horizon(result)
     return _diagnose(with_own_likelihood(result) if result.options.out else result, library)
 

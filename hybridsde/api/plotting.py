@@ -13,6 +13,7 @@ from hybridsde.analysis.derived.spectra import Spectrum, model_spectrum
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
+from hybridsde.analysis.report.function import plot_function
 from hybridsde.analysis.report.network import plot_residual
 from hybridsde.api.diagnosis import context_of
 from hybridsde.api.result import FitResult
@@ -23,7 +24,7 @@ from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_choice
 
 OF_MEASURED = ("simulation", "density", "autocorrelation", "spectrum", "residuals", "residual_correlation", "forecast")
-KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection", "phase", "potential", "network")
+KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection", "phase", "potential", "network", "function")
 _SHOWN_FORECASTS = 5
 _FEWEST_ROWS = 16  # for a spectrum
 
@@ -83,6 +84,9 @@ class Plotter:
         """Draw the plot `kind` of one state, by default the first that it applies to."""
         if kind == "network":
             self.draw_network(axes, state)
+            return
+        if kind == "function":
+            plot_function(axes, self.result.model, state)
             return
         names = self.result.variables.states
         choices = self.result.model.measured if require_choice("plot", kind, KINDS) in OF_MEASURED else names

@@ -14,6 +14,7 @@ from hybridsde.analysis.diagnostics.simulated import coverage, poor_coverage
 from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.report.equations import equations_of
+from hybridsde.analysis.report.function import plot_function
 from hybridsde.analysis.report.page import Section, grid, page
 from hybridsde.analysis.writing import with_error
 from hybridsde.api.diagnosis import findings_of, with_data
@@ -52,7 +53,12 @@ def report_of(
     others = [Finding("", message) for message in info.doubts if message not in found_before]
     facts = [f"Data: {data.describe()}." if data else "Without its data, this report lacks the plots that need it."]
     plotter = Plotter(result, None, held_out, quick=True)
-    sections = [*_runners_up(result), *(_with_data(plotter, findings) if data else []), *_without_data(result)]
+    sections = [
+        *_functions(result),
+        *_runners_up(result),
+        *(_with_data(plotter, findings) if data else []),
+        *_without_data(result),
+    ]
     parameters = tables.parameters(result.model)
     return page(
         title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
@@ -182,6 +188,15 @@ def _network_section(plotter: Plotter) -> Section:
         "is the drift's 90% band, and the ticks mark the data. Terms can trade a constant or a slope with the network."
     )
     return Section("The network", note, [figure], table)
+
+
+def _functions(result: FitResult) -> Iterator[Section]:
+    if panels := [(name, i) for name, each in result.model.functions.items() for i in range(len(each.ranges))]:
+        figure = grid(1, len(panels), min(12, 6 * len(panels)), 3.2)
+        for axes, (name, argument) in zip(figure.axes, panels, strict=True):
+            plot_function(axes, result.model, name, argument)
+        note = "Each along one argument, with any others at their medians. The band holds 90%, and ticks mark the data."
+        yield Section("Unknown functions", note, [figure])
 
 
 def _runners_up(result: FitResult) -> Iterator[Section]:

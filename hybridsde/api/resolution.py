@@ -8,7 +8,7 @@ from typing import Any
 
 from hybridsde.api import storage
 from hybridsde.api.options import ADAPTED, Options
-from hybridsde.api.targets import build_targets
+from hybridsde.api.targets import build_targets, names_target
 from hybridsde.config import group_defaults
 from hybridsde.errors import require_known
 from hybridsde.model.physics import Physics
@@ -20,6 +20,9 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     `given` holds only what the user set.
     """
     given = with_implied({key: _as_plain_containers(value) for key, value in given.items()})
+    for key, value in given.items():
+        if isinstance(value, Physics) and names_target(value.function_modules):
+            given[key] = value.arguments()
     built = build_targets(given, given.get("seed", group_defaults("common")["seed"]))
     recipes = {key: given[key] for key in built}
     if isinstance(physics := given.get("physics"), Mapping) and "run" in physics:

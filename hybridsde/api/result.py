@@ -38,6 +38,7 @@ class FitResult:
         draws: the posterior draws, if any were made.
         context: the residuals and simulations that were computed on `series`, kept for the plots.
         clock: what the model's t stands for, if its data had dates or clock times. By default that of `series`.
+        modules: the trained copies of the user's modules that stand for unknown functions. They are not saved.
     """
 
     model: StateSpaceModel
@@ -47,6 +48,7 @@ class FitResult:
     draws: Sampled | None = None
     context: "DiagnosticContext | None" = field(default=None, repr=False)
     clock: Clock | None = None
+    modules: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.clock is None and self.series is not None:

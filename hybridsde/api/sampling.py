@@ -27,6 +27,8 @@ def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, 
     """Draw by NUTS the unknowns of the `selected` terms, or of `all` the candidates."""
     if not result.model.noise.is_symbolic:
         raise ConfigError("A posterior needs the noise as equations. Fit with noise=state, or with a law.")
+    if any(function.is_module for function in result.model.functions.values()):
+        raise ConfigError("The posterior is for functions of the built-in kind. Give None in place of the module.")
     if result.model.drift.residuals:
         raise ConfigError("The posterior is for models without a network. Fit with model=sparse or physics.")
     if result.options.is_for_horizon or result.options.learns_hidden:

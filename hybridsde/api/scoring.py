@@ -67,7 +67,7 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
 def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stretch]) -> StateSpaceModel | None:
     """Refit the model without the `held` rows. Returns None if that fails, or would take as long as the fit."""
     model = result.model
-    if result.options.is_trained or result.options.is_for_horizon:
+    if result.options.is_trained or result.options.is_for_horizon or any(f.is_module for f in model.functions.values()):
         return None
     try:
         if result.info.likelihood != "filter":

@@ -15,6 +15,7 @@ from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift, Physics, parsed_rows, require_used
 from hybridsde.model.scope import Scope
 from hybridsde.model.sensors import Exposure, Sensor, Sensors
+from hybridsde.model.unknown_function import functions_in
 from hybridsde.model.variables import Variables
 
 
@@ -66,7 +67,8 @@ def given_parts(variables: Variables, options: Options, sampling_step: float) ->
     """Read the physics, any noise law, the observation and the initial values. They all share their parameters."""
     sources = [each for each in (options.physics, options.noise) if isinstance(each, Physics)]
     definitions = {name: text for source in sources for name, text in source.definitions.items()}
-    scope = Scope(variables, [parameter for source in sources for parameter in source.priors], definitions)
+    functions = [function for source in sources for function in source.functions.values()]
+    scope = Scope(variables, [parameter for source in sources for parameter in source.priors], definitions, functions)
     parts = GivenParts(
         known_drift(options.physics, variables),
         StateDependentDiffusion.of_physics(options.noise, scope) if isinstance(options.noise, Physics) else None,
@@ -76,9 +78,23 @@ def given_parts(variables: Variables, options: Options, sampling_step: float) ->
     unmasked = parsed_rows(options.physics, scope, "the physics") if options.physics else []
     measuring = [*parts.observation.averaged, *parts.observation.signals]
     written = [parameter for source in sources if source.module is None for parameter in source.priors]
-    require_used(written, [*unmasked, *(row for part in parts[1:] for row in getattr(part, "rows", measuring))])
+    rows = [*unmasked, *(row for part in parts[1:] for row in getattr(part, "rows", measuring))]
+    require_used(written, rows)
+    _require_called(scope, rows, parts.initial)
     _require_pinned_down(parts.known, measuring, options)
     return parts
+
+
+def _require_called(scope: Scope, rows: list[Expr], initial: InitialState) -> None:
+    """Refuse an unknown function that nothing calls, or that is called in a way that cannot be fitted."""
+    called = [function.name for function in functions_in(rows)]
+    for name in scope.functions:
+        if name not in called:
+            raise ConfigError(f"The function {name!r} is called in no equation. Call or remove it.")
+        if called.count(name) > 1:
+            raise ConfigError(f"The calls of {name!r} differ in their number of arguments. Give each the same.")
+    for function in initial.functions:
+        raise ConfigError(f"initial cannot call the unknown function {function.name!r}. Use a parameter there.")
 
 
 def _sensors(scope: Scope, options: Options, sampling_step: float) -> Sensors:

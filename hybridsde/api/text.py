@@ -1,6 +1,6 @@
 """A fit as text."""
 
-from hybridsde.analysis import tables, writing
+from hybridsde.analysis import functions, tables, writing
 from hybridsde.analysis.dependence import dependences
 from hybridsde.api.result import FitResult
 from hybridsde.errors import listing
@@ -19,7 +19,8 @@ def describe(result: FitResult) -> str:
 
 def remarks(result: FitResult) -> list[str]:
     """Sentences on what was looked for and what was found, which the equations alone would not tell."""
-    model, info, found = result.model, result.info, []
+    model, info = result.model, result.info
+    found = [functions.described(model, function) for function in model.functions.values()]
     learned = zip(model.variables.states, model.variables.learned, model.drift.expressions, strict=True)
     bare = [name for name, is_learned, row in learned if is_learned and row == 0]
     if bare and model.drift.is_symbolic and info.model != "physics":

@@ -1,6 +1,6 @@
 """What a likelihood fit is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -19,12 +19,14 @@ from hybridsde.inference.search.score import Key, Score
 from hybridsde.inference.term_regression import TermRegression
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import DriftTerm, SparseTerms
+from hybridsde.model.formulas import with_functions
 from hybridsde.model.initial import InitialState
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
+from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.solvers.capabilities import Needs, needs_of
 from hybridsde.symbolic.notation import to_text
 
@@ -123,7 +125,10 @@ class Problem:
     def require_steps(self, steps: int, which: str) -> None:
         """Refuse data with too few `steps`. `which` says what those do."""
         least = 8 if self.library.terms else 2
-        needed = max(len(self.library.terms) + -(-len(self.known.free) // len(self.library.allowed)) + 2, least)
+        needed = max(
+            len(self.library.terms) + -(-int(np.sum(~self.known.space.is_weight)) // len(self.library.allowed)) + 2,
+            least,
+        )
         if steps < needed:
             raise DataError(
                 f"Too few rows: {steps} steps {which}, and this fit needs {needed}. "
@@ -140,6 +145,7 @@ class Problem:
             "priors": float(model.space.prior_deviance(model.values)),
             "noise": costs.of_numbers(numbers, key.rows),
             "sensors": costs.MEASUREMENT_ERROR * int(model.space.has_role("measurement_sd").sum()),
+            "functions": sum(function.occam for function in model.functions.values()),
             "adaptation": self.adaptation_cost,
             "steps": costs.EULER_STEPS if model.euler_step else costs.of_input_curve(*curve),
         }
@@ -155,6 +161,12 @@ class Problem:
             )
             return replace(self, **changes, white=replace(white, **changes | {"library": own}))
         return replace(self, **changes, white=white and replace(white, **changes))
+
+    def with_functions(self, functions: Collection[UnknownFunction]) -> Self:
+        """Return this problem with other forms of some unknown functions."""
+        every = (self.blank.functions | {function.name: function for function in functions}).values()
+        parts = {name: with_functions(getattr(self, name), every) for name in ("known", "law", "observation")}
+        return replace(self, **parts, white=self.white and self.white.with_functions(functions))
 
     def starting_from(self, model: StateSpaceModel) -> Self:
         """Return this problem with a start at the values of `model`, which has any `shaped` terms."""

@@ -1,7 +1,9 @@
 """Parts that are written as expressions with parameters: the physics, a noise law, sensors and initial values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any, TypeGuard
 
 import numpy as np
 import sympy
@@ -10,7 +12,8 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError, listing
 from hybridsde.model.parameters import Parameter
-from hybridsde.model.part import Part, Saved
+from hybridsde.model.part import Part, Saved, Surroundings
+from hybridsde.model.unknown_function import UnknownFunction, functions_in, written_out
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.functions import derivative
 from hybridsde.symbolic.notation import to_text
@@ -23,12 +26,19 @@ class Formulas(Part):
 
     Attributes:
         rows: as given.
-        expressions: the rows with numbers in place of the fixed parameters.
+        expressions: the rows with numbers in place of the fixed parameters, and formulas in place of unknown functions.
     """
 
     def __init__(self, rows: Sequence[Expr], parameters: Sequence[Parameter], variables: Variables) -> None:
-        self.rows, self.variables = list(rows), variables
-        used = [parameter for parameter in parameters if any(row.has_free(parameter.symbol) for row in rows)]
+        self.rows, self.variables, self.functions = list(rows), variables, functions_in(rows)
+        rows = list(map(written_out, rows)) if self.functions else rows
+        held = {name: (value, sd) for function in self.functions for name, value, sd in function.held}
+        declared = {p.symbol: p for p in parameters}
+        declared |= {
+            p.symbol: replace(p, mean=held[p.name][0], sd=held[p.name][1]) for p in parameters if p.name in held
+        }
+        weights = [p for function in self.functions for p in function.weights if p.symbol not in declared]
+        used = [p for p in declared.values() if any(row.has_free(p.symbol) for row in rows)] + weights
         self.parameters = sorted(used, key=lambda parameter: parameter.sd == 0)
         self.expressions = [with_fixed(row, self.fixed) for row in rows]
 
@@ -60,16 +70,39 @@ class Formulas(Part):
         return np.array([symbol in chosen for symbol in self.symbols], dtype=bool)
 
 
+def calls_functions(part: object) -> TypeGuard[Formulas]:
+    """Tell whether `part` calls an unknown function."""
+    return isinstance(part, Formulas) and bool(part.functions)
+
+
+def with_functions(part: Any, functions: Iterable[UnknownFunction]) -> Any:
+    """Return `part` with other forms of all the unknown functions. Anything that calls none stays as it is."""
+    if not calls_functions(part):
+        return part
+    return part.restored(part.saved() | saved_functions(functions), Surroundings(part.variables, {}))
+
+
 def saved_rows(rows: Sequence[Expr], parameters: Sequence[Parameter]) -> Saved:
     """Expressions as text, with the parameters that they use."""
-    return {"rows": list(map(to_text, rows)), "parameters": [parameter.saved() for parameter in parameters]}
+    named = [parameter.saved() for parameter in parameters if not parameter.is_weight]
+    return {"rows": list(map(to_text, rows)), "parameters": named} | saved_functions(functions_in(rows))
+
+
+def saved_functions(functions: Iterable[UnknownFunction]) -> Saved:
+    """Describe the unknown functions of a part, if it has any."""
+    return {"functions": saved} if (saved := [function.saved() for function in functions]) else {}
+
+
+def restored_functions(saved: Saved) -> dict[str, UnknownFunction]:
+    """Invert `saved_functions`, and return them by name."""
+    return {each["name"]: UnknownFunction.restored(each) for each in saved.get("functions", [])}
 
 
 def restored_rows(saved: Saved, variables: Variables) -> tuple[list[Expr], list[Parameter]]:
     """The inverse of `saved_rows`."""
     parameters = [Parameter(**arguments) for arguments in saved["parameters"]]
     names = [*variables.names, *(parameter.name for parameter in parameters)]
-    return [parse(text, names) for text in saved["rows"]], parameters
+    return [parse(text, names, restored_functions(saved)) for text in saved["rows"]], parameters
 
 
 def with_fixed(expression: Expr, fixed: Sequence[Parameter]) -> Expr:

@@ -1,5 +1,6 @@
 """The one model that every mode makes: its parts, and the values of their parameters."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -9,6 +10,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
 from hybridsde.model.drift import Drift
+from hybridsde.model.formulas import Formulas, calls_functions, with_functions
 from hybridsde.model.initial import InitialState
 from hybridsde.model.jumps import NO_JUMPS, Jumps
 from hybridsde.model.noise import ConstantNoise, ProcessNoise
@@ -16,6 +18,7 @@ from hybridsde.model.observation import Observation
 from hybridsde.model.parameters import Parameter, ParameterSpace, root_of
 from hybridsde.model.part import Part
 from hybridsde.model.sensors import Sensors
+from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.model.variables import Variables
 from hybridsde.model.variation import NO_VARIATION, RunVariation
 
@@ -80,6 +83,16 @@ class StateSpaceModel:
         return self.drift.variables
 
     @property
+    def formulas(self) -> list[Formulas]:
+        """The parts that call unknown functions."""
+        return [part for part in (self.drift.known, self.noise, self.observation) if calls_functions(part)]
+
+    @property
+    def functions(self) -> dict[str, UnknownFunction]:
+        """The unknown functions, by name."""
+        return {function.name: function for part in self.formulas for function in part.functions}
+
+    @property
     def measured(self) -> tuple[str, ...]:
         """The columns of its data."""
         return self.observation.columns
@@ -140,6 +153,15 @@ class StateSpaceModel:
         values, covariance = space.neutral, np.zeros((len(space),) * 2)
         values[new], covariance[np.ix_(new, new)] = self.values[old], self.covariance[np.ix_(old, old)]
         return replace(self, values=values, covariance=covariance, **parts)  # type: ignore[arg-type]
+
+    def with_functions(self, functions: Collection[UnknownFunction]) -> Self:
+        """Return this model with other forms of some unknown functions. Weights of the same name keep their values."""
+        every = (self.functions | {function.name: function for function in functions}).values()
+        known, noise, observation = (
+            with_functions(part, every) for part in (self.drift.known, self.noise, self.observation)
+        )
+        drift = Drift(known, self.drift.terms, self.drift.constants, self.drift.residuals)
+        return self.with_parts(drift=drift, noise=noise, observation=observation)
 
     def with_values(self, part: Part, values: Array, covariance: Array | None = None) -> Self:
         """Copy this model with new values for one part. A new `covariance` makes those independent of the rest."""

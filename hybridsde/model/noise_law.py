@@ -17,6 +17,7 @@ from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.physics import Physics, parsed_rows
 from hybridsde.model.scope import Scope
+from hybridsde.model.unknown_function import written_out
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.functions import TINY, call, derivative
 from hybridsde.symbolic.notation import to_text
@@ -36,7 +37,7 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
     def __init__(self, rows: Sequence[Expr], parameters: Sequence[Parameter], variables: Variables) -> None:
         super().__init__(rows, parameters, variables)
         self._bare = self.expressions
-        self.diagonal = self.expressions = [with_fixed(_guarded(row, TINY), self.fixed) for row in rows]
+        self.diagonal = self.expressions = [with_fixed(written_out(_guarded(row, TINY)), self.fixed) for row in rows]
         # The squares of the rows, but not yet cut off at zero where a row is a root.
         self.variances = [
             _guarded(bare.args[0], TINY) if bare.func.__name__ == "sqrt" else row**2

@@ -23,6 +23,7 @@ class Parameter:
             `loading` is an entry below G's diagonal.
         generated: whether a part made the name up. Such a parameter is never one of the user's of the same name.
         partner: for a loading, the name of the diagonal entry in its row.
+        is_weight: whether it belongs to an unknown function, which is shown in its place.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Parameter:
     role: Role = "value"
     generated: bool = False
     partner: str | None = None
+    is_weight: bool = False
 
     @cached_property
     def symbol(self) -> sympy.Symbol:
@@ -51,7 +53,7 @@ class ParameterSpace:
     Attributes:
         mean, sd: of the priors, each (size,).
         limits: the lowest and the highest values, (2, size).
-        is_sd: marks the standard deviations.
+        is_sd, is_weight: mark the standard deviations, and the weights of unknown functions.
     """
 
     def __init__(self, parameters: Iterable[Parameter]) -> None:
@@ -61,6 +63,7 @@ class ParameterSpace:
         self._places = {symbol: place for place, symbol in enumerate(self.symbols)}
         table = np.array([(p.mean, p.sd, p.low, p.high) for p in self.parameters], dtype=float).reshape(-1, 4).T
         self.mean, self.sd, self.limits = table[0], table[1], table[2:]
+        self.is_weight = np.array([parameter.is_weight for parameter in self.parameters], dtype=bool)
         self.is_sd = self.has_role("process_sd") | self.has_role("measurement_sd") | self.has_role("effect_sd")
 
     def __len__(self) -> int:

@@ -11,6 +11,7 @@ import sympy
 from hybridsde.arrays import Array
 from hybridsde.errors import DataError
 from hybridsde.model.parameters import Parameter, ParameterSpace
+from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.model.variables import Variables
 
 Saved = dict[str, Any]  # what JSON can hold, with NumPy arrays anywhere in it
@@ -32,10 +33,12 @@ class Part(ABC):
 
     Attributes:
         parameters: free and fixed, in the order in which they are shown.
+        functions: the unknown functions that it calls, whose weights are among its parameters.
     """
 
     saved_as: ClassVar[str]
     parameters: Sequence[Parameter] = ()
+    functions: Sequence[UnknownFunction] = ()
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
         if saved_as:

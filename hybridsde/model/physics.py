@@ -11,10 +11,12 @@ from sympy import Expr
 
 from hybridsde.errors import ConfigError, is_number, listing, require_flag, require_known, unknown
 from hybridsde.model.drift_terms import DriftTerm
+from hybridsde.model.formulas import restored_functions, saved_functions
 from hybridsde.model.memory import memory_times, with_memory
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.scope import Scope
+from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.model.variables import Variables
 
 
@@ -31,6 +33,9 @@ class Physics:
         trainable: whether to fit the parameters of a torch module, from their present values. `parameters` and
             `bounds` may then name them as torch does, as in `k` or `matrix[0,1]`.
         definitions: `{name: expression}` names intermediate quantities, each of which may use those before it.
+        functions: the unknown functions that the expressions call, as in `{"mu": None}`. In place of `None`, a mapping
+            may give `positive`, `monotone` (`increasing` or `decreasing`), `through` (`{argument: value}`) and
+            `period`. Or give a torch module, which gets an array (n, arguments) in the data's units.
     """
 
     def __init__(
@@ -41,6 +46,7 @@ class Physics:
         bounds: Mapping[str, Any] | None = None,
         trainable: bool = False,
         definitions: Mapping[str, Any] | None = None,
+        functions: Mapping[str, Any] | None = None,
     ) -> None:
         self.module: Any = None
         self.clock = getattr(equations, "clock", None) if hasattr(equations, "sde") else None  # of a fit's t
@@ -52,6 +58,10 @@ class Physics:
         self.parameters = _mapping(parameters, "parameters", "{'k': None}")
         self.bounds = _mapping(bounds, "bounds", "{'k': (0, None)}")
         self.definitions = _mapping(definitions, "definitions", "{'speed': 'sqrt(u**2 + v**2)'}")
+        declared = _mapping(functions, "functions", "{'f': None}")
+        self.function_modules = {name: given for name, given in declared.items() if _is_module(given)}
+        constraints = declared | dict.fromkeys(self.function_modules)
+        self.functions = {name: UnknownFunction.declared(name, given) for name, given in constraints.items()}
         self.gamma, self.trainable = _checked_gamma(gamma), require_flag("trainable", trainable)
         starts = _starting_values(self.module, self.parameters) if trainable else {}
         self.parameters = dict.fromkeys(starts) | self.parameters
@@ -65,9 +75,14 @@ class Physics:
     def __repr__(self) -> str:
         return f"Physics({', '.join(f'{key}={value!r}' for key, value in self.arguments().items() if value)})"
 
-    def arguments(self) -> dict[str, Any]:
-        """What `Physics(**arguments)` makes an equal object from: plain data, but for a module."""
+    def arguments(self, modules: bool = True) -> dict[str, Any]:
+        """What `Physics(**arguments)` makes an equal object from: plain data, but for any module.
+
+        Without `modules`, a function that is one is given as the built-in kind.
+        """
         further = {"trainable": self.trainable, "definitions": {k: str(text) for k, text in self.definitions.items()}}
+        constraints = {name: function.constraints() for name, function in self.functions.items()}
+        further["functions"] = constraints | (self.function_modules if modules else {})
         return {
             "equations": self.module
             if self.module is not None
@@ -81,9 +96,9 @@ class Physics:
             },
         } | {key: value for key, value in further.items() if value}
 
-    def scope(self, variables: Variables) -> Scope:
-        """The names that its equations may use."""
-        return Scope(variables, self.priors, self.definitions)
+    def scope(self, variables: Variables, fitted: Mapping[str, UnknownFunction] | None = None) -> Scope:
+        """Return the names that its equations may use, with any `fitted` forms of its functions."""
+        return Scope(variables, self.priors, self.definitions, (self.functions | dict(fitted or {})).values())
 
 
 class KnownDrift(DriftTerm, saved_as="physics"):
@@ -91,10 +106,12 @@ class KnownDrift(DriftTerm, saved_as="physics"):
 
     label = "physics"
 
-    def __init__(self, physics: Physics | None, variables: Variables) -> None:
+    def __init__(
+        self, physics: Physics | None, variables: Variables, fitted: Mapping[str, UnknownFunction] | None = None
+    ) -> None:
         self.physics = physics
         physics, white = physics or Physics({}), variables.without_memory()
-        rows = _completed(parsed_rows(physics, physics.scope(white), "the physics"), physics, white)
+        rows = _completed(parsed_rows(physics, physics.scope(white, fitted), "the physics"), physics, white)
         super().__init__(with_memory(rows, variables), [*physics.priors, *memory_times(variables)], variables)
 
     def as_written(self) -> tuple[list[Expr], dict[str, Expr]]:
@@ -105,11 +122,15 @@ class KnownDrift(DriftTerm, saved_as="physics"):
         return with_memory(_completed(rows, physics, white), self.variables), scope.definitions
 
     def saved(self) -> Saved:
-        return {"physics": self.physics and self.physics.arguments()}
+        return {"physics": self.physics and self.physics.arguments(modules=False)} | saved_functions(self.functions)
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
-        return cls(saved["physics"] and Physics(**saved["physics"]), surroundings.variables)
+        return cls(saved["physics"] and Physics(**saved["physics"]), surroundings.variables, restored_functions(saved))
+
+
+def _is_module(given: Any) -> bool:
+    return hasattr(given, "state_dict") or (isinstance(given, Mapping) and "_target_" in given)
 
 
 def _starting_values(module: Any, named: Mapping[str, Any]) -> dict[str, float]:

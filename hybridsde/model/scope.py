@@ -1,4 +1,4 @@
-"""The names that a user's expressions may use: the variables, the parameters, and intermediate quantities."""
+"""The names that a user's expressions may use: the variables, parameters, intermediate quantities and functions."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from sympy import Expr
 
 from hybridsde.errors import ConfigError
 from hybridsde.model.parameters import Parameter
+from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.model.variables import Variables
 from hybridsde.symbolic.parser import parse
 
@@ -21,7 +22,13 @@ class Scope:
         definitions: each intermediate quantity as it was written.
     """
 
-    def __init__(self, variables: Variables, parameters: Iterable[Parameter], definitions: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        variables: Variables,
+        parameters: Iterable[Parameter],
+        definitions: Mapping[str, Any],
+        functions: Iterable[UnknownFunction] = (),
+    ) -> None:
         declared: dict[str, Parameter] = {}
         for parameter in parameters:
             if parameter.name in variables.names:
@@ -32,6 +39,13 @@ class Scope:
                 raise ConfigError(
                     f"The physics and the noise law declare the parameter {parameter.name!r} differently. "
                     "Declare it once to share it, or rename one."
+                )
+        self.functions: dict[str, UnknownFunction] = {}
+        for function in functions:
+            is_taken = function.name in [*variables.names, *declared, *definitions]
+            if is_taken or self.functions.setdefault(function.name, function) != function:
+                raise ConfigError(
+                    f"{function.name!r} is declared as a function, and also as something else. Rename one."
                 )
         self.variables, self.parameters = variables, list(declared.values())
         self.definitions: dict[str, Expr] = {}
@@ -57,10 +71,10 @@ class Scope:
     def _size(self, written: Expr) -> int:
         return sum(self._sizes.get(node.name, 1) if node.is_Symbol else 1 for node in sympy.preorder_traversal(written))
 
-    @staticmethod
-    def _parse(text: Any, names: list[str] | Mapping[str, Expr], place: str) -> Expr:
+    def _parse(self, text: Any, names: list[str] | Mapping[str, Expr], place: str) -> Expr:
         try:
-            return parse(text, names)
+            return parse(text, names, self.functions)
         except ConfigError as error:
             hint = " Declare each parameter under the physics' parameters." * ("Unknown name" in str(error))
+            hint += " Or declare it under the physics' functions." * ("Unknown function" in str(error))
             raise ConfigError(f"In {place}: {error}{hint}") from None

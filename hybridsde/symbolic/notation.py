@@ -46,9 +46,9 @@ def to_text(expression: Expr) -> str:
 
 
 def to_sympy(expression: Expr) -> Expr:
-    """Replace the parser's opaque functions by SymPy's own."""
+    """Replace the parser's opaque functions by SymPy's own. An unknown function stays as it is."""
     return expression.replace(
-        lambda part: isinstance(part, AppliedUndef),
+        lambda part: isinstance(part, AppliedUndef) and part.func.__name__ in FUNCTIONS,
         lambda part: FUNCTIONS[part.func.__name__].exported(*part.args),
     )
 

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import sympy
@@ -20,18 +20,20 @@ MAX_EXPONENT = 64
 NAME = r"[^\W\d]\w*"
 _TOKEN = re.compile(rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|`([^`]+)`|({NAME})|(\S)")
 _SPELLINGS = {"^": "**", "−": "-", "·": "*", "×": "*"}
-_ALIASES = {"ln": "log", "Abs": "abs", "arctan": "atan", "arcsin": "asin", "arccos": "acos"}
+ALIASES = {"ln": "log", "Abs": "abs", "arctan": "atan", "arcsin": "asin", "arccos": "acos"}
 _SYNTAX = "Use numbers, names, + - * / ** and parentheses, and write every product with *."
+
+Callables = Mapping[str, Callable[..., Expr]]
 
 
 class _Refusal(Exception):
     pass
 
 
-def parse(text: object, names: Collection[str]) -> Expr:
+def parse(text: object, names: Collection[str], functions: Callables | None = None) -> Expr:
     """Parse an expression in `names`. Any name may stand between backticks, or without them.
 
-    If `names` is a mapping, each name stands for its expression there.
+    If `names` is a mapping, each name stands for its expression there. `functions` makes the calls of further ones.
     """
     if not isinstance(text, str) and not is_number(text):
         raise ConfigError(f"An expression must be text, such as 'x*y', not {text!r}.")
@@ -39,7 +41,7 @@ def parse(text: object, names: Collection[str]) -> Expr:
     try:
         if len(text) > MAX_LENGTH:
             raise _Refusal(f"It is longer than {MAX_LENGTH} characters. Shorten it.")
-        return _expression(text, names)
+        return _expression(text, names, functions or {})
     except _Refusal as refusal:
         shown = text if len(text) <= 80 else text[:77] + "..."
         raise ConfigError(f"Cannot read {shown!r}. {refusal}") from None
@@ -47,14 +49,14 @@ def parse(text: object, names: Collection[str]) -> Expr:
         raise ConfigError(f"Cannot read {text[:77]!r}...: it has too many parts. Shorten it.") from None
 
 
-def _expression(text: str, names: Collection[str]) -> Expr:
+def _expression(text: str, names: Collection[str], functions: Callables) -> Expr:
     """Parse `text`.
 
     A name such as `x (mm)` or `a-b` is looked for without its backticks only if the text fails as it stands.
     """
     try:
         tree, words = _syntax_tree(text)
-        return _Walk(words, names).build(tree, 0)
+        return _Walk(words, names, functions).build(tree, 0)
     except _Refusal:
         odd = [name for name in names if re.search(NAME, name) and not re.fullmatch(NAME, name)]
         options = "|".join(map(re.escape, sorted(odd, key=len, reverse=True))) or "(?!)"
@@ -62,7 +64,7 @@ def _expression(text: str, names: Collection[str]) -> Expr:
         if marked == text:
             raise
     tree, words = _syntax_tree(marked)
-    return _Walk(words, names).build(tree, 0)
+    return _Walk(words, names, functions).build(tree, 0)
 
 
 def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
@@ -90,9 +92,10 @@ def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
 
 
 class _Walk:
-    def __init__(self, words: list[str], names: Collection[str]) -> None:
+    def __init__(self, words: list[str], names: Collection[str], functions: Callables) -> None:
         self.words = words
         self.names = names
+        self.functions = functions
 
     def build(self, node: ast.expr, depth: int) -> Expr:
         if depth > MAX_DEPTH:
@@ -120,7 +123,7 @@ class _Walk:
                     raise _Refusal("It divides by zero.")
                 return first / second if isinstance(sign, ast.Div) else first * second
             case ast.Call(func=ast.Name() as function, args=arguments, keywords=[]):
-                return _apply(self._word(function), [self.build(part, depth + 1) for part in arguments])
+                return _apply(self._word(function), [self.build(part, depth + 1) for part in arguments], self.functions)
         raise _Refusal(_SYNTAX)
 
     def _sum(self, node: ast.expr, depth: int) -> Expr:
@@ -143,10 +146,12 @@ class _Walk:
         raise _Refusal(unknown("name", name, self.names))
 
 
-def _apply(name: str, arguments: list[Expr]) -> Expr:
-    name = _ALIASES.get(name, name)
+def _apply(name: str, arguments: list[Expr], further: Callables) -> Expr:
+    if name in further:
+        return further[name](*arguments)
+    name = ALIASES.get(name, name)
     if name not in FUNCTIONS:
-        raise _Refusal(unknown("function", name, FUNCTIONS) + " Write a product with *.")
+        raise _Refusal(unknown("function", name, [*further, *FUNCTIONS]) + " Write a product with *.")
     function = FUNCTIONS[name]
     if len(arguments) != function.arity:
         raise _Refusal(f"{name} takes {function.arity} argument(s), not {len(arguments)}.")

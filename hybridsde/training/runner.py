@@ -151,6 +151,13 @@ def _listed(arguments: dict[str, Any], key: str, kind: type) -> list[Any]:
     return items
 
 
+def fit_plainly(module: LightningModule, batches: Any, arguments: Mapping[str, Any]) -> None:
+    """Train in this process alone, with no logs, checkpoints or progress bar unless the `arguments` ask for them."""
+    unused = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    with _quiet(), _interruptible(), _cluster({}) as environment:
+        Trainer(**{**unused, "accelerator": "cpu", "plugins": environment, **arguments}).fit(module, batches)
+
+
 @contextmanager
 def _cluster(given: Mapping[str, Any]) -> Iterator[ClusterEnvironment | None]:
     """Provide the cluster environment to train in, or None for Lightning's choice.

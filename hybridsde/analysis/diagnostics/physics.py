@@ -12,14 +12,14 @@ def physics_warnings(model: StateSpaceModel, is_whole_drift: bool) -> tuple[str,
     for parameter, value, error in zip(known.free, model.values, model.errors, strict=False):
         if min(value - parameter.low, parameter.high - value) <= 1e-6 * error:
             warnings.append(f"{parameter.name!r} sits on its bound, {value:.4g}. Check the bound and the physics.")
-        elif abs(value - parameter.mean) > 5 * parameter.sd:
+        elif abs(value - parameter.mean) > 5 * parameter.sd and not parameter.is_weight:
             warnings.append(
                 f"{parameter.name!r} came out as {value:.4g}, far outside its prior of {parameter.mean:.4g} ± "
                 f"{parameter.sd:.4g}. Check the prior's units and the physics."
             )
     free = len(known.free)
     errors = model.errors[:free]
-    vague = errors > np.abs(model.physics_values) / 2
+    vague = (errors > np.abs(model.physics_values) / 2) & ~known.space.is_weight
     tied = (np.abs(model.covariance[:free, :free]) > 0.99 * np.outer(errors, errors)) & np.outer(vague, vague)
     if names := [parameter.name for parameter, row in zip(known.free, tied, strict=True) if row.sum() > 1]:
         warnings.append(f"The data determines only a combination of {listing(names)}. Fix one, or give it a prior.")

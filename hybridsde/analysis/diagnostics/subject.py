@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -47,16 +48,18 @@ class Subject:
         """Return the slope of a state's drift by each fitted value, by name, at `points` (variables, n)."""
         model, drift = self.model, self.model.drift
         own = [j for j, term in enumerate(drift.terms) if term.state == state]
-        slopes = drift.known.slopes_at(points, model.physics_values)[state]
+        is_shown = ~drift.known.space.is_weight
+        slopes = drift.known.slopes_at(points, model.physics_values)[state, is_shown]
         rows = np.nan_to_num(np.vstack([drift.term_tape(points, model.drift_values)[own], slopes]), posinf=0, neginf=0)
-        names = [*(to_text(drift.terms[j].expression) for j in own), *drift.known.space.names]
+        names = [*(to_text(drift.terms[j].expression) for j in own), *compress(drift.known.space.names, is_shown)]
         return dict(zip(names, rows, strict=True))
 
     def summands(self, state: int) -> list[Expr]:
         """Return the summands of a state's drift without their coefficients, and with numbers for its parameters."""
         drift, symbols = self.model.drift, self.variables.symbols
         numbers = dict(zip(drift.symbols, map(sympy.Float, self.model.drift_values), strict=True))
-        summands = sympy.Add.make_args(drift.expressions[state])
+        weights = [each.symbol for each in drift.known.free if each.is_weight]
+        summands = [each for each in sympy.Add.make_args(drift.expressions[state]) if not each.has_free(*weights)]
         bare = [each.as_independent(*symbols, as_Add=False)[1].xreplace(numbers) for each in summands]
         return [each.xreplace({n: sympy.Float(f"{n:.4g}") for n in each.atoms(sympy.Float)}) for each in bare]
 

@@ -68,7 +68,7 @@ def factor(expression: Expr) -> Markup:
 def _function(name: str, arguments: Markup) -> Markup:
     if name == "sqrt":
         return tag("msqrt", arguments)
-    return bracketed(arguments, "|", "|") if name == "abs" else tag("mrow", tag("mi", name), bracketed(arguments))
+    return bracketed(arguments, "|", "|") if name == "abs" else tag("mrow", _name(name), bracketed(arguments))
 
 
 def _number(text: str) -> Markup:

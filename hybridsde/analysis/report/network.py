@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from hybridsde.analysis.plots import MODEL, label
+from hybridsde.analysis.plots import MODEL, label, plot_rug
 from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
@@ -25,6 +25,5 @@ def plot_residual(axes: Axes, model: StateSpaceModel, points: Array, state: int,
     mean, sd = residual.nonsymbolic(line, np.empty(0))[state], drift_sd(model, line)[state]
     axes.fill_between(line[along], mean - Z90 * sd, mean + Z90 * sd, alpha=0.25, linewidth=0, label="90% band")
     axes.plot(line[along], mean, **MODEL)
-    ticks = np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen))))
-    axes.plot(ticks, 0 * ticks + 0.02, "k|", markersize=4, alpha=0.4, transform=axes.get_xaxis_transform())
+    plot_rug(axes, np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen)))))
     label(axes, names[along], f"network_{names[state]}")

@@ -155,7 +155,7 @@ class FilterFit:
         blank = replace(blank, step=substeps.first_step(blank, self.likelihood(blank), self.dt))
         longest = self.problem.start.like.step if self.problem.start else np.inf
         blank = replace(blank, step=min(blank.step, longest))
-        moving = any(np.any(np.diff(run.filled_inputs(), axis=0)) for run in self.runs)
+        moving = self._inputs_move
         if needs_search(self.problem):
             found = self._searched(blank)
             others = [self.maximise(replace(each.model, held_inputs=False)) for each in found if moving]
@@ -178,6 +178,10 @@ class FilterFit:
             for each, model in zip(found, stable, strict=True)
             if each.criterion < found[0].criterion + 2 * costs.CLOSE
         ]
+
+    @property
+    def _inputs_move(self) -> bool:
+        return any(np.any(np.diff(run.filled_inputs(), axis=0)) for run in self.runs)
 
     def _sample(self, blank: StateSpaceModel) -> "FilterFit":
         """Set up the fit to a few stretches of the runs. If those would miss a column, keep all the rows."""
@@ -264,6 +268,11 @@ class FilterFit:
         return self.scored(scoring.maximise(model, give_up_above=give_up_above), best.selection)
 
     def _spline_inputs(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
+        model = standing.best.model
+        if model.variation.varying and model.held_inputs and self._inputs_move:  # unlike runs may have hidden that
+            yield Candidate(
+                "inputs", name_of_input_curve, partial(self._refitted, standing.best, replace(model, held_inputs=False))
+            )
         if (model := standing.best.model).variables.inputs and not model.held_inputs:
             fit = partial(self._refitted, standing.best, replace(model, smooth_inputs=True))
             yield Candidate("inputs", name_of_input_curve, fit)

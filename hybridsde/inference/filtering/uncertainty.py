@@ -30,7 +30,8 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
     """
     model = best.model
     root = _error_root(np.vstack([best.quadratic.design, _bound_rows(model), _flat_noise(best)[0]]))
-    root *= np.sqrt(measurements / max(measurements - len(root), 1))  # for the degrees of freedom lost to the fit
+    fitted = len(root) - np.sum((root / model.space.sd[:, None])[model.space.is_weight] ** 2)  # priors hold the rest
+    root *= np.sqrt(measurements / max(measurements - fitted, 1))  # for the degrees of freedom lost to the fit
     sds = model.space.is_sd
     of_squares = np.linalg.norm(root[sds], axis=1)
     # Near zero a root's slope is no guide, and its error is the root of its square's.

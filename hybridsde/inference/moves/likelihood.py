@@ -32,6 +32,10 @@ _STRETCH = 1000  # rows
 def fit_problem(problem: Problem, runs: list[Run]) -> Estimate:
     """Select the terms and fit them, by the problem's likelihood or by the one that suits the data."""
     fit = partial(_by_likelihood, runs=runs)
+    if problem.blank.functions and not problem.start:
+        from hybridsde.inference.functions.fit import fit_with_functions  # Numba is slow to import
+
+        return fit_with_functions(problem, runs, fit_problem)
     found = improve(fit(problem.folded()), [partial(solver_error, fit=fit)])
     problem = problem if found.model.variables.remembering else problem.without_memory()
     rivals = tuple(each._replace(model=problem.unfold(each.model)) for each in found.rivals)

@@ -34,6 +34,7 @@ def physics_meaning(standing: Standing[Estimate], fit: Callable[[Problem], Estim
         return
     points = best.steps.points[:, np.isfinite(best.steps.points).all(axis=0)]
     slopes = np.nan_to_num(known.slopes_at(points, model.physics_values), posinf=0, neginf=0)
+    slopes[:, model.drift.known.space.is_weight] = 0  # which mean nothing alone
     values = np.nan_to_num(model.drift.term_tape(points, model.drift_values), posinf=0, neginf=0)
     kept, changes, imitating = problem.library.chosen(problem.library.kept), np.zeros(slopes.shape[1]), []
     for term, row, coefficient in zip(model.drift.terms, values, model.coefficients, strict=True):

@@ -40,6 +40,11 @@ def of_numbers(numbers: float, rows: int) -> float:
     return numbers * math.log(rows)
 
 
+def of_freedom(numbers: float) -> float:
+    """Return Akaike's allowance for what so many further `numbers` gain by chance, with as much again to spare."""
+    return 2 * numbers
+
+
 def of_naming(choices: float) -> float:
     """Return the cost of naming one among so many `choices`."""
     return 2 * math.log(choices)

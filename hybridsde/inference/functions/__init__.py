@@ -1,0 +1,1 @@
+"""Unknown functions inside the physics: their start, their priors, and formulas for them."""

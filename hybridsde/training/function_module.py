@@ -1,0 +1,160 @@
+"""Train a user's torch module as an unknown function.
+
+The fit with the built-in kind has already reduced the data to a normal posterior over the function's values. The
+module is trained on that, so its loss is Laplace's approximation of the likelihood, times the prior that the evidence
+chose for the function. That prior, and not a decay of the weights, keeps a module of any size from fitting noise.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from hybridsde.errors import ConfigError
+from hybridsde.inference.least_squares import outside, span
+from hybridsde.model.curve import Band
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.training.runner import fit_plainly
+
+_EPOCHS, _STEPS = 8, 25
+_SETTLED, _PATIENCE = 0.05, 8  # in −2 ln L or as a share of it, over so many steps
+_DAMPINGS = 20  # to try in a step
+
+
+class FunctionTraining(LightningModule):
+    """Takes Levenberg–Marquardt steps, which a loss as ill-conditioned as this needs.
+
+    The first epoch only follows the function's mean, which gives the others their start. A plain stack of layers is
+    trained in standardised variables, which `finished` folds into its first and last weights.
+    """
+
+    def __init__(self, module: nn.Module, band: Band) -> None:
+        super().__init__()
+        self.module, self.band, self.automatic_optimization = copy.deepcopy(module).double().cpu(), band, False
+        layers = list(self.module) if type(self.module) is nn.Sequential else []
+        self.is_stack = len(layers) > 1 and all(
+            type(each) is nn.Linear and each.bias is not None for each in (layers[0], layers[-1])
+        )
+        self.is_stack &= getattr(self.is_stack and layers[0], "in_features", 0) == len(band.arguments)
+        self.is_stack &= all(each.requires_grad for each in self.module.parameters())
+        centres, widths = torch.tensor(band.function.ranges).T.double()
+        self.units = (
+            (centres, widths / 2, float(band.values.mean()), float(band.values.std()) or 1.0)
+            if self.is_stack
+            else (0, 1, 0, 1)
+        )
+        self.arguments = (torch.tensor(band.arguments.T) - self.units[0]) / self.units[1]
+        self.free = [each for each in self.module.parameters() if each.requires_grad]
+        self.damping, self.deviance, self.history = 1e-2, np.inf, list[float]()
+
+    def values(self) -> Tensor:
+        """Return the module's values at the band's arguments, in the user's units."""
+        try:
+            return self.units[2] + self.units[3] * self.module.eval()(self.arguments).reshape(len(self.arguments))
+        except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+            raise ConfigError(
+                f"The module for {self.band.function.name!r} must map a tensor (n, {self.arguments.shape[1]}) to one "
+                f"of (n, 1) or (n,). It failed with: {error}"
+            ) from error
+
+    def jacobian(self) -> Tensor:
+        """Return the derivative (arguments, weights) of the `values`."""
+        values = self.values()
+        rows = torch.autograd.grad(
+            values, self.free, torch.eye(len(values)).to(values), is_grads_batched=True, allow_unused=True
+        )
+        return torch.cat(
+            [
+                row.reshape(len(values), -1)
+                for row in (
+                    values.new_zeros(len(values), each.numel()) if row is None else row
+                    for row, each in zip(rows, self.free, strict=True)
+                )
+            ],
+            dim=1,
+        )
+
+    def training_step(self, _: Any) -> None:
+        """Take one step, with more damping until it lowers the loss."""
+        whitener, target = (
+            torch.tensor(self.band.whitener if self.current_epoch else np.diag(1 / self.band.leeway)),
+            torch.tensor(self.band.values),
+        )
+        slopes, start = whitener @ self.jacobian(), nn.utils.parameters_to_vector(self.free).detach()
+        lengths = slopes.norm(dim=0)
+        units = (
+            torch.ones(1)
+            if self.is_stack
+            else 1 / torch.where(lengths > 0, lengths, 1).clamp(min=0.1 * lengths.median())
+        )
+        with torch.no_grad():
+            misfits, (sizes, axes) = (
+                whitener @ (self.values() - target),
+                torch.linalg.eigh((slopes * units**2) @ slopes.T),
+            )
+            self.deviance = float(misfits @ misfits)
+            for _ in range(_DAMPINGS):
+                pulls = axes @ (axes.T @ misfits / (sizes.clamp(min=0) + self.damping * sizes[-1]))
+                nn.utils.vector_to_parameters(start - units**2 * (pulls @ slopes), self.free)
+                if (reached := float((whitener @ (self.values() - target)).square().sum())) < self.deviance:
+                    self.damping, self.deviance = max(self.damping / 4, 1e-15), reached
+                    break
+                self.damping *= 3
+            else:
+                nn.utils.vector_to_parameters(start, self.free)
+                self.damping = 1e-6
+        self.log("train/deviance", self.deviance)
+
+    def on_train_batch_start(self, batch: Any, step: int) -> int | None:
+        """End an epoch once it has next to nothing left to gain, and end training with any epoch but the first."""
+        self.history = [*self.history[: step and None], self.deviance if step else np.inf]
+        gain = self.history[-_PATIENCE] - self.deviance if step > _PATIENCE else np.inf
+        is_settled = min(gain / (1 + self.deviance), self.history[-1]) < _SETTLED if step else False
+        self.trainer.should_stop |= is_settled and self.current_epoch > 0
+        return -1 if is_settled else None
+
+    def configure_optimizers(self) -> None:
+        """Return nothing, since `training_step` moves the weights."""
+
+    def finished(self) -> nn.Module:
+        """Return the module, which now works in the user's units."""
+        if self.is_stack:
+            first, *_, last = (each for each in self.module.children() if isinstance(each, nn.Linear))
+            centres, widths, level, size = self.units
+            first.weight.data /= widths
+            first.bias.data -= first.weight.data @ centres
+            last.weight.data, last.bias.data = size * last.weight.data, level + size * last.bias.data
+        return self.module
+
+
+def trained(
+    model: StateSpaceModel, name: str, module: nn.Module, trainer: Mapping[str, Any]
+) -> tuple[StateSpaceModel, nn.Module, float]:
+    """Train a copy of `module`, and move the model to it. Return both, and the module's χ² against the data's band.
+
+    The model's other values follow the function, and its covariance is that within the shapes that the module has.
+    """
+    band = Band.of(model, model.functions[name])
+    training = FunctionTraining(module, band)
+    if not torch.isfinite(training.values()).all():
+        raise ConfigError(f"The module for {name!r} is undefined on some of its arguments. Change its first weights.")
+    if training.free:
+        fit_plainly(training, range(_STEPS), {"max_epochs": _EPOCHS, **trainer})
+    whitened = band.whitener @ (training.values().detach().numpy() - band.values)
+    values = np.clip(model.values + band.root @ (band.whitener @ band.responses).T @ whitened, *model.space.limits)
+    covariance = model.covariance
+    if (
+        sum(each.numel() for each in training.free) < band.function.size
+    ):  # else it can take any shape that the basis can
+        slopes = training.jacobian().numpy() if training.free else np.empty((len(band.values), 0))
+        barred = outside(span(slopes / band.leeway[:, None]), band.responses[:, : len(values)] / band.leeway[:, None])
+        covariance = model.root @ np.linalg.solve(np.eye(len(values)) + barred.T @ barred, model.root.T)
+    model = replace(model, values=values, covariance=covariance).with_functions(
+        [replace(band.function, is_module=True)]
+    )
+    return model, training.finished(), float(whitened @ whitened)

@@ -58,7 +58,8 @@ def _named(model: StateSpaceModel) -> list[Parameter]:
 
 def _table(model: StateSpaceModel, named: list[Parameter]) -> pd.DataFrame:
     estimates = dict(zip(model.space.parameters, zip(model.values, model.errors, strict=True), strict=True))
-    held = {name for function in model.functions.values() for name, _, _ in function.held}
+    held = {each.name for function in model.functions.values() for each in function.held}
+    held |= {f"sd[{each.name}]" for each in model.variation.varying if each.spread}
     rows = np.reshape([estimates[p] if p in estimates and p.name not in held else (p.mean, 0) for p in named], (-1, 2))
     rows, names = (
         np.vstack([rows, *model.delays.values()]),

@@ -12,11 +12,9 @@ from hybridsde.api.pipeline import assemble, finish, issue_warnings
 from hybridsde.api.plan import estimate, problem_again
 from hybridsde.api.refitting import sparse_options, with_origin
 from hybridsde.api.result import FitResult
-from hybridsde.data.run import Run
 from hybridsde.data.series import Series
 from hybridsde.inference.moves.laws import laws
 from hybridsde.inference.moves.likelihood import fit_problem
-from hybridsde.inference.problem import Estimate
 from hybridsde.inference.search.improve import improve
 
 
@@ -35,19 +33,16 @@ def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
         if result.model.functions:
             is_whole = result.info.model == "physics" and terms is None
             options = replace(options, model="physics", library="polynomial") if is_whole else options
-            options, first = _with_formulas(result, runs, options)
+            substep = result.info.likelihood_settings.get("substep", result.model.step)
+            model, options, _, decisions = with_formulas(result.model, options, runs, substep)
+            if is_whole and not decisions:
+                return result
+            problem = problem_again(result.variables, runs, options).with_functions(model.functions.values())
+            first = fit_problem(problem.starting_from(model.with_parts(drift=model.drift.with_residuals())), runs)
+            first = replace(first, decisions=(*decisions, *first.decisions))
         else:
             first = estimate(result.variables, runs, options)
         found = improve(first, [partial(laws, library=options.library, guide=result.model)])
     distilled = finish(assemble(series, runs, options, found), first.problem.library)
     issue_warnings(distilled)
     return with_origin(distilled, result, distill={"terms": None if terms is None else Options(terms=terms).terms})
-
-
-def _with_formulas(result: FitResult, runs: list[Run], options: Options) -> tuple[Options, Estimate]:
-    """Return the options in which the functions are formulas, and their fit."""
-    substep = result.info.likelihood_settings.get("substep", result.model.step)
-    model, options, _, decisions = with_formulas(result.model, options, runs, substep)
-    problem = problem_again(result.variables, runs, options).with_functions(model.functions.values())
-    found = fit_problem(problem.starting_from(model.with_parts(drift=model.drift.with_residuals())), runs)
-    return options, replace(found, decisions=(*decisions, *found.decisions))

@@ -130,7 +130,7 @@ def _stated(
     for key, source in sources.items():
         if source.module is None:
             given = source.arguments()
-            given["parameters"] |= {name: (value, sd) for name, value, sd in function.held if name in source.parameters}
+            given["parameters"] |= {p.name: (p.mean, p.sd) for p in function.held if p.name in source.parameters}
             if given.get("functions", {}).pop(function.name, False) is not False:
                 given["parameters"] |= dict.fromkeys(constants)
             given |= {"equations": rewritten(source.equations), "definitions": rewritten(source.definitions)}

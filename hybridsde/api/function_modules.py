@@ -16,6 +16,8 @@ def with_trained_modules(result: FitResult) -> FitResult:
     model, doubts, modules = result.model, list(result.info.doubts), {}
     trainer = {key: value for key, value in result.options.trainer.items() if value != TRAINER.get(key)}
     for name, module in result.options.function_modules.items():
+        if name not in model.functions:  # gamma has switched its equations off
+            continue
         model, modules[name], misfit = trained(model, name, module, trainer)
         if misfit > costs.of_freedom(model.functions[name].freedom) + costs.CLOSE:
             doubts.append(

@@ -83,6 +83,8 @@ class FitResult:
         if isinstance(saved.get("observe"), str):  # the name of a user's own kind
             of_model["observe"] = self.model.observation
         own = _without_objects({name: saved[name] for name in _MAY_BE_OBJECTS if name in saved})
+        if any(function.is_module for function in self.model.functions.values()):  # now of the built-in kind
+            own.pop("trainer", None)
         saved = {"library": "polynomial"} | saved  # as it was before that option
         return Options.of(
             {name: saved[name] for name in saved if name not in _MAY_BE_OBJECTS}

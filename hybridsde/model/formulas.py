@@ -32,11 +32,8 @@ class Formulas(Part):
     def __init__(self, rows: Sequence[Expr], parameters: Sequence[Parameter], variables: Variables) -> None:
         self.rows, self.variables, self.functions = list(rows), variables, functions_in(rows)
         rows = list(map(written_out, rows)) if self.functions else rows
-        held = {name: (value, sd) for function in self.functions for name, value, sd in function.held}
-        declared = {p.symbol: p for p in parameters}
-        declared |= {
-            p.symbol: replace(p, mean=held[p.name][0], sd=held[p.name][1]) for p in parameters if p.name in held
-        }
+        held = {each.name: each._asdict() for function in self.functions for each in function.held}
+        declared = {p.symbol: replace(p, **held[p.name]) if p.name in held else p for p in parameters}
         weights = [p for function in self.functions for p in function.weights if p.symbol not in declared]
         used = [p for p in declared.values() if any(row.has_free(p.symbol) for row in rows)] + weights
         self.parameters = sorted(used, key=lambda parameter: parameter.sd == 0)

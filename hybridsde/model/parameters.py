@@ -24,6 +24,7 @@ class Parameter:
         generated: whether a part made the name up. Such a parameter is never one of the user's of the same name.
         partner: for a loading, the name of the diagonal entry in its row.
         is_weight: whether it belongs to an unknown function, which is shown in its place.
+        spread: the sd of its random effects, if that is held as tightly as the parameter itself.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Parameter:
     generated: bool = False
     partner: str | None = None
     is_weight: bool = False
+    spread: float = 0.0
 
     @cached_property
     def symbol(self) -> sympy.Symbol:

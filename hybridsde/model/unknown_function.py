@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import sympy
@@ -28,7 +28,17 @@ from hybridsde.symbolic.parser import ALIASES, NAME
 SIZES = (25, 64, 96, 128)  # of the first basis, for one to four arguments
 _CONSTRAINTS = ("positive", "monotone", "through", "period")
 _SIGNS = {"increasing": 1, "decreasing": -1}
+_LABEL_ORDER = 2
 _KNOTS = 17  # of a monotone function
+
+
+class Held(NamedTuple):
+    """A parameter that is held at `mean`. The other fields are as in `Parameter`."""
+
+    name: str
+    mean: float
+    sd: float
+    spread: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,9 @@ class UnknownFunction:
         scale: its unit.
         sds: of the weights' priors.
         seen: a sample of the arguments in the data, each a tuple.
-        held: the name, value and prior sd of each parameter that is held, since the function can stand in for it.
+        held: the parameters that the function can stand in for.
+        labels: the arguments that are a random effect by itself. The function hardly bends along those, since Laplace's
+            integral over the effects would reward it for a plateau at each run.
         freedom: how many of the weights the data determines, in effect.
         occam: −2 ln of the share of the weights' prior volume that the data leaves.
         is_module: whether the weights follow a user's torch module.
@@ -58,7 +70,8 @@ class UnknownFunction:
     scale: float = 1.0
     sds: tuple[float, ...] = ()
     seen: tuple[tuple[float, ...], ...] = ()
-    held: tuple[tuple[str, float, float], ...] = ()
+    held: tuple[Held, ...] = ()
+    labels: tuple[int, ...] = ()
     freedom: float = 0.0
     occam: float = 0.0
     is_module: bool = False
@@ -122,6 +135,7 @@ class UnknownFunction:
             harmonic = np.outer([1, 2], np.eye(1, count, dtype=int))[: 2 * bool(self.period)]
             return np.vstack([level, slopes[self._pivots :], harmonic])
         orders = np.vstack([level, slopes, _lowest_orders(count, self.size)[1:]])
+        orders = orders[(orders[:, list(self.labels)] <= _LABEL_ORDER).all(axis=1)]
         return orders[orders[:, 0] != 0] if self._pinned else orders
 
     @cached_property
@@ -230,7 +244,8 @@ class UnknownFunction:
         def frozen(value: Any) -> Any:
             return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
-        return cls(**{key: frozen(value) for key, value in saved.items()})
+        function = cls(**{key: frozen(value) for key, value in saved.items()})
+        return replace(function, held=tuple(Held(*each) for each in function.held))
 
 
 def calls_in(rows: Iterable[Expr]) -> list[Expr]:

@@ -18,7 +18,17 @@ class RunVariation(Part, saved_as="run_variation"):
 
     def __init__(self, varying: Sequence[Parameter] = ()) -> None:
         self.varying = list(varying)
-        self.parameters = [Parameter(f"sd[{each.name}]", low=0, role="effect_sd", generated=True) for each in varying]
+        self.parameters = [
+            Parameter(
+                f"sd[{each.name}]",
+                each.spread,
+                each.sd if each.spread else np.inf,
+                low=0,
+                role="effect_sd",
+                generated=True,
+            )
+            for each in varying
+        ]
         self.is_logarithmic = np.array([each.low >= 0 for each in varying], dtype=bool)
 
     def moved(self, medians: Array, effects: Array) -> Array:

@@ -36,26 +36,20 @@ class FunctionTraining(LightningModule):
     def __init__(self, module: nn.Module, band: Band) -> None:
         super().__init__()
         self.module, self.band, self.automatic_optimization = copy.deepcopy(module).double().cpu(), band, False
-        layers = list(self.module) if type(self.module) is nn.Sequential else []
-        self.is_stack = len(layers) > 1 and all(
-            type(each) is nn.Linear and each.bias is not None for each in (layers[0], layers[-1])
-        )
-        self.is_stack &= getattr(self.is_stack and layers[0], "in_features", 0) == len(band.arguments)
-        self.is_stack &= all(each.requires_grad for each in self.module.parameters())
-        centres, widths = torch.tensor(band.function.ranges).T.double()
-        self.units = (
-            (centres, widths / 2, float(band.values.mean()), float(band.values.std()) or 1.0)
-            if self.is_stack
-            else (0, 1, 0, 1)
-        )
-        self.arguments = (torch.tensor(band.arguments.T) - self.units[0]) / self.units[1]
+        self.is_stack = _is_stack(self.module, len(band.arguments))
+        self.centres, self.widths = torch.tensor(band.function.ranges, dtype=torch.float64).T
+        self.level = float(band.values.mean()) if self.is_stack else 0.0
+        self.size = float(band.values.std() or 1) if self.is_stack else 1.0
+        self.arguments, self.target = torch.tensor(band.arguments.T), torch.tensor(band.values)
+        if self.is_stack:
+            self.arguments = 2 * (self.arguments - self.centres) / self.widths
         self.free = [each for each in self.module.parameters() if each.requires_grad]
         self.damping, self.deviance, self.history = 1e-2, np.inf, list[float]()
 
     def values(self) -> Tensor:
         """Return the module's values at the band's arguments, in the user's units."""
         try:
-            return self.units[2] + self.units[3] * self.module.eval()(self.arguments).reshape(len(self.arguments))
+            return self.module.eval()(self.arguments).reshape(len(self.arguments)) * self.size + self.level
         except (RuntimeError, TypeError, IndexError, AttributeError) as error:
             raise ConfigError(
                 f"The module for {self.band.function.name!r} must map a tensor (n, {self.arguments.shape[1]}) to one "
@@ -64,44 +58,27 @@ class FunctionTraining(LightningModule):
 
     def jacobian(self) -> Tensor:
         """Return the derivative (arguments, weights) of the `values`."""
-        values = self.values()
-        rows = torch.autograd.grad(
-            values, self.free, torch.eye(len(values)).to(values), is_grads_batched=True, allow_unused=True
-        )
-        return torch.cat(
-            [
-                row.reshape(len(values), -1)
-                for row in (
-                    values.new_zeros(len(values), each.numel()) if row is None else row
-                    for row, each in zip(rows, self.free, strict=True)
-                )
-            ],
-            dim=1,
-        )
+        each_row = torch.eye(len(self.target), dtype=torch.float64)
+        slopes = torch.autograd.grad(self.values(), self.free, each_row, is_grads_batched=True, allow_unused=True)
+        pairs = zip(slopes, self.free, strict=True)
+        blocks = [each_row.new_zeros(len(each_row), each.numel()) if own is None else own for own, each in pairs]
+        return torch.hstack([block.reshape(len(each_row), -1) for block in blocks])
 
     def training_step(self, _: Any) -> None:
         """Take one step, with more damping until it lowers the loss."""
-        whitener, target = (
-            torch.tensor(self.band.whitener if self.current_epoch else np.diag(1 / self.band.leeway)),
-            torch.tensor(self.band.values),
-        )
+        whitener = torch.tensor(self.band.whitener if self.current_epoch else np.diag(1 / self.band.leeway))
         slopes, start = whitener @ self.jacobian(), nn.utils.parameters_to_vector(self.free).detach()
         lengths = slopes.norm(dim=0)
-        units = (
-            torch.ones(1)
-            if self.is_stack
-            else 1 / torch.where(lengths > 0, lengths, 1).clamp(min=0.1 * lengths.median())
-        )
+        lengths = torch.where(lengths > 0, lengths, 1).clamp(min=0.1 * lengths.median())
+        units = torch.ones(1) if self.is_stack else 1 / lengths  # Marquardt's scaling, for weights in any units
         with torch.no_grad():
-            misfits, (sizes, axes) = (
-                whitener @ (self.values() - target),
-                torch.linalg.eigh((slopes * units**2) @ slopes.T),
-            )
+            misfits = whitener @ (self.values() - self.target)
+            sizes, axes = torch.linalg.eigh((slopes * units**2) @ slopes.T)
             self.deviance = float(misfits @ misfits)
             for _ in range(_DAMPINGS):
                 pulls = axes @ (axes.T @ misfits / (sizes.clamp(min=0) + self.damping * sizes[-1]))
                 nn.utils.vector_to_parameters(start - units**2 * (pulls @ slopes), self.free)
-                if (reached := float((whitener @ (self.values() - target)).square().sum())) < self.deviance:
+                if (reached := float((whitener @ (self.values() - self.target)).square().sum())) < self.deviance:
                     self.damping, self.deviance = max(self.damping / 4, 1e-15), reached
                     break
                 self.damping *= 3
@@ -112,9 +89,9 @@ class FunctionTraining(LightningModule):
 
     def on_train_batch_start(self, batch: Any, step: int) -> int | None:
         """End an epoch once it has next to nothing left to gain, and end training with any epoch but the first."""
-        self.history = [*self.history[: step and None], self.deviance if step else np.inf]
-        gain = self.history[-_PATIENCE] - self.deviance if step > _PATIENCE else np.inf
-        is_settled = min(gain / (1 + self.deviance), self.history[-1]) < _SETTLED if step else False
+        self.history = [*self.history, self.deviance] if step else []
+        gain = self.history[-_PATIENCE] - self.deviance if step >= _PATIENCE else np.inf
+        is_settled = step > 0 and min(gain / (1 + self.deviance), self.deviance) < _SETTLED
         self.trainer.should_stop |= is_settled and self.current_epoch > 0
         return -1 if is_settled else None
 
@@ -125,11 +102,17 @@ class FunctionTraining(LightningModule):
         """Return the module, which now works in the user's units."""
         if self.is_stack:
             first, *_, last = (each for each in self.module.children() if isinstance(each, nn.Linear))
-            centres, widths, level, size = self.units
-            first.weight.data /= widths
-            first.bias.data -= first.weight.data @ centres
-            last.weight.data, last.bias.data = size * last.weight.data, level + size * last.bias.data
+            first.weight.data *= 2 / self.widths
+            first.bias.data -= first.weight.data @ self.centres
+            last.weight.data, last.bias.data = last.weight.data * self.size, last.bias.data * self.size + self.level
         return self.module
+
+
+def _is_stack(module: nn.Module, arguments: int) -> bool:
+    """Tell whether a module is a sequence of trainable layers that begins and ends with an affine one."""
+    layers = list(module) if type(module) is nn.Sequential else []
+    ends = [each for each in layers[:1] + layers[1:][-1:] if type(each) is nn.Linear and each.bias is not None]
+    return len(ends) == 2 and ends[0].in_features == arguments and all(p.requires_grad for p in module.parameters())
 
 
 def trained(

@@ -81,6 +81,12 @@ def test_distilling_says_if_no_formula_is_as_good():
         assert_within_band(fit.distill().function("f", t), t / 3 * np.cos(t**2 / 6), 5)
 
 
+def test_a_formula_keeps_a_given_zero():
+    series = sampled({"x": "0.15 - x"}, noise=0.5, dt=0.1, n=500)
+    plain = hs.fit(series, measurement_sd=0, **free({"x": "f(x)"}, through={0.1: 0})).distill()
+    assert plain.drift([0.1, 1])[:, 0] == pytest.approx([0, -0.85], rel=0.5) and "Formula" in str(plain)
+
+
 def test_the_result_does_not_depend_on_units_or_origins():
     series, x = sampled({"x": "x - x**3"}, noise=0.7, dt=0.1, n=300), np.linspace(-1, 1, 5)
     moved = hs.Series(1e-6 * (series.values[0] + 50), t=1e3 * series.t[0], names=["x"])
@@ -134,6 +140,7 @@ def test_a_function_of_a_parameter_that_varies():
     series = hs.Series([np.exp(-rate * t) + 0.005 * rng.normal(size=3) for rate in rates], t=[t] * 5)
     fit = hs.fit(series, noise="none", initial={"x": 1}, vary=["b"], **free({"x": "-f(b)*x"}, {"b": None}))
     assert fit.function("f", fit.run_parameters["b"]).mean == pytest.approx(rates, abs=0.04)
+    assert "Held: b = 1, sd[b] = 0.3" in str(fit)
 
 
 @pytest.mark.parametrize(

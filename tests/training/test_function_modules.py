@@ -18,10 +18,11 @@ class Haldane(nn.Module):
         return self.constants[0] * s / (self.constants[1] + s + s**2 / self.constants[2])
 
 
-def fitted(name, module):
+def fitted(name, module, **options):
     case = SYSTEMS[name].sampled(0)
     fit = hs.fit(
-        case.series, **case.options | {"physics": hs.Physics(SYSTEMS[name].equations, functions={"f": module})}
+        case.series,
+        **case.options | options | {"physics": hs.Physics(SYSTEMS[name].equations, functions={"f": module})},
     )
     return fit, case, fit.function("f", case.arguments)
 
@@ -30,12 +31,13 @@ def test_a_stack_of_layers_is_returned_in_the_users_units(tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
     before = module[0].weight.clone()
-    fit, case, found = fitted("epidemic", module)
+    fit, case, found = fitted("epidemic", module, trainer={"max_epochs": 6})
     own = found.module(torch.tensor(case.arguments[:, None])).detach().numpy()[:, 0]
     assert np.all(np.abs(own - found.mean) < 0.5 * found.sd) and np.all(np.abs(own - case.values) < 4.5 * found.sd)
     assert torch.equal(module[0].weight, before)
     fit.save(tmp_path)
     assert hs.load(tmp_path).function("f", case.arguments).mean == pytest.approx(found.mean)
+    assert hs.load(tmp_path).result.options.model == "physics"  # which refits and reports need
 
 
 def test_a_small_module_gets_its_constants_and_a_band_of_its_own():

@@ -39,6 +39,7 @@ _CROWDED = 0.5  # of the basis: with more weights determined, it is doubled
 _LARGEST = 100
 _SETTLED = 1.0  # the change in Occam's factor at which the priors stand
 _QUIETER = 4  # the factor by which the noise falls in a round
+_EFFECTS = 2.5  # sds of a random effect that the basis covers
 _FAR = 4  # spreads of a hidden state
 _SEEN = 60
 
@@ -74,9 +75,13 @@ def fit_with_functions(problem: Problem, runs: list[Run], fit: Callable[[Problem
 
 def _holding(model: StateSpaceModel) -> list[Decision]:
     """Say which parameters are held, if any."""
-    held = [f"{name} = {value:g}" for function in model.functions.values() for name, value, _ in function.held]
+    held = [
+        f"{p.name} = {p.mean:g}" + f", sd[{p.name}] = {p.spread:g}" * bool(p.spread)
+        for function in model.functions.values()
+        for p in function.held
+    ]
     names = " and ".join(name for name, function in model.functions.items() if function.held)
-    reason = f"{names} can stand in for {'them' if len(held) > 1 else 'it'}"
+    reason = f"{names} can stand in for {'them' if ', ' in ', '.join(held) else 'it'}"
     return [Decision("held", ", ".join(held), reason=reason)] if held else []
 
 
@@ -85,16 +90,21 @@ def _without_stand_ins(problem: Problem, runs: list[Run]) -> Problem:
     white = problem.white or problem
     blank, scales = blank_model(white, runs)
     points = FilterFit(white, runs, scales).likelihood(blank).typical_points(blank)
-    model = white.blank.with_functions([replace(each, held=()) for each in white.blank.functions.values()])
+    model = white.blank.with_functions([replace(each, held=(), labels=()) for each in white.blank.functions.values()])
     tests, lines = StandIns(model, points), list[UnknownFunction]()
     variables = model.variables
     unseen = [*model.space.symbols, *(variables.symbols[variables.states.index(name)] for name in variables.hidden)]
     for name, function in model.functions.items():
-        held = tests.held(function, problem.vary, [each[0] for line in lines for each in line.held])
+        held = tests.held(function, problem.vary, [each.name for line in lines for each in line.held])
         is_unseen = _uses(model, name, unseen)
         seen = tests.model.functions[name].ranges
         ranges = tuple((0.0, 1.0) if hidden else own for hidden, own in zip(is_unseen, seen, strict=True))
-        lines.append(replace(function, ranges=ranges, size=0, sds=(), held=held, freedom=0, occam=0, is_module=False))
+        labels = tuple(np.flatnonzero(_uses(model, name, [sympy.Symbol(p.name) for p in held if p.spread])).tolist())
+        lines.append(
+            replace(
+                function, ranges=ranges, size=0, sds=(), held=held, labels=labels, freedom=0, occam=0, is_module=False
+            )
+        )
     library, allowed = problem.library, problem.library.allowed.copy()
     allowed[: len(variables.states)] &= ~tests.imitated(white.library)
     return problem.changed(library=replace(library, allowed=allowed | library.kept)).with_functions(lines)
@@ -203,10 +213,11 @@ class FunctionFit(FilterFit):
         return best
 
     def _arguments(self, best: Optimum, name: str) -> Array:
-        """Return a function's arguments along the smoothed states, with a draw of any random effects in each row."""
+        """Return a function's arguments along the smoothed states, with any random effects scattered over the rows."""
         model, inputs = best.model, self.likelihood(best.model).inputs
         points = np.column_stack([self.smoothed(best)[0], inputs.forcing[inputs.data_rows]]).T
-        scores = np.random.default_rng(0).normal(size=(points.shape[1], len(model.variation.varying))).clip(-2.5, 2.5)
+        scores = np.outer(np.linspace(-_EFFECTS, _EFFECTS, points.shape[1]), np.ones(len(model.variation.varying)))
+        scores = np.random.default_rng(0).permuted(scores, axis=0)
         values = model.of_run(model.repeated(len(scores)), scores * model.values_of(model.variation))
         return arguments_at(model, name, points, values.T)
 

@@ -28,7 +28,7 @@ _SHAPES = (
     *("sqrt(x)", "log(x)", "1/x", "x*abs(x)", "abs(x)", "x**n", "exp(-x/w)", "exp(x/w)", "x*exp(-x/K)"),
     *("1 - exp(-x/K)", "log(1 + x/K)", "tanh(x/K)", "sin(x/w)", "cos(x/w)", "x/(K + x)", "1/(K + x)"),
     *("x**2/(K**2 + x**2)", "1/(K**2 + x**2)", "x/(K + x + x**2/L)", "x**n/(K**n + x**n)", "1/(1 + (x/K)**n)"),
-    *("1/(1 + exp((m - x)/w))", "exp(-(x - m)**2/w**2)"),
+    *("1/(1 + exp((m - x)/w))", "exp(-(x - m)**2/w**2)", "max(x - m, 0)", "max(x, 0)/(K + max(x, 0))"),
 )
 _HARMONICS = (1, 2, 3)
 _EXPANSIONS = 8
@@ -77,6 +77,8 @@ class FormulaSearch:
         turn = 2 * np.pi / (function.period or 1)
         waves = [f"{wave}({k * turn:.12g}*x)" for k in _HARMONICS for wave in ("sin", "cos")]
         shapes = [waves if function.period and not i else [*_POWERS, *_SHAPES] for i in range(len(band.arguments))]
+        zeros = [x for x, y in function.through if x and not y and not function.period]
+        shapes[0] += [f"(x - {x!r})**{power}" for x in zeros for power in (1, 2)]
         self.factors = [Factor(i, shape) for i, own in enumerate(shapes) for shape in own]
         self.plain: list[Term] = [(), *((each,) for each in self.factors if each.shape not in _SHAPES)]
 
@@ -149,7 +151,16 @@ class FormulaSearch:
         misfits, coefficients = solved(places)
         choices = [len(self.factors if each.shape in _SHAPES else self.plain) for term in terms for each in term]
         cost = costs.of_numbers(len(terms) + len(places), self.rows) + sum(map(costs.of_naming, choices))
-        return Formula(split(places), coefficients, cost, misfits @ misfits + cost if coefficients.any() else np.inf)
+        is_valid = coefficients.any() and all(
+            self._vanishes(split(places), x) for x, y in self.band.function.through if not y
+        )
+        return Formula(split(places), coefficients, cost, misfits @ misfits + cost if is_valid else np.inf)
+
+    def _vanishes(self, places: dict[Term, Array], zero: float) -> bool:
+        """Tell whether every term is zero at this first argument, so that no refit can move the formula off it."""
+        usual = self.band.arguments
+        there = self._columns(places, np.vstack([np.full(usual.shape[1], zero), usual[1:]]))
+        return bool(np.all(np.abs(there) <= 1e-9 * np.abs(self._columns(places, usual)).max(axis=0)))
 
     @np.errstate(all="ignore")
     def _is_allowed(self, formula: Formula) -> bool:

@@ -13,14 +13,15 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import DEPENDENT, outside, span
 from hybridsde.inference.library import Library
-from hybridsde.model.curve import arguments_at
+from hybridsde.model.curve import arguments_at, calls_of
 from hybridsde.model.formulas import Formulas
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import Parameter
-from hybridsde.model.unknown_function import SIZES, UnknownFunction
+from hybridsde.model.unknown_function import SIZES, Held, UnknownFunction
 
 _IMITATED = 1e-3  # of a slope's size: all that the weights leave of it
 _POINTS = 600
+_HELD_SPREAD = 0.3  # of the effects on a parameter that is an argument by itself, and so only labels the runs
 _HELD_MEDIAN = 1e-6  # the prior sd of a held parameter that varies among the runs, and so must stay free
 
 
@@ -59,9 +60,7 @@ class StandIns:
                 blocks[-1] /= np.where(sizes > 0, sizes, 1)[:, None, None]
         return np.nan_to_num(np.concatenate(blocks).reshape(-1, len(values)), posinf=0, neginf=0)
 
-    def held(
-        self, function: UnknownFunction, vary: Collection[str], taken: Collection[str]
-    ) -> tuple[tuple[str, float, float], ...]:
+    def held(self, function: UnknownFunction, vary: Collection[str], taken: Collection[str]) -> tuple[Held, ...]:
         """Choose the parameters to hold for `function`, beside those that are `taken` for another."""
         space, slopes, held = self.model.space, self._slopes(self.model.values), []
         own = space.index(self.model.functions[function.name].weights)
@@ -73,7 +72,10 @@ class StandIns:
             if is_distinct and _is_within(np.hstack([slopes[:, own], basis]), outside(basis, column))[0]:
                 is_varying = space.names[j] in vary
                 value = self._neutral(space.parameters[j], own, slopes, is_varying)
-                held.append((space.names[j], value, _HELD_MEDIAN * is_varying))
+                is_label = is_varying and any(
+                    x.free_symbols == {space.symbols[j]} for x in calls_of(self.model, function.name)[0].args
+                )
+                held.append(Held(space.names[j], value, _HELD_MEDIAN * is_varying, _HELD_SPREAD * is_label))
                 free.remove(j)
         return tuple(held)
 

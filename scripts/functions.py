@@ -1,14 +1,18 @@
 """Measure how well an unknown function is learned on three systems, and how fast.
 
 python -m scripts.functions [--systems chemostat neuron epidemic] [--variant given] [--method built-in] [--seeds 5]
+python -m scripts.functions --c-peptide PATH
 
 The error is the function's RMS error at the rows' true arguments, over its RMS. The method `module` puts a 2 × 32 tanh
 network in the function's place, `torch` trains that network by a plain loop, and `distill` prints the formulas.
 """
 
 import argparse
+import runpy
+import sys
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,7 @@ import torch
 from torch import nn
 
 import hybridsde as hs
+from hybridsde.api.comparison import log_densities
 from hybridsde.arrays import Array
 from tests.function_cases import SYSTEMS, Case, System
 
@@ -72,14 +77,27 @@ def measure(system: System, variant: str, method: str, seed: int) -> tuple[float
     return case.error(curve.mean), float(np.mean((low <= case.values) & (case.values <= high))), seconds
 
 
+def c_peptide(path: str) -> None:
+    """Run the worked example, and add the likelihood of the subjects that it leaves out."""
+    sys.argv = ["", path]
+    example = runpy.run_path(str(Path(__file__).parents[1] / "docs" / "examples" / "c_peptide.py"))
+    for name, fit in example["fits"].items():
+        unseen = np.nansum(log_densities(fit.result, fit.result.runs_of(example["unseen"])))
+        print(f"{name}: ln L = {fit.log_likelihood:.1f} where fitted, and {unseen:.1f} on the others")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", default=list(SYSTEMS), choices=list(SYSTEMS))
     parser.add_argument("--variant", default="given", choices=["given", "unknown", "noise", "counts"])
     parser.add_argument("--method", default="built-in", choices=["built-in", "module", "torch", "distill"])
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--c-peptide", metavar="PATH")
     given = parser.parse_args()
     warnings.simplefilter("ignore", hs.FitWarning)
+    if given.c_peptide:
+        c_peptide(given.c_peptide)
+        return
     for name in given.systems:
         rows = [measure(SYSTEMS[name], given.variant, given.method, seed) for seed in range(given.seeds)]
         errors, coverage, seconds = np.transpose(rows)

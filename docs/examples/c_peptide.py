@@ -1,0 +1,50 @@
+"""Learn how the pancreas answers glucose, from half of 117 subjects, and test that on the other half.
+
+    python c_peptide.py c_peptide.csv
+
+The measurements are those of Ohashi et al. (2018), as prepared by de Rooij, van Riel and O'Donovan (2025) in
+github.com/Computational-Biology-TUe/conditional-ude. The file has a row for each subject and time, with C-peptide `c`
+in nM, the `rise` of glucose above its start in mM, and each subject's first value `c0` and rates `k0`, `k1` and `k2`.
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+
+import hybridsde as hs
+
+INPUTS = ["rise", "c0", "k0", "k1", "k2"]
+subjects = [rows for _, rows in pd.read_csv(sys.argv[1]).groupby("subject")]
+
+
+def series_of(some: list[pd.DataFrame]) -> hs.Series:
+    inputs = {name: [rows[name].to_numpy() for rows in some] for name in INPUTS}
+    return hs.Series([rows[["c"]].to_numpy() for rows in some], t=[rows.t for rows in some], names=["c"], inputs=inputs)
+
+
+def fitted(production: str, varying: str, functions: dict | None = None) -> hs.Fit:
+    physics = hs.Physics(
+        {"c": "-(k0 + k2)*c + k1*y + k0*c0 + P", "y": "k2*c - k1*y"},
+        parameters={varying: None},
+        bounds={varying: (0, None)},
+        definitions={"P": production},
+        functions=functions,
+    )
+    experiment = {"hidden": ["y"], "initial": {"c": "c0", "y": "k2*c0/k1"}, "noise": "none", "error": "normal"}
+    return hs.fit(seen, model="physics", physics=physics, vary=[varying], **experiment)
+
+
+seen, unseen = series_of(subjects[::2]), series_of(subjects[1::2])
+unknown = {"f": {"positive": True, "through": {0: 0}}}  # a production, of which there is none without a rise
+fits = {
+    "published": fitted("1.78*max(rise, 0)/(max(rise, 0) + k)", "k"),
+    "a*f(rise)": fitted("a*f(rise)", "a", unknown),
+    "f(rise, b)": fitted("f(rise, b)", "b", unknown),
+}
+fits["distilled"] = fits["a*f(rise)"].distill()
+
+for name, fit in fits.items():
+    paths = fit.smooth(unseen).mean  # each subject is placed by its own rows
+    squares = [np.sum((path[:, 0] - values[:, 0]) ** 2) for path, values in zip(paths, unseen.values, strict=True)]
+    print(fit, f"{name}: the other subjects' squared error is {np.mean(squares):.3f}.\n", sep="\n")

@@ -32,6 +32,7 @@ _EVEN_ODDS_ROWS = 1500  # up to which the prior of a network's gain charges all 
 _COMMON_SHAPES = 10  # naming a shape costs as much as naming one among so many for each variable
 SHAPE_OVER_MONOMIAL = 1.5  # beyond the monomial that a shape could imitate
 SHARED_SHAPE = 2.0  # of a shape that another term has already paid for
+TURNING_BACK = 4.0  # of a force that grows with a variable and then fades again: saturation is the commoner law
 ROUND_CONSTANT = 1.0  # of a constant that is fixed at a round value other than 1
 
 

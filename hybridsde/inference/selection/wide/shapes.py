@@ -99,6 +99,7 @@ class Shape:
         grid: from the variables' extents, the constants to screen. It is empty where the shape does not apply.
         rarity: added to the charge of naming it.
         shifted: whether its variables are measured from their origins.
+        fades: whether it falls to nothing on both sides of zero.
         round_values: for a constant, the values near a given one that need no fitting, such as a whole exponent.
     """
 
@@ -108,6 +109,7 @@ class Shape:
     rarity: float = 0
     arguments: tuple[str, ...] = ("z",)
     shifted: bool = False
+    fades: bool = False
     round_values: Mapping[str, Callable[[float], Sequence[float]]] = field(default_factory=dict)
 
     @property
@@ -256,15 +258,21 @@ OF_STATES = (
     COTANGENT,
     INVERSE,
     SATURATION,
-    Shape("1/(K**2 + z**2)", ("K",), lambda z: _grid(True, _half_point(z, [0.1, 0.25, 0.5, 1, 2], z.clearance)), 1),
+    Shape(
+        "1/(K**2 + z**2)",
+        ("K",),
+        lambda z: _grid(True, _half_point(z, [0.1, 0.25, 0.5, 1, 2], z.clearance)),
+        1,
+        fades=True,
+    ),
     Shape("abs(z)**n/(K**n + abs(z)**n)", ("K", "n"), _hill, round_values={"n": _whole}),
-    Shape("1/(1 + (abs(z)/K)**n)", ("K", "n"), _hill, round_values={"n": _whole}),
+    Shape("1/(1 + (abs(z)/K)**n)", ("K", "n"), _hill, fades=True, round_values={"n": _whole}),
     Shape("exp(-k*z)", ("k",), lambda z: _grid(True, _rate(z, [0.3, 0.8, 2, 5], high=30)), shifted=True),
     Shape("exp(k*z)", ("k",), lambda z: _grid(True, _rate(z, [0.3, 0.8, 2], high=10)), 1, shifted=True),
     Shape("exp(-E/z)", ("E",), lambda z: _grid(z.positive, _arrhenius(z)), 4),
     *LOGISTICS,
     TANH,
-    Shape("exp(-(z/s)**2)", ("s",), lambda z: _grid(z.signed, _half_point(z, [0.25, 0.5, 1, 2])), 2),
+    Shape("exp(-(z/s)**2)", ("s",), lambda z: _grid(z.signed, _half_point(z, [0.25, 0.5, 1, 2])), 2, fades=True),
     Shape(
         "exp(-((z - c)/s)**2)",
         ("c", "s"),

@@ -149,9 +149,19 @@ class Charges(NamedTuple):
             constants = costs.of_numbers(sum(len(each.free) for each in term.factors if each not in paid), self.steps)
             total += max(self.of_degree(degree) + named, imitated + constants) - saturates
             if not self.is_scouting:
+                total += costs.TURNING_BACK * _turns_back(term)
                 total += costs.of_numbers(sum(_is_false_angle(factor, term) for factor in term.factors), self.steps)
             paid.update(term.factors)
         return total
+
+
+def _turns_back(term: Term) -> bool:
+    """Tell whether a term imitates a saturation that fades again, as x/(K² + x²), sin 2x and sin x cos x do."""
+    if any(factor.shape.fades and term.monomial.count(factor.variables[0]) == 1 for factor in term.factors):
+        return True
+    waves = [factor for factor in term.factors if factor.shape in CIRCULAR]
+    is_harmonic = any(not wave.free and wave.values[0] in (2, 3) for wave in waves)
+    return is_harmonic or len({wave.variables for wave in waves}) < len(waves)
 
 
 def _is_false_angle(factor: Factor, term: Term) -> bool:

@@ -122,8 +122,10 @@ def ours(system: System, runs: list[np.ndarray], library: str) -> tuple[Drift, s
 
 
 def as_function(fit: hs.Fit) -> Drift:
-    """The fitted drift, as the printed equations give it."""
+    """The fitted drift, as the printed equations give it. One that depends on time is wrong, and gives NaN."""
     form = fit.to_sympy()
+    if form.drift.free_symbols - set(form.states):
+        return lambda states: np.full_like(states, np.nan)
     rates = sympy.lambdify(list(form.states), list(form.drift))
     return lambda states: np.column_stack(np.broadcast_arrays(*rates(*states.T), states[:, 0])[:-1])
 

@@ -84,7 +84,7 @@ def _described(chosen: StateSpaceModel, rival: Rival, state: int, point: Array) 
     return {
         "state": variables.states[state],
         "drift": drift_as_text(rival.model)[state],
-        "criterion": f"{abs(rival.behind):.1f} {'worse' if rival.behind >= 0 else 'better'}",
+        "criterion": f"{rival.behind:.1f} worse",
         "place": ", ".join(place),
         "there": f"{theirs:.3g} against {ours:.3g}",
     }

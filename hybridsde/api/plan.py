@@ -138,6 +138,15 @@ def _with_delays(
     return fit_with_delays(fit, runs, given, variables.inputs)
 
 
+def _improved_under_delays(start: Estimate, move: Move[Estimate]) -> Estimate:
+    """Make a `move` whose candidates are fitted to the inputs as the delays of `start` have them act."""
+    if not start.model.delays:
+        return improve(start, [move])
+    from hybridsde.inference.free_run.delay import with_delays  # Numba is slow to import
+
+    return with_delays(improve(replace(start, score=start.score.with_costs(delays=0)), [move]), start.model.delays)
+
+
 def horizon_of(variables: Variables, options: Options) -> int:
     """Return the rows ahead for which the drift is fitted."""
     return options.horizon or (_DRIVEN_HORIZON if variables.inputs else _UNDRIVEN_HORIZON)
@@ -158,8 +167,7 @@ def _for_horizon(problem: Problem, runs: list[Run], options: Options) -> Estimat
         return _with_delays(lambda acting: fit_problem(problem, some(acting)), variables, runs, options)
 
     start = fit_some_rows(problem)
-    law = improve(start, [_laws(options)])
-    law = replace(law, model=replace(law.model, delays=start.model.delays))
+    law = _improved_under_delays(start, _laws(options))
     moves: list[Move[Estimate]] = [
         partial(law_for_horizon, law=law, runs=runs, scores=scores),
         partial(one_step_fit, start=law, scores=scores),
@@ -208,11 +216,10 @@ def with_network(sparse: Estimate, options: Options) -> Estimate:
 
     with threadpool_limits(1, "blas"):
         if not options.is_for_horizon:
-            law = improve(
-                sparse, [partial(laws, library="auto")] if options.has_terms and options.library == "auto" else []
-            )
-            law = replace(law, model=replace(law.model, delays=sparse.model.delays))
-            return with_residual(sparse, shape, law if law.problem.shaped is not sparse.problem.shaped else None)
+            seeks_law = options.has_terms and options.library == "auto"
+            law = _improved_under_delays(sparse, partial(laws, library="auto")) if seeks_law else sparse
+            is_polynomial = law.problem.shaped is sparse.problem.shaped  # or a law that multiplies out to one
+            return with_residual(law, shape) if is_polynomial else with_residual(sparse, shape, law)
         if not (found := with_residual(sparse, shape)).model.drift.residuals:
             return found
         scores = _forecast_scores(sparse.model.variables, options)

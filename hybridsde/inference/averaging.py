@@ -21,7 +21,9 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.rival_terms import Alternatives, RivalTerms
 from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.tape import Tape
 
+_PROBES = 200
 _NEIGHBOURS = 8  # for each state
 _NEGLIGIBLE = 0.003  # a rival's probability
 
@@ -31,7 +33,16 @@ def with_rivals(estimate: Estimate, box: Array) -> StateSpaceModel:
     model, selection = estimate.model, estimate.selection
     regressions = selection.regressions if estimate.dispersion == 1 else ()
     sets = [*(each for own in regressions for each in _other_terms(model, own, selection.support)), *_losers(estimate)]
+    sets = [each for each in sets if _is_defined(each.terms, model, box)]
     return replace(model, drift=model.drift.with_rivals(RivalTerms(model.variables, sets, box))) if sets else model
+
+
+def _is_defined(terms: list[Term], model: StateSpaceModel, box: Array) -> bool:
+    """Tell whether `terms` have values throughout the `box`. Else they would spoil every path that strays there."""
+    shares = np.random.default_rng(0).choice(np.linspace(0, 1, 5), (box.shape[1], _PROBES))
+    points = np.vstack([box[0, :, None] + shares * (box[1] - box[0])[:, None], np.ones(_PROBES)])
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(Tape([term.expression for term in terms], model.variables.symbols)(points)).all())
 
 
 def _probabilities(behind: Sequence[float]) -> Array:

@@ -26,6 +26,7 @@ from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import KnownDrift
+from hybridsde.model.sensors import Sensors
 from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.solvers.capabilities import Needs, needs_of
 from hybridsde.symbolic.notation import to_text
@@ -161,6 +162,12 @@ class Problem:
             )
             return replace(self, **changes, white=replace(white, **changes | {"library": own}))
         return replace(self, **changes, white=white and replace(white, **changes))
+
+    def with_errors(self, errors: Sequence[str]) -> Self:
+        """Return this problem with another family of error for each column."""
+        assert isinstance(self.observation, Sensors)
+        white = self.white and self.white.with_errors(errors)
+        return replace(self, observation=self.observation.with_errors(errors), white=white)
 
     def with_functions(self, functions: Collection[UnknownFunction]) -> Self:
         """Return this problem with other forms of some unknown functions."""

@@ -95,7 +95,9 @@ def _substeps(model: StateSpaceModel, run: Run) -> Array:
     if len(seen) and not model.initial.stated:
         substeps[: seen[0] + 1] = 0
         # A restart costs a measured state one step, but a hidden state everything that was known of it.
-        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if model.variables.hidden else pauses(run.t[seen])]] = 0
+        # The noise's memory does not count, so that a model scores the same rows with it and without.
+        has_hidden = len(model.variables.hidden) > len(model.variables.remembering)
+        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if has_hidden else pauses(run.t[seen])]] = 0
     return substeps
 
 

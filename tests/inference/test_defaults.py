@@ -121,3 +121,26 @@ def test_a_real_term_that_imitates_the_physics_stays_with_a_finding():
     fit = hs.fit(series, physics=hs.Physics({"x": "c - k*x"}, {"c": None, "k": None}), degree=2)
     assert coefficients(fit) == pytest.approx({("x", "x**2"): -0.05}, rel=0.01)
     assert any(each.code == "displaced_parameter" and "'k'" in each.message for each in fit.diagnose())
+
+
+def test_memory_is_compared_with_white_noise_across_a_pause():
+    series = sampled({"x": "-x + z", "z": "-4*z"}, noise=[0, 3], dt=0.05, n=1200)
+    values = series.values[0][:, 0].copy()
+    values[500:560] = np.nan
+    fit = hs.fit(hs.Series(values, dt=0.05), memory=1, degree=1, library="polynomial")
+    assert chosen(fit, "memory") == "memory"
+
+
+def test_outliers_are_passed_over_beside_memory():
+    values = sampled({"x": "-x + z", "z": "-4*z"}, noise=[0, 3], dt=0.05, n=600).values[0][:, 0]
+    values = values + 0.02 * np.random.default_rng(0).normal(size=600) + 3 * (np.arange(600) % 100 == 50)
+    fit = hs.fit(hs.Series(values, dt=0.05), memory=1, degree=1, library="polynomial")
+    assert chosen(fit, "measurement error") == "student"
+    assert len(fit.outliers()) == 6
+
+
+def test_a_shift_in_level_is_found_after_outliers_in_a_model_with_a_stated_start():
+    values = blurred(sampled({"x": "3 - x + sign(t - 30)"}, noise=0.4, dt=0.1, n=600, start=[2]), 0.1).values[0].copy()
+    values[200] = 30
+    fit = hs.fit(hs.Series(values, dt=0.1), initial={"x": 2}, degree=1)
+    assert chosen(fit, "measurement error") == "student" and chosen(fit, "shift in level").startswith("sign(t - ")

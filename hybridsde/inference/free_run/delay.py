@@ -55,14 +55,20 @@ def fit_with_delays(
             break
     covariance = estimate.model.covariance + sum(np.outer(s, s) * errors[j] ** 2 for j, s in slopes.items())
     found = {names[j]: [float(used.delays[j]), float(errors[j])] for j in given}
+    return with_delays(replace(estimate, model=replace(estimate.model, covariance=covariance)), found)
+
+
+def with_delays(estimate: Estimate, delays: dict[str, list[float]]) -> Estimate:
+    """Give a fit to delayed inputs its `delays`, each with its standard error, and their cost and warnings."""
+    errors, dt = {name: error for name, (_, error) in delays.items() if error}, median_step(estimate.runs)
     warnings = [
-        f"The data hardly determines the delay of {names[j]!r}. Give it, or record with an input that changes faster."
-        for j in unknown
-        if errors[j] > max(delays[j], 2 * dt)
+        f"The data hardly determines the delay of {name!r}. Give it, or record with an input that changes faster."
+        for name, error in errors.items()
+        if error > max(delays[name][0], 2 * dt)
     ]
-    model = replace(estimate.model, covariance=covariance, delays=found)
-    score = estimate.score.with_costs(delays=costs.of_numbers(len(unknown), estimate.count))
-    return replace(estimate, model=model, score=score, warnings=(*estimate.warnings, *warnings))
+    score = estimate.score.with_costs(delays=costs.of_numbers(len(errors), estimate.count))
+    model = replace(estimate.model, delays=delays)
+    return replace(estimate, model=model, score=score, warnings=tuple(dict.fromkeys([*estimate.warnings, *warnings])))
 
 
 def _first_rows(runs: list[Run]) -> list[Run]:

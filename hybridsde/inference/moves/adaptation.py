@@ -16,7 +16,7 @@ from hybridsde.inference.library import variance_library
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.likelihood import fit_problem
-from hybridsde.inference.problem import Estimate
+from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.residuals import are_smooth
 from hybridsde.inference.robust_loss import LARGEST_SQUARE
 from hybridsde.inference.search import costs
@@ -59,10 +59,10 @@ def _other_errors(
     with np.errstate(all="ignore"):
         gains = gains_of(best) * is_open
     errors = [family if gain > 0 else each.error for each, gain in zip(sensors.sensors, gains, strict=True)]
-    other = sensors.with_errors(errors)
-    cost = costs.ADAPTATION + costs.of_numbers(len(other.free) - len(sensors.free), best.count)
+    other = best.problem.with_errors(errors)
+    cost = costs.ADAPTATION + costs.of_numbers(len(other.observation.free) - len(sensors.free), best.count)
     if gains[gains > 0].sum() > cost:
-        fit = partial(_refitted, best, {"error": errors}, cost, observation=other)
+        fit = partial(_refitted, best, other, {"error": errors}, cost)
         yield Candidate("measurement error", _name_of_errors, fit, reason, under_one_key)
 
 
@@ -93,7 +93,8 @@ def _gains_of_proportion(fit: Estimate) -> Array:
 
 
 def _name_of_errors(fit: Estimate) -> str:
-    errors = fit.problem.adapted.get("error", ["normal"])
+    assert isinstance(sensors := fit.problem.observation, Sensors)
+    errors = [each.error for each in sensors.sensors]
     pairs = (f"{error} in {column}" for error, column in zip(errors, fit.model.measured, strict=True))
     return errors[0] if len(set(errors)) == 1 else ", ".join(pairs)
 
@@ -112,7 +113,7 @@ def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
         law = variance_library(best.model.variables, best.count)
 
         def fit() -> Estimate | None:
-            found = _refitted(best, {"noise": "state"}, costs.ADAPTATION, law=law)
+            found = _refitted(best, problem.changed(law=law), {"noise": "state"}, costs.ADAPTATION)
             return None if found.model.noise.is_constant else found
 
         yield Candidate("noise", _name_of_noise, fit, "the residuals' size follows the state", under_one_key)
@@ -141,13 +142,12 @@ def _name_of_noise(fit: Estimate) -> str:
     return "constant" if fit.model.noise.is_constant else "dependent on the state"
 
 
-def _refitted(best: Estimate, options: dict[str, Any], cost: float, **parts: Any) -> Estimate:
-    """Fit again with other `parts`, which these `options` would have given.
+def _refitted(best: Estimate, problem: Problem, options: dict[str, Any], cost: float) -> Estimate:
+    """Fit another `problem`, which these `options` would have given.
 
     The terms are sought anew, since the wrong weights chose them. Only what is slow to find starts from `best`.
     """
-    problem = best.problem
     adapted = {**problem.adapted, **options}
-    problem = problem.changed(**parts, adapted=adapted, adaptation_cost=problem.adaptation_cost + cost, start=None)
+    problem = problem.changed(adapted=adapted, adaptation_cost=problem.adaptation_cost + cost, start=None)
     is_slow = problem.shaped or best.model.variables.hidden or problem.initial.stated
     return fit_problem(problem.starting_from(best.model) if is_slow else problem, best.runs)

@@ -29,13 +29,14 @@ def under_one_key(first: Estimate, second: Estimate) -> tuple[Score, Score]:
 def _by_filter(fit: Estimate, like: Estimate) -> Score:
     """Score `fit` as `like` was scored. G is held to the filter's floor, since below it enough terms fit any rule."""
     model, key = fit.model, like.score.key
-    variances, floors = np.sum(model.amplitude**2, axis=1), noise_floors(fit.runs)
+    variances = np.sum(model.amplitude**2, axis=1)
+    floors = np.zeros_like(variances) if fit.likelihood == "filter" else noise_floors(fit.runs)
     if fit.likelihood == "euler" and fit.count == key.rows:  # whose density is exact for a model of Euler steps
         shares = np.clip(variances / np.maximum(floors, 1e-300), 1e-300, 1)
         return replace(
             fit.score, key=key, deviance=fit.score.deviance + fit.count * np.sum(shares - 1 - np.log(shares))
         )
-    if fit.likelihood != "filter" and model.noise.is_constant and np.any(variances < floors):
+    if model.noise.is_constant and np.any(variances < floors):
         model = model.with_constant_noise(np.diag(np.sqrt(np.maximum(variances, floors))))
     substep = min(each.likelihood_settings.get("substep", each.model.step) for each in (fit, like))
     with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from hybridsde.data.run import Run
+from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate, name_of_library
 from hybridsde.inference.search import costs
@@ -33,30 +34,36 @@ def diverges(model: StateSpaceModel, runs: list[Run], drawn: bool = False) -> bo
 def bounded_free_run(standing: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
     """If the free run diverges, propose the first fit with fewer candidates whose free run does not.
 
-    The selected terms of the highest degree are withdrawn in turn, and last all that are not linear.
+    The selected terms of the highest degree are withdrawn in turn, and last all that are not linear. They stay out
+    of the later moves.
     """
-    best, problem, library = standing.best, standing.best.problem, standing.best.problem.library
+    best, problem = standing.best, standing.best.problem
     if problem.select != "search" or not diverges(best.model, best.runs):
         return
-    divergent = best.score.with_costs(divergence=costs.DIVERGENCE * best.count * len(best.model.measured))
+
+    def scores(divergent: Estimate, found: Estimate) -> tuple[Score, Score]:
+        old, new = under_one_key(divergent, found)
+        return old.with_costs(divergence=costs.DIVERGENCE * old.key.rows * len(best.model.measured)), new
 
     def fewer_terms() -> Estimate | None:
-        allowed, found = library.allowed.copy(), best
+        found = best
         for attempt in range(_TRIES):
+            library, (old, new) = found.problem.library, scores(best, found)
             degrees = np.where(found.selection.support & ~library.kept, library.degrees, 0)
-            if degrees.max(initial=0) < 2 or found.score - divergent > 0:
+            if degrees.max(initial=0) < 2 or new - old > 0:
                 break
-            allowed &= ~(degrees == degrees.max()) & ((library.degrees < 2) | library.kept | (attempt < _TRIES - 1))
-            fewer = problem.changed(library=replace(library, allowed=allowed.copy()), likelihood=best.likelihood)
-            if not diverges((found := fit_problem(fewer, best.runs)).model, best.runs):
-                return replace(found, problem=problem)
+            is_withdrawn = (degrees == degrees.max()) | (library.degrees > 1) & ~library.kept & (attempt == _TRIES - 1)
+            fewer = replace(library, allowed=library.allowed & ~is_withdrawn)
+            found = fit_problem(found.problem.changed(library=fewer, likelihood=best.likelihood, start=None), best.runs)
+            if not diverges(found.model, best.runs):
+                return replace(found, problem=found.problem.changed(likelihood=problem.likelihood))
         return None
 
     def answer(fit: Estimate) -> str:
         return "diverges" if fit.model is best.model else "bounded"
 
     reason = "a fit that was hardly better diverges when it runs free"
-    yield Candidate("free run", answer, fewer_terms, reason, lambda _, found: (divergent, found.score))
+    yield Candidate("free run", answer, fewer_terms, reason, scores)
 
 
 class ForecastScores:

@@ -53,7 +53,7 @@ def _level_shift(best: Estimate) -> Iterator[Candidate[Estimate]]:
 
     def fit() -> Estimate | None:
         wider = problem.changed(library=problem.library.with_term(term), adaptation_cost=problem.adaptation_cost + cost)
-        found = fit_problem(wider, best.runs)
+        found = fit_problem(wider.starting_from(best.model) if wider.start else wider, best.runs)
         return found if has_step(found) else None
 
     def has_step(found: Estimate) -> bool:

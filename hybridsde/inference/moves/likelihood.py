@@ -57,8 +57,8 @@ def likelihood_for(problem: Problem) -> str:
 def _by_likelihood(problem: Problem, runs: list[Run]) -> Estimate:
     asked = problem.likelihood
     if likelihood_for(problem) == "filter":
-        # What the user asked for is done whatever it takes.
-        fit = _filtered_within_means if problem.adapted else _filtered
+        # What the user asked for is done whatever it takes, and under `vary` each run needs its own values.
+        fit = _filtered_within_means if problem.adapted and not problem.vary else _filtered
         found = _for_reason(fit(problem, runs), obstacle("trapezoid", problem.needs))
     else:
         found = _by_the_better(problem, runs) if asked == "auto" else fit_closed_form(problem, runs, asked)
@@ -124,14 +124,16 @@ def _filtered_within_means(problem: Problem, runs: list[Run]) -> Estimate:
     """Fit by the filter. If the rows are too many for that, select the terms on some, and fit only those to more."""
     if (rows := _affordable_rows(problem, runs)) >= sum(map(len, runs)):
         return _filtered(problem, runs, _AUTO_WORK)
-    is_whole = bool(problem.initial.stated or problem.vary)
+    is_whole = bool(problem.initial.stated)
     pilot = _filtered(problem, stretches(runs, min(rows, _MOST_ROWS), _STRETCH, is_whole), _AUTO_WORK)
+    problem = problem if pilot.model.variables.remembering else problem.without_memory()
     chosen = replace(problem.library, allowed=pilot.selection.support, kept=pilot.selection.support)
     narrow = problem.changed(library=chosen).starting_from(pilot.model)
     found = _filtered(narrow, stretches(runs, _affordable_rows(narrow, runs), _STRETCH, is_whole), _AUTO_WORK)
     reason = f"a search on all would take too long; their values are fitted to {found.count:,}"
     sampled = Decision("terms", f"selected on {pilot.count:,} rows", reason=reason)
-    return replace(found, problem=problem, selection=pilot.selection, decisions=(*found.decisions, sampled))
+    selection = pilot.selection if found.model.variables == pilot.model.variables else found.selection
+    return replace(found, problem=problem, selection=selection, decisions=(*found.decisions, sampled))
 
 
 def _affordable_rows(problem: Problem, runs: list[Run]) -> int:

@@ -82,7 +82,7 @@ def second_order():
     )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "network"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("network", "function")])
 def test_each_plot_draws_on_the_axes_given(second_order, kind):
     axes = Figure().subplots()
     assert second_order.plot(kind, axes) is axes

@@ -140,7 +140,7 @@ def test_outliers_are_passed_over_beside_memory():
 
 
 def test_a_shift_in_level_is_found_after_outliers_in_a_model_with_a_stated_start():
-    values = blurred(sampled({"x": "3 - x + sign(t - 30)"}, noise=0.4, dt=0.1, n=600, start=[2]), 0.1).values[0].copy()
+    values = blurred(sampled({"x": "3 - x + sign(t - 90)"}, noise=0.4, dt=0.2, n=900, start=[2]), 0.1).values[0].copy()
     values[200] = 30
-    fit = hs.fit(hs.Series(values, dt=0.1), initial={"x": 2}, degree=1)
+    fit = hs.fit(hs.Series(values, dt=0.2), initial={"x": 2})
     assert chosen(fit, "measurement error") == "student" and chosen(fit, "shift in level").startswith("sign(t - ")

@@ -28,21 +28,25 @@ _MOST_SHARE = 0.9  # of a residual's variance that is taken to be the sensor's
 _MOST_VARIABLES = 6
 _FEW_STEPS = 5  # of a run, with which its own level of noise counts as much as that of all
 _OUTLIERS = "some readings lie far from the rest; fit.outliers() lists them"
+_GROWS = "the error grows with the reading"
 
 
 def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterator[Candidate[Estimate]]:
     """Propose what the residuals call for, of the `options` that the data may overrule: `error` and `noise`.
 
-    Outliers come first, since they hide all else. A proportional error and noise that follows the state can imitate
-    each other, so both are proposed for the same fit, and then again for the winner.
+    Outliers come first, since they hide all else. The largest of proportional errors look like outliers, and noise that
+    follows the state can imitate them too. So all are proposed for the same fit, and the last two again for the winner.
     """
     if "error" in options:
-        yield from _other_errors(standing.best, "student", _gains_of_outliers, _OUTLIERS)
+        first = standing.best
+        yield from _other_errors(first, "student", _gains_of_outliers, _OUTLIERS)
+        if standing.best.model is not first.model:
+            yield from _other_errors(first, "proportional", _gains_of_proportion, _GROWS)
     before = None
     while (best := standing.best).model is not before:
         before = best.model
         if "error" in options:
-            yield from _other_errors(best, "proportional", _gains_of_proportion, "the error grows with the reading")
+            yield from _other_errors(best, "proportional", _gains_of_proportion, _GROWS)
         if "noise" in options:
             yield from _state_dependent_noise(best)
 
@@ -84,7 +88,8 @@ def _gains_of_proportion(fit: Estimate) -> Array:
     """Estimate for each column what it gains if the sensor's share of the variance follows the squared signal."""
     steps, gains = fit.steps, np.zeros(len(fit.model.measured))
     for column, state in fit.model.observation.shown.items():
-        is_scored = np.isfinite(steps.standardized[column])
+        if not (is_scored := np.isfinite(steps.standardized[column])).any():
+            continue
         squares, signal = steps.standardized[column, is_scored] ** 2, steps.points[state, is_scored] ** 2
         share = min(steps.measurement_share[column], _MOST_SHARE)
         variances = 1 - share + share * signal / signal.mean()

@@ -34,8 +34,8 @@ def diverges(model: StateSpaceModel, runs: list[Run], drawn: bool = False) -> bo
 def bounded_free_run(standing: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
     """If the free run diverges, propose the first fit with fewer candidates whose free run does not.
 
-    The selected terms of the highest degree are withdrawn in turn, and last all that are not linear. They stay out
-    of the later moves.
+    The selected terms of the highest degree are withdrawn in turn, and last all that are not linear. They remain
+    candidates of the problem, since a law that only imitates them is no discovery.
     """
     best, problem = standing.best, standing.best.problem
     if problem.select != "search" or not diverges(best.model, best.runs):
@@ -56,7 +56,9 @@ def bounded_free_run(standing: Standing[Estimate]) -> Iterator[Candidate[Estimat
             fewer = replace(library, allowed=library.allowed & ~is_withdrawn)
             found = fit_problem(found.problem.changed(library=fewer, likelihood=best.likelihood, start=None), best.runs)
             if not diverges(found.model, best.runs):
-                return replace(found, problem=found.problem.changed(likelihood=problem.likelihood))
+                return replace(
+                    found, problem=problem if found.model.variables.remembering else problem.without_memory()
+                )
         return None
 
     def answer(fit: Estimate) -> str:
@@ -64,6 +66,13 @@ def bounded_free_run(standing: Standing[Estimate]) -> Iterator[Candidate[Estimat
 
     reason = "a fit that was hardly better diverges when it runs free"
     yield Candidate("free run", answer, fewer_terms, reason, scores)
+
+
+def unless_diverging(best: Estimate, found: Estimate, old: Score, new: Score) -> tuple[Score, Score]:
+    """Return the two scores, of which the `new` cannot win if only its model diverges in free runs."""
+    if new - old < 0 and diverges(found.model, found.runs, drawn=True) and not diverges(best.model, best.runs):
+        return old, new.with_costs(divergence=np.inf)
+    return old, new
 
 
 class ForecastScores:

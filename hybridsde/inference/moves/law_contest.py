@@ -9,7 +9,7 @@ from hybridsde.arrays import Array
 from hybridsde.errors import FitError
 from hybridsde.inference.library import Library
 from hybridsde.inference.moves.common_key import under_one_key
-from hybridsde.inference.moves.free_runs import diverges
+from hybridsde.inference.moves.free_runs import unless_diverging
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate, Problem, Start, name_of_library
 from hybridsde.inference.residuals import lag_correlations
@@ -209,9 +209,7 @@ class Contest:
         # A shape that multiplies out pays as a law to displace the polynomial, but not to displace another law.
         is_law = bool(found.problem.shaped) or (bool(states) and best.model is self.first.model)
         old, new = old.with_costs(law=costs.LAW * bool(best.problem.shaped)), new.with_costs(law=costs.LAW * is_law)
-        if new - old < 0 and diverges(found.model, found.runs, drawn=True) and not diverges(best.model, best.runs):
-            return old, new.with_costs(divergence=np.inf)
-        return old, new
+        return unless_diverging(best, found, old, new)
 
     def _scores_of_completed(self, best: Estimate, whole: Estimate) -> tuple[Score, Score]:
         """Score as usual, but let a tie go to the whole selection. One by another method than the search stands."""

@@ -7,9 +7,11 @@ import numpy as np
 from hybridsde.inference.least_squares import outside, span
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.moves.common_key import under_one_key
+from hybridsde.inference.moves.free_runs import unless_diverging
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.residuals import are_smooth
+from hybridsde.inference.robust_loss import LARGEST_SQUARE
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Move, Standing
 from hybridsde.inference.search.score import Score
@@ -33,7 +35,7 @@ def laws_or_level_shift(standing: Standing[Estimate], laws: Move[Estimate]) -> I
 
 def _scores(best: Estimate, found: Estimate) -> tuple[Score, Score]:
     old, new = under_one_key(best, found)
-    return old.with_costs(law=costs.LAW * bool(best.problem.shaped)), new
+    return unless_diverging(best, found, old.with_costs(law=costs.LAW * bool(best.problem.shaped)), new)
 
 
 def _level_shift(best: Estimate) -> Iterator[Candidate[Estimate]]:
@@ -80,7 +82,7 @@ def _best_step(fit: Estimate, steps: Steps, state: int) -> tuple[float, float]:
         return 0.0, 0.0
     is_own = np.array([term.state == state for term in model.drift.terms], dtype=bool)
     terms = model.drift.term_tape(points, model.drift_values)[is_own]
-    excess = steps.excess[state, rows] * weights
+    excess = np.clip(steps.excess[state, rows] * weights, -np.sqrt(LARGEST_SQUARE), np.sqrt(LARGEST_SQUARE))
     target = excess + model.coefficients[is_own] @ terms * weights
     is_curved = fit.selection.support[state] & (library.degrees > 1)
     linear = points[:-1][: _MOST_STATES + 1]

@@ -254,3 +254,8 @@ def test_auto_chooses_the_number_of_hidden_states():
 def test_mistakes_are_named(options, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.fit(heater(0, 0), **options)
+
+
+def test_a_delay_longer_than_the_record_is_refused():
+    with pytest.raises(hs.ConfigError, match="would never act"):
+        hs.fit(heater(0, 1), delay={"u": 1e9})

@@ -156,12 +156,8 @@ class Charges(NamedTuple):
 
 
 def _turns_back(term: Term) -> bool:
-    """Tell whether a term imitates a saturation that fades again, as x/(K² + x²), sin 2x and sin x cos x do."""
-    if any(factor.shape.fades and term.monomial.count(factor.variables[0]) == 1 for factor in term.factors):
-        return True
-    waves = [factor for factor in term.factors if factor.shape in CIRCULAR]
-    is_harmonic = any(not wave.free and wave.values[0] in (2, 3) for wave in waves)
-    return is_harmonic or len({wave.variables for wave in waves}) < len(waves)
+    """Tell whether a term imitates a saturation that fades again, as x/(K² + x²) does."""
+    return any(factor.shape.fades and term.monomial.count(factor.variables[0]) == 1 for factor in term.factors)
 
 
 def _is_false_angle(factor: Factor, term: Term) -> bool:

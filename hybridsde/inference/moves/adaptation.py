@@ -98,7 +98,8 @@ def _gains_of_proportion(fit: Estimate) -> Array:
 
 
 def _name_of_errors(fit: Estimate) -> str:
-    assert isinstance(sensors := fit.problem.observation, Sensors)
+    sensors = fit.problem.observation
+    assert isinstance(sensors, Sensors)
     errors = [each.error for each in sensors.sensors]
     pairs = (f"{error} in {column}" for error, column in zip(errors, fit.model.measured, strict=True))
     return errors[0] if len(set(errors)) == 1 else ", ".join(pairs)

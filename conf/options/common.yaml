@@ -17,6 +17,7 @@ error: normal          # or proportional, lognormal, student, poisson, negative_
 exposure: 0.0          # the share of a step over which the sensor averages, or fit
 initial: {}            # where each run starts, as in initial.A=dose or initial.x=[0,0.1]; initial.t says when
 vary: []               # the parameters that differ among the runs
+nonnegative: []        # the states that cannot pass below zero, beside those whose noise vanishes there
 adapt: [error, noise]  # which of these the data may overrule; by default those that you have not given
 
 seed: 0                # for every random draw

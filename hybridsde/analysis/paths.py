@@ -1,9 +1,11 @@
 """Sample paths as a user asks for them: sized, stepped, and with divergence reported."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, require_integer, warn
+from hybridsde.errors import ConfigError, listing, require_integer, warn
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import TimeGrid
 from hybridsde.solvers.schemes import substep_counts
@@ -58,12 +60,15 @@ def is_runaway(paths: Array, least_spread: Array, factor: float) -> Array:
         return ((np.abs(paths - median) > factor * spread) & (spread > 0)).any(axis=2)
 
 
-def report_divergence(paths: Array, t: Array) -> None:
-    """Warn of those of `paths` (paths, times, d) that became NaN, and say when the first did."""
+def report_divergence(paths: Array, t: Array, names: Sequence[str]) -> None:
+    """Warn of those of `paths` (paths, times, names) that became NaN, and say when the first did."""
     lost = np.isnan(paths[:, :, 0])
     if lost[:, -1].any():
+        own = paths[lost[:, -1]]
+        sunk = [name for i, name in enumerate(names) if np.all((own[:, 0, i] >= 0) & (own[..., i] < 0).any(axis=1))]
+        hint = f" Each passed below zero in {listing(sunk)}. If a state cannot, list it in nonnegative." * bool(sunk)
         warn(
             f"{lost[:, -1].sum()} of {len(paths)} paths diverged, the first by t = {t[lost.any(axis=0)][0]:.6g}, "
             "and are NaN from there on. The model may not hold outside the data's range: start inside it, "
-            "or fit with a lower degree."
+            f"or fit with a lower degree.{hint}"
         )

@@ -8,6 +8,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import DataError
+from hybridsde.model.bounds import FREE, bounds_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import root_of
 from hybridsde.solvers.compiled.simulation import Members
@@ -47,7 +48,15 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)
     for nearby in _nearby(model) if model.is_symbolic else ():
         variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _DIFFERENCE_STEP) ** 2
-    return Smoothed(times, names, _by_run(mean, runs), _by_run(np.sqrt(variance), runs))
+    return Smoothed(times, names, _by_run(within_bounds(model, runs[0], mean), runs), _by_run(np.sqrt(variance), runs))
+
+
+def within_bounds(model: StateSpaceModel, run: Run, states: Array) -> Array:
+    """Raise to zero those of a Gaussian filter's `states` (n, d) that cannot be negative."""
+    if not (states < 0).any():
+        return states
+    bounds = bounds_of(model, np.column_stack([run.filled_inputs(), run.t]), states)
+    return np.where(bounds == FREE, states, np.maximum(states, 0))
 
 
 def _nearby(model: StateSpaceModel) -> Iterator[StateSpaceModel]:
@@ -103,9 +112,9 @@ def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.ran
         return Members(states, values, paces)
     values = draw_for_run(model, history, values, rng)
     if model.is_exact and not np.isnan(history.values[-1]).any():
-        return Members(np.tile(history.values[-1], (len(values), 1)), values)
+        return Members(within_bounds(model, history, np.tile(history.values[-1], (len(values), 1))), values)
     history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _TORCH_MEMORY))
-    return Members(draw_states(*final_states(model, history, values), rng), values)
+    return Members(within_bounds(model, history, draw_states(*final_states(model, history, values), rng)), values)
 
 
 def _by_run(rows: Array, runs: list[Run]) -> list[Array]:

@@ -11,8 +11,8 @@ from sympy import Expr
 
 from hybridsde.analysis import tables
 from hybridsde.arrays import Array
-from hybridsde.model.formulas import calls_functions
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.symbolic import notation
 
 DIGITS = 4
@@ -117,14 +117,20 @@ def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[st
         # SymPy multiplies constants out, which would print sixteen digits.
         parts[term.state].append(_tidied(written, max(inner) + 1) if inner else written)
     names = [write(symbol) for symbol in drift.variables.symbols[: len(parts)]]
+    sources = [write(source) for source in sources_of(model)]
     return [
         (
             name,
             _sum([write(part) for part in row + rest if part != 0] or ["0"]),
-            [(_as_factor(size, write), source) for size, source in zip(noise, names, strict=True) if size != 0],
+            [(_as_factor(size, write), source) for size, source in zip(noise, sources, strict=True) if size != 0],
         )
         for name, row, rest, noise in zip(names, parts, unwritten(model), diffusion(model, True), strict=True)
     ]
+
+
+def sources_of(model: StateSpaceModel) -> list[sympy.Symbol]:
+    """Name the columns of G: by a law's sources, or else by the states."""
+    return [sympy.Symbol(name) for name in model.noise.sources or model.variables.states]
 
 
 def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
@@ -142,7 +148,9 @@ def diffusion(model: StateSpaceModel, rounded: bool) -> list[list[Expr]]:
     numbers = dict(zip(noise.symbols, map(number, values.tolist(), digits), strict=True))
     if rounded:
         numbers = {p.symbol: numbers[p.symbol] for p in noise.free if tables.is_size_of_noise(p)}
-    entries = sympy.diag(*noise.rows).tolist() if rounded and calls_functions(noise) else noise.entries()
+    entries = noise.entries()
+    if rounded and isinstance(noise, StateDependentDiffusion) and noise.functions:
+        entries = noise.by_source(noise.rows)
     return [[entry if entry is sympy.S.Zero else written(entry) for entry in row] for row in entries]
 
 

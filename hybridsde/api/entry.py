@@ -33,6 +33,7 @@ def fit(series: Series, **options: Any) -> Fit:
         threshold: the cut of `select="threshold"`; tuned unless given.
         noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
             for each variance; `none` for an ODE; or an `hs.Physics` or a torch module that gives G's diagonal.
+            A law may name its sources of noise, as in `sqrt(k*A)*dW_decay`, and several states may share one.
         measurement_sd: one number, or one for each measured state as a list or by name; estimated unless given.
         order, hidden: 2 if only positions are measured; the names of states that only the physics knows, or
             how many states to learn without physics, or `auto`.
@@ -41,6 +42,7 @@ def fit(series: Series, **options: Any) -> Fit:
         exposure: the share of a step over which the sensor averages, or `fit`.
         initial: `{state: number, expression or (mean, sd)}`, at the time under the key `t` or else at the first row.
         vary: the names of the parameters that differ among the runs.
+        nonnegative: the states that cannot pass below zero, beside those whose noise vanishes there.
         adapt: which of `error` and `noise` the data may overrule; by default those that are not given.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.

@@ -150,7 +150,7 @@ class Fit:
         return found._replace(module=self.result.modules.get(name))
 
     def diffusion(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:
-        """G at the states `x`, as an (n, d, d) array. The covariance per unit time is G Gᵀ."""
+        """G at the states `x`: (n, d, d), or (n, d, sources) if a law names any. The covariance rate is G Gᵀ."""
         return prediction.diffusion(self.result, x, t, inputs)
 
     def simulate(

@@ -48,6 +48,7 @@ _NOT_WITH_LEARNED_STATES = (
     "keep",
     "forbid",
     "select",
+    "nonnegative",
     *OF_THE_EXPERIMENT,
 )
 
@@ -89,6 +90,7 @@ class Options(Section):
     exposure: float | str = option(checks.exposure)
     initial: dict[str, Any] = option(checks.initial)
     vary: list[str] = option(texts)
+    nonnegative: list[str] = option(texts)
     adapt: list[str] = option(lambda name, given: [require_choice(name, each, ADAPTED) for each in texts(name, given)])
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
@@ -149,6 +151,8 @@ class Options(Section):
                 "memory is for the noise of states that are measured directly, so it cannot go with observe or "
                 "noise=none. Write the memory as a hidden state of the physics."
             )
+        if self.nonnegative and self.model == "latent":
+            raise ConfigError("nonnegative is not for model=latent, whose states have no origin. Leave it out.")
         if self.memory and self.model == "latent":
             raise ConfigError("memory is not for model=latent, whose state can hold one. Raise latent.size.")
         if isinstance(self.observe, Observation) and (self.error != "normal" or self.exposure or self.measurement_sd):

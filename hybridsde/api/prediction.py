@@ -45,7 +45,7 @@ def drift_sd(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
 
 
 def diffusion(result: FitResult, x: Any, t: Any, inputs: Inputs) -> Array:
-    """Evaluate G at the states `x`, as an array (n, d, d)."""
+    """Evaluate G at the states `x`, as an array (n, d, sources)."""
     noise, names = result.model.noise, result.variables.inputs
     inputs = inputs if noise.uses(*names) else dict.fromkeys(names, 0)
     found = result.model.diffusion_at(
@@ -88,11 +88,13 @@ def simulate(
 
     times, variables = time_grid(_as_numbers(t, result.clock)), result.variables
     starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
+    for name in (name for name in variables.nonnegative if (starts[:, variables.states.index(name)] < 0).any()):
+        raise DataError(f"x0 starts {name!r} below zero, but it is listed in nonnegative. Start it at zero or above.")
     signals = result.model.input_curve.acting(times, variables.input_rows(inputs, len(times)))
     grid = grid_for(result.model, times, signals, substeps)
     members = Members.at_means(result.model, starts)
     found = Ensemble(result.model, Solver.of(solver)).paths(members, grid, generator(seed))
-    report_divergence(found, times)
+    report_divergence(found, times, variables.states)
     return found
 
 
@@ -120,7 +122,7 @@ def forecast(
     run, signals = result.model.input_curve.acting_after(run, times, result.variables.input_rows(inputs, len(times)))
     model, rows = (draws.model, np.concatenate(draws.samples)) if draws else (result.model, None)
     found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
-    report_divergence(found.paths, asked)
+    report_divergence(found.paths, asked, found.names)
     return replace(found, t=asked, clock=clock)
 
 

@@ -37,7 +37,7 @@ def variables_of(columns: Sequence[str], inputs: Sequence[str], options: Options
     if isinstance(observe, Observation):
         return observe.variables
     if not observe:
-        return Variables.of(columns, inputs, options.order, options.named_hidden)
+        return Variables.of(columns, inputs, options.order, options.named_hidden, nonnegative=options.nonnegative)
     require_known("column in observe", observe, columns)
     taken = {*inputs, "t", "pi", *physics.parameters, *physics.definitions, *options.named_hidden}
     named = [_plain_name(observe[column], physics) if column in observe else column for column in columns]
@@ -52,7 +52,7 @@ def variables_of(columns: Sequence[str], inputs: Sequence[str], options: Options
             "No column in observe is a state itself, so only physics can say what the states are and how they move. "
             "Give each an equation of first order."
         )
-    return Variables.of(measured, inputs, options.order, hidden, observed=columns)
+    return Variables.of(measured, inputs, options.order, hidden, observed=columns, nonnegative=options.nonnegative)
 
 
 def _plain_name(text: str, physics: Physics) -> str | None:

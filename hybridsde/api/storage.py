@@ -23,7 +23,7 @@ from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
 from hybridsde.version import __version__
 
-_VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory", "observed")
+_VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory", "observed", "nonnegative")
 
 
 def save(folder: Path, result: FitResult, overwrite: bool) -> None:

@@ -73,6 +73,22 @@ def law_starts(law: StateDependentDiffusion, points: Array, increments: Array, s
     return list(np.unique([start, np.clip(np.where(law.linear, np.abs(start), start), *law.space.limits)], axis=0))
 
 
+def matched_to_moments(law: StateDependentDiffusion, start: Array, points: Array, increments: Array) -> Array:
+    """Fit G Gᵀ to the increments' products by least squares. Their sizes alone cannot tell a law's sources apart."""
+    from scipy.optimize import least_squares  # slow to import
+
+    rows = slice(None, None, points.shape[1] // _START_SAMPLE + 1)
+    points, units = points[:, rows], np.sqrt(np.mean(increments**2, axis=1, keepdims=True)) + 1e-300
+    scaled = (increments[:, rows] / units).T[..., None]
+
+    def misfits(values: Array) -> Array:
+        matrices = np.nan_to_num(law.at(points, values)) / units
+        return (matrices @ matrices.mT - scaled @ scaled.mT).ravel()
+
+    start = np.clip(np.where(start == 0, 1e-3, start), *law.space.limits)  # a square has no slope at zero
+    return least_squares(misfits, start, bounds=law.space.limits, x_scale="jac", max_nfev=50).x if len(start) else start
+
+
 def with_fitted_law(
     model: StateSpaceModel,
     law: StateDependentDiffusion,

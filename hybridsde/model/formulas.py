@@ -98,7 +98,7 @@ def restored_functions(saved: Saved) -> dict[str, UnknownFunction]:
 def restored_rows(saved: Saved, variables: Variables) -> tuple[list[Expr], list[Parameter]]:
     """The inverse of `saved_rows`."""
     parameters = [Parameter(**arguments) for arguments in saved["parameters"]]
-    names = [*variables.names, *(parameter.name for parameter in parameters)]
+    names = [*variables.names, *(parameter.name for parameter in parameters), *saved.get("sources", [])]
     return [parse(text, names, restored_functions(saved)) for text in saved["rows"]], parameters
 
 

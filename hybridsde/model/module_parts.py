@@ -53,8 +53,7 @@ class ModuleNoise(ProcessNoise, saved_as="module_noise"):
     def __init__(self, module: "ModuleDiffusion", variables: Variables, typical: Array) -> None:
         self.module, self.variables, self.typical, self.floor = module, variables, typical, module.floor.numpy()
 
-    def sizes(self, points: Array) -> Array:
-        """Evaluate G's diagonal (d, n) at points (variables, n)."""
+    def sizes(self, points: Array, values: Array) -> Array:
         import torch
 
         with torch.no_grad():
@@ -67,15 +66,15 @@ class ModuleNoise(ProcessNoise, saved_as="module_noise"):
         return np.tile(np.diag(self.floor**2), (*values.shape[:-1], 1, 1))
 
     def at(self, points: Array, values: Array) -> Array:
-        return self.sizes(points).T[:, :, None] * np.eye(len(self.typical))
+        return self.sizes(points, values).T[:, :, None] * np.eye(len(self.typical))
 
     def profile(self, points: Array, values: Array) -> Array:
-        typical, sizes = self.typical[:, None], np.fmax(self.sizes(points), self.floor[:, None])
+        typical, sizes = self.typical[:, None], np.fmax(self.sizes(points, values), self.floor[:, None])
         return np.divide(sizes, typical, out=np.ones_like(sizes), where=typical > 0)
 
     def scaled_to(self, points: Array, values: Array, floor: Array | None = None) -> Self:
         noise = copy.copy(self)
-        noise.typical = np.sqrt(np.mean(np.fmax(self.sizes(points), self.floor[:, None]) ** 2, axis=1))
+        noise.typical = np.sqrt(np.mean(np.fmax(self.sizes(points, values), self.floor[:, None]) ** 2, axis=1))
         return noise
 
     def entries(self) -> list[list[Expr]]:

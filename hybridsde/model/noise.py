@@ -22,6 +22,8 @@ class ProcessNoise(Part):
     Attributes:
         structure: which entries of G there are: `scalar`, `diagonal` or `full`, which is lower triangular.
         diagonal, variances: the diagonals of G and of G Gᵀ as expressions; empty if G is constant.
+        sources: the names of G's columns, if a law shares them among states. `diagonal` then holds the rows' norms.
+        covariances: under such a law, the entries of G Gᵀ below its diagonal, row by row.
         is_symbolic: whether the compiled solvers can run it.
         module: the torch module that gives G's diagonal, if it has no formula.
     """
@@ -30,6 +32,8 @@ class ProcessNoise(Part):
     structure = "diagonal"
     diagonal: Sequence[Expr] = ()
     variances: Sequence[Expr] = ()
+    sources: Sequence[str] = ()
+    covariances: Sequence[Expr] = ()
     is_symbolic = True
     module: Any = None
 
@@ -42,6 +46,11 @@ class ProcessNoise(Part):
     def tape(self) -> Tape:
         """Computes the `diagonal` from the variables and the values."""
         return Tape(self.diagonal, self.variables.symbols + self.symbols)
+
+    @cached_property
+    def entry_tape(self) -> Tape:
+        """Computes the entries of G that vary: its diagonal, or with `sources` all of them, row by row."""
+        return self.tape
 
     @abstractmethod
     def amplitude(self, values: Array) -> Array:
@@ -57,8 +66,12 @@ class ProcessNoise(Part):
         return amplitude @ amplitude.mT
 
     def at(self, points: Array, values: Array) -> Array:
-        """Evaluate G (n, d, d) at points (variables, n)."""
+        """Evaluate G (n, d, sources) at points (variables, n)."""
         return np.tile(self.amplitude(values), (points.shape[1], 1, 1))
+
+    def sizes(self, points: Array, values: Array) -> Array:
+        """Evaluate the norms (d, n) of G's rows at points (variables, n)."""
+        return np.tile(np.linalg.norm(self.amplitude(values), axis=1)[:, None], points.shape[1])
 
     def profile(self, points: Array, values: Array) -> Array:
         """Return the factors (d, n) on the rows of `amplitude` that give G at `points`, kept away from zero."""

@@ -1,6 +1,7 @@
-"""Noise that depends on the state: G's diagonal as expressions."""
+"""Noise that depends on the state: G's diagonal as expressions, or sources that each act on several states."""
 
 import copy
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -23,11 +24,14 @@ from hybridsde.symbolic.functions import TINY, call, derivative
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
 
+_SOURCE = "dW_"
+
 
 class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
     """The variance of a state is the square of its row, and a root or a power of a negative number is zero.
 
-    The `expressions` stop just short of that zero, where their slopes would be infinite.
+    The `expressions` stop just short of that zero, where their slopes would be infinite. The `rows` may instead be sums
+    over sources, as in `a*dW_birth - b*dW_death`. Each expression is then the size of its state's whole noise.
 
     Attributes:
         floor: for each state, the least G that a likelihood assumes: where the law vanishes, it still has to divide.
@@ -43,6 +47,12 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
             _guarded(bare.args[0], TINY) if bare.func.__name__ == "sqrt" else row**2
             for bare, row in zip(self._bare, self.expressions, strict=True)
         ]
+        self.sources = _sources_in(rows, [*variables.names, *(parameter.name for parameter in parameters)])
+        if self.sources:
+            self._matrix = matrix = self.by_source(self.expressions)
+            self.variances = [_inner(row, row) for row in matrix]
+            self.covariances = [_inner(row, earlier) for i, row in enumerate(matrix) for earlier in matrix[:i]]
+            self.diagonal = self.expressions = [call("sqrt", each) if each != 0 else each for each in self.variances]
         self.floor, self.typical = np.zeros(len(rows)), np.ones(len(rows))
 
     @classmethod
@@ -58,13 +68,16 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
             equations = {variables.remembering.get(state, state): row for state, row in physics.equations.items()}
             arguments: dict[str, Any] = physics.arguments() | {"equations": equations}
             physics = Physics(**arguments)
-        rows, parameters = parsed_rows(physics, scope, "the noise law"), [*scope.parameters]
+        named = re.findall(rf"\b{_SOURCE}\w+", " ".join(map(str, physics.equations.values())))
+        rows, parameters = parsed_rows(physics, scope.with_names(named), "the noise law"), [*scope.parameters]
         for i, (state, noisy) in enumerate(zip(variables.states, variables.noisy, strict=True)):
             if not (noisy or rows[i].is_zero):
                 raise ConfigError(f"With order=2 the noise belongs to {state}_dot. Give the law for that.")
             if state not in physics.equations and noisy:
                 parameters.append(Parameter(f"G[{state}]", low=0))
                 rows[i] = parameters[-1].symbol
+        if sources := _sources_in(rows, [*variables.names, *(parameter.name for parameter in parameters)]):
+            rows = [_over_sources(row, state, sources) for row, state in zip(rows, variables.states, strict=True)]
         return cls(rows, parameters, variables)
 
     @classmethod
@@ -85,8 +98,29 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         return law
 
     def sizes(self, points: Array, values: Array) -> Array:
-        """Evaluate G's diagonal (d, n) at points (variables, n)."""
         return np.abs(self.tape(points, values))
+
+    def by_source(self, rows: Sequence[Expr]) -> list[list[Expr]]:
+        """Split sums over the sources, such as the `rows`, into G's entries. Without sources they are its diagonal."""
+        if not self.sources:
+            return sympy.diag(*rows).tolist()
+        return [[derivative(row, sympy.Symbol(_SOURCE + name)) for name in self.sources] for row in rows]
+
+    @cached_property
+    def entry_tape(self) -> Tape:
+        if not self.sources:
+            return self.tape
+        return Tape([entry for row in self._matrix for entry in row], self.variables.symbols + self.symbols)
+
+    @cached_property
+    def ito_tape(self) -> Tape:
+        """The tape that computes ½ Σⱼₖ Gⱼₖ ∂Gᵢₖ/∂hⱼ: what a Stratonovich solver adds to the drift."""
+        matrix, symbols = self._matrix if self.sources else self.by_source(self.expressions), self.variables.symbols
+        rows = [
+            sum(_inner([derivative(entry, by) for entry in row], own) for by, own in zip(symbols, matrix, strict=False))
+            for row in matrix
+        ]
+        return Tape([row / 2 for row in rows], symbols + self.symbols)
 
     def relative_slopes(self, points: Array, values: Array) -> Array:
         """Return the share by which a change of 1 in each value typically changes G."""
@@ -111,6 +145,8 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         return np.tile(np.diag(self.floor**2), (*values.shape[:-1], 1, 1))
 
     def at(self, points: Array, values: Array) -> Array:
+        if self.sources:
+            return self.entry_tape(points, values).T.reshape(-1, len(self.rows), len(self.sources))
         return self.sizes(points, values).T[:, :, None] * np.eye(len(self.rows))
 
     def profile(self, points: Array, values: Array) -> Array:
@@ -118,19 +154,47 @@ class StateDependentDiffusion(Formulas, ProcessNoise, saved_as="noise_law"):
         return np.divide(sizes, typical, out=np.ones_like(sizes), where=typical > 0)
 
     def entries(self) -> list[list[Expr]]:
-        return sympy.diag(*(_guarded(row, sympy.S.Zero) for row in self._bare)).tolist()
+        return self.by_source([_guarded(row, sympy.S.Zero) for row in self._bare])
 
     def extra_parameters(self) -> int:
         return len(self.free) - int(np.count_nonzero(self.floor))
 
     def saved(self) -> Saved:
-        return saved_rows(self.rows, self.parameters) | {"floor": self.floor, "typical": self.typical}
+        sources = {"sources": [_SOURCE + name for name in self.sources]} if self.sources else {}
+        return saved_rows(self.rows, self.parameters) | {"floor": self.floor, "typical": self.typical} | sources
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
         law = cls(*restored_rows(saved, surroundings.variables), surroundings.variables)
         law.floor, law.typical = saved["floor"], saved["typical"]
         return law
+
+
+def _sources_in(rows: Sequence[Expr], taken: Sequence[str]) -> list[str]:
+    """Name the sources that the rows use, as `birth` for `dW_birth`."""
+    names = dict.fromkeys(name for row in rows for name in sorted(symbol.name for symbol in row.free_symbols))
+    return [name.removeprefix(_SOURCE) for name in names if name.startswith(_SOURCE) and name not in taken]
+
+
+def _over_sources(row: Expr, state: str, sources: Sequence[str]) -> Expr:
+    """Check that `row` is a sum over sources. One that names none gets a source of its own."""
+    symbols = [sympy.Symbol(_SOURCE + name) for name in sources]
+    if not row.has_free(*symbols):
+        return row * sympy.Symbol(_SOURCE + state)
+    if row.xreplace(dict.fromkeys(symbols, 0)) != 0 or any(derivative(row, by).has_free(*symbols) for by in symbols):
+        raise ConfigError(
+            f"In the noise law of {state!r}: each summand must be a size times one source, as in "
+            "sqrt(b*x)*dW_birth - sqrt(d*x)*dW_death."
+        )
+    return row
+
+
+def _inner(first: Sequence[Expr], second: Sequence[Expr]) -> Expr:
+    """Return the inner product of two rows, in which a root times itself is its argument."""
+    total = sympy.Add(*[a * b for a, b in zip(first, second, strict=True)])
+    return total.replace(
+        lambda part: part.is_Pow and part.exp == 2 and part.base.func.__name__ == "sqrt", lambda part: part.base.args[0]
+    )
 
 
 def _guarded(expression: Expr, least: Expr) -> Expr:

@@ -1,7 +1,8 @@
 """The names that a user's expressions may use: the variables, parameters, intermediate quantities and functions."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import sympy
 from sympy import Expr
@@ -57,6 +58,12 @@ class Scope:
             written = self.written(text, f"the definition of {name!r}")
             self._meanings[name] = self.expanded(text, f"the definition of {name!r}")
             self.definitions[name], self._sizes[name] = written, self._size(written)
+
+    def with_names(self, names: Iterable[str]) -> Self:
+        """Copy this scope with further names, which stand for themselves unless they have a meaning already."""
+        scope = copy.copy(self)
+        scope._meanings = {name: sympy.Symbol(name) for name in names} | self._meanings  # noqa: SLF001
+        return scope
 
     def written(self, text: Any, place: str) -> Expr:
         """The expression in which definitions keep their names. `place` says where it stands, for errors."""

@@ -26,6 +26,7 @@ from hybridsde.model.vector_field import (
     VectorField,
     couples_states,
     lazily,
+    matrix_of,
     physics_part,
     sparse_part,
 )
@@ -184,11 +185,11 @@ class HybridSDE(nn.Module):
         return self.drift(self._points(t, y))
 
     def g(self, t: Tensor | float, y: Tensor) -> Tensor:
-        """Evaluate G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, d)."""
+        """Evaluate G: its diagonal (n, d) if `noise_type` is `diagonal`, and else the matrices (n, d, sources)."""
         noise = self.diffusion()
         if not isinstance(noise, Tensor):
-            diagonal = noise(self._points(t, y)[None])[0]
-            return diagonal if self.noise_type == "diagonal" else diagonal.diag_embed()
+            points = self._points(t, y)[None]
+            return (noise(points) if self.noise_type == "diagonal" else matrix_of(noise, points))[0]
         return (
             noise.to(y).diagonal().expand_as(y) if self.noise_type == "diagonal" else noise.to(y).expand(len(y), -1, -1)
         )

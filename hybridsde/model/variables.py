@@ -9,7 +9,7 @@ import numpy as np
 import sympy
 
 from hybridsde.arrays import Array, as_floats
-from hybridsde.errors import ConfigError, DataError, listing, unknown
+from hybridsde.errors import ConfigError, DataError, listing, require_known, unknown
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Variables:
 
     Attributes:
         observed: the columns of the data, unless they are the measured states.
+        nonnegative: the states that the user has declared so. See `model.bounds`.
     """
 
     states: tuple[str, ...]
@@ -26,6 +27,7 @@ class Variables:
     hidden: tuple[str, ...] = ()
     shortest_memory: float = 0.0  # the least memory time that the data can show; zero for white noise
     observed: tuple[str, ...] = ()
+    nonnegative: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -36,10 +38,14 @@ class Variables:
         hidden: Sequence[str],
         shortest_memory: float = 0.0,
         observed: Sequence[str] = (),
+        nonnegative: Sequence[str] = (),
     ) -> Self:
         """Lay out the states: the measured ones, then for order 2 their velocities, then the hidden ones."""
         states = (*measured, *(f"{name}_dot" for name in measured if order == 2), *hidden)
-        variables = cls(states, tuple(inputs), order, tuple(hidden), shortest_memory, tuple(observed))
+        require_known("state in nonnegative", nonnegative, states)
+        variables = cls(
+            states, tuple(inputs), order, tuple(hidden), shortest_memory, tuple(observed), tuple(nonnegative)
+        )
         for name in states[len(measured) :]:
             if variables.names.count(name) > 1:
                 raise ConfigError(
@@ -51,14 +57,15 @@ class Variables:
     def with_memory(self, shortest: float) -> Self:
         """Append a hidden state, such as `x_noise`, for each state that is learned. See `model.memory`."""
         added = [f"{name}_noise" for name, is_learned in zip(self.states, self.learned, strict=True) if is_learned]
-        return self.of(self.measured, self.inputs, self.order, [*self.hidden, *added], shortest, self.observed)
+        return self._with_hidden([*self.hidden, *added], shortest)
 
     def without_memory(self) -> Self:
         """Remove the hidden states that `with_memory` added."""
         hidden = [name for name in self.hidden if name not in self.remembering.values()]
-        return (
-            self.of(self.measured, self.inputs, self.order, hidden, 0, self.observed) if self.shortest_memory else self
-        )
+        return self._with_hidden(hidden, 0) if self.shortest_memory else self
+
+    def _with_hidden(self, hidden: Sequence[str], shortest: float) -> Self:
+        return self.of(self.measured, self.inputs, self.order, hidden, shortest, self.observed, self.nonnegative)
 
     @property
     def remembering(self) -> dict[str, str]:

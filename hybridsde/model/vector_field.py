@@ -44,8 +44,13 @@ class Diffusion(NamedTuple):
     scales: Tensor | float = 1.0
 
     def __call__(self, points: Tensor) -> Tensor:
-        """Evaluate G's diagonal (draws, n, d) at points (draws, n, variables)."""
-        return self._run(self.form.tape, points).abs()
+        """Evaluate the norms of G's rows (draws, n, d) at points (draws, n, variables)."""
+        return (self._run(self.form.tape, points) * self.scales).abs().to(points.dtype)
+
+    def matrix(self, points: Tensor) -> Tensor:
+        """Evaluate G (draws, n, d, sources) of a law that has sources."""
+        entries = self._run(self.form.entry_tape, points).unflatten(-1, (len(self.form.rows), -1))
+        return (entries.mT * self.scales).mT.to(points.dtype)
 
     @property
     def couples_states(self) -> bool:
@@ -59,17 +64,29 @@ class Diffusion(NamedTuple):
 
     def ito_term(self, points: Tensor) -> Tensor:
         """Compute G ∂G/∂h / 2: what a Stratonovich solver adds to the drift."""
-        return self._run(self.form.tape, points) * self._run(self.form.steepness_tape, points) / 2
+        return (self._run(self.form.ito_tape, points) * self.scales**2).to(points.dtype)
 
     def _run(self, tape: Tape, points: Tensor) -> Tensor:
-        return (run_tape(tape, points.double(), self.values[:, None].unbind(-1)) * self.scales).to(points.dtype)
+        return run_tape(tape, points.double(), self.values[:, None].unbind(-1))
 
 
 VaryingNoise = Diffusion | ModuleDiffusion  # G's diagonal as a function of points
 
 
+def count_sources(noise: Tensor | VaryingNoise) -> int:
+    """Count the sources that a law names. Without any, each state has its own."""
+    return len(noise.form.sources) if isinstance(noise, Diffusion) else 0
+
+
+def matrix_of(noise: VaryingNoise, points: Tensor) -> Tensor:
+    """Evaluate G (draws, n, d, sources) at points (draws, n, variables)."""
+    return noise.matrix(points) if isinstance(noise, Diffusion) and noise.form.sources else noise(points).diag_embed()
+
+
 def couples_states(law: StateDependentDiffusion) -> bool:
-    """Tell whether one state's noise depends on another state. torchsde's `diagonal` noise must not."""
+    """Tell whether one state's noise depends on another state or its noise. torchsde's `diagonal` noise must not."""
+    if law.sources:
+        return True
     states = law.variables.symbols[: len(law.rows)]
     return any(row.has_free(state) for i, row in enumerate(law.rows) for j, state in enumerate(states) if i != j)
 

@@ -30,6 +30,7 @@ _REASONS = {
     "quiet state": "a state has no noise",
     "noise law": "the noise depends on the state",
     "full noise": "the noise is correlated between states",
+    "sources": "the noise law has sources",
     "network": "the drift has a network",
     "module": "a part is a torch module",
     "stiff": "the model is stiff",
@@ -46,7 +47,7 @@ _PROVIDES = {
     "rollout": _UNSEEN
     | _ANY_NOISE
     | {"no noise", "quiet state", "shared noise", "observe", "varying error", "initial"},
-    "training": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise"},
+    "training": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources"},
 }
 
 
@@ -73,6 +74,7 @@ def needs_of(model: StateSpaceModel, *more: str) -> Needs:
         "quiet state": any(is_quiet),
         "noise law": not noise.is_constant,
         "full noise": noise.structure == "full",
+        "sources": noise.sources,
         "network": drift.residuals,
         "module": not (drift.known.is_symbolic and noise.is_symbolic and observation.is_symbolic),
         "stiff": model.stiff,

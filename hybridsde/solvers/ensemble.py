@@ -8,9 +8,10 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
 from hybridsde.errors import ConfigError
+from hybridsde.model.bounds import FREE
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate, spans
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid, bounds_along, simulate, spans
 from hybridsde.solvers.compiled.stiff_simulation import simulate_stiff
 from hybridsde.solvers.schemes import Solver
 
@@ -95,6 +96,8 @@ class Ensemble(NamedTuple):
         if members.paces is not None:
             forcing = at_pace(forcing, torch.tensor(members.paces).view(draws, -1))
         integrator = Integrator(np.inf, grid.scheme, sde.held_inputs, self.solver, smooth_inputs=model.smooth_inputs)
+        if (is_bounded := bounds_along(model, members, grid) != FREE).any():
+            integrator = replace(integrator, nonnegative=is_bounded)
         paths = np.empty((count, len(grid.t), d))
         paths[:, 0] = members.starts
         states = torch.tensor(members.starts).reshape(draws, -1, d)

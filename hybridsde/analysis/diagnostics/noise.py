@@ -126,7 +126,7 @@ def correlated_noise(subject: Subject) -> Iterator[Finding]:
     correlations[chdtrc(1, evidence) > CHANCE / (len(whitened) * (len(whitened) - 1) / 2)] = 0
     j, i = np.unravel_index(np.argmax(np.abs(correlations)), correlations.shape)
     if abs(correlation := correlations[j, i]) > _CORRELATED:
-        remedy = "Fit their sum and their difference in their place, or let a hidden state drive both"
+        remedy = "Write a noise law in which they share a source, as in a*x*dW_1 and b*y*dW_1 + c*y*dW_2"
         if subject.model.noise.is_constant and subject.options.get("noise") != "none":
             remedy = subject.advisor.advise({"noise": "full"}, otherwise=remedy)
         yield Finding(

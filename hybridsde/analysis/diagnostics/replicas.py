@@ -8,6 +8,7 @@ import numpy as np
 from scipy import fft
 
 from hybridsde.analysis.paths import grid_for
+from hybridsde.analysis.states import within_bounds
 from hybridsde.analysis.windows import grid_along
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
@@ -72,7 +73,8 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
         grid = grid_along(model, run)
         own = placed(model, run)
         start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
-        paths = Ensemble(own).measurements(Members.at_means(own, np.tile(start, (_REPLICAS, 1))), grid, rng)
+        starts = within_bounds(own, run, np.tile(start, (_REPLICAS, 1)))
+        paths = Ensemble(own).measurements(Members.at_means(own, starts), grid, rng)
         found.runs.append(run)
         found.paths.append(paths[..., : run.values.shape[1]])
         if (budget := budget - int(grid.substeps.sum())) <= 1:

@@ -8,11 +8,13 @@ from hybridsde.analysis.diagnostics.statistics import is_smooth, moving_mean, no
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, median_step
 from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.model.bounds import VANISHING, bounds_of
 
 _NEIGHBOURS, _JUMP, _JUMP_SHARE = 51, 5.5, 1e-3
 _OUTLYING = 8  # standard deviations
+_NEAR = 3  # standard deviations
 _DOMINANT = 0.1
 _LISTED, _JUDGED = 5, 50
 _MOST_ROWS = 200_000
@@ -46,6 +48,7 @@ def wrapped_angle(measured: tuple[str, ...], runs: list[Run]) -> Iterator[Findin
 def heavy_tails(subject: Subject) -> Iterator[Finding]:
     """Find residuals that dwarf their neighbours, so that noise which swells and fades does not count."""
     sizes = np.array([_beside_neighbours(residuals) for residuals in subject.steps.standardized])
+    sizes[_near_bound(subject) & (subject.steps.standardized > 0)] **= 1 / 2
     column = int(np.argmax(sizes.max(axis=1)))
     large, is_outlying = np.flatnonzero(sizes[column] > _JUMP), sizes.max() > _OUTLYING
     if not (is_outlying or len(large) >= max(3, _JUMP_SHARE * sizes.shape[1])):
@@ -66,6 +69,20 @@ def heavy_tails(subject: Subject) -> Iterator[Finding]:
         f"{subject.measured[column]!r} jumps by up to {sizes.max():.0f} standard deviations, at t = {times}{more}. "
         f"Such values can decide the whole fit, and the bands leave them out. {remedy}.",
     )
+
+
+def _near_bound(subject: Subject) -> Array:
+    """Mark the steps (columns, n) that start within a few of their own sds of a bound at zero.
+
+    Such a step cannot go far down, and has an exponential tail upwards: z sds are as likely as about √z normal ones.
+    """
+    model, steps, d = subject.model, subject.steps, len(subject.variables.states)
+    is_near, bounds = np.zeros(steps.standardized.shape, dtype=bool), bounds_of(model, steps.points[d:].T)
+    if (bounds == VANISHING).any():
+        sds = model.noise.sizes(steps.points, model.values_of(model.noise)) * np.sqrt(median_step(subject.runs))
+        for column, state in model.observation.shown.items():
+            is_near[column] = (bounds[state] == VANISHING) & (steps.points[state] < _NEAR * sds[state])
+    return is_near
 
 
 def is_dominated(steps: Steps) -> bool:

@@ -29,7 +29,7 @@ def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
             _operator("]") + _D + tag("mi", "t"),
             *(
                 _operator("+") + factor(g) + _D + tag("msub", tag("mi", "W"), typeset(w))
-                for g, w in zip(noise, symbols, strict=True)
+                for g, w in zip(noise, writing.sources_of(model), strict=True)
                 if g != 0
             ),
             *[_operator("+") + _D + tag("msub", tag("mi", "J"), typeset(symbol))] * (state in model.jumps.places),

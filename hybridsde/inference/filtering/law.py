@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.law_fit import floor_of, law_starts, with_fitted_law
+from hybridsde.inference.law_fit import floor_of, law_starts, matched_to_moments, with_fitted_law
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.maximum import Optimum
@@ -34,7 +34,13 @@ def with_law(
         held = [replace(each, mean=known[each], sd=0) if each in known else each for each in wanted.parameters]
         law = StateDependentDiffusion(wanted.rows, held, wanted.variables)
         starts = law_starts(law, points, increments, scoring.problem.seed)
-        model = with_fitted_law(constant, law, starts, points, increments, floor).with_parts(noise=wanted)
+        if law.sources:
+            model = constant.with_parts(noise=law).with_values(
+                law, matched_to_moments(law, starts[-1], points, increments)
+            )
+        else:
+            model = with_fitted_law(constant, law, starts, points, increments, floor)
+        model = model.with_parts(noise=wanted)
         return scoring.maximise(replace(model, noise=wanted.scaled_to(points, model.values_of(wanted), floor)))
     assert isinstance(wanted, Library)
     coefficients, points = np.zeros(wanted.allowed.shape), points[:, :: points.shape[1] // _SAMPLE + 1]

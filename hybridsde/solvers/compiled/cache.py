@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).parents[2]
 # The compiled functions, and the files whose constants and records become part of their machine code.
 SOURCES = [
     *sorted(Path(__file__).parent.rglob("*.py")),
+    _PACKAGE / "model/bounds.py",
     _PACKAGE / "solvers/filter_inputs.py",
     _PACKAGE / "solvers/schemes.py",
     _PACKAGE / "symbolic/functions.py",

@@ -20,8 +20,8 @@ class FilterProgram:
     Both tapes take those states, the inputs, time, and all of the model's values.
 
     Attributes:
-        dynamics: the rates, their Jacobian, their curvature, and any noise variances. Its arguments end with the
-            states' covariance P, of which it reads the lower triangle.
+        dynamics: the rates, their Jacobian, their curvature, any noise variances, and any covariances below G Gᵀ's
+            diagonal. Its arguments end with the states' covariance P, of which it reads the lower triangle.
         rates: the rates alone, from the same arguments.
         places: how many of its instructions make the rates, which come first; and the first register of P.
         is_fixed: marks its registers that hold values or constants.
@@ -33,6 +33,7 @@ class FilterProgram:
         self,
         drift: Drift,
         variances: tuple[Expr, ...],
+        covariances: tuple[Expr, ...],
         observation: Observation | None,
         values: tuple[sympy.Symbol, ...],
     ) -> None:
@@ -48,7 +49,10 @@ class FilterProgram:
         rows = [*drift.expressions, *averaged]
         rates = [self._softened(row) for row in rows]
         jacobian = [self._softened(derivative(row, state)) for row in rows for state in self._states]
-        expected = [variance + self._curvature(variance) for variance in variances]
+        if covariances:  # both for all of the filter's states
+            variances += (sympy.S.Zero,) * (size - own)
+            covariances += (sympy.S.Zero,) * (size * (size - 1) // 2 - len(covariances))
+        expected = [each + self._curvature(each) for each in variances + covariances]
         self.dynamics = Tape([*rates, *jacobian, *map(self._curvature, rows), *expected], arguments + self._covariance)
         self.rates = Tape(rates, arguments + self._covariance)
         self.places = (len(self.rates.code), len(arguments))
@@ -60,8 +64,9 @@ class FilterProgram:
     @staticmethod
     def of(model: StateSpaceModel, observed: bool = True) -> "FilterProgram":
         """Return the program of `model`, or of its dynamics alone. It is made once for all models of the same form."""
-        observation = model.observation if observed else None
-        return _cached(model.drift, tuple(model.noise.variances), observation, tuple(model.space.symbols))
+        noise, observation = model.noise, model.observation if observed else None
+        moments = tuple(noise.variances), tuple(noise.covariances)
+        return _cached(model.drift, *moments, observation, tuple(model.space.symbols))
 
     def _contracted(self, matrix: list[list[Expr]]) -> Expr:
         """Return Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""

@@ -6,7 +6,7 @@ With Φ = exp(J h/2) at the midpoint, the covariance follows Simpson's rule for 
     P ← Φ (Φ (P + hQ/6) Φᵀ + 4hQ/6) Φᵀ + hQ/6
 
 The residual's sinusoids take their expectations at the midpoint.
-A noise law raises Q's diagonal to its expected variances at the midpoint.
+A noise law raises Q's diagonal to its expected variances at the midpoint, and its sources set the rest of Q.
 """
 
 from typing import NamedTuple
@@ -66,9 +66,9 @@ def predict_few(
                 own_covariance[i, j, own], process[i, j, own] = covariance[i, j, block], dynamics.process[i, j, block]
         _predict_block(d, np.bool_(True), dynamics, tapes, interval, first, arrays, np.int64(0), mean)
         for i in range(d):
-            mean[i, block], dynamics.process[i, i, block] = own_mean[i, own], process[i, i, own]
+            mean[i, block] = own_mean[i, own]
             for j in range(d):
-                covariance[i, j, block] = own_covariance[i, j, own]
+                covariance[i, j, block], dynamics.process[i, j, block] = own_covariance[i, j, own], process[i, j, own]
 
 
 @inlined
@@ -135,6 +135,10 @@ def _predict_block(
             place = d * (d + 2) + i
             if place < len(outputs):
                 process[i, i, own] = maximum(dynamics.least[i, i, block], registers[outputs[place], block])
+            if len(outputs) > d * (d + 3):
+                for j in range(i):
+                    place = d * (d + 3) + i * (i - 1) // 2 + j
+                    process[i, j, own] = process[j, i, own] = registers[outputs[place], block]
         _exponential(d, half, flow, own)
         for i in range(d):
             for j in range(d):

@@ -92,9 +92,12 @@ def _evaluate(
         for j in range(len(jacobian)):
             for lane in range(lanes):
                 jacobian[i, j, lane] = registers[outputs[d + i * d + j], lane]
-    for i in range(len(outputs) - d * (d + 2) if len(jacobian) else 0):
+    for i in range(min(len(outputs) - d * (d + 2), d) if len(jacobian) else 0):
         for lane in range(lanes):
             dynamics.process[i, i, lane] = max(dynamics.least[i, i, lane], registers[outputs[d * (d + 2) + i], lane])
+            for j in range(i if len(outputs) > d * (d + 3) else 0):
+                entry = registers[outputs[d * (d + 3) + i * (i - 1) // 2 + j], lane]
+                dynamics.process[i, j, lane] = dynamics.process[j, i, lane] = entry
     if len(dynamics.residual.layers):
         add_residual(dynamics.residual, registers, d, slope, jacobian, np.full(lanes, 2.0), (0, lanes))
 

@@ -9,12 +9,13 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
+from hybridsde.solvers.compiled.draws import draw_in_turn
 from hybridsde.solvers.compiled.dynamics import Dynamics, dynamics_of
 from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import compiled
-from hybridsde.solvers.compiled.simulation import Members, TimeGrid, spans
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid, bounds_along, spans
 from hybridsde.solvers.compiled.stiff import predict_stiff
 
 _COST = 50  # of a step, against an explicit one
@@ -40,10 +41,11 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
     paths = np.empty((len(grid.t), *members.starts.T.shape))
     paths[0] = members.starts.T
     jumps = (model.jumps.places, model.jumps.table(model.values_of(model.jumps, members.values)))
+    jumping, bounds = jumps if model.jumps.states else None, bounds_along(model, members, grid)
+    if not model.noise.is_constant:
+        dynamics.least.fill(0)  # only a likelihood needs the floor
     for first, last in progress(spans(grid.substeps, _COST * len(members.starts)), "Simulating"):
-        _advance(
-            dynamics, jumps if model.jumps.states else None, forcing, rates, grid.substeps, first, last, rng, paths
-        )
+        _advance(dynamics, jumping, bounds, forcing, rates, grid.substeps, first, last, rng, paths)
     is_finite = np.logical_and.accumulate(np.isfinite(paths).all(axis=1, keepdims=True))
     return np.moveaxis(np.where(is_finite, paths, np.nan), -1, 0)
 
@@ -52,6 +54,7 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
 def _advance(
     dynamics: Dynamics,
     jumps: tuple[Array, Array] | None,
+    bounds: Array,
     forcing: Array,
     rates: Array,
     substeps: Array,
@@ -62,6 +65,7 @@ def _advance(
 ) -> None:
     d, lanes = paths.shape[1:]
     covariance, unkept = np.zeros((d, d, lanes)), np.zeros((0, 0))
+    states, normals = np.arange(d), np.zeros((d, lanes))
     for k in range(first, last):
         h = (forcing[k + 1, -1] - forcing[k, -1]) / substeps[k]
         for i in range(d):
@@ -73,26 +77,9 @@ def _advance(
             covariance.fill(0)
             begin, length, credit = np.full(lanes, substep * h), np.full(lanes, h), np.full(1, _CREDIT)
             predict_stiff(dynamics, forcing[k], rates[k], begin, length, 1, paths[k + 1], covariance, unkept, credit)
-            if not dynamics.is_certain:
-                _add_draw(covariance, rng, paths[k + 1])
+            for lane in range(0 if dynamics.is_certain else lanes):
+                for i in range(d):
+                    normals[i, lane] = rng.standard_normal()
             if jumps is not None:
                 draw_jumps(jumps[0], jumps[1], h / 2, rng, paths[k + 1])
-
-
-@compiled
-def _add_draw(covariance: Array, rng: np.random.Generator, states: Array) -> None:
-    """Add a normal draw with this `covariance` to the `states`.
-
-    Cholesky's method overwrites `covariance`, and skips a direction without variance.
-    """
-    d, lanes = states.shape
-    whole = np.empty(d)
-    for lane in range(lanes):
-        for k in range(d):
-            whole[k] = covariance[k, k, lane]
-        for k in range(d):
-            normal, variance = rng.standard_normal(), covariance[k, k, lane]
-            for i in range(k, d if variance > 1e-12 * whole[k] else 0):
-                states[i, lane] += covariance[i, k, lane] / np.sqrt(variance) * normal
-                for j in range(k + 1, i + 1):
-                    covariance[i, j, lane] -= covariance[i, k, lane] / variance * covariance[j, k, lane]
+            draw_in_turn(states, bounds, normals, paths[k + 1], covariance)

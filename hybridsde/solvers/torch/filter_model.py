@@ -120,8 +120,13 @@ class FilterModel:
             variances = squares[:, :, 0] + _curvature(squares, d)
         if self.has_constant_noise:
             return rates, jacobian, curvature, self.process
-        raised = (self._padded(variances) - self.process.diagonal(dim1=-2, dim2=-1)).clamp(0)
-        return rates, jacobian, curvature, self.process + raised.diag_embed()
+        variances, covariances = variances[..., :d], variances[..., size:]
+        raised = (self._padded(variances) - self.process.diagonal(dim1=-2, dim2=-1)).clamp(0).diag_embed()
+        if covariances.shape[-1]:  # of a law's sources
+            below = torch.zeros_like(raised)
+            below[..., *torch.tril_indices(size, size, -1)] = covariances
+            raised = raised + below + below.mT
+        return rates, jacobian, curvature, self.process + raised
 
     def sensed(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return the signals (lanes, n, columns), and their Jacobian (lanes, n, columns, size)."""

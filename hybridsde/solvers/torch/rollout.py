@@ -9,11 +9,13 @@ from torch import Tensor
 
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import cubic_coefficients
-from hybridsde.model.vector_field import VaryingNoise, VectorField
+from hybridsde.model.vector_field import VaryingNoise, VectorField, count_sources, matrix_of
 from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
 from hybridsde.solvers.torch.interval import Interval
 from hybridsde.solvers.torch.torchsde_step import FIRST_ORDER, first_order_substeps, torchsde_step
+
+_RESIDUE = 1e-30  # a law stops just short of zero, and what that leaves must not revive a state
 
 Noise = Tensor | VaryingNoise | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
 
@@ -26,6 +28,7 @@ class Integrator:
         step: the longest substep.
         scheme: of the built-in solver, which steps as `solvers.compiled.simulation` does.
         fuses: whether to use `solvers.compiled.fused` where that can run.
+        nonnegative: marks the states that are set to zero after a step that takes them below it.
     """
 
     step: float
@@ -34,6 +37,7 @@ class Integrator:
     solver: Solver = Solver()
     fuses: bool = True
     smooth_inputs: bool = False
+    nonnegative: Array | None = None
 
     def rollout(
         self,
@@ -55,10 +59,12 @@ class Integrator:
             for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
                 if self.solver.method in FIRST_ORDER and self.scheme != "euler":
                     count = max(count, first_order_substeps(field, states[-1], interval))
-                states.append(torchsde_step(self.solver, field, states[-1], interval, count, noise, generator))
+                found = torchsde_step(self.solver, field, states[-1], interval, count, noise, generator)
+                states.append(self._bounded(found))
             return torch.stack(states, dim=2)
         increments = _noise_increments(starts, int(substeps.sum()), noise, generator)
-        if self.fuses and not self.smooth_inputs and not isinstance(noise, VaryingNoise) and can_fuse(field, starts):
+        is_plain = not self.smooth_inputs and not isinstance(noise, VaryingNoise) and self.nonnegative is None
+        if self.fuses and is_plain and can_fuse(field, starts):
             return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], increments)
         law, each = (
             noise if isinstance(noise, VaryingNoise) else None,
@@ -98,14 +104,19 @@ class Integrator:
             move = field(interval.points(trial, (substep + along) / count)) * dt
             if increment is not None and not along:
                 lead = 0.5 * (self.scheme != "euler")
-                increment = (
-                    increment
-                    * dt.sqrt()
-                    * (law(interval.points(begun + lead * move, (substep + lead) / count)) if law is not None else 1)
-                )
+                increment = increment * dt.sqrt()
+                if law is not None:
+                    increment = _under_law(
+                        law, interval.points(begun + lead * move, (substep + lead) / count), increment
+                    )
             move = move if increment is None else move + increment
             states = torch.add(states, move, alpha=weight)
-        return states
+        return self._bounded(states)
+
+    def _bounded(self, states: Tensor) -> Tensor:
+        if self.nonnegative is None:
+            return states
+        return states.masked_fill((states < _RESIDUE) & torch.as_tensor(self.nonnegative, device=states.device), 0)
 
 
 def window_splines(forcing: Tensor) -> Tensor:
@@ -115,10 +126,15 @@ def window_splines(forcing: Tensor) -> Tensor:
     return torch.nn.functional.pad(torch.tensor(spline[None]), (0, 1)).to(forcing)
 
 
+def _under_law(law: VaryingNoise, points: Tensor, increments: Tensor) -> Tensor:
+    """Multiply the increments of the sources by G at the `points`."""
+    return (matrix_of(law, points) @ increments[..., None])[..., 0] if count_sources(law) else increments * law(points)
+
+
 def _noise_increments(starts: Tensor, steps: int, noise: Noise, generator: torch.Generator | None) -> Tensor | None:
-    """Draw standard normals (draws, steps, n, d), times G if that is constant."""
+    """Draw standard normals (draws, steps, n, sources), times G if that is constant."""
     if noise is None:
         return None
-    draws, n, d = starts.shape
+    (draws, n), d = starts.shape[:2], count_sources(noise) or starts.shape[2]
     normal = torch.randn(draws, steps * n, d, generator=generator).to(starts)  # single precision is far quicker to draw
     return (normal if isinstance(noise, VaryingNoise) else normal @ noise.mT).view(draws, steps, n, d)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hybridsde.model.vector_field import VaryingNoise, VectorField
+from hybridsde.model.vector_field import VaryingNoise, VectorField, count_sources, matrix_of
 from hybridsde.solvers.schemes import TORCHSDE_METHODS, Solver
 from hybridsde.solvers.torch.interval import Interval
 
@@ -37,8 +37,9 @@ class _UnitInterval(torch.nn.Module):
     def g(self, along: Tensor, y: Tensor) -> Tensor:
         if isinstance(self.noise, Tensor):
             return (self.interval.dt.sqrt()[..., None] * self.noise.unsqueeze(-3)).flatten(0, 1)
-        diagonal = (self.interval.dt.sqrt() * self.noise(self._points(along, y))).flatten(0, 1)
-        return diagonal if self.noise_type == "diagonal" else diagonal.diag_embed()
+        if self.noise_type == "diagonal":
+            return (self.interval.dt.sqrt() * self.noise(self._points(along, y))).flatten(0, 1)
+        return (self.interval.dt.sqrt()[..., None] * matrix_of(self.noise, self._points(along, y))).flatten(0, 1)
 
     def _points(self, along: Tensor, y: Tensor) -> Tensor:
         return self.interval.points(y.unflatten(0, self.interval.dt.shape[:2]), along)
@@ -64,7 +65,7 @@ def torchsde_step(
     # A power of two lands on the end exactly; torchsde would otherwise interpolate to it.
     dt = 0.5 ** math.ceil(math.log2(substeps))
     brownian = torchsde.BrownianInterval(
-        *(0.0, 1.0, tuple(rows.shape), rows.dtype, rows.device),
+        *(0.0, 1.0, (len(rows), count_sources(noise) or rows.shape[1]), rows.dtype, rows.device),
         entropy=int(torch.randint(2**31, (), generator=generator or torch.Generator())),  # it ignores torch's seed
         dt=dt,
         levy_area_approximation="space-time" if method == "srk" else "none",

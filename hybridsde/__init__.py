@@ -2,7 +2,7 @@
 
 import hybridsde as hs
 
-fit = hs.fit(hs.read("run.csv"))
+fit = hs.fit(hs.example("lorenz"))
 print(fit)
 """
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hybridsde.api.fit import Fit
     from hybridsde.api.sde_module import SDEModule
     from hybridsde.data.series import Series
+    from hybridsde.datasets.system import example
     from hybridsde.io.reader import read
     from hybridsde.model.physics import Physics
     from hybridsde.training.data import SDEDataModule
@@ -33,6 +34,7 @@ __all__ = [
     "Series",
     "__version__",
     "compare",
+    "example",
     "fit",
     "load",
     "read",
@@ -46,6 +48,7 @@ _HOMES = {
     "SDEModule": "api.sde_module",
     "Series": "data.series",
     "compare": "api.entry",
+    "example": "datasets.system",
     "fit": "api.entry",
     "load": "api.entry",
     "read": "io.reader",

@@ -1,17 +1,20 @@
 """A known SDE, and series sampled from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from importlib import resources
 from typing import Any
 
 import numpy as np
 import sympy
+import yaml
 
 from hybridsde.arrays import Array
+from hybridsde.config import CONF, mapping
 from hybridsde.data.series import Series
 from hybridsde.datasets.catalogue import SYSTEMS
-from hybridsde.errors import ConfigError, require_choice, require_integer, require_positive
+from hybridsde.errors import ConfigError, require_choice, require_integer, require_known, require_positive
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import Term
 from hybridsde.model.model import StateSpaceModel
@@ -29,6 +32,7 @@ class System:
     Attributes:
         system: a name from the catalogue, or the drift of each state.
         noise: G's diagonal: one number or expression, or one a state.
+        measurement_sd: the normal error that is added to each value: one number, or one a state.
         start: the state before the burn-in: one number, or one a state.
         n, dt, runs: rows in each run, their spacing, and the number of runs.
         substeps, scheme: steps a sample, by `rk4` or `euler`.
@@ -39,6 +43,7 @@ class System:
     system: str | Mapping[str, str]
     parameters: Mapping[str, float] = field(default_factory=dict)
     noise: Any = 1.0
+    measurement_sd: Any = 0.0
     start: Any = 0.0
     n: int = 10_000
     dt: float = 0.01
@@ -83,11 +88,12 @@ class System:
 
     def sample(self) -> Series:
         """Simulate the runs."""
-        states = self.model.variables.states
-        paths = self._paths(np.random.default_rng(require_integer("seed", self.seed, 0)))
+        states, rng = self.model.variables.states, np.random.default_rng(require_integer("seed", self.seed, 0))
+        paths = self._paths(rng)
         if np.isnan(paths).any():
             raise ConfigError("The simulated system diverged. Raise substeps, or lower dt or noise.")
-        return Series(list(paths), dt=self.dt, names=states)
+        errors = per_row(self.measurement_sd, len(states), "measurement_sd") * rng.standard_normal(paths.shape)
+        return Series(list(paths + errors), dt=self.dt, names=states)
 
     def _paths(self, rng: np.random.Generator) -> Array:
         dt = require_positive("dt", self.dt)
@@ -99,3 +105,29 @@ class System:
         scheme = require_choice("scheme", self.scheme, SCHEMES)
         grid = TimeGrid(t, np.empty((len(t), 0)), substeps, scheme)
         return simulate(self.model, Members.at_means(self.model, starts), grid, rng)[:, skipped:]
+
+
+def example(system: str | Mapping[str, str], **keys: Any) -> Series:
+    """Simulate a known SDE, to have data whose truth is known.
+
+    Args:
+        system: `lorenz`, `van_der_pol`, `ornstein_uhlenbeck`, `double_well` or `lorenz96`; or the drift of each state,
+            as in `{"x": "v", "v": "-x - v"}`.
+
+    Keyword Args:
+        parameters: values by name, in place of the system's own.
+        noise: G's diagonal: one number or expression, or one for each state.
+        measurement_sd: the normal error that is added to each value: one number, or one for each state.
+        start, burn_in: the first state, and the time that is simulated from there before the first row.
+        n, dt, runs: the rows in each run, their spacing, and the number of runs.
+        substeps, scheme: the solver's steps between two rows, by `rk4` or `euler`.
+        size: the number of states of Lorenz-96.
+        seed: for every random draw.
+    """
+    require_known("keyword", keys, [key.name for key in fields(System)])
+    usual: dict[str, Any] = {"system": system}
+    if not isinstance(system, Mapping):
+        file = resources.files(CONF) / "data" / f"{require_choice('system', system, SYSTEMS)}.yaml"
+        usual = yaml.safe_load(file.read_text("utf-8"))
+    keys["parameters"] = usual.get("parameters", {}) | mapping("parameters", keys.get("parameters"))
+    return System(**usual | keys).sample()

@@ -38,8 +38,8 @@ def plot_rug(axes: Axes, places: Array) -> None:
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
     """Draw a forecast's mean and 90% band against `x`."""
     low, high = forecast.quantile([0.05, 0.95])[..., state]
-    axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" * labelled)
-    axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" * labelled)
+    axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" if labelled else None)
+    axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" if labelled else None)
     if len(x) == 1:  # which neither a band nor a line would show
         axes.vlines(x, low, high, color="C0", alpha=0.25, linewidth=8)
         axes.plot(x, forecast.mean[:, state], "C0_", markersize=8)

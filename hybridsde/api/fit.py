@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 class Fit:
     """A fitted SDE, in the units and names of its data. `hs.fit` and `hs.load` make one.
 
-    It only checks arguments and hands its `result` to the services of this package. That attribute is not public.
+    `print(fit)` gives the equations and their estimates, and a notebook typesets them. `result` is not public.
     """
 
     def __init__(self, result: FitResult) -> None:
@@ -50,6 +50,11 @@ class Fit:
         return describe(self.result)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from hybridsde.api.report import notebook_view  # Matplotlib is slow to import
+
+        return notebook_view(self.result)
 
     def _repr_latex_(self) -> str:
         return f"$${self.to_latex()}$$"

@@ -20,7 +20,7 @@ from hybridsde.api.plan import horizon_of, search, with_network
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import variables_of
 from hybridsde.arrays import Array
-from hybridsde.data.checks import require_learnable
+from hybridsde.data.checks import require_learnable, warn_of_constant_inputs
 from hybridsde.data.conserved import linear_relations
 from hybridsde.data.run import Run, median_step, runs_of
 from hybridsde.data.series import Series
@@ -67,6 +67,8 @@ def prefit(series: Series, options: Options) -> Prefit:
     if options.vary and len(runs) < 2:
         raise ConfigError("vary needs several runs, but the data has one. If a column labels them, read it as group.")
     estimate = search(variables, runs, options)
+    if options.model != "physics":
+        warn_of_constant_inputs(series, {s.name for row in estimate.model.drift.known.rows for s in row.free_symbols})
     runs = estimate.model.input_curve.acting_in(runs)
     library = None if options.learns_hidden else estimate.problem.library
     if not options.is_trained:
@@ -132,7 +134,7 @@ def assemble(
         likelihood_settings=estimate.likelihood_settings,
         settings=options.settings(),
         signature=signature(runs),
-        path=_best_visits(estimate.selection.path),
+        path=_best_visits(estimate),
         conserved=[] if options.model == "latent" else list(map(str, linear_relations(series))),
         adapted=dict(estimate.problem.adapted),
         decisions=[list(each) for each in estimate.decisions],
@@ -203,6 +205,8 @@ def _reason(estimate: Estimate, options: Options) -> str:
     )
 
 
-def _best_visits(path: Visits) -> Visits:
-    """Keep the best sets of terms that selection tried, in their order."""
-    return [path[i] for i in sorted(np.argsort([visit["criterion"] for visit in path])[:_LONGEST_PATH])]
+def _best_visits(estimate: Estimate) -> Visits:
+    """Keep the best sets of terms that selection tried, in their order. Each also has the terms of any law."""
+    path, law = estimate.selection.path, estimate.problem.shaped
+    best = sorted(np.argsort([visit["criterion"] for visit in path])[:_LONGEST_PATH])
+    return [path[i] | {"terms": path[i]["terms"] + (len(law.terms) if law else 0)} for i in best]

@@ -1,4 +1,4 @@
-"""What goes into `report.html`."""
+"""What goes into `report.html`, and into a notebook's view of a fit."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,14 +15,14 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.report.equations import equations_of
 from hybridsde.analysis.report.function import plot_function
-from hybridsde.analysis.report.page import Section, grid, page
+from hybridsde.analysis.report.page import Section, grid, render
 from hybridsde.analysis.writing import with_error
 from hybridsde.api.diagnosis import findings_of, with_data
 from hybridsde.api.draws_summary import DrawsSummary
 from hybridsde.api.plotting import Plotter
 from hybridsde.api.result import FitResult
 from hybridsde.api.scoring import HeldOut
-from hybridsde.api.text import remarks
+from hybridsde.api.text import how_fitted, remarks
 from hybridsde.arrays import Array
 from hybridsde.data.series import Series
 from hybridsde.errors import listing
@@ -59,18 +59,27 @@ def report_of(
         *(_with_data(plotter, findings) if data else []),
         *_without_data(result),
     ]
-    parameters = tables.parameters(result.model)
-    return page(
+    return render(
+        "page.html",
         title=f"A {info.model} model of {listing(result.variables.states, 6).replace(chr(39), '')}",
         facts=facts + info.method(),
         findings=[*findings, *others],
-        equations=equations_of(result.model),
-        parameters=[("Parameter", "Estimate"), *((name, with_error(*row)) for name, row in parameters.iterrows())],
-        remarks=remarks(result),
         sections=sections,
         settings=as_yaml(({"data": source} if source else {}) | (info.settings or {"model": info.model})),
         has_source=bool(source),
+        **_estimates(result),
     )
+
+
+def notebook_view(result: FitResult) -> str:
+    """Render the equations, the estimates and the findings as a piece of HTML."""
+    findings = [Finding(*each) for each in result.info.findings or []]
+    return render("notebook.html", facts=how_fitted(result), findings=findings, **_estimates(result))
+
+
+def _estimates(result: FitResult) -> dict[str, Any]:
+    rows = [(name, with_error(*row)) for name, row in tables.parameters(result.model).iterrows()]
+    return {"equations": equations_of(result.model), "parameters": rows, "remarks": remarks(result)}
 
 
 def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
@@ -80,8 +89,9 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
         states = plotter.states_of(kinds[-1])
         named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
         shown = [state for state in states if state in named_first[:_MOST_STATES]]
-        more = f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any." * (len(shown) < len(states))
-        return Section(title, note + more, [_panels(plotter, kinds, shown)], table)
+        if len(shown) < len(states):
+            note += f" Shown are {len(shown)} of {len(states)} states; fit.plot draws any."
+        return Section(title, note, [_panels(plotter, kinds, shown)], table)
 
     trials, lost, how, *_ = plotter.held_out
     scores = summary(trials, lost)
@@ -140,19 +150,25 @@ def _landscape(plotter: Plotter) -> Iterator[Section]:
     result = plotter.result
     if len(result.variables.without_memory().states) > _MOST_STATES:
         return
-    dynamics, kinds = plotter.dynamics, ["phase", *["potential"] * plotter.has_potential]
+    dynamics, kinds = plotter.dynamics, ["phase", "potential"] if plotter.has_potential else ["phase"]
     figure = grid(1, len(kinds), 6 * len(kinds), 3.6)
     for axes, kind in zip(figure.axes, kinds, strict=True):
         plotter.draw(kind, axes, None)
     _add_legend(figure)
     zeros = find_fixed_points(dynamics)
     note = "Where the drift vanishes near the data, ± one standard error. Bands hold 95%."
-    note += " It vanishes along a whole curve or more, which is not listed." * zeros.has_continuum
-    note += " The portrait holds the further states at their means." * (len(dynamics.names) > 2)
-    used = [*result.variables.inputs, *["t"] * result.model.drift.uses_time]
+    if zeros.has_continuum:
+        note += " It vanishes along a whole curve or more, which is not listed."
+    if len(dynamics.names) > 2:
+        note += " The portrait holds the further states at their means."
+    used = [*result.variables.inputs, "t"] if result.model.drift.uses_time else result.variables.inputs
     if held := [f"{name} = {value:.4g}" for name, value in zip(used, dynamics.forcing, strict=False)]:
         note += f" It is taken at the data's median, {', '.join(held)}."
-    yield Section("Fixed points", note, [figure], _fixed_point_cells(dynamics, zeros.states[:_MOST_FIXED_POINTS]))
+    table = _fixed_point_cells(dynamics, zeros.states[:_MOST_FIXED_POINTS])
+    if result.model.drift.uses_time:
+        note += " The drift changes with t, and one instant does not tell whether the motion is stable."
+        table = [row[: len(dynamics.names)] for row in table]
+    yield Section("Fixed points", note, [figure], table)
 
 
 def _fixed_point_cells(dynamics: AutonomousModel, states: Array) -> list[list[str]]:
@@ -162,12 +178,11 @@ def _fixed_point_cells(dynamics: AutonomousModel, states: Array) -> list[list[st
             _place(value, error, spread)
             for value, error, spread in zip(row[:d], row[d : 2 * d], dynamics.extent[1], strict=True)
         ]
-        rates = ", ".join(
-            f"{each.real:.3g}" + f" ± {each.imag:.3g}i" * bool(each.imag) for each in row[2 * d + 1] if each.imag >= 0
-        )
+        rates = ", ".join(f"{z.real:.3g}{z.imag:+.3g}i" if z.imag else f"{z.real:.3g}" for z in row[2 * d + 1])
         barrier = ["" if np.isnan(row[-2]) else with_error(*row[-2:])] if d == 1 else []
         rows.append([*places, row[2 * d], rates, *barrier])
-    return [[*dynamics.names, "Stability", "Eigenvalues", *["Barrier"] * (d == 1)], *rows] if rows else []
+    header = [*dynamics.names, "Stability", "Eigenvalues"]
+    return [[*header, "Barrier"] if d == 1 else header, *rows] if rows else []
 
 
 def _network_section(plotter: Plotter) -> Section:
@@ -225,11 +240,10 @@ def _without_data(result: FitResult) -> Iterator[Section]:
         Plotter(result, None).draw("selection", figure.axes[0], None)
         if figure.axes[0].get_legend_handles_labels()[0]:
             figure.axes[0].legend(loc="center left", bbox_to_anchor=(1.02, 0.5), frameon=False, fontsize=9)
-        yield Section(
-            "The selection",
-            "Each point is a set of terms that was tried. A rival within about 5 of the best is a close call.",
-            [figure],
-        )
+        note = "Each point is a set of terms that was tried. A rival within about 5 of the best is a close call."
+        if result.model.drift.residuals:
+            note += " This search came before the network, which may have replaced some of the terms."
+        yield Section("The selection", note, [figure])
     if result.draws:
         posterior = DrawsSummary(result.draws)
         note = " ".join([str(posterior).splitlines()[-1], *posterior.doubts()])

@@ -13,8 +13,12 @@ def describe(result: FitResult) -> str:
     """The equations, the parameters that they do not show, and how they were fitted."""
     shown = tables.unprinted_parameters(result.model)
     estimates = [f"{name} = {writing.with_error(*row)}" for name, row in shown.iterrows()]
-    runners_up = [_RUNNER_UP.format_map(each) for each in result.info.runners_up or []]
-    return "\n".join([*writing.as_text(result.model), *estimates, *remarks(result), *result.info.method(), *runners_up])
+    return "\n".join([*writing.as_text(result.model), *estimates, *remarks(result), *how_fitted(result)])
+
+
+def how_fitted(result: FitResult) -> list[str]:
+    """Sentences on the choices of the fit, and on the equations that came close."""
+    return [*result.info.method(), *map(_RUNNER_UP.format_map, result.info.runners_up or [])]
 
 
 def remarks(result: FitResult) -> list[str]:
@@ -39,8 +43,8 @@ def remarks(result: FitResult) -> list[str]:
         found.append(f"network_{model.variables.names[each.state]} depends on {variables} (ln Bayes factor {factor}).")
     is_untrained = info.model in ("hybrid", "neural") and not info.training
     if not model.drift.residuals and (is_untrained or "log_evidence" in (info.training or {})):
-        has_failed = any("fit of the network failed" in doubt for doubt in info.doubts)
-        found += ["The evidence calls for nothing beyond these equations."] * (not has_failed)
+        if not any("fit of the network failed" in doubt for doubt in info.doubts):
+            found.append("The evidence calls for nothing beyond these equations.")
     elif is_untrained:
-        found.append("The network is the closed form's: Lightning cannot train a model of this kind.")
+        found.append("The network was fitted directly to the likelihood, so the options of training had no effect.")
     return found

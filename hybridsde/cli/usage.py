@@ -23,13 +23,13 @@ Learn stochastic differential equations from measured time series.
 
 Usage: hybridsde COMMAND [ARGUMENTS] [key=value ...]
 
-{commands}
+A first fit takes a table with a column of times, and a column for each measured quantity:
+  hybridsde fit run.csv out=runs/a                prints the equation; then open runs/a/report.html
+  hybridsde forecast runs/a run.csv horizon=100   continues the file by 100 rows
+Add data.dt=0.01 if the file has no times. Without a file, try `hybridsde demo`.
 
-Examples:
-  hybridsde demo
-  hybridsde fit run.csv data.time=t out=runs/a
-  hybridsde forecast runs/a run.csv horizon=100
-  hybridsde simulate runs/a horizon=1000 paths=10
+Commands:
+{commands}
 
 `hybridsde COMMAND --help` lists a command's keys, and `hybridsde --version` prints the version."""
 
@@ -44,6 +44,7 @@ Usage: hybridsde fit FILE... [key=value ...] [--multirun]
        hybridsde fit data=SYSTEM [key=value ...] [--multirun]
 
 Learns an equation, prints it, and writes a run folder. Stopped training resumes with the same command.
+No option is needed: start with `hybridsde fit run.csv`. Its findings then name the options to try.
 
 Reading FILE (text, xlsx, Parquet, npy, npz or mat; columns by name, or by index from 0, with -1 the last):
   data.time          the time column; found by itself where that is evident
@@ -63,7 +64,7 @@ Reading FILE (text, xlsx, Parquet, npy, npz or mat; columns by name, or by index
   data.sheet, data.variable, data.axes                   which part of a workbook or an array file, and its axes
 
 Simulating SYSTEM (lorenz, van_der_pol, ornstein_uhlenbeck, double_well, lorenz96):
-  data.n, data.dt, data.runs, data.noise, data.start, data.parameters.NAME, data.seed
+  data.n, data.dt, data.runs, data.noise, data.measurement_sd, data.start, data.parameters.NAME, data.seed
 
 data=mocap reads CMU's walks, from FILE (a folder of AMC files, or mocap35.mat) or else by download:
   data.part          fit (training, then validation), train, validation, test, or others
@@ -172,7 +173,7 @@ def usage(command: str | None) -> str:
     if command is None:
         return _OVERVIEW.format(commands="\n".join(f"  {name:<10} {what}" for name, what in COMMANDS.items()))
     details = _DETAILS[command].format(options="\n".join(_option_lines()))
-    return details + _OWN_MODULES * details.startswith(f"Usage: hybridsde {command} RUN")
+    return details + _OWN_MODULES if details.startswith(f"Usage: hybridsde {command} RUN") else details
 
 
 def _option_lines() -> Iterator[str]:

@@ -1,6 +1,6 @@
 """What a `Series` needs before a model can be learned from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from hybridsde.errors import DataError, listing, warn
 
 _FEWEST_STEPS = 8
 _SPIKE = 10
+_STEP_TEST = "In a step test, keep some rows from before the step, or write the input into your physics."
 _LOOKED_AT = 500_000  # rows of a run
 
 
@@ -35,9 +36,14 @@ def require_learnable(series: Series) -> None:
     for name, signal in series.inputs.items():
         if all(np.isnan(block).all() for block in blocks(*signal)):
             raise DataError(f"Input {name!r} has no values. Leave it out.")
-        if not _varies(np.array([bound.reduce(run) for run in signal for bound in (np.fmin, np.fmax)])):
-            warn(f"Input {name!r} is constant, so its effect cannot be told from a constant term.")
     _check_independent(series)
+
+
+def warn_of_constant_inputs(series: Series, stated: Collection[str]) -> None:
+    """Warn of each input whose effect cannot be learned because it never changes, unless physics has `stated` it."""
+    for name, signal in series.inputs.items():
+        if name not in stated and not _varies(np.array([f.reduce(run) for run in signal for f in (np.fmin, np.fmax)])):
+            warn(f"Input {name!r} never changes, so its effect cannot be learned. {_STEP_TEST}")
 
 
 def _varies(column: Array) -> bool:

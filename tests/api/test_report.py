@@ -1,6 +1,7 @@
 import base64
 import re
 from html.parser import HTMLParser
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from matplotlib.figure import Figure
 import hybridsde as hs
 from hybridsde.analysis.report.mathml import typeset
 from hybridsde.analysis.report.page import grid
-from hybridsde.api.plotting import KINDS
+from hybridsde.api.plotting import KINDS, Plotter
+from hybridsde.api.report import _landscape
 from hybridsde.cli.main import main
 from hybridsde.symbolic.parser import parse
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
@@ -145,6 +147,47 @@ def test_the_selection_names_its_rivals(lorenz_fit):
     assert labels[0] == "chosen"
     assert len(labels) == 6
     assert all(re.fullmatch(r"\+[\d.]+ +d[xyz]: with .*", label) for label in labels[1:])
+
+
+def test_the_selection_counts_the_terms_of_a_law():
+    fit = hs.fit(hs.example({"x": "-4*sin(x)"}, noise=2, dt=0.02, n=4000))
+    assert list(fit.terms.term) == ["sin(x)"]
+    handles, labels = fit.plot("selection", Figure().subplots()).get_legend_handles_labels()
+    assert list(handles[labels.index("chosen")].get_xdata()) == [1]
+
+
+@pytest.mark.parametrize("force", ["0", "3*sin(2*t)"])
+def test_eigenvalues_are_no_error_bars_and_need_a_drift_without_time(force):
+    drift = {"x": "v", "v": f"-5*x - 2*v + {force}"}
+    fit = hs.fit(hs.example(drift, n=2000), model="physics", physics=hs.Physics(drift))
+    (section,) = _landscape(Plotter(fit.result, None))
+    header, row = section.table
+    assert header == (["x", "v", "Stability", "Eigenvalues"] if force == "0" else ["x", "v"])
+    assert force != "0" or set(row[-1].split(", ")) == {"-1+2i", "-1-2i"}
+
+
+@pytest.mark.parametrize("rows", [40, 150, 400, 3000])
+def test_the_labels_of_a_spectrum_do_not_overlap(rows):
+    fit = hs.fit(exact_ou(n=rows, dt=0.3), model="physics", physics=hs.Physics({"x": "-x"}), likelihood="filter")
+    axes = fit.plot("spectrum", grid(1, 4).axes[0])
+    low, high = axes.get_xlim()
+    labels = [each for each in axes.get_xticklabels(which="both") if low <= each.get_position()[0] <= high]
+    boxes = [each.get_window_extent() for each in labels if each.get_text()]
+    assert len(boxes) >= 2
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+
+
+def test_a_notebook_shows_the_estimates_and_findings_and_names_stay_text(tmp_path):
+    series = hs.Series(hs.example("double_well", dt=0.05, n=3000).values, dt=0.05, names=[HOSTILE])
+    with pytest.warns(hs.FitWarning):
+        fit = hs.fit(series, degree=1)
+    (tmp_path / "cell.html").write_text(fit._repr_html_(), encoding="utf-8")
+    cell = Page(tmp_path / "cell.html")
+    assert "math" in cell.tags
+    assert "script" not in cell.tags
+    assert f"±{fit.terms.stderr[0]:.2g}" in cell.text
+    assert f"G[{HOSTILE}]" in cell.text
+    assert "missing_drift" in cell.text
 
 
 def test_long_labels_stay_within_the_figure():

@@ -45,3 +45,14 @@ def test_a_conserved_sum_is_doubted():
     with pytest.warns(hs.FitWarning) as caught:
         hs.fit(hs.Series(np.column_stack([A, B, 1 - A - B]), dt=1))
     assert "'x', 'y', 'z' are linearly dependent: x + y + z = 1 is conserved" in str(caught[0].message)
+
+
+def test_a_step_test_warns_only_if_nothing_says_how_its_input_acts():
+    heated = hs.example({"x": "2 - x"}, noise=0.02, dt=0.02, n=600)
+    series = hs.Series(heated.values, t=heated.t, inputs={"u": 4.0})
+    physics = hs.Physics({"x": "gain*u - x"}, {"gain": None})
+    for model in ("physics", "sparse"):
+        gain = hs.fit(series, model=model, physics=physics).parameters.loc["gain"]
+        assert abs(gain.value - 0.5) < 3 * gain.stderr
+    with pytest.warns(hs.FitWarning, match="'u' never changes.*before the step"):
+        hs.fit(series, degree=1)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 from scipy import fft
 from scipy.integrate import cumulative_trapezoid
 
@@ -137,4 +138,8 @@ def spectrum(axes: Axes, name: str, measured: tuple[Array, Array], frequencies: 
     axes.fill_between(frequencies, model.low, model.high, color=MODEL["color"], alpha=0.25, linewidth=0)
     axes.loglog(frequencies, model.value, **MODEL)
     axes.loglog(*measured, ".", markersize=4, **DATA)
+    # Matplotlib labels the minor ticks of a short logarithmic axis, and those labels overlap.
+    axes.tick_params("x", which="minor", labelbottom=False)
+    if np.ptp(np.log10(axes.get_xlim())) < 2:
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
     label(axes, "frequency", "power", name)

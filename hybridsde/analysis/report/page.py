@@ -2,13 +2,13 @@
 
 import base64
 from collections.abc import Sequence
-from importlib import metadata, resources
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from hybridsde.files import as_png
+from hybridsde.version import __version__
 
 _SHARPNESS = 1.4  # pixels of a picture for each of the page
 _PIXELS_PER_INCH = 85
@@ -28,11 +28,11 @@ class Section(NamedTuple):
         return [(round(figure.get_figwidth() * _PIXELS_PER_INCH), _encoded(figure)) for figure in self.figures]
 
 
-def page(**content: Any) -> str:
-    """Fill in the template. Everything but `Markup` is escaped."""
-    template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(version=metadata.version("hybridsde"), **content)
+def render(template: str, **content: Any) -> str:
+    """Fill in one of this folder's templates. Everything but `Markup` is escaped."""
+    loader = PackageLoader(__package__, "")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    return environment.get_template(template).render(version=__version__, **content)
 
 
 def grid(rows: int, columns: int, width: float = 12, row_height: float = 2.7) -> Figure:

@@ -7,13 +7,17 @@ READY := .venv/.ready
 QUICK ?= tests/io tests/data tests/test_pins.py tests/api/test_report.py tests/api/test_run_folder.py \
 	tests/inference/test_sampler.py tests/datasets/test_acclaim.py
 
-.PHONY: demo test oldest lint wheel install
+.PHONY: demo test docs oldest lint wheel install
 
 demo: $(READY)
 	$(BIN)/hybridsde demo
 
-test: lint wheel
+test: lint wheel docs
 	$(BIN)/pytest -q -n 2
+
+# The manual as a site, in site/. A broken link or a name that the API lacks fails the build.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # The quick tests, with every dependency at its declared lower bound. PYTHON should be the oldest supported one.
 oldest:
@@ -36,5 +40,5 @@ install: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev,docs]'
 	touch $@

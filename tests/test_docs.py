@@ -1,25 +1,33 @@
-"""The manual's code runs, and its worked examples agree with the published values."""
+"""The manual's code runs as pasted, and its worked examples agree with the published values."""
 
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
+import hybridsde as hs
 from hybridsde.cli.main import main
 from tests.cases import FINDINGS, assert_parameters, coefficients, lorenz, sampled
 
 ROOT = Path(__file__).parents[1]
+GALLERY = ROOT / "docs" / "gallery.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+READ_FILES = {"data.md", "lightning.md", "noise.md"}
+
+
+def blocks(page, kind):
+    return re.findall(f"```{kind}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def programs(page):
     """Each block stands alone, except in the tutorial, whose blocks build on each other."""
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    return ["\n".join(blocks)] if page.name == "tutorial.md" else blocks
+    return ["\n".join(blocks(page, "python"))] if page.name == "tutorial.md" else blocks(page, "python")
 
 
 def prose(page):
@@ -32,7 +40,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-BLOCKS = [pytest.param(code, id=page.name) for page in PAGES for code in programs(page)]
+BLOCKS = [pytest.param(page, code, id=page.name) for page in PAGES if page != GALLERY for code in programs(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -63,10 +71,35 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("code", BLOCKS)
-def test_a_code_block_runs_without_a_warning(code, folder, monkeypatch):
-    monkeypatch.chdir(folder)
+@pytest.mark.parametrize(("page", "code"), BLOCKS)
+def test_a_code_block_runs_in_an_empty_folder_without_a_warning(page, code, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(request.getfixturevalue("folder") if page.name in READ_FILES else tmp_path)
     exec(code, {})
+
+
+@pytest.mark.parametrize("name", ["command-line.md", "scale.md"])
+def test_the_commands_run_in_an_empty_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(blocks(ROOT / "docs" / name, "sh")).splitlines():
+        assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+def test_the_gallery_quotes_its_scripts():
+    """Its data is not in the checkout, so the scripts are run in place of the blocks."""
+    studies = re.findall(r"```python\n(.*?)```.*?\]\((examples/\w+\.py)\)", GALLERY.read_text("utf-8"), re.DOTALL)
+    assert len(studies) == len(blocks(GALLERY, "python"))
+    for code, script in studies:
+        lines = [line.strip() for line in (GALLERY.parent / script).read_text("utf-8").splitlines()]
+        assert [line for line in code.splitlines() if line.strip() not in lines] == [], script
+
+
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^::: hybridsde\.(\w+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert {*listed, "__version__"} == set(hs.__all__)
+
+
+def test_the_citation_has_the_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text("utf-8"))["version"] == hs.__version__
 
 
 def test_the_hydra_example_runs(folder, monkeypatch):
@@ -100,10 +133,8 @@ def test_the_lynx_and_hare(example):
 
 
 @pytest.mark.filterwarnings(FINDINGS)
-def test_the_cascaded_tanks(example, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_cascaded_tanks(example):
     assert example("cascaded_tanks.py", "cascaded_tanks.csv")["rmse"] < 0.3  # the best published baseline has 0.396
-    assert Path("tanks.png").exists()
 
 
 @pytest.mark.filterwarnings(FINDINGS)

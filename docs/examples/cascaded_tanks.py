@@ -2,14 +2,12 @@
 
 python docs/examples/cascaded_tanks.py cascaded_tanks.csv
 
-The file is the cascaded tanks benchmark of Schoukens et al., with the columns uEst, yEst, uVal and yVal. The picture
-goes to tanks.png.
+The file is the cascaded tanks benchmark of Schoukens et al., with the columns uEst, yEst, uVal and yVal.
 """
 
 import sys
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import hybridsde as hs
 
@@ -44,11 +42,3 @@ start = hs.Series(level[:50], t=t[:50], names=["lower"], inputs={"pump": pump[:5
 forecast = fit.forecast(start, t[50:], inputs={"pump": pump[50:]})
 rmse = np.sqrt(np.mean((forecast.mean[:, 0] - level[50:]) ** 2))
 print(f"Free-run RMSE on the validation record: {rmse:.3f}")
-
-figure = Figure(figsize=(8, 3), layout="constrained")
-axes = figure.subplots(subplot_kw={"xlabel": "Time (s)", "ylabel": "Level of the lower tank (V)"})
-axes.fill_between(forecast.t, *forecast.quantile([0.05, 0.95])[..., 0], alpha=0.3, label="90% band")
-axes.plot(forecast.t, forecast.mean[:, 0], label="Free run")
-axes.plot(t, level, "k", linewidth=0.8, label="Measured")
-figure.legend(loc="outside upper center", ncols=3, frameon=False)
-figure.savefig("tanks.png", dpi=110)

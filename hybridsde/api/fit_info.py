@@ -90,8 +90,10 @@ class FitInfo:
         return [likelihood, *lines] if self.model == "hybrid" else lines
 
     def _choices(self) -> list[str]:
-        """Word the last decision on each further question, if it came with a reason."""
-        last = {each.question: each for each in map(Decision._make, self.decisions or []) if each.reason}
+        """Word the final answer to each further question, if it came with a reason."""
+        decisions = list(map(Decision._make, self.decisions or []))
+        final = {each.question: each.chosen for each in decisions}
+        last = {each.question: each for each in decisions if each.reason and each.chosen == final[each.question]}
         last.pop("likelihood", None)
         return [f"{each.question.capitalize()}: {each.chosen}, because {each.reason}." for each in last.values()]
 

@@ -144,3 +144,13 @@ def test_a_shift_in_level_is_found_after_outliers_in_a_model_with_a_stated_start
     values[200] = 30
     fit = hs.fit(hs.Series(values, dt=0.2), initial={"x": 2})
     assert chosen(fit, "measurement error") == "student" and chosen(fit, "shift in level").startswith("sign(t - ")
+
+
+def test_a_proportional_error_is_found_in_every_column_and_leaves_no_noise_law():
+    """The third state is nearly always small, so a misfit hides its error, and its spikes look like noise."""
+    equations = {"x": "-5*y - 5*z", "y": "5*x + y", "z": "1 + 5*z*(x - 5.7)"}
+    states = sampled(equations, noise=0, dt=1 / 15, n=150, start=[2.3, 1.1, 0.8], substeps=40).values[0]
+    errors = np.random.default_rng([0, 59]).normal(size=states.shape)
+    fit = hs.fit(hs.Series(states * (1 + 0.05 * errors), dt=1 / 15))
+    assert chosen(fit, "measurement error") == "proportional" and "Noise:" not in str(fit)
+    assert set(fit.terms.query("state == 'z'").term) == {"1", "z", "x*z"}

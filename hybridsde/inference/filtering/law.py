@@ -89,7 +89,8 @@ class _Polynomial:
     def refit(self, trial: Trial, support: Array, starts: Array) -> Trial:
         model, rows, own = self._model(trial, support, starts)
         best, coefficients = self.scoring.maximise(self.scoring.best_of(model, rows)[0]), np.zeros(len(support))
-        coefficients[support] = best.model.values[own]
+        values = best.model.values[own]
+        coefficients[support] = np.where(values == 0, np.finfo(float).tiny, values)  # a zero would leave the support
         spread = dispersion(self.likelihood.standardized_residuals(best.model)) if np.isfinite(best.criterion) else 1.0
         return Trial(coefficients, best.quadratic.deviance, spread, best.model)
 

@@ -4,6 +4,7 @@ Each first estimates from the residuals what it would gain, so that a fit which 
 """
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.residuals import are_smooth
 from hybridsde.inference.robust_loss import LARGEST_SQUARE
 from hybridsde.inference.search import costs
-from hybridsde.inference.search.improve import Candidate, Standing
+from hybridsde.inference.search.improve import Candidate, Decision, Standing
 from hybridsde.model.sensors import Sensors
 
 _UNEVEN = 0.25  # of the variance: the RMS of its changes with the state, below which a constant G serves
@@ -37,37 +38,44 @@ def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterat
     Outliers come first, since they hide all else. The largest of proportional errors look like outliers, and noise that
     follows the state can imitate them too. So all are proposed for the same fit, and the last two again for the winner.
     """
+    student = partial(_other_errors, standing, "student", _gains_of_outliers, _OUTLIERS)
+    proportional = partial(_other_errors, standing, "proportional", _gains_of_proportion, _GROWS)
     if "error" in options:
-        first = standing.best
-        yield from _other_errors(first, "student", _gains_of_outliers, _OUTLIERS)
+        yield from student(first := standing.best)
         if standing.best.model is not first.model:
-            yield from _other_errors(first, "proportional", _gains_of_proportion, _GROWS)
+            yield from proportional(first)
     before = None
     while (best := standing.best).model is not before:
         before = best.model
         if "error" in options:
-            yield from _other_errors(best, "proportional", _gains_of_proportion, _GROWS)
+            yield from proportional(best)
         if "noise" in options:
             yield from _state_dependent_noise(best)
 
 
 def _other_errors(
-    best: Estimate, family: str, gains_of: Callable[[Estimate], Array], reason: str
+    standing: Standing[Estimate], family: str, gains_of: Callable[[Estimate], Array], reason: str, base: Estimate
 ) -> Iterator[Candidate[Estimate]]:
-    """Propose a `family` of error for the columns with a normal one of unknown size that would gain by it."""
-    sensors = best.problem.observation
-    if not isinstance(sensors, Sensors) or best.problem.jumps:  # which need a normal error
+    """Propose a `family` of error for those columns of `base` with a normal one of unknown size that would gain by it.
+
+    If that wins, it is proposed for the other columns too, since the misfit of `base` may have hidden their gain.
+    """
+    sensors = base.problem.observation
+    if not isinstance(sensors, Sensors) or base.problem.jumps:  # which need a normal error
         return
     if not any(is_open := [each.error == "normal" and each.sd is None for each in sensors.sensors]):
         return
     with np.errstate(all="ignore"):
-        gains = gains_of(best) * is_open
-    errors = [family if gain > 0 else each.error for each, gain in zip(sensors.sensors, gains, strict=True)]
-    other = best.problem.with_errors(errors)
-    cost = costs.ADAPTATION + costs.of_numbers(len(other.observation.free) - len(sensors.free), best.count)
-    if gains[gains > 0].sum() > cost:
-        fit = partial(_refitted, best, other, {"error": errors}, cost)
-        yield Candidate("measurement error", _name_of_errors, fit, reason, under_one_key)
+        gains = gains_of(base) * is_open
+    for columns in dict.fromkeys([tuple(gains > 0), tuple(is_open)]):
+        errors = [family if own else each.error for each, own in zip(sensors.sensors, columns, strict=True)]
+        other, before = base.problem.with_errors(errors), standing.best.model
+        numbers = len(other.observation.free) - len(sensors.free)
+        if gains[gains > 0].sum() > (cost := costs.ADAPTATION + costs.of_numbers(numbers, base.count)):
+            fit = partial(_refitted, base, other, {"error": errors}, cost)
+            yield Candidate("measurement error", _name_of_errors, fit, reason, under_one_key)
+        if standing.best.model is before or numbers:  # a family with a further number must earn it in each column
+            return
 
 
 def _gains_of_outliers(fit: Estimate) -> Array:
@@ -156,4 +164,17 @@ def _refitted(best: Estimate, problem: Problem, options: dict[str, Any], cost: f
     adapted = {**problem.adapted, **options}
     problem = problem.changed(adapted=adapted, adaptation_cost=problem.adaptation_cost + cost, start=None)
     is_slow = problem.shaped or best.model.variables.hidden or problem.initial.stated
-    return fit_problem(problem.starting_from(best.model) if is_slow else problem, best.runs)
+    found = fit_problem(problem.starting_from(best.model) if is_slow else problem, best.runs)
+    return _without_noise_law(found) if "noise" in best.problem.adapted and found.model.noise.is_constant else found
+
+
+def _without_noise_law(found: Estimate) -> Estimate:
+    """Take back an earlier move to noise that follows the state, of which the new error has left nothing."""
+    adapted = {name: value for name, value in found.problem.adapted.items() if name != "noise"}
+    cost = found.problem.adaptation_cost - costs.ADAPTATION
+    return replace(
+        found,
+        problem=found.problem.changed(law=None, adapted=adapted, adaptation_cost=cost),
+        score=found.score.with_costs(adaptation=cost),
+        decisions=(*found.decisions, Decision("noise", _name_of_noise(found))),
+    )

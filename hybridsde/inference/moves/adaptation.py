@@ -18,7 +18,7 @@ from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate, Problem
-from hybridsde.inference.residuals import are_smooth
+from hybridsde.inference.residuals import are_correlated, are_smooth
 from hybridsde.inference.robust_loss import LARGEST_SQUARE
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Decision, Standing
@@ -128,7 +128,8 @@ def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
 
         def fit() -> Estimate | None:
             found = _refitted(best, problem.changed(law=law), {"noise": "state"}, costs.ADAPTATION)
-            return None if found.model.noise.is_constant else found
+            # Noise that leaves correlated residuals stands in for a missing force, and would hide it from the search.
+            return None if found.model.noise.is_constant or are_correlated(found.steps) else found
 
         yield Candidate("noise", _name_of_noise, fit, "the residuals' size follows the state", under_one_key)
 

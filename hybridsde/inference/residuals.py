@@ -5,7 +5,6 @@ from scipy.special import ndtri
 
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
-from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.quadrature import EndCorrection, residuals
 from hybridsde.model.model import StateSpaceModel
 
@@ -33,9 +32,9 @@ def are_smooth(residuals: Array, rows: Array) -> bool:
     return bool(lag_correlations(residuals, rows)[0].max() > _SMOOTH)
 
 
-def are_correlated(steps: Steps) -> bool:
-    """Tell whether some state's residuals correlate positively from step to step, as they seldom would by chance."""
-    correlations, error = lag_correlations(steps.standardized, steps.rows)
+def are_correlated(residuals: Array, rows: Array) -> bool:
+    """Tell whether some state's `residuals` (d, n) correlate positively from step to step, beyond chance."""
+    correlations, error = lag_correlations(residuals, rows)
     return bool(correlations.max() > max(_SMOOTH / 3, 2.5 * error))
 
 

@@ -129,7 +129,8 @@ def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
         def fit() -> Estimate | None:
             found = _refitted(best, problem.changed(law=law), {"noise": "state"}, costs.ADAPTATION)
             # Noise that leaves correlated residuals stands in for a missing force, and would hide it from the search.
-            return None if found.model.noise.is_constant or are_correlated(found.steps) else found
+            is_misfit = are_correlated(found.steps.standardized, found.steps.rows)
+            return None if found.model.noise.is_constant or is_misfit else found
 
         yield Candidate("noise", _name_of_noise, fit, "the residuals' size follows the state", under_one_key)
 

@@ -43,7 +43,7 @@ def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterat
     if "error" in options:
         yield from student(first := standing.best)
         if standing.best.model is not first.model:
-            yield from proportional(first)
+            yield from proportional(first, standing.best)
     before = None
     while (best := standing.best).model is not before:
         before = best.model
@@ -54,11 +54,17 @@ def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterat
 
 
 def _other_errors(
-    standing: Standing[Estimate], family: str, gains_of: Callable[[Estimate], Array], reason: str, base: Estimate
+    standing: Standing[Estimate],
+    family: str,
+    gains_of: Callable[[Estimate], Array],
+    reason: str,
+    base: Estimate,
+    judge: Estimate | None = None,
 ) -> Iterator[Candidate[Estimate]]:
     """Propose a `family` of error for those columns of `base` with a normal one of unknown size that would gain by it.
 
-    If that wins, it is proposed for the other columns too, since the misfit of `base` may have hidden their gain.
+    The gains are estimated from the residuals of `judge`, if that is given.
+    If the family wins, it is proposed for the other columns too, since the misfit of `base` may have hidden their gain.
     """
     sensors = base.problem.observation
     if not isinstance(sensors, Sensors) or base.problem.jumps:  # which need a normal error
@@ -66,7 +72,7 @@ def _other_errors(
     if not any(is_open := [each.error == "normal" and each.sd is None for each in sensors.sensors]):
         return
     with np.errstate(all="ignore"):
-        gains = gains_of(base) * is_open
+        gains = gains_of(base if judge is None else judge) * is_open
     for columns in dict.fromkeys([tuple(gains > 0), tuple(is_open)]):
         errors = [family if own else each.error for each, own in zip(sensors.sensors, columns, strict=True)]
         other, before = base.problem.with_errors(errors), standing.best.model

@@ -56,6 +56,7 @@ nav:
       - Describe the experiment:
           - Rough data: rough-data.md
           - Instruments: observations.md
+          - Experiments: experiments.md
           - Noise laws: noise.md
           - Jumps and memory: jumps-and-memory.md
           - Many channels: latent.md

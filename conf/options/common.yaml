@@ -13,12 +13,15 @@ delay: {}              # after how long each input acts, such as delay.u=2.5; nu
 jumps: false           # look for jumps of normal size at Poisson times
 memory: 0              # 1 if the noise has memory: an Ornstein-Uhlenbeck process in place of white noise
 observe: {}            # what a column measures, as in observe.conc=A/V; states that none shows are hidden
-error: normal          # or proportional, lognormal, student, poisson, negative_binomial; one, or one a column
-exposure: 0.0          # the share of a step over which the sensor averages, or fit
+error: normal          # or proportional, combined, lognormal, student, poisson, negative_binomial; one, or one a column
+limits: {}             # a reading at or past these says only that, as in limits.conc=[0.5,null]
+resolution: {}         # the step to which a column's readings are rounded, as in resolution.T=0.5
+exposure: 0.0          # the share of a step over which the sensor averages, or fit; 1 for counts over each interval
 initial: {}            # where each run starts, as in initial.A=dose or initial.x=[0,0.1]; initial.t says when
-vary: []               # the parameters that differ among the runs
+events: []             # doses, as in events.gut=AMT; or a list of {when: condition, set: {state: expression}}
+vary: []               # the parameters that differ among the runs; those in an inner list have correlated effects
 nonnegative: []        # the states that cannot pass below zero, beside those whose noise vanishes there
-adapt: [error, noise]  # which of these the data may overrule; by default those that you have not given
+adapt: [error, noise, limits, resolution]  # which of these the data may overrule; by default those that you have not given
 
 seed: 0                # for every random draw
 out: null              # the run folder; a command defaults to runs/<name>-<hash>

@@ -86,12 +86,15 @@ def forecast(
     values = model.draw(count, rng) if sampled is None else rng.choice(sampled, count)
     first = last_row(model, history)
     # The paths pass the history's own times, for its inputs, and then the future's.
-    past = slice(first, np.searchsorted(history.t, t[0] - 1e-6 * model.step))
-    times, signals = np.append(history.t[past], t), np.vstack([history.filled_inputs()[past], inputs])
+    is_shared, before = t[0] <= end + 1e-6 * model.step, history.filled_inputs()
+    past = slice(first, len(history) - is_shared)
+    times, signals = np.maximum.accumulate(np.append(history.t[past], t)), np.vstack([before[past], inputs])
+    if is_shared and model.events:  # the history's last dose stands, unless the future gives one for that row
+        signals[-len(t)] = np.where(model.events.is_own & (inputs[0] == 0), before[-1], inputs[0])
     grid = grid_for(model, times, signals, as_fitted=True)
     if model.smooth_inputs:  # one spline through the past and the future, since each alone must guess where they meet
         spline = model.input_curve.spline_coefficients(
-            np.append(history.t[:first], times), np.vstack([history.filled_inputs()[:first], signals])
+            np.append(history.t[:first], times), np.vstack([before[:first], signals])
         )
         history = replace(history[: first + 1], spline_coefficients=spline[: first + 1])
         grid = grid._replace(spline_coefficients=spline[first:])

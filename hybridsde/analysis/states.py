@@ -42,7 +42,7 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
         means, sds = zip(*map(model.observation.read, runs), strict=True)
         return Smoothed(times, names, list(means), list(sds))
     if model.variation.varying:
-        each = [smooth(placed(model, run), [run]) for run in runs]
+        each = [smooth(alone, [run]) for alone, run in zip(placed(model, runs), runs, strict=True)]
         return Smoothed(times, names, [own.mean[0] for own in each], [own.sd[0] for own in each])
     mean, covariance = smoothed(filtered(model, runs))
     variance = np.maximum(np.einsum("kii->ki", covariance), 0)

@@ -14,6 +14,7 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.symbolic import notation
+from hybridsde.symbolic.functions import COMPARISONS
 
 DIGITS = 4
 
@@ -66,7 +67,7 @@ def as_latex(model: StateSpaceModel) -> str:
         for place, (state, drift, noise) in enumerate(_rows(model, write))
     ]
     lines += [
-        f"{write(name)} &= {write(expression)}" + rf"\quad\text{{{remark}}}" * bool(remark)
+        f"{write(name)} &= {write(expression)}" + rf"\quad{notation.latex_text(remark)}" * bool(remark)
         for name, expression, remark in side_equations(model)
     ]
     named = {each.name for part in model.parts for each in part.parameters if not each.generated}
@@ -78,7 +79,7 @@ def as_latex(model: StateSpaceModel) -> str:
 
 
 def side_equations(model: StateSpaceModel) -> list[tuple[Expr, Expr, str]]:
-    """The physics' definitions, what the columns measure, and the initial values: each a name, a value and a remark."""
+    """The physics' definitions, what the columns measure, initial values and events: each a name, a value, a remark."""
     time = model.initial.time
     when = "at each run's start" if time is None else f"at t = {time:.12g}"
     lines = [(name, expression, "") for name, expression in model.drift.known.as_written()[1].items()]
@@ -86,6 +87,10 @@ def side_equations(model: StateSpaceModel) -> list[tuple[Expr, Expr, str]]:
     for state, (mean, sd) in model.initial.stated.items():
         lines.append((state, mean, when))
         lines += [(f"sd_{state}", sd, when)] * (not sd.is_zero)
+    for event, sets in model.events.events:
+        condition = notation.to_text(event)
+        condition = condition[1:-1] if event.func.__name__ in COMPARISONS else condition
+        lines += [(state, expression, f"after each row with {condition}") for state, expression in sets.items()]
     return [(sympy.Symbol(name), expression, remark) for name, expression, remark in lines]
 
 

@@ -14,17 +14,20 @@ from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
 from hybridsde.arrays import as_floats
 from hybridsde.errors import ConfigError, is_number, listing, require_integer, require_known, require_positive, warn
+from hybridsde.model.events import NO_EVENTS
 
 
 def dynamics_of(result: FitResult, t: Any, inputs: Inputs, seed: int = 0) -> AutonomousModel:
-    """Return the model with its inputs and its time held still."""
+    """Return the model with its inputs and its time held still, and without its events."""
     model = result.model
     if t is None and (model.drift.uses_time or model.noise.uses("t")):
         raise ConfigError("This model depends on time. Pass t=, the time at which to hold it still.")
     if not (t is None or is_number(t)):
         raise ConfigError(f"t must be one number, not {t!r}.")
     forcing = np.append(result.variables.input_rows(inputs, 1), t or 0.0)
-    return AutonomousModel(model, forcing, np.array(result.info.start), require_integer("seed", seed, 0))
+    return AutonomousModel(
+        model.with_parts(events=NO_EVENTS), forcing, np.array(result.info.start), require_integer("seed", seed, 0)
+    )
 
 
 def fixed_points(result: FitResult, within: Mapping[str, Any] | None, t: Any, inputs: Inputs) -> pd.DataFrame:

@@ -38,12 +38,16 @@ def fit(series: Series, **options: Any) -> Fit:
         order, hidden: 2 if only positions are measured; the names of states that only the physics knows, or
             how many states to learn without physics, or `auto`.
         observe: `{column: expression}` for what the columns measure. States that none shows are hidden.
-        error: `normal`, `proportional`, `lognormal`, `student`, `poisson` or `negative_binomial`; or one a column.
+        error: `normal`, `proportional`, `combined`, `lognormal`, `student`, `poisson` or `negative_binomial`; or one
+            a column.
+        limits, resolution: `{column: (low, high)}`, at or past which a reading says only that; `{column: step}` if
+            readings are rounded.
         exposure: the share of a step over which the sensor averages, or `fit`.
         initial: `{state: number, expression or (mean, sd)}`, at the time under the key `t` or else at the first row.
-        vary: the names of the parameters that differ among the runs.
+        events: `{state: input}` for doses, or a list of `{"when": condition, "set": {state: expression}}`.
+        vary: the names of the parameters that differ among the runs. Those in an inner list have correlated effects.
         nonnegative: the states that cannot pass below zero, beside those whose noise vanishes there.
-        adapt: which of `error` and `noise` the data may overrule; by default those that are not given.
+        adapt: which of `error`, `noise`, `limits` and `resolution` the data may overrule; by default those not given.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
         jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.

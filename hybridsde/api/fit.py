@@ -135,6 +135,8 @@ class Fit:
 
         if self.result.model.jumps.states:
             warn("torchsde has no jumps, so fit.sde leaves them out. fit.simulate and fit.forecast include them.")
+        if self.result.model.events:
+            warn("torchsde has no events, so fit.sde leaves them out. fit.simulate and fit.forecast include them.")
         return sde_of(self.result.model)
 
     def drift(self, x: Any, t: Any = None, inputs: Inputs = None) -> Array:

@@ -95,7 +95,10 @@ class FitInfo:
         final = {each.question: each.chosen for each in decisions}
         last = {each.question: each for each in decisions if each.reason and each.chosen == final[each.question]}
         last.pop("likelihood", None)
-        return [f"{each.question.capitalize()}: {each.chosen}, because {each.reason}." for each in last.values()]
+        return [
+            f"{each.question[0].upper()}{each.question[1:]}: {each.chosen}, because {each.reason}."
+            for each in last.values()
+        ]
 
 
 def signature(runs: list[Run]) -> list[float]:

@@ -1,5 +1,6 @@
 """The checks of single options. Each takes the option's name and value, and returns the value in its normal form."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from hybridsde.errors import (
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import Physics
 
-ERRORS = ("normal", "proportional", "lognormal", "student", "poisson", "negative_binomial")
+ERRORS = ("normal", "proportional", "combined", "lognormal", "student", "poisson", "negative_binomial")
 NOISES = ("diagonal", "scalar", "full", "state", "none")
 MOST_HIDDEN = 12
 _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions", "functions")
@@ -137,6 +138,54 @@ def initial(name: str, given: Any) -> dict[str, Any]:
     if list(checked) == ["t"]:
         raise ConfigError(f"{name} gives a time but no state. Add the states' values at that time.")
     return checked
+
+
+def limits(name: str, given: Any) -> dict[str, list[float | None]]:
+    """Accept for some columns a low and a high limit, either of which may be None or infinite."""
+    checked = {}
+    for column, pair in mapping(name, given).items():
+        ends = (
+            [None if end in (None, math.inf, -math.inf) else end for end in pair]
+            if isinstance(pair, list | tuple)
+            else []
+        )
+        known = [end for end in ends if end is not None]
+        if len(ends) != 2 or not all(map(is_number, known)) or known != sorted(set(known)):
+            raise ConfigError(
+                f"{name}.{column} is {pair!r}. Give [low, high], with None or null for a side without a limit."
+            )
+        checked[str(column)] = [None if end is None else float(end) for end in ends]
+    return checked
+
+
+def resolution(name: str, given: Any) -> dict[str, float]:
+    """Accept for some columns the step of their readings; 0 is none."""
+    steps = mapping(name, given).items()
+    return {str(column): require_positive(f"{name}.{column}", step, or_zero=True) for column, step in steps}
+
+
+def events(name: str, given: Any) -> dict[str, str] | list[dict[str, Any]]:
+    """Accept a list of `when` and `set`, or one of them; or for some states, the amounts of their doses."""
+    if given and isinstance(given, Mapping) and not isinstance(given.get("set"), Mapping):
+        return {str(state): _expression(f"{name}.{state}", dose) for state, dose in given.items()}
+    given = [] if not given else given if isinstance(given, list | tuple) else [given]
+    for each in given:
+        if not (isinstance(each, Mapping) and set(each) == {"when", "set"} and mapping(f"{name}.set", each["set"])):
+            raise ConfigError(
+                f"{name} holds {each!r}. Give doses as {{state: input}}, or a list of events such as "
+                "{'when': 'harvest > 0', 'set': {'n': 'n*(1 - harvest)'}}."
+            )
+    sets = [{str(state): _expression(f"{name}.set", text) for state, text in each["set"].items()} for each in given]
+    return [
+        {"when": _expression(f"{name}.when", each["when"]), "set": own} for each, own in zip(given, sets, strict=True)
+    ]
+
+
+def vary(name: str, given: Any) -> list[str | list[str]]:
+    """Accept names, and lists of those whose effects correlate."""
+    if not isinstance(given, list | tuple):
+        return list(texts(name, given))
+    return [texts(name, each) if isinstance(each, list | tuple) else str(each) for each in given]
 
 
 def _expression(name: str, given: Any) -> str:

@@ -36,7 +36,7 @@ from hybridsde.solvers.schemes import Solver
 from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOptions, trainer_arguments
 
 TRAINING = tuple(group_defaults("training"))
-OF_THE_EXPERIMENT = ("observe", "error", "exposure", "initial", "vary")
+OF_THE_EXPERIMENT = ("observe", "error", "limits", "resolution", "exposure", "initial", "events", "vary")
 ADAPTED = tuple(group_defaults("common")["adapt"])
 _NOT_WITH_LEARNED_STATES = (
     "model",
@@ -87,9 +87,12 @@ class Options(Section):
     memory: int = option(checks.memory)
     observe: dict[str, str] | Observation = option(checks.observe)
     error: str | list[str] | dict[str, str] = option(checks.error)
+    limits: dict[str, list[float | None]] = option(checks.limits)
+    resolution: dict[str, float] = option(checks.resolution)
     exposure: float | str = option(checks.exposure)
     initial: dict[str, Any] = option(checks.initial)
-    vary: list[str] = option(texts)
+    events: dict[str, str] | list[dict[str, Any]] = option(checks.events)
+    vary: list[str | list[str]] = option(checks.vary)
     nonnegative: list[str] = option(texts)
     adapt: list[str] = option(lambda name, given: [require_choice(name, each, ADAPTED) for each in texts(name, given)])
 
@@ -155,8 +158,9 @@ class Options(Section):
             raise ConfigError("nonnegative is not for model=latent, whose states have no origin. Leave it out.")
         if self.memory and self.model == "latent":
             raise ConfigError("memory is not for model=latent, whose state can hold one. Raise latent.size.")
-        if isinstance(self.observe, Observation) and (self.error != "normal" or self.exposure or self.measurement_sd):
-            raise ConfigError("An Observation brings its own errors. Leave out error, exposure and measurement_sd.")
+        of_sensors = ("error", "limits", "resolution", "exposure", "measurement_sd")
+        if isinstance(self.observe, Observation) and not all(map(self.is_default, of_sensors)):
+            raise ConfigError(f"An Observation brings its own errors. Leave out {', '.join(of_sensors)}.")
         for name in (name for name in (*OF_THE_EXPERIMENT, "jumps") if self.is_trained and not self.is_default(name)):
             if self.model == "latent":
                 raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
@@ -182,7 +186,7 @@ class Options(Section):
                     "own. Remove it, or name the hidden states and give their physics."
                 )
         for name in (name for name in OF_THE_EXPERIMENT if self.is_for_horizon and not self.is_default(name)):
-            if name not in ("observe", "initial") or isinstance(self.observe, Observation):
+            if name not in ("observe", "initial", "events") or isinstance(self.observe, Observation):
                 raise ConfigError(
                     f"{name} cannot go with horizon, which fits the plain errors of forecasts. Remove either."
                 )

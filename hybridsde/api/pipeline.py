@@ -15,10 +15,11 @@ from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.rivals import data_box, runners_up
 from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.fit_info import FitInfo, signature
+from hybridsde.api.instrument import require_room_for_cells, search_as_read
 from hybridsde.api.options import Options
-from hybridsde.api.plan import horizon_of, search, with_network
+from hybridsde.api.plan import horizon_of, with_network
 from hybridsde.api.result import FitResult
-from hybridsde.api.specification import variables_of
+from hybridsde.api.specification import given_parts, variables_of
 from hybridsde.arrays import Array
 from hybridsde.data.checks import require_learnable, warn_of_constant_inputs
 from hybridsde.data.conserved import linear_relations
@@ -55,10 +56,13 @@ class Prefit(NamedTuple):
 def prefit(series: Series, options: Options) -> Prefit:
     """Run the stages that come before training."""
     if options.model != "latent":  # whose channels may well be constant, or repeat each other
-        require_learnable(series)
+        require_learnable(series, options.model != "physics")
     variables = variables_of(series.names, list(series.inputs), options)
     runs = runs_of(series, variables.columns, variables.inputs)
     variables = variables.with_memory(_SHORTEST_MEMORY * median_step(runs)) if options.memory else variables
+    require_room_for_cells(variables, runs, options)
+    if options.events:
+        runs = given_parts(variables, options, median_step(runs)).events.marked_in(runs)
     if options.model == "latent":
         from hybridsde.api.latent import start_latent  # torch is slow to import
 
@@ -66,10 +70,10 @@ def prefit(series: Series, options: Options) -> Prefit:
         return Prefit(runs, estimate, None, task)
     if options.vary and len(runs) < 2:
         raise ConfigError("vary needs several runs, but the data has one. If a column labels them, read it as group.")
-    estimate = search(variables, runs, options)
+    estimate = search_as_read(variables, runs, options)
     if options.model != "physics":
         warn_of_constant_inputs(series, {s.name for row in estimate.model.drift.known.rows for s in row.free_symbols})
-    runs = estimate.model.input_curve.acting_in(runs)
+    runs = estimate.model.input_curve.acting_in(estimate.model.as_read(runs))
     library = None if options.learns_hidden else estimate.problem.library
     if not options.is_trained:
         return Prefit(runs, estimate, library, None)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -31,6 +32,7 @@ from hybridsde.inference.moves.likelihood import fit_problem, likelihood_for, me
 from hybridsde.inference.moves.physics_meaning import physics_meaning
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.search.improve import Candidate, Move, Standing, improve
+from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 from hybridsde.solvers.capabilities import first_serving, require_plain_sensors
 
@@ -40,14 +42,20 @@ _DRIVEN_HORIZON, _UNDRIVEN_HORIZON = 200, 10  # rows, for learned hidden states
 
 def problem_of(variables: Variables, runs: list[Run], options: Options) -> Problem:
     """Read the given parts, and make the candidates that the data can carry."""
-    known, law, observation, initial = given_parts(variables, options, median_step(runs))
+    known, law, observation, initial, events = given_parts(variables, options, median_step(runs))
+    observation = observation.calibrated(runs) if isinstance(observation, Sensors) else observation
+    groups = [[each] if isinstance(each, str) else list(dict.fromkeys(each)) for each in options.vary]
     initial.require_near(runs)
     steps = len(Increments.along(runs)) if options.likelihood in ("euler", "trapezoid") else measured_steps(runs)
     degree = None if options.model == "physics" or not variables.measured else options.degree
     origins = far_origins(variables, runs)
     wanted = variance_library(variables, steps, options.terms) if options.noise == "state" else law
+    library = build_library(variables, degree, steps, options.terms, options.keep, options.forbid, origins)
+    if events.own_inputs:  # a dose is no rate
+        is_free = [all(each.name not in events.own_inputs for each in term.free_symbols) for term in library.terms]
+        library = replace(library, allowed=library.allowed & np.array(is_free, dtype=bool) | library.kept)
     return Problem(
-        library=build_library(variables, degree, steps, options.terms, options.keep, options.forbid, origins),
+        library=library,
         known=known,
         observation=observation,
         initial=initial,
@@ -60,7 +68,9 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
         law=wanted,
         jumps=options.jumps,
         white=problem_of(variables.without_memory(), runs, options) if variables.remembering else None,
-        vary=tuple(options.vary),
+        vary=tuple(name for group in groups for name in group),
+        correlated=tuple(dict.fromkeys(pair for group in groups for pair in combinations(group, 2))),
+        events=events,
     )
 
 

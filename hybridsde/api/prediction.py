@@ -78,6 +78,20 @@ def _as_numbers(t: Any, clock: Clock | None) -> Any:
         raise DataError("t cannot be read as dates. Give them in one time zone, as in '2024-01-31 14:30'.") from None
 
 
+def _input_rows(result: FitResult, inputs: Inputs, count: int) -> Array:
+    """Convert the inputs along a path. A dose may be empty, and an input that the physics ignores may be left out."""
+    model = result.model
+    if result.info.model == "physics" and model.is_symbolic and (inputs is None or hasattr(inputs, "items")):
+        rows = [*model.observation.signals, *(row for part in model.parts for row in getattr(part, "expressions", ()))]
+        used = {symbol.name for row in [*rows, *model.noise.variances] for symbol in row.free_symbols}
+        inputs = {name: 0 for name in model.variables.inputs if name not in used} | dict(
+            {} if inputs is None else inputs
+        )
+    if inputs is not None and (doses := [name for name in model.events.own_inputs if name in inputs]):
+        inputs = dict(inputs) | {name: np.nan_to_num(as_floats(inputs[name], name), posinf=np.inf) for name in doses}
+    return result.variables.input_rows(inputs, count)
+
+
 def simulate(
     result: FitResult, x0: Any, t: Any, paths: int, seed: int, inputs: Inputs, substeps: int | None, solver: Any
 ) -> Array:
@@ -90,7 +104,7 @@ def simulate(
     starts = starts_for(variables.state_rows(x0, "x0"), require_integer("paths", paths, 1), times)
     for name in (name for name in variables.nonnegative if (starts[:, variables.states.index(name)] < 0).any()):
         raise DataError(f"x0 starts {name!r} below zero, but it is listed in nonnegative. Start it at zero or above.")
-    signals = result.model.input_curve.acting(times, variables.input_rows(inputs, len(times)))
+    signals = result.model.input_curve.acting(times, _input_rows(result, inputs, len(times)))
     grid = grid_for(result.model, times, signals, substeps)
     members = Members.at_means(result.model, starts)
     found = Ensemble(result.model, Solver.of(solver)).paths(members, grid, generator(seed))
@@ -119,7 +133,7 @@ def forecast(
     if history.clock and not result.clock and result.model.drift.uses_time:
         warn("The drift depends on t, but the model has no dates, so t counts from the history's first. Fit it again.")
     require_room(count, len(times), max(len(result.variables.states), len(result.model.measured)))
-    run, signals = result.model.input_curve.acting_after(run, times, result.variables.input_rows(inputs, len(times)))
+    run, signals = result.model.input_curve.acting_after(run, times, _input_rows(result, inputs, len(times)))
     model, rows = (draws.model, np.concatenate(draws.samples)) if draws else (result.model, None)
     found = forecast_run(model, run, times, signals, count, generator(seed), Solver.of(solver), rows)
     report_divergence(found.paths, asked, found.names)

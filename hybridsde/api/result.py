@@ -99,7 +99,7 @@ class FitResult:
 
     def applied_runs_of(self, series: Series) -> list[Run]:
         """Convert `series` as `runs_of` does, but keep the inputs as they were applied, before any delay."""
-        return runs_of(series, self.model.measured, self.variables.inputs, self.clock)
+        return self.model.as_read(runs_of(series, self.model.measured, self.variables.inputs, self.clock))
 
     def data(self, series: Series | None, purpose: str) -> Series:
         """Return `series`, or else the fit's own data. `purpose` completes the error if there is neither."""

@@ -8,6 +8,7 @@ from sympy import Expr
 
 from hybridsde.api.options import Options
 from hybridsde.errors import ConfigError, listing, require_known, unknown
+from hybridsde.model.events import NO_EVENTS, Event, Events
 from hybridsde.model.initial import InitialState
 from hybridsde.model.module_physics import known_drift
 from hybridsde.model.noise_law import StateDependentDiffusion
@@ -17,6 +18,8 @@ from hybridsde.model.scope import Scope
 from hybridsde.model.sensors import Exposure, Sensor, Sensors
 from hybridsde.model.unknown_function import functions_in
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.functions import call
+from hybridsde.symbolic.notation import to_text
 
 
 class GivenParts(NamedTuple):
@@ -26,6 +29,7 @@ class GivenParts(NamedTuple):
     law: StateDependentDiffusion | None
     observation: Observation
     initial: InitialState
+    events: Events
 
 
 def variables_of(columns: Sequence[str], inputs: Sequence[str], options: Options) -> Variables:
@@ -74,18 +78,21 @@ def given_parts(variables: Variables, options: Options, sampling_step: float) ->
         StateDependentDiffusion.of_physics(options.noise, scope) if isinstance(options.noise, Physics) else None,
         options.observe if isinstance(options.observe, Observation) else _sensors(scope, options, sampling_step),
         _initial_state(scope, options.initial),
+        NO_EVENTS,
     )
     unmasked = parsed_rows(options.physics, scope, "the physics") if options.physics else []
     measuring = [*parts.observation.averaged, *parts.observation.signals]
     written = [parameter for source in sources if source.module is None for parameter in source.priors]
     rows = [*unmasked, *(row for part in parts[1:] for row in getattr(part, "rows", measuring))]
-    require_used(written, rows)
-    _require_called(scope, rows, parts.initial)
+    if options.events:
+        parts = parts._replace(events=_events(scope, options, rows))
+    require_used(written, rows + parts.events.rows)
+    _require_called(scope, rows + parts.events.rows, parts)
     _require_pinned_down(parts.known, measuring, options)
     return parts
 
 
-def _require_called(scope: Scope, rows: list[Expr], initial: InitialState) -> None:
+def _require_called(scope: Scope, rows: list[Expr], parts: GivenParts) -> None:
     """Refuse an unknown function that nothing calls, or that is called in a way that cannot be fitted."""
     called = [function.name for function in functions_in(rows)]
     for name in scope.functions:
@@ -93,8 +100,9 @@ def _require_called(scope: Scope, rows: list[Expr], initial: InitialState) -> No
             raise ConfigError(f"The function {name!r} is called in no equation. Call or remove it.")
         if called.count(name) > 1:
             raise ConfigError(f"The calls of {name!r} differ in their number of arguments. Give each the same.")
-    for function in initial.functions:
-        raise ConfigError(f"initial cannot call the unknown function {function.name!r}. Use a parameter there.")
+    for option, part in (("initial", parts.initial), ("events", parts.events)):
+        for function in part.functions:
+            raise ConfigError(f"{option} cannot call the unknown function {function.name!r}. Use a parameter there.")
 
 
 def _sensors(scope: Scope, options: Options, sampling_step: float) -> Sensors:
@@ -102,15 +110,16 @@ def _sensors(scope: Scope, options: Options, sampling_step: float) -> Sensors:
     assert isinstance(observe, Mapping)
     errors = by_column(options.error, variables.columns, "error", "normal")
     sds = by_column(options.measurement_sd, variables.columns, "measurement_sd", None)
-    sensors = []
-    for column, error, sd in zip(variables.columns, errors, sds, strict=True):
+    limits = by_column(options.limits, variables.columns, "limits", None)
+    steps, sensors = by_column(options.resolution, variables.columns, "resolution", 0.0), []
+    for column, error, sd, ends, step in zip(variables.columns, errors, sds, limits, steps, strict=True):
         place = f"observe of {column!r}"
         expression = scope.expanded(observe[column], place) if column in observe else sympy.Symbol(column)
         if not expression.has_free(*variables.symbols[: len(variables.states)]):
             raise ConfigError(f"In {place}: the expression uses no state. The states are {listing(variables.states)}.")
         if sd is not None and error in ("poisson", "negative_binomial"):
             raise ConfigError(f"{column!r} is a count, whose error follows from its mean. Give it no measurement_sd.")
-        sensors.append(Sensor(column, expression, error, sd))
+        sensors.append(Sensor(column, expression, error, sd, ends, step))
     share = None if options.exposure == "fit" else float(options.exposure or 0)
     return Sensors(variables, sensors, scope.parameters, Exposure(share, sampling_step) if options.exposure else None)
 
@@ -139,6 +148,37 @@ def _initial_state(scope: Scope, given: Mapping[str, Any]) -> InitialState:
             raise ConfigError(f"The initial value of {state!r} uses a state. Use only parameters and inputs.")
         stated[state] = mean, sd
     return InitialState(variables, stated, scope.parameters, given.get("t"))
+
+
+def _events(scope: Scope, options: Options, others: list[Expr]) -> Events:
+    """Read the events. An input that none of the `others` rows uses is their own."""
+    variables, events = scope.variables, []
+    unknowns = [*variables.symbols[: len(variables.states)], *(each.symbol for each in scope.parameters if each.sd > 0)]
+    given: Any
+    for given in options.events:
+        if isinstance(options.events, Mapping):  # a dose is given where its factors that are inputs are not zero
+            amount = scope.expanded(options.events[given], "events")
+            known = [each for each in sympy.Mul.make_args(amount) if each.free_symbols and not each.has_free(*unknowns)]
+            when, sets = call("!=", sympy.Mul(*known) if known else amount, 0), {given: sympy.Symbol(given) + amount}
+        else:
+            when = scope.expanded(given["when"], "events")
+            sets = {state: scope.expanded(text, "events") for state, text in given["set"].items()}
+        if when.has_free(*unknowns) or not when.has_free(*variables.symbols):
+            raise ConfigError(
+                f"In events: {to_text(when)} must say when by inputs and t alone. Put states and free parameters "
+                "under set, as in {'when': 'dose > 0', 'set': {'gut': 'gut + F*dose'}}."
+            )
+        require_known("state in events", sets, variables.states)
+        events.append(Event(when, sets))
+    used = {
+        symbol.name for event in events for row in (event.when, *event.sets.values()) for symbol in row.free_symbols
+    }
+    for name in used & options.delay.keys():
+        raise ConfigError(
+            f"delay cannot move an event, which uses {name!r}. Let a further state take up the dose first."
+        )
+    used -= {symbol.name for row in others for symbol in row.free_symbols}
+    return Events(variables, events, scope.parameters, [name for name in variables.inputs if name in used])
 
 
 def _require_pinned_down(known: KnownDrift, measuring: list[Expr], options: Options) -> None:

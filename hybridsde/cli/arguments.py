@@ -12,12 +12,12 @@ GROUPS = ("data", "model", "physics", "noise", "solver", "network", "training", 
 _KEY = re.compile(r"\+{0,2}([^\W\d]\w*(?:\.(?:`[^`]*`|[^=])*)?)=(.*)", re.DOTALL)
 _HYDRAS_OWN = re.compile(r"(\+{0,2}hydra[./][\w./]+|\+\w+(/\w+)+)=")  # its settings, and a nested group
 _BY_NAME = re.compile(  # keys whose last part is a name of the user's
-    r"(keep|forbid|inputs|delay|measurement_sd|observe|error|initial"
+    r"(keep|forbid|inputs|delay|measurement_sd|observe|error|initial|limits|resolution|events(?!\.set\.)|events\.set"
     r"|\w+\.(?:equations|parameters|bounds|gamma|definitions))\.(.*)",
     re.DOTALL,
 )
 _LISTS = re.compile(  # keys for which a,b is a list
-    r"terms|x0|hidden|vary|error|measurement_sd|(keep|forbid)\..*|physics\.gamma"
+    r"terms|x0|hidden|vary|error|measurement_sd|(keep|forbid|limits)\..*|physics\.gamma"
     r"|data\.(states|inputs|long|names|missing|variable|axes|unwrap)"
 )
 _PATHS = ("out", "data.path", "physics.run")

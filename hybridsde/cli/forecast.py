@@ -15,8 +15,7 @@ from hybridsde.analysis.plots import forecast_figure
 from hybridsde.api.folder_guard import METRICS
 from hybridsde.cli.saved_run import SavedRun, with_dates
 from hybridsde.data.clock import converted
-from hybridsde.data.run import Run, median_step, runs_of
-from hybridsde.data.series import Series
+from hybridsde.data.run import Run, as_series, median_step, runs_of
 from hybridsde.errors import ConfigError, DataError, require_flag, require_integer
 from hybridsde.files import as_png
 
@@ -32,13 +31,14 @@ def main(arguments: list[str]) -> None:
     variables, keys = saved.fit.result.variables, dict(saved.keys)
     measured = saved.fit.result.model.measured
     run = runs_of(saved.series, measured, variables.inputs)[-1]  # on the file's own clock
+    (run,) = saved.fit.result.model.as_read([run])
     holdout = require_flag("holdout", keys.pop("holdout", False))
     picture = saved.out.with_name(saved.out.name.removesuffix(".csv") + ".png")
     saved.claim_out(picture)
     saved.claim([METRICS] if holdout else [])
     step = np.ptp(converted(np.array([0, saved.fit.result.info.sampling_step]), saved.fit.clock, saved.series.clock))
     past, future = _split(run, keys.pop("horizon", None), holdout, step)
-    history = Series(past.values, t=past.t, names=measured, inputs=_by_name(variables.inputs, past))
+    history = as_series([past], measured, variables.inputs)
     history.clock = saved.series.clock
     keys["inputs"] = _by_name(variables.inputs, future) | (keys.get("inputs") or {})
     for name, values in keys["inputs"].items():

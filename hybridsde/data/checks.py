@@ -17,8 +17,11 @@ _STEP_TEST = "In a step test, keep some rows from before the step, or write the 
 _LOOKED_AT = 500_000  # rows of a run
 
 
-def require_learnable(series: Series) -> None:
-    """Refuse a series that is too short, or has an empty, constant or duplicated column."""
+def require_learnable(series: Series, learns_inputs: bool = True) -> None:
+    """Refuse a series that is too short, or has an empty, constant or duplicated column.
+
+    Unless the fit `learns_inputs`, the physics says how they act, and they may be alike.
+    """
     rows, width = sum(map(len, series.values)), len(series.names)
     if rows - len(series.values) < _FEWEST_STEPS:
         hint = " If time runs along the columns, transpose the array or use layout='rows'." if width > rows else ""
@@ -26,6 +29,8 @@ def require_learnable(series: Series) -> None:
             f"Too few rows: {rows} rows in {len(series.values)} run(s) make {rows - len(series.values)} "
             f"steps, and a fit needs at least {_FEWEST_STEPS}. Record more.{hint}"
         )
+    if all(t[0] == t[-1] for t in series.t):
+        raise DataError("All rows of a run have the same time, so they show no motion. Check the time column.")
     for column, name in enumerate(series.names):
         if not any(_varies(run[:ROWS, column]) or _varies(run[:, column]) for run in series.values):
             empty = all(np.isnan(run[:, column]).all() for run in series.values)
@@ -36,7 +41,7 @@ def require_learnable(series: Series) -> None:
     for name, signal in series.inputs.items():
         if all(np.isnan(block).all() for block in blocks(*signal)):
             raise DataError(f"Input {name!r} has no values. Leave it out.")
-    _check_independent(series)
+    _check_independent(series, learns_inputs)
 
 
 def warn_of_constant_inputs(series: Series, stated: Collection[str]) -> None:
@@ -51,10 +56,12 @@ def _varies(column: Array) -> bool:
     return bool(high - low > 1e-14 * max(abs(low), abs(high)))
 
 
-def _check_independent(series: Series) -> None:
+def _check_independent(series: Series, learns_inputs: bool) -> None:
     """Refuse a column that is a copy of another, and warn of sums that are conserved."""
     for relation in linear_relations(series):
         has_input = not series.inputs.keys().isdisjoint(relation.names)
+        if not learns_inputs and set(relation.names) <= set(series.inputs):
+            continue
         if len(relation.names) == 2 and (has_input or (relation.total == 0 and relation.weights[1] < 0)):
             raise DataError(
                 f"Columns {listing(relation.names)} are duplicates, up to scale and offset, "

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.blocks import ROWS
 
 _ROUNDING = 0.65  # half of the last digit, and some room for the error of the fitted line
 _FEWEST_SLIPS = 5
@@ -15,8 +16,29 @@ def pauses(t: Array, ratio: float = 20, median: float | None = None) -> Array:
         return np.zeros(len(steps), dtype=bool)
     if median is None and steps.max() <= ratio * steps.min():  # no step dwarfs any other
         return np.zeros(len(steps), dtype=bool)
-    beside = np.maximum(np.append(steps[1:], 0), np.append(0, steps[:-1]))
+    beside, moves = np.zeros(len(steps)), steps[steps != 0]
+    beside[steps != 0] = np.maximum(np.append(moves[1:], 0), np.append(0, moves[:-1]))
     return (steps > ratio * (median or np.median(steps[steps > 0]))) & (steps > ratio / 4 * beside)
+
+
+def typical_step(steps: Array) -> float:
+    """Return the median size of the `steps` in time that are not zero, or 0 if all are."""
+    return float(np.median(np.abs(steps[steps != 0]))) if steps.any() else 0.0
+
+
+def order_within_stamps(stamps: list[Array], values: list[Array]) -> float:
+    """Measure, in standard errors, how clearly rows with the same stamp follow one another in time.
+
+    Replicates can be swapped. So the last row of one stamp is no closer to the first row of the next than its first
+    row is to the last of the next. This is a sign test of that, in the column that shows most.
+    """
+    signs = []
+    for t, table in zip(stamps, values, strict=True):
+        lasts = np.flatnonzero(np.diff(t[:ROWS], append=np.inf))
+        first, last = table[np.append(0, lasts[:-1] + 1)], table[lasts]
+        signs.append(np.nan_to_num(np.sign(np.abs(last[1:] - first[:-1]) - np.abs(first[1:] - last[:-1]))))
+    joined = np.concatenate(signs)
+    return float(np.max(np.abs(joined.sum(axis=0)) / np.sqrt(np.count_nonzero(joined, axis=0).clip(1))))
 
 
 def restore_grid(t: Array) -> Array:

@@ -1,6 +1,7 @@
 """The rows that are held out: by training for validation, and by every mode for its final scores."""
 
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -56,4 +57,4 @@ def without_rows(runs: list[Run], stretches: list[Stretch]) -> list[Run]:
     values = {id(run): np.array(run.values) for run in runs}
     for run, rows in stretches:
         values[id(run)][rows] = np.nan
-    return [Run(run.t, values[id(run)], run.inputs) for run in runs if not np.isnan(values[id(run)]).all()]
+    return [replace(run, values=values[id(run)]) for run in runs if not np.isnan(values[id(run)]).all()]

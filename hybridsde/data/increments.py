@@ -51,13 +51,16 @@ class Increments:
 
     @classmethod
     def along(cls, runs: list[Run]) -> Self:
-        """Find the steps of these runs. None spans two runs, a missing value or a pause."""
+        """Find the steps of these runs. None spans two runs, a missing value or a pause, or takes no time."""
         rows, lasts, changes = end_to_end(runs), np.cumsum([len(run) for run in runs]) - 1, []
         median, before = median_step(runs) if len(rows) > len(runs) else 1, False
         for part in slices(len(rows)):
             around = rows[(first := max(part.start - 1, 0)) : part.stop + 2]
             complete = ~np.isnan(around.values @ np.zeros(rows.values.shape[1]) + around.inputs.sum(axis=1))
-            usable = np.append(complete[:-1] & complete[1:] & ~pauses(around.t, median=median), False)
+            usable = complete[:-1] & complete[1:] & ~pauses(around.t, median=median) & (np.diff(around.t) > 0)
+            usable = np.append(usable, False)
+            if around.event_changes is not None:
+                usable &= ~np.isnan(around.event_changes.sum(axis=1))
             usable = usable[part.start - first : part.stop - first]
             usable[lasts[(lasts >= part.start) & (lasts < part.stop)] - part.start] = False
             changes.append(part.start + np.flatnonzero(np.diff(usable, prepend=before)))
@@ -107,12 +110,15 @@ class Increments:
     def _between(self, begin: int, stop: int) -> Chunk:
         """Gather the steps from `begin` up to `stop`."""
         chain, ends = None, self.first(np.array([begin, stop - 1])) if stop > begin else None
-        if ends is not None and ends[1] - ends[0] == stop - 1 - begin and not self.rows.inputs.shape[1]:
+        is_plain = not self.rows.inputs.shape[1] and self.rows.event_changes is None
+        if ends is not None and ends[1] - ends[0] == stop - 1 - begin and is_plain:
             chain = self._points(slice(ends[0], ends[1] + 2))
             start, end = chain[:, :-1], chain[:, 1:]
         else:
             first = self.first(np.arange(begin, stop))
             start, end = self._points(first), self._points(first + 1)
+            if self.rows.event_changes is not None:
+                start[: self.states] += self.rows.event_changes[first].T
             if self.held_inputs:
                 end[self.states : -1] = start[self.states : -1]
         dt = end[-1] - start[-1]

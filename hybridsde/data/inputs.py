@@ -74,7 +74,7 @@ class InputCurve(NamedTuple):
         for column, delay in zip(inputs.T, self.delays, strict=True):
             if self.held:
                 area = np.append(0, np.cumsum((column - column[0]) * np.diff(edges)))
-                column[:] = column[0] + np.diff(np.interp(edges - delay, edges, area)) / np.diff(edges)
+                column[:] = column[0] + np.diff(np.interp(edges - delay, edges, area)) / np.diff(edges).clip(1e-300)
             elif np.isfinite(column).all():
                 column[:] = self.at(t - delay, t, column[:, None])[:, 0]
         return inputs
@@ -85,12 +85,12 @@ class InputCurve(NamedTuple):
             return history, inputs
         past = int(np.searchsorted(history.t, t[0] - 1e-9 * (t[-1] - history.t[0])))
         acting = self.acting(np.append(history.t[:past], t), np.vstack([history.inputs[:past], inputs]))
-        return Run(history.t, history.values, acting[: len(history)]), acting[past:]
+        return replace(history, inputs=acting[: len(history)], spline_coefficients=None), acting[past:]
 
     def acting_in(self, runs: list[Run]) -> list[Run]:
         """Return the runs with their inputs as they act, and with any spline for stretches that are cut from them."""
         if any(self.delays):
-            runs = [Run(run.t, run.values, self.acting(run.t, run.inputs)) for run in runs]
+            runs = [replace(run, inputs=self.acting(run.t, run.inputs)) for run in runs]
         if not self.smooth:
             return runs
         return [replace(run, spline_coefficients=self.spline_coefficients(run.t, run.filled_inputs())) for run in runs]

@@ -1,7 +1,7 @@
 """One run of a `Series`, with its columns in a model's order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks, gathered, slices
 from hybridsde.data.clock import Clock
+from hybridsde.data.grid import typical_step
 from hybridsde.data.series import Series, default_names
 from hybridsde.data.spelling import matches
 from hybridsde.errors import DataError, listing
@@ -20,12 +21,16 @@ class Run:
 
     Attributes:
         spline_coefficients: those of the inputs, if they are known from the longer run that this was cut from.
+        censored: as in a `Series`, if any value is.
+        event_changes: what events add to each value right after its row; NaN where that is not known.
     """
 
     t: Array
     values: Array
     inputs: Array
     spline_coefficients: Array | None = None
+    censored: Array | None = None
+    event_changes: Array | None = None
 
     def __len__(self) -> int:
         return len(self.t)
@@ -33,7 +38,18 @@ class Run:
     def __getitem__(self, rows: slice) -> Self:
         whole = self.spline_coefficients
         spline = None if whole is None or getattr(rows, "step", 0) is not None else whole[rows]
-        return type(self)(self.t[rows], self.values[rows], self.inputs[rows], spline)
+        marks = (None if each is None else each[rows] for each in (self.censored, self.event_changes))
+        return type(self)(self.t[rows], self.values[rows], self.inputs[rows], spline, *marks)
+
+    def without_replicates(self) -> Self:
+        """Return a row for each time: the last one there, with the means of the values."""
+        if (is_last := np.diff(self.t, append=np.inf) > 0).all():
+            return self
+        firsts = np.flatnonzero(np.append(True, is_last[:-1]))
+        sums, counts = (
+            np.add.reduceat(each, firsts) for each in (np.nan_to_num(self.values), 1.0 * ~np.isnan(self.values))
+        )
+        return replace(self[is_last], values=sums / np.where(counts, counts, np.nan))  # type: ignore[index]
 
     def filled_inputs(self) -> Array:
         """Return the inputs, with their gaps bridged by straight lines."""
@@ -68,7 +84,12 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str], clock:
             f"{listing(names)} and {listing(series.inputs)}. Choose or rename its columns."
         )
     return [
-        Run(t, _columns(values, columns), _side_by_side([series.inputs[name][i] for name in inputs], len(t)))
+        Run(
+            t,
+            _columns(values, columns),
+            _side_by_side([series.inputs[name][i] for name in inputs], len(t)),
+            censored=series.censored[i][:, columns] if series.censored else None,
+        )
         for i, (t, values) in enumerate(zip(series.on_clock(clock).t, series.values, strict=True))
     ]
 
@@ -76,7 +97,8 @@ def runs_of(series: Series, states: Sequence[str], inputs: Sequence[str], clock:
 def as_series(runs: list[Run], states: Sequence[str], inputs: Sequence[str]) -> Series:
     """Turn runs back into a `Series` with these names."""
     signals = {name: [run.inputs[:, j] for run in runs] for j, name in enumerate(inputs)}
-    return Series([run.values for run in runs], t=[run.t for run in runs], names=states, inputs=signals)
+    values, t, censored = zip(*((run.values, run.t, run.censored) for run in runs), strict=True)
+    return Series(values, None, t, states, signals, censored=None if censored[0] is None else censored, replicates=True)
 
 
 def _columns(table: Array, columns: list[int]) -> Array:
@@ -98,13 +120,15 @@ def end_to_end(runs: list[Run]) -> Run:
     if len(runs) == 1:
         return runs[0]
     parts = zip(*((run.t, run.values, run.inputs) for run in runs), strict=True)
-    return Run(*(gathered(blocks(*each), (sum(map(len, runs)), *each[0].shape[1:])) for each in parts))
+    t, values, inputs = (gathered(blocks(*each), (sum(map(len, runs)), *each[0].shape[1:])) for each in parts)
+    changes = [run.event_changes for run in runs if run.event_changes is not None]
+    return Run(t, values, inputs, event_changes=np.concatenate(changes) if changes else None)
 
 
 def median_step(runs: list[Run]) -> float:
-    """Return the median step between rows; of a sample of them, if there are very many."""
+    """Return the median step between rows that differ in time; of a sample of them, if there are very many."""
     stride = sum(map(len, runs)) // 100_000 * 2 + 1
-    return float(np.median(np.concatenate([run.t[1::stride] - run.t[:-1:stride] for run in runs])))
+    return typical_step(np.concatenate([run.t[1::stride] - run.t[:-1:stride] for run in runs]))
 
 
 def with_unmeasured(values: Array, states: int) -> Array:

@@ -9,8 +9,11 @@ import numpy as np
 from hybridsde.arrays import Array, as_floats
 from hybridsde.data.blocks import ROWS, blocks, gathered, slices, steps
 from hybridsde.data.clock import Clock, converted
-from hybridsde.data.grid import restore_grid
-from hybridsde.errors import ConfigError, DataError, counted, listing, require_positive, warn
+from hybridsde.data.grid import order_within_stamps, restore_grid, typical_step
+from hybridsde.errors import ConfigError, DataError, counted, listing, require_flag, require_positive, warn
+
+_ORDERED = 4  # standard errors of `order_within_stamps`
+_RECURRING = 20  # stamps with an unusual number of rows: so many do not fall on a grid by chance
 
 
 class Series:
@@ -22,16 +25,21 @@ class Series:
         t: the time of each row; for several runs, a list, one array that they share, or a column's name.
         names: the states' names. By default a DataFrame's columns, or `x, y, z`, or `x1 … xd` past three.
         inputs: control inputs by name, each shaped like `t`, or one number a run.
+        censored: shaped like `values`: −1 where the true value is below the one given, 1 where it is above, else 0.
+        replicates: True if rows that share a time are several measurements of one state. By default they are, unless
+            they evidently follow one another under rounded stamps.
 
     Attributes:
         values, t: lists of arrays, one a run.
         names: the states' names.
         inputs: for each input's name, a list of arrays, one a run.
+        censored: a list of arrays like `values`; None if no value is censored.
         notes: what `read` skipped or assumed, in words.
         clock: the origin and the unit of `t`, if `read` found dates or clock times; else None.
     """
 
     clock: Clock | None = None
+    censored: list[Array] | None = None
 
     def __init__(
         self,
@@ -40,6 +48,9 @@ class Series:
         t: Any = None,
         names: Sequence[str] | None = None,
         inputs: Mapping[str, Any] | None = None,
+        *,
+        censored: Any = None,
+        replicates: bool = False,
     ) -> None:
         if inputs is not None and not hasattr(inputs, "items"):
             raise ConfigError("inputs must map each name to its values, as in inputs={'u': array}.")
@@ -51,10 +62,11 @@ class Series:
             str(name): self._per_row(signal, f"input {name!r}")
             for name, signal in ({} if inputs is None else inputs).items()
         }
-        self.t = self._times(dt, t)
+        self.notes: list[str] = []
+        self.t = self._times(dt, t, require_flag("replicates", replicates))
+        self.censored = None if censored is None else self._sides(censored)
         _check_names([*self.names, *self.inputs])
         self._check_finite()
-        self.notes: list[str] = []
 
     def __repr__(self) -> str:
         return f"Series({self.describe()})"
@@ -62,6 +74,7 @@ class Series:
     def describe(self) -> str:
         """Describe the runs, rows, columns, steps and missing values in one line."""
         missing = sum(int(np.isnan(block).sum()) for block in blocks(*self.values))
+        censored = sum(map(np.count_nonzero, self.censored or []))
         facts = [
             counted(len(self.values), "run"),
             counted(sum(map(len, self.values)), "row"),
@@ -69,6 +82,7 @@ class Series:
             f"inputs {listing(self.inputs, 8)}" if self.inputs else "",
             _describe_steps(self.t),
             counted(missing, "missing value") if missing else "no missing values",
+            f"{counted(censored, 'value')} past a limit" if censored else "",
             str(self.clock or ""),
             *self.notes,
         ]
@@ -103,16 +117,53 @@ class Series:
                 )
         return [vector.reshape(-1) for vector in vectors]
 
-    def _times(self, dt: float | None, t: Any) -> list[Array]:
+    def _sides(self, censored: Any) -> list[Array] | None:
+        sides = [np.nan_to_num(_as_table(run, None)) for run in _split_runs(censored)]
+        if [run.shape for run in sides] != [run.shape for run in self.values] or not all(
+            np.isin(run, (-1, 0, 1)).all() for run in sides
+        ):
+            raise DataError("censored must be shaped like the values, and hold -1 for below, 1 for above, and else 0.")
+        return [run.astype(np.int8) for run in sides] if any(map(np.any, sides)) else None
+
+    def _times(self, dt: float | None, t: Any, replicates: bool) -> list[Array]:
         if (dt is None) == (t is None):
             raise ConfigError("Give exactly one of dt= (the step between rows) and t= (each row's time).")
         if dt is not None:
             step, counts = require_positive("dt", dt), list(map(len, self.values))
             return [gathered((step * np.arange(rows.start, rows.stop) for rows in slices(n)), (n,)) for n in counts]
-        return [self._check_stamps(stamps, run) for run, stamps in enumerate(self._per_row(t, "t"))]
+        stamps = self._per_row(t, "t")
+        is_shared = any((block == 0).any() for block in steps(*stamps))
+        if not (is_shared and (replicates or self._are_replicates(stamps))):
+            return [self._check_stamps(own, run) for run, own in enumerate(stamps)]
+        self._count_repeats_once(stamps)
+        return [self._check_stamps(own, run, has_replicates=True) for run, own in enumerate(stamps)]
 
-    def _check_stamps(self, stamps: Array, run: int) -> Array:
-        """Return one run's times, with a rounded grid restored. Refuse them unless they rise."""
+    def _are_replicates(self, stamps: list[Array]) -> bool:
+        """Tell whether rows that share a stamp may share their time: neither values nor stamps show a finer grid."""
+        if not all(np.isfinite(t).all() for t in stamps) or order_within_stamps(stamps, self.values) > _ORDERED:
+            return False
+        longest = max(stamps, key=len)
+        sizes, step = np.unique(longest, return_counts=True)[1], typical_step(np.diff(longest))
+        lags = longest - longest[0] - step * np.arange(len(longest))
+        if len(longest) > _RECURRING and np.abs(lags).max() < 1.5 * step and abs(lags[-1]) < step / 2:
+            return False  # each repeat is made up for by a gap, as under a clock that jitters
+        return np.sum(sizes != np.bincount(sizes).argmax()) < _RECURRING or restore_grid(longest) is longest
+
+    def _count_repeats_once(self, stamps: list[Array]) -> None:
+        """Blank a column's later values at one time, if all of them only repeat the first.
+
+        Such rows were written twice, or mark a step in an input. As measurements they would prove the sensor exact.
+        """
+        pairs = zip(stamps, self.values, strict=True)
+        changes = [np.where(np.diff(t)[:, None] == 0, np.diff(table, axis=0), np.nan) for t, table in pairs]
+        is_repeated = ~np.any([np.nan_to_num(each).any(axis=0) for each in changes], axis=0)
+        repeats = [np.pad(is_repeated & (each == 0), [(1, 0), (0, 0)]) for each in changes]
+        if count := sum(map(np.count_nonzero, repeats)):
+            self.values = [np.where(own, np.nan, table) for own, table in zip(repeats, self.values, strict=True)]
+            self.notes.append(f"left out {counted(count, 'value')} repeating the row before, at the same time")
+
+    def _check_stamps(self, stamps: Array, run: int, has_replicates: bool = False) -> Array:
+        """Return one run's times, with a rounded grid restored. Refuse them if they fall."""
         if _is_long_and_sound(stamps):
             return stamps
         if not np.isfinite(stamps).all():
@@ -120,7 +171,7 @@ class Series:
             raise DataError(
                 f"Time is missing or infinite at row {row + 1}{self._run_suffix(run)}. Remove that row, or give dt=."
             )
-        t = restore_grid(stamps)
+        t = stamps if has_replicates else restore_grid(stamps)
         gaps = np.diff(t)
         written = np.diff(stamps)
         if run == 0 and t is not stamps and written.min() > 0 and np.abs(written - gaps).max() > 0.25 * gaps.min():
@@ -136,12 +187,12 @@ class Series:
                 "group='blocks', or pass a list of runs. For a row a reading, give long=; for a clock that was set "
                 "back, timezone=. Otherwise sort the rows by time."
             )
-        if np.any(gaps == 0):
+        if np.any(gaps == 0) and not has_replicates:
             row = np.argmax(gaps == 0)
             raise DataError(
-                f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._run_suffix(run)}. Remove "
-                "the repeated rows, separate the runs with group=, give long= if each row is one reading, or give dt= "
-                "if the step is regular."
+                f"Time repeats: {t[row]:.12g} stands at rows {row + 1} and {row + 2}{self._run_suffix(run)}, and "
+                "such rows seem to follow one another. If the stamps are rounded, give the step as dt=. If the rows "
+                "measure one state, give replicates=True; if they belong to several runs, group=."
             )
         return t
 
@@ -232,11 +283,13 @@ def _check_names(names: list[str]) -> None:
 
 
 def _describe_steps(times: list[Array]) -> str:
-    if not (ends := [(block.min(), block.max()) for block in steps(*times)]):
+    if not (ends := [(block[block > 0].min(), block.max()) for block in steps(*times) if block.any()]):
         return ""
+    moves, rows = sum(map(np.count_nonzero, steps(*times))), sum(len(t) - 1 for t in times)
+    shared = f"; {counted(rows - moves, 'row')} at the time of the one before" * bool(rows > moves)
     if np.ptp(ends) <= 1e-3 * np.max(ends):
-        return f"step {sum(t[-1] - t[0] for t in times) / sum(len(t) - 1 for t in times):.6g}"
-    return f"uneven steps from {np.min(ends):.4g} to {np.max(ends):.4g}"
+        return f"step {sum(t[-1] - t[0] for t in times) / moves:.6g}{shared}"
+    return f"uneven steps from {np.min(ends):.4g} to {np.max(ends):.4g}{shared}"
 
 
 def _is_long_and_sound(stamps: Array) -> bool:

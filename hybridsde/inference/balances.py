@@ -16,6 +16,7 @@ from sympy import Expr
 from hybridsde.arrays import Array
 from hybridsde.model.parameters import ParameterSpace
 from hybridsde.model.variables import Variables
+from hybridsde.symbolic.functions import COMPARISONS
 from hybridsde.symbolic.tape import Tape
 
 _VAGUE = 10.0  # the sd of the logarithm of a parameter that nothing balances
@@ -89,7 +90,7 @@ def _summands(expression: Expr, named: set[Expr]) -> list[Expr]:
 def _inner_balances(expression: Expr) -> Iterator[Expr]:
     """Yield the ratios of the terms of each inner sum, the exponents, and the arguments of functions."""
     for node in sympy.preorder_traversal(expression):
-        if node.is_Add or node.func.__name__ in ("min", "max"):
+        if node.is_Add or node.func.__name__ in ("min", "max", *COMPARISONS):
             yield from (each / node.args[0] for each in node.args[1:] if node.args[0] != 0)
         elif node.is_Pow:
             yield node.exp

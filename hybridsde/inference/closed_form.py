@@ -139,6 +139,7 @@ class _Fitter:
             drift,
             extent=np.stack([sample.start.mean(axis=1), sample.start.std(axis=1)])[:, : increments.states],
             step=integration_step(drift, values, sample.start, dt),
+            events=problem.events,
             held_inputs=increments.held_inputs,
             euler_step=dt if likelihood == "euler" else None,
         ).with_values(drift, values, solution.covariance * unbiased)

@@ -19,6 +19,7 @@ from hybridsde.inference.search.score import Key, Score
 from hybridsde.inference.term_regression import TermRegression
 from hybridsde.model.drift import Drift
 from hybridsde.model.drift_terms import DriftTerm, SparseTerms
+from hybridsde.model.events import NO_EVENTS, Events
 from hybridsde.model.formulas import with_functions
 from hybridsde.model.initial import InitialState
 from hybridsde.model.model import StateSpaceModel
@@ -70,6 +71,7 @@ class Problem:
         jumps: whether to look for jumps.
         white: if the noise has memory, the same problem without it.
         vary: the names of the parameters that differ among the runs.
+        correlated: the pairs of those names whose effects correlate.
         shaped: terms from outside the library that the drift must have, with their constants.
         shaped_cost: what the score charges for those.
         adapted: the options, by name, that the data has overruled.
@@ -95,6 +97,8 @@ class Problem:
     adapted: Mapping[str, Any] = field(default_factory=dict)
     adaptation_cost: float = 0.0
     start: Start | None = None
+    correlated: tuple[tuple[str, str], ...] = ()
+    events: Events = NO_EVENTS
 
     @property
     def noisy(self) -> Array:
@@ -115,7 +119,8 @@ class Problem:
         structure = "diagonal" if self.noise_kind == "none" else self.noise_kind
         constant = ConstantNoise(self.known.variables, structure, np.outer(self.noisy, self.noisy))
         noise = self.law if isinstance(self.law, StateDependentDiffusion) else constant
-        return StateSpaceModel.of(Drift(self.known), noise=noise, observation=self.observation, initial=self.initial)
+        given = {"observation": self.observation, "initial": self.initial, "events": self.events}
+        return StateSpaceModel.of(Drift(self.known), noise=noise, **given)
 
     @cached_property
     def needs(self) -> Needs:

@@ -50,7 +50,7 @@ class Condition:
 
     def masked(self, state: int) -> Array:
         """Return the numbers in the column `state`, with NaN where the condition fails."""
-        values = self._table.numbers(state, self._missing)
+        values = self._table.numbers(state, self._missing, with_limits=True)
         if self._tree is None:
             return values
         holds = self.holds(state)
@@ -144,7 +144,7 @@ class Condition:
             and (cells := self._table.text(column).str.lower()).isin(_CONSTANTS).all()
         ):
             return cells.map(_CONSTANTS).reindex(self._table.cells.index).to_numpy(float)
-        return self._table.numbers(column, self._missing)
+        return self._table.numbers(column, self._missing, with_limits=True)
 
     def _refusal(self) -> ConfigError:
         return ConfigError(

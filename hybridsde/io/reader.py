@@ -17,6 +17,7 @@ from hybridsde.io.condition import Condition
 from hybridsde.io.continued import calendar_columns, cell_times, refuse_year_table
 from hybridsde.io.formats import files_of, table_of
 from hybridsde.io.long_table import refuse_long_table, widen
+from hybridsde.io.nonmem import as_plain_table
 from hybridsde.io.request import Column, Columns, Request, angle_periods, header_lines, listed
 from hybridsde.io.roles import evident_time, state_columns
 from hybridsde.io.table import Table, is_name
@@ -60,6 +61,7 @@ def read(
     header: Sequence[int] | int | bool | None = None,
     valid: str | None = None,
     unwrap: Mapping[Column, float] | Columns | bool = None,
+    replicates: bool = False,
 ) -> Series:
     """Read a `Series`; printing it says what was read. Columns are given by name, or by index (-1 is the last).
 
@@ -92,6 +94,7 @@ def read(
         valid: a condition on columns, such as `likelihood > 0.9`. Where it fails the states are missing.
         unwrap: the states and inputs that are angles, or True for all the states. Their period is 2π or 360, unless
             a mapping gives it.
+        replicates: True if rows that share a time measure one state. It is asked for where that is in doubt.
     """
     request = Request(
         time=listed(time),
@@ -114,6 +117,7 @@ def read(
         header=header_lines(header),
         valid=valid,
         unwrap=angle_periods(unwrap),
+        replicates=replicates,
     )
     files = [_read_file(file, request, listed(names)) for file in files_of(path)]
     runs = [run for file in files for run in _match_states(file, files[0])]
@@ -123,9 +127,11 @@ def read(
         t=[run.t for run in runs] if dt is None else None,
         names=listed(names) or files[0].states,
         inputs={name: [run.inputs[i] for run in runs] for i, name in enumerate(files[0].inputs)},
+        censored=[run.sides for run in runs] if any(run.sides.any() for run in runs) else None,
+        replicates=replicates or all(file.has_replicates for file in files),
     )
     series.clock, series.t = _on_one_clock(files, series.t)
-    notes = list(dict.fromkeys(note for file in files for note in file.notes))
+    notes = [*dict.fromkeys(note for file in files for note in file.notes), *series.notes]
     series.notes = notes[:_MOST_NOTES]
     if len(files) > 1:
         series.notes.insert(0, f"from {counted(len(files), 'file')}")
@@ -138,6 +144,7 @@ class _Run(NamedTuple):
     t: Array | None
     values: Array
     inputs: list[Array]
+    sides: Array
 
 
 class _File(NamedTuple):
@@ -149,6 +156,7 @@ class _File(NamedTuple):
     inputs: list[str]
     notes: list[str]
     clock: Clock | None
+    has_replicates: bool
 
 
 def _read_file(path: Path, request: Request, renamed: list[str]) -> _File:
@@ -170,6 +178,7 @@ def _on_one_clock(files: list[_File], times: list[Array]) -> tuple[Clock | None,
 
 def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]) -> _File:
     """Split a table into runs of times, states and inputs. `renamed` are the states' new names, if any."""
+    table, request = as_plain_table(table, request)
     by_blocks = request.group == [BLOCKS] and not table.called(BLOCKS)
     grouping = [] if by_blocks else table.find(request.group)
     groups, timing, stamps = _sequences(table, grouping, request)
@@ -183,6 +192,8 @@ def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]
     chosen = table.find(request.states) or _default_states(table, taken + driving, condition, stamps, request.layout)
     values = np.column_stack([condition.masked(column) for column in chosen])
     signals = [table.numbers(column, request.missing) for column in driving]
+    sides = np.column_stack([table.sides(column) for column in chosen])
+    sides = sides * ~np.isnan(values) if sides.any() else sides
     if not grouping and not request.long:
         groups = [block for rows in groups for block in split_blocks(table, rows, stamps, values, by_blocks)]
     if stamps:
@@ -193,17 +204,22 @@ def _assign_roles(path: Path, table: Table, request: Request, renamed: list[str]
         t = cell_times(stamps, groups, len(chosen)).ravel() if stamps and t is not None else None
         groups = [np.arange(values.size).reshape(values.shape)[rows].ravel() for rows in groups]
         values, signals, chosen = values.reshape(-1, 1), [u.repeat(len(chosen)) for u in signals], chosen[:1]
+        sides = sides.reshape(-1, 1)
     columns = dict(zip(chosen + driving, [*values.T, *signals], strict=True))
     for column, period in _angles(table, request, chosen, driving, renamed).items():
         columns[column] = unwrap_runs(columns[column], groups, period, table.labels[column], table.notes)
     values, signals = np.column_stack([columns[i] for i in chosen]), [columns[i] for i in driving]
     if request.layout == "table":
-        pieces, names = [(rows, values[rows]) for rows in groups], _names(table, chosen, request.states)
+        pieces, names = [(rows, slice(None)) for rows in groups], _names(table, chosen, request.states)
     else:
-        pieces, names = [_trim_padding(rows, column[rows]) for rows in groups for column in values.T], None
-    runs = [_Run(None if t is None else t[rows], run, [u[rows] for u in signals]) for rows, run in pieces]
+        pieces = [(_unpadded(rows, values[rows, i]), slice(i, i + 1)) for rows in groups for i in range(len(chosen))]
+        names = None
+    runs = [
+        _Run(None if t is None else t[rows], values[rows, own], [u[rows] for u in signals], sides[rows, own])
+        for rows, own in pieces
+    ]
     inputs = _names(table, driving, request.inputs) or (["u"] if len(driving) == 1 else [f"u{i}" for i in driving])
-    return _File(path, runs, names, inputs, table.notes, stamps.clock if stamps else None)
+    return _File(path, runs, names, inputs, table.notes, stamps.clock if stamps else None, request.replicates)
 
 
 def _sequences(table: Table, grouping: list[int], request: Request) -> tuple[list[Array], list[int], Stamps | None]:
@@ -270,10 +286,9 @@ def _names(table: Table, columns: list[int], asked: list[Column]) -> list[str] |
     return labels if all(map(is_name, labels)) else None
 
 
-def _trim_padding(rows: Array, values: Array) -> tuple[Array, Array]:
-    """Return a run without the empty cells that pad it to the length of the longest."""
-    length = len(values) - int(np.argmax(~np.isnan(values[::-1])))
-    return rows[:length], values[:length]
+def _unpadded(rows: Array, values: Array) -> Array:
+    """Return a run's rows without the empty cells that pad it to the length of the longest."""
+    return rows[: len(values) - int(np.argmax(~np.isnan(values[::-1])))]
 
 
 def _match_states(file: _File, first: _File) -> list[_Run]:
@@ -286,4 +301,4 @@ def _match_states(file: _File, first: _File) -> list[_Run]:
             f"The named states of {first.path} are {listing(first.states or [])}, but those of {file.path} are "
             f"{listing(file.states or [])}. Choose the same ones with states=."
         )
-    return [run._replace(values=run.values[:, order]) for run in file.runs]
+    return [run._replace(values=run.values[:, order], sides=run.sides[:, order]) for run in file.runs]

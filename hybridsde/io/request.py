@@ -46,6 +46,7 @@ class Request:
     header: list[int] | None
     valid: str | None
     unwrap: dict[Column, float | None] | bool
+    replicates: bool = False
 
     def __post_init__(self) -> None:
         require_choice("layout", self.layout, ("table", "columns", "rows", "continued"))

@@ -1,6 +1,7 @@
 """`Table`: the cells of one file, whatever its format."""
 
 import numbers
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from hybridsde.data.spelling import decimal_mark, is_missing, number, readings, 
 from hybridsde.errors import DataError, listing, unknown
 from hybridsde.io.header import Heading, columns_called
 from hybridsde.io.request import Column
+
+_BELOW = re.compile(r"<.*|bl?l[oq]+d?|bql|bdl", re.I)
+_LIMIT = re.compile(r"^[<>≤≥]=?\s*")
 
 
 class Table:
@@ -91,20 +95,34 @@ class Table:
         """Tell whether a column was stored or parsed as numbers already."""
         return pd.api.types.is_numeric_dtype(self.cells.iloc[:, column])
 
-    def numbers(self, column: int, missing: Sequence[str | float] = ()) -> Array:
-        """Return a column as floats. What `missing` lists is NaN, and any other text is refused."""
+    def numbers(self, column: int, missing: Sequence[str | float] = (), with_limits: bool = False) -> Array:
+        """Return a column as floats. What `missing` lists is NaN, and any other text is refused.
+
+        `with_limits`, a cell such as `<0.5` gives its limit.
+        """
         values = self.coerced(column)
         if not self.is_numeric(column):
             text = self.text(column)
+            is_listed = text.isin(missing).reindex(self.cells.index, fill_value=False)
+            values = np.where(is_listed | ((self.sides(column) != 0) & (not with_limits)), np.nan, values)
             for row, cell in text[np.isnan(values[text.index]) & ~text.isin(missing)].items():
                 line = row if self._origins is None else int(self._origins[row, column])
                 raise DataError(
                     f"Column {self.labels[column]!r} holds {cell[:60]!r} in row {line + 1} of the data, which is not a "
                     "number. Correct it, list it under missing=, choose other columns with time= and states=, or "
                     "give the lines that name the columns with header=."
+                    + " If it stands for a value below a limit, write that limit, as in <0.5."
+                    * bool(_BELOW.fullmatch(cell))
                 )
         codes = [number(readings(mark), ".") if isinstance(mark, str) else mark for mark in missing]
         return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+    def sides(self, column: int) -> Array:
+        """Return −1 for each cell such as `<0.5`, 1 for each such as `>2000`, and 0 for the others."""
+        if self.is_numeric(column):
+            return np.zeros(len(self.cells), dtype=np.int8)
+        sides = self.text(column).str[0].map({"<": -1, "≤": -1, ">": 1, "≥": 1})
+        return sides.reindex(self.cells.index).fillna(0).to_numpy(np.int8)
 
     def coerced(self, column: int) -> Array:
         """Return a column as floats, with NaN wherever a cell is not a number."""
@@ -116,7 +134,7 @@ class Table:
 
     def _parse_numbers(self, column: int) -> Array:
         """Parse a column of text, with any decimal and thousands marks."""
-        text = self.text(column)
+        text = self.text(column).str.replace(_LIMIT, "", regex=True)
         values = pd.to_numeric(text, errors="coerce").astype(float)
         values.update(text[values.notna()].map(float))  # exactly, which pandas does not promise
         # Beside decimal commas, even 1.234 is not what it seems.

@@ -25,6 +25,7 @@ class Normal:
     """y = s + sd · ε. The other families derive from it."""
 
     is_normal = True
+    is_count = False
 
     def parameters(self, column: str, sd: float | None) -> list[Parameter]:
         """Return the parameters of the error of `column`. Its `sd` is fixed if it is given."""
@@ -70,6 +71,10 @@ class Normal:
         """Return residuals that are standard normal if the model is right."""
         return found.errors / np.sqrt(found.variances)
 
+    def normal_scores(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        """Return Φ⁻¹ of the probability of a measurement below `scaled`."""
+        return found.errors / np.sqrt(found.variances)
+
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         """Draw measurements shaped like `means` (times, lanes)."""
         return means + own[0] * rng.standard_normal(means.shape)
@@ -91,6 +96,23 @@ class Proportional(Normal):
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         return means * (1 + own[0] * rng.standard_normal(means.shape))
+
+
+class Combined(Normal):
+    """y = s + √(sd² + (share · s)²) · ε."""
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        share = Parameter(f"proportional_sd[{column}]", low=0, role="measurement_sd", generated=True)
+        return [*super().parameters(column, sd), share]
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return [roughness / 2, roughness / size / 2]
+
+    def variance_function(self, own: Array) -> list[Array | float]:
+        return [own[0] ** 2, 0, own[1] ** 2]
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        return means + np.hypot(own[0], own[1] * means) * rng.standard_normal(means.shape)
 
 
 class LogNormal(Normal):
@@ -155,12 +177,14 @@ class Student(Normal):
         heights = weights / np.sqrt(2 * np.pi * variances)
         exponents = -(found.errors**2) / (2 * variances)
         density = exponents[-1] + np.log(np.sum(heights * np.exp(exponents - exponents[-1]), axis=0))  # the widest
-        return _equivalent_normal(found.errors, density, np.log(heights.sum(axis=0)))
+        return equivalent_normal(found.errors, density, np.log(heights.sum(axis=0)))
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
         weights, variances = self._components(found, own)
         tail = np.sum(weights * ndtr(-np.abs(found.errors) / np.sqrt(variances)), axis=0)
         return -np.sign(found.errors) * ndtri(np.maximum(tail, _TAIL))
+
+    normal_scores = standardized
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         return means + own[0] * rng.standard_t(own[1], means.shape)
@@ -174,6 +198,7 @@ class Poisson(Normal):
     """
 
     is_normal = False
+    is_count = True
 
     def parameters(self, column: str, sd: float | None) -> list[Parameter]:
         return []
@@ -210,7 +235,7 @@ class Poisson(Normal):
         def log_density(mean: Array) -> Array:
             return constant + xlogy(scaled, mean / (mean + shape)) - shape * np.log1p(mean / shape)
 
-        return _equivalent_normal(scaled - mean, log_density(mean), log_density(scaled))
+        return equivalent_normal(scaled - mean, log_density(mean), log_density(scaled))
 
     def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
         """Return randomised quantile residuals (Dunn and Smyth, 1996)."""
@@ -218,6 +243,11 @@ class Poisson(Normal):
         above, from_here = (betainc(np.maximum(k, 1e-300), shape, mean / (mean + shape)) for k in (scaled + 1, scaled))
         tail = above + np.random.default_rng(0).random(mean.shape) * (from_here - above)
         return -ndtri(np.clip(tail, _TAIL, 1 - _TAIL))
+
+    def normal_scores(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        mean, shape = self._predicted(scaled, found, own)
+        from_here = betainc(np.maximum(np.ceil(scaled), 1e-300), shape, mean / (mean + shape))
+        return -ndtri(np.clip(from_here, _TAIL, 1 - _TAIL))
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         dispersion = np.maximum(self.dispersion(own), 1e-12)
@@ -241,6 +271,7 @@ class NegativeBinomial(Poisson):
 FAMILIES: dict[str, Normal] = {
     "normal": Normal(),
     "proportional": Proportional(),
+    "combined": Combined(),
     "lognormal": LogNormal(),
     "student": Student(),
     "poisson": Poisson(),
@@ -248,7 +279,7 @@ FAMILIES: dict[str, Normal] = {
 }
 
 
-def _equivalent_normal(signs: Array, log_density: Array, at_best: Array) -> tuple[Array, Array]:
+def equivalent_normal(signs: Array, log_density: Array, at_best: Array) -> tuple[Array, Array]:
     """Return the error and variance of the normal with this density whose peak is as high as `at_best`.
 
     Its z-score is the deviance residual.

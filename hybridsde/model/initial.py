@@ -40,6 +40,11 @@ class InitialState(Formulas, saved_as="initial_state"):
         """Marks the states that are stated."""
         return np.array([state in self.stated for state in self.variables.states], dtype=bool)
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether every state is stated, and without any spread."""
+        return len(self.stated) == len(self.variables.states) and all(sd.is_zero for sd in self.expressions[1::2])
+
     def require_near(self, runs: list[Run], longest_lead: float | None = None) -> None:
         """Refuse `runs` that begin before `time`, or so long after it that they must be on another clock."""
         if self.time is None:

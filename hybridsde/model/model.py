@@ -9,7 +9,9 @@ import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import InputCurve
+from hybridsde.data.run import Run
 from hybridsde.model.drift import Drift
+from hybridsde.model.events import NO_EVENTS, Events
 from hybridsde.model.formulas import Formulas, calls_functions, with_functions
 from hybridsde.model.initial import InitialState
 from hybridsde.model.jumps import NO_JUMPS, Jumps
@@ -22,7 +24,7 @@ from hybridsde.model.unknown_function import UnknownFunction
 from hybridsde.model.variables import Variables
 from hybridsde.model.variation import NO_VARIATION, RunVariation
 
-PARTS = ("drift", "noise", "observation", "initial", "jumps", "variation")
+PARTS = ("drift", "noise", "observation", "initial", "jumps", "variation", "events")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,7 @@ class StateSpaceModel:
     jumps: Jumps = NO_JUMPS
     stiff: bool = False
     variation: RunVariation = NO_VARIATION
+    events: Events = NO_EVENTS
 
     @classmethod
     def of(cls, drift: Drift, **given: Any) -> Self:
@@ -66,6 +69,7 @@ class StateSpaceModel:
             "initial": InitialState(variables),
             "jumps": NO_JUMPS,
             "variation": NO_VARIATION,
+            "events": NO_EVENTS,
             "extent": np.outer([0.0, 1.0], np.ones(len(variables.states))),
         }
         fields: dict[str, Any] = usual | given | {"drift": drift}
@@ -74,7 +78,7 @@ class StateSpaceModel:
 
     @property
     def parts(self) -> list[Part]:
-        """The drift, the noise, the observation, the initial state, the jumps, and how runs differ."""
+        """The drift, the noise, the observation, the initial state, the jumps, how runs differ, and the events."""
         return [getattr(self, name) for name in PARTS]
 
     @property
@@ -233,6 +237,13 @@ class StateSpaceModel:
         """How it reads its inputs."""
         delays = tuple(self.delays.get(name, [0.0])[0] for name in self.variables.inputs)
         return InputCurve(self.held_inputs, self.smooth_inputs, delays)
+
+    def as_read(self, runs: list[Run]) -> list[Run]:
+        """Return `runs` with their events marked, and with a value that is past a limit at that limit."""
+        clip = self.observation.within_limits
+        return self.events.marked_in(
+            [replace(run, values=clip(run.values)) for run in runs] if self.observation.limits else runs
+        )
 
     def drift_at(self, points: Array) -> Array:
         """Evaluate the drift (d, n) at points (variables, n)."""

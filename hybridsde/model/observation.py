@@ -1,7 +1,7 @@
 """p(y | h): what every kind of observation offers to the filter, to forecasts and to diagnostics."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged
+from hybridsde.errors import DataError
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.part import Part
 from hybridsde.model.variables import Variables
@@ -47,6 +48,9 @@ class Observation(Part):
         averaged: what a sensor averages over its exposure. The signals then use the `averages` in place of states.
         is_normal: whether the filter's errors and variances are the whole likelihood.
         encoder: a module that reads the states off the data, in place of the filter.
+        limits: for some columns, the lowest and the highest reading; either may be infinite.
+        resolution: for some columns, the step to which readings are rounded.
+        fills_intervals: whether each average is over the whole time since the row before, however long that is.
     """
 
     variables: Variables
@@ -55,6 +59,9 @@ class Observation(Part):
     averaged: Sequence[Expr] = ()
     is_normal = True
     encoder: Any = None
+    limits: Mapping[int, tuple[float, float]] = {}
+    resolution: Mapping[int, float] = {}
+    fills_intervals = False
 
     @property
     def is_symbolic(self) -> bool:
@@ -94,6 +101,11 @@ class Observation(Part):
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
         """Draw measurements shaped like `means` (paths, times, columns), with a row of `values` for each path."""
 
+    def within_limits(self, measured: Array) -> Array:
+        """Return measurements (..., columns) with each that is past a limit at that limit."""
+        ends = [self.limits.get(i, (-np.inf, np.inf)) for i in range(len(self.columns))]
+        return np.clip(measured, *np.transpose(ends)) if self.limits else measured
+
     def scaled(self, measured: Array) -> Array:
         """Convert measurements (rows, columns) to the scale of the signals."""
         return measured
@@ -109,6 +121,23 @@ class Observation(Part):
     def exposure_time(self, values: Array) -> Array:
         """Return, for each lane, how long before a row's time its averages begin."""
         return np.zeros(len(values))
+
+    def count_steps(self) -> Array:
+        """Return, for each average that is a count, the time in which it counts the signal's mean; else 0."""
+        return np.zeros(len(self.averaged))
+
+    def edges(self, measured: Array, censored: Array | None) -> Array:
+        """Return the interval (rows, columns, 2), on the scale of the signals, in which each measurement lies.
+
+        It is NaN for one that is neither rounded nor `censored` nor at a limit. If all are such, there are no rows.
+        """
+        if censored is not None and censored.any():
+            raise DataError("Some values are past a limit, which this kind of observation cannot allow for.")
+        return np.empty((0, len(self.columns), 2))
+
+    def normal_scores(self, edges: Array, scaled: Array, found: Innovations, values: Array) -> Array:
+        """Return Φ⁻¹ of the probability (rows, columns, lanes) of a measurement below `edges` (rows, columns)."""
+        raise NotImplementedError
 
     def as_normal(self, scaled: Array, found: Innovations, values: Array) -> tuple[Array, Array]:
         """Return errors e and variances S for which N(e; 0, S) is each measurement's density, given those before it.
@@ -133,7 +162,8 @@ class Observation(Part):
     def is_exact(self, values: Array) -> bool:
         """Return whether a complete row is the state."""
         states = self.variables.symbols[: len(self.variables.states)]
-        return list(self.signals) == states and not self.variance_function(values[None]).any()
+        is_coarse = self.limits or self.resolution
+        return list(self.signals) == states and not is_coarse and not self.variance_function(values[None]).any()
 
     def without(self, absent: Sequence[Parameter]) -> Self:
         """Remove the errors whose sds a fit found to be `absent`, as far as this observation can."""
@@ -156,6 +186,8 @@ class Observation(Part):
 
         They are the measurements, bridged and smoothed over `width` rows, and their slopes as velocities.
         """
+        if len(merged := run.without_replicates()) < len(run):
+            return Observation.rough_states(self, merged, width)[np.searchsorted(merged.t, run.t)]
         variables, (columns, shown) = self.variables, np.array(list(self.shown.items()), dtype=int).reshape(-1, 2).T
         positions = bridged(run.t, run.values[:, columns])
         if width:

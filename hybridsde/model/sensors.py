@@ -20,16 +20,34 @@ _SHORTEST_EXPOSURE = 1e-3
 
 
 class Sensor(NamedTuple):
-    """One column: what it measures, the family of its error, and that error's sd unless it is to be estimated."""
+    """One column: what it measures, the family of its error, and that error's sd unless it is to be estimated.
+
+    Attributes:
+        limits: the lowest and the highest reading. Either may be None, and both are if only single cells have limits.
+        resolution: the step to which its readings are rounded, or 0.
+        origin: one of the levels to which they are rounded.
+    """
 
     column: str
     expression: Expr
     error: str = "normal"
     sd: float | None = None
+    limits: Sequence[float | None] | None = None
+    resolution: float = 0.0
+    origin: float = 0.0
+
+    def remarks(self) -> str:
+        """Word its rounding and its limits, to follow its error in the printed model."""
+        ends = zip(("from", "up to"), self.limits or (), strict=False)
+        reach = " ".join(f"{word} {end:.6g}" for word, end in ends if end is not None)
+        return f", rounded to {self.resolution:.4g}" * bool(self.resolution) + f", read {reach}" * bool(reach)
 
 
 class Exposure(NamedTuple):
-    """Sensors average over a `share` of the sampling `step` that ends at each row. None estimates the share."""
+    """Sensors average over a `share` of the sampling `step` that ends at each row. None estimates the share.
+
+    A share of 1 is the whole time since the row before. A count then grows with that time, and is its mean in a `step`.
+    """
 
     share: float | None
     step: float
@@ -56,6 +74,10 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         self.families = [FAMILIES[sensor.error] for sensor in sensors]
         self._of_errors = [f.parameters(each.column, each.sd) for f, each in zip(self.families, sensors, strict=True)]
         self.is_normal = all(family.is_normal for family in self.families)
+        ends = {i: np.array(each.limits, dtype=float) for i, each in enumerate(sensors) if each.limits}
+        self.limits = {i: tuple(np.where(np.isnan(own), [-np.inf, np.inf], own)) for i, own in ends.items()}
+        self.resolution = {i: each.resolution for i, each in enumerate(sensors) if each.resolution}
+        self.fills_intervals = bool(exposure and exposure.share == 1)
         rows = [sensor.expression for sensor in sensors]
         self._declared = [p for p in parameters if any(row.has_free(p.symbol) for row in rows)]
         super().__init__(rows, self._declared, variables)
@@ -106,10 +128,39 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
             return super().exposure_time(values)
         return self.exposure.step * self.pick(values, [self.exposure.parameter])[:, 0]
 
+    def count_steps(self) -> Array:
+        if self.exposure is None or not self.fills_intervals:
+            return super().count_steps()
+        return np.array([self.exposure.step * family.is_count for family in self.families], dtype=float)
+
     def scaled(self, measured: Array) -> Array:
+        measured = self.within_limits(measured)
         for name, family, column in zip(self.columns, self.families, measured.T, strict=True):
             family.require_valid(name, column)
         return np.column_stack([family.scaled(each) for family, each in zip(self.families, measured.T, strict=True)])
+
+    def edges(self, measured: Array, censored: Array | None) -> Array:
+        if not (self.limits or self.resolution) and (censored is None or not censored.any()):
+            return super().edges(measured, None)
+        found = np.empty((*measured.shape, 2))
+        for i, (family, values) in enumerate(zip(self.families, self.within_limits(measured).T, strict=True)):
+            low, high = self.limits.get(i, (-np.inf, np.inf))
+            sides = np.zeros(len(values)) if censored is None else censored[:, i]
+            # A reading at a limit may have been rounded to it, whereas a cell such as <5 excludes the 5.
+            half = np.where(sides, 0, (self.resolution.get(i) or family.is_count) / 2)
+            is_below, is_above = (sides < 0) | (values <= low), (sides > 0) | (values >= high)
+            lower = np.where(is_below, -np.inf, np.where(sides, np.nextafter(values, np.inf), values - half))
+            ends = np.column_stack([lower, np.where(is_above, np.inf, values + half)])
+            with np.errstate(all="ignore"):
+                found[:, i] = np.fmax(family.scaled(ends), -np.inf)  # a logarithm has no edge below zero
+            found[np.isnan(values) | ~(is_below | is_above | (i in self.resolution)), i] = np.nan
+        return found
+
+    def normal_scores(self, edges: Array, scaled: Array, found: Innovations, values: Array) -> Array:
+        finite = np.where(np.isfinite(edges), edges, scaled)
+        at_edges = found._replace(errors=found.errors + (finite - scaled)[..., None])
+        scores = self._by_column("normal_scores", finite, at_edges, values)
+        return np.where(np.isinf(edges)[..., None], edges[..., None], scores)
 
     def unscaling(self, scaled: Array) -> Array:
         return np.column_stack([family.unscaling(each) for family, each in zip(self.families, scaled.T, strict=True)])
@@ -127,16 +178,20 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return np.stack([np.broadcast_to(row, points.shape[:-1]) for row in rows], axis=-1)
 
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
-        if not self.variance_function(values).any():
+        if not (self.variance_function(values).any() or self.limits or self.resolution):
             return means
         pairs = zip(self._each(values), means.T, strict=True)
-        return np.array([family.sample(mean, own, rng) for (family, own), mean in pairs]).T
+        readings = np.array([family.sample(mean, own, rng) for (family, own), mean in pairs]).T
+        for i, step in self.resolution.items():
+            origin, digits = self.sensors[i].origin, 9 - int(np.log10(step))  # so that 3 × 0.1 is the file's 0.3
+            readings[..., i] = np.round(origin + np.round((readings[..., i] - origin) / step) * step, digits)
+        return self.within_limits(readings)
 
     def _cleaned(self, run: Run) -> Run:
-        if self.is_normal:
+        if self.is_normal and not self.limits:
             return run
-        columns = [family.cleaned(column) for family, column in zip(self.families, run.values.T, strict=True)]
-        return Run(run.t, np.column_stack(columns), run.inputs)
+        pairs = zip(self.families, self.within_limits(run.values).T, strict=True)
+        return Run(run.t, np.column_stack([family.cleaned(column) for family, column in pairs]), run.inputs)
 
     def rough_states(self, run: Run, width: float = 0) -> Array:
         return super().rough_states(self._cleaned(run), width)
@@ -153,8 +208,29 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return values
 
     def measurement_sd(self, values: Array) -> Array:
-        sds = [self.pick(values, [p for p in own if p.role == "measurement_sd"]).sum() for own in self._of_errors]
+        sds = [self.pick(values, [p for p in own if p.role == "measurement_sd"][:1]).sum() for own in self._of_errors]
         return np.pad(sds, (0, len(self.reported) - len(sds)))
+
+    def calibrated(self, runs: list[Run]) -> Self:
+        """Return these sensors with what only the data says: the levels of rounded readings, and limits in cells.
+
+        The outermost limit of a column's cells is the sensor's too, if no plain reading lies beyond it.
+        """
+        if not self.resolution and runs[0].censored is None:
+            return self
+        values, sensors = np.concatenate([run.values for run in runs]), list(self.sensors)
+        sides = np.concatenate([0 * run.values if run.censored is None else run.censored for run in runs])
+        for i, (sensor, column, side) in enumerate(zip(self.sensors, values.T, sides.T, strict=True)):
+            plain = column[(side == 0) & ~np.isnan(column)]
+            if sensor.resolution and len(plain):
+                sensors[i] = sensor = sensor._replace(origin=float(np.quantile(plain, 0.5, method="lower")))
+            if np.nan_to_num(side).any() and not sensor.limits:
+                low, high = column[side < 0].min(initial=np.inf), column[side > 0].max(initial=-np.inf)
+                ends = [low if np.all(plain >= low) else None, high if np.all(plain <= high) else None]
+                sensors[i] = sensor._replace(
+                    limits=[None if self.families[i].is_count else end and float(end) for end in ends]
+                )
+        return type(self)(self.variables, sensors, self._declared, self.exposure)
 
     def with_errors(self, errors: Sequence[str]) -> Self:
         """Return these sensors with another family of error for each column."""
@@ -169,17 +245,19 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return self if sensors == self.sensors else type(self)(self.variables, sensors, self._declared, self.exposure)
 
     def described(self) -> list[tuple[str, Expr, str]]:
-        """Describe each column but those that show a state by its own name, with a normal error and no exposure."""
+        """Describe each column but those that show a state by its own name, with a normal error and nothing more."""
         averaged = ", averaged over the exposure" * bool(self.exposure)
         return [
-            (column, row, f"measured with {error.replace('_', ' ')} error{averaged}")
-            for column, row, error, _ in self.sensors
-            if averaged or error != "normal" or not (row.is_Symbol and row.name == column)
+            (each.column, each.expression, f"measured with {each.error.replace('_', ' ')} error{more}")
+            for each in self.sensors
+            if (more := averaged + each.remarks()) or each.error != "normal" or str(each.expression) != each.column
         ]
 
     def saved(self) -> Saved:
         return saved_rows(self.rows, self._declared) | {
-            "sensors": [{"column": each.column, "error": each.error, "sd": each.sd} for each in self.sensors],
+            "sensors": [
+                {key: getattr(each, key) for key in Sensor._fields if key != "expression"} for each in self.sensors
+            ],
             "exposure": self.exposure,
         }
 

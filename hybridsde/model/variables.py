@@ -163,8 +163,8 @@ def per_row(values: Any, count: int, what: str) -> Array:
 
 
 def time_grid(t: Any) -> Array:
-    """Return the user's times as an array, or raise unless they are finite and rise."""
+    """Return the user's times as an array, or raise unless they are finite and never fall."""
     times = as_floats(t, "t")
-    if times.ndim != 1 or len(times) == 0 or not np.isfinite(times).all() or np.any(np.diff(times) <= 0):
+    if times.ndim != 1 or len(times) == 0 or not np.isfinite(times).all() or np.any(np.diff(times) < 0):
         raise DataError("t must be a list of finite times that rise, such as numpy.linspace(0, 10, 1001).")
     return np.ascontiguousarray(times)

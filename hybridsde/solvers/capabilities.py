@@ -22,7 +22,11 @@ _REASONS = {
     "observe": "observe is given",
     "skewed error": "the measurement error is not normal",
     "varying error": "the measurement error depends on the signal",
+    "limits": "some readings are past a limit",
+    "resolution": "the readings are rounded",
     "exposure": "exposure is given",
+    "events": "events is given",
+    "fitted events": "an event has a free parameter",
     "initial": "initial is given",
     "vary": "vary is given",
     "given error": "measurement_sd is given",
@@ -38,7 +42,7 @@ _REASONS = {
 _ANY_NOISE = {"noise law", "full noise"}
 _ANY_DRIFT = {"network", "module"}
 _UNSEEN = {"memory", "hidden states", "velocities", "given error"}
-_TRANSITIONS = _ANY_NOISE | _ANY_DRIFT
+_TRANSITIONS = _ANY_NOISE | _ANY_DRIFT | {"events"}
 _PROVIDES = {
     "trapezoid": _TRANSITIONS,
     "euler": _TRANSITIONS,
@@ -46,7 +50,7 @@ _PROVIDES = {
     "adjoint": {"given error", "velocities", "quiet state"},
     "rollout": _UNSEEN
     | _ANY_NOISE
-    | {"no noise", "quiet state", "shared noise", "observe", "varying error", "initial"},
+    | {"no noise", "quiet state", "shared noise", "observe", "varying error", "initial", "events", "fitted events"},
     "training": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources"},
 }
 
@@ -66,7 +70,11 @@ def needs_of(model: StateSpaceModel, *more: str) -> Needs:
         "observe": variables.observed or not shows_states,
         "skewed error": not observation.is_normal,
         "varying error": variance[1:].any(),
+        "limits": observation.limits,
+        "resolution": observation.resolution,
         "exposure": observation.averaged,
+        "events": model.events,
+        "fitted events": model.events.free,
         "initial": model.initial.stated,
         "vary": model.variation.varying,
         "given error": any(each.role == "measurement_sd" for each in observation.fixed),

@@ -1,6 +1,7 @@
 """Sample paths of any model, by the solver that suits it, and what its sensors would measure along them."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.compiled.simulation import Members, TimeGrid, bounds_along, simulate, spans
 from hybridsde.solvers.compiled.stiff_simulation import simulate_stiff
+from hybridsde.solvers.event_paths import through_events
 from hybridsde.solvers.schemes import Solver
 
 _NETWORK_COST = 5  # against a step of a compiled equation
@@ -41,7 +43,11 @@ class Ensemble(NamedTuple):
             return self._replace(model=model.with_parts(drift=model.drift.with_drawn_rivals)).paths(members, grid, rng)
         is_compiled = model.drift.is_compiled and model.noise.is_symbolic and members.paces is None
         if not is_compiled or self.solver.name != "builtin":
-            return self._by_torch(members, grid, rng)
+            is_split = self.uncertain and (model.events or not np.diff(grid.t).all())  # a path keeps its weights
+            shared = self.shared_draws or ((len(members.starts), int(rng.integers(2**62))) if is_split else None)
+            return through_events(
+                partial(Ensemble._by_torch, self._replace(shared_draws=shared), rng=rng), model, members, grid
+            )
         if self.uncertain and (residual := model.drift.feature_residual):
             offsets = model.values_of(model.drift, members.values) - model.drift_values
             draws, seed = self.shared_draws or (len(offsets), None)
@@ -49,21 +55,30 @@ class Ensemble(NamedTuple):
                 offsets[:: len(offsets) // draws], rng if seed is None else np.random.default_rng(seed)
             )
             members = members._replace(weights=np.repeat(weights, len(offsets) // draws, axis=0))
-        return (simulate_stiff if model.stiff else simulate)(model, members, grid, rng)
+        return through_events(
+            partial(simulate_stiff if model.stiff else simulate, model, rng=rng), model, members, grid
+        )
 
     def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""
         model, observation = self.model, self.model.observation
         values = model.values_of(observation, members.values)
         exposure = float(observation.exposure_time(model.values_of(observation)[None])[0])
-        fine = _with_shutter(grid, exposure, model.input_curve) if exposure else grid
+        fine = (
+            _with_shutter(grid, np.inf if observation.fills_intervals else exposure, model.input_curve)
+            if exposure
+            else grid
+        )
         states = self.paths(members, fine, rng)
         forcing = np.tile(np.column_stack([fine.inputs, fine.t]), (len(states), 1, 1))
         means = observation.mean(np.concatenate([states, forcing], axis=-1), values[:, None])
         if exposure:
             opened = means[:, 1:].reshape(len(means), -1, _SHUTTER_STEPS + 1, means.shape[-1])
             averages = (opened[:, :, 1:] + opened[:, :, :-1]).mean(axis=2) / 2
+            steps, dt = observation.count_steps(), np.diff(grid.t)[:, None]
+            averages *= np.where(steps, dt / np.where(steps, steps, 1), 1)
             states, means = states[:, :: _SHUTTER_STEPS + 1], np.concatenate([means[:, :1], averages], axis=1)
+            means = means[:, np.searchsorted(grid.t, grid.t)]  # rows at one time share their exposure
         others = [model.variables.states.index(name) for name in observation.reported[len(observation.columns) :]]
         found = np.concatenate([observation.sample(means, values, rng), states[..., others]], axis=-1)
         if not np.isfinite(found).all():
@@ -111,10 +126,11 @@ class Ensemble(NamedTuple):
 
 def _with_shutter(grid: TimeGrid, exposure: float, curve: InputCurve) -> TimeGrid:
     """The grid with, in each interval, the time at which the shutter opens and even steps from there to its end."""
-    opens = 1 - np.minimum(exposure / np.diff(grid.t), 1 - 1e-9)
+    opens = 1 - np.minimum(np.minimum(exposure, np.diff(grid.t)) / np.diff(grid.t).clip(1e-300), 1 - 1e-9)
     shares = np.column_stack([np.zeros(len(opens)), np.linspace(opens, 1, _SHUTTER_STEPS + 1, axis=1)])
     places = np.append((np.arange(len(opens))[:, None] + shares[:, :-1]).ravel(), len(opens))
     t = np.interp(places, np.arange(len(grid.t)), grid.t)
-    inputs = curve.at(t, grid.t, grid.inputs)
+    inputs, is_row = curve.at(t, grid.t, grid.inputs), np.arange(len(t)) % (_SHUTTER_STEPS + 1) == 0
+    inputs[is_row] = grid.inputs
     substeps = np.ceil(grid.substeps[:, None] * np.diff(shares)).astype(np.int64).ravel()
-    return TimeGrid(t, inputs, substeps, grid.scheme)
+    return TimeGrid(t, inputs, substeps, grid.scheme, is_row=is_row)

@@ -1,73 +1,102 @@
 """Runs laid end to end, in the arrays that a filter steps through."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.data.grid import pauses
 from hybridsde.data.run import Run
+from hybridsde.model.censoring import interval_as_normal, interval_residuals
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.observation import Observation
-from hybridsde.solvers.schemes import substep_counts
+from hybridsde.model.observation import Innovations, Observation
+from hybridsde.solvers.schedule import Schedule, schedule_of
 
-_HIDDEN_PAUSE = 1000
-_MOST_LEAD_SUBSTEPS = 1e7  # from the initial values to a run's first row
 _NEAR_ZERO = 1e-3  # of a column's RMS
+_NUDGE = 1e-3  # of an innovation's sd
 
 
-class FilterInputs(NamedTuple):
-    """The data as a filter reads it. A run gains an empty first row if its initial state holds at an earlier time.
+@dataclass(frozen=True)
+class FilterInputs(Schedule):
+    """A schedule with its measurements.
 
     Attributes:
         measured: (rows, columns), on the scale of the observation's signals; NaN where there is nothing to read.
-        forcing, change: the inputs and time at each row, and their change up to the next.
-        substeps: those that lead to each row. At 0 the filter restarts: at a run's start, and after a pause.
-        guesses: (rows, states), rough values to restart from; NaN where there is none.
-        starts: for each row at which the stated initial values hold, its number among such rows; else −1.
+        edges: as `Observation.edges` gives them.
         scored: marks the measurements that count. At a restart, those of a state with a vague prior only set it.
-        data_rows: where the rows of the data are.
-        spline_coefficients: of the inputs between rows, from the model's `InputCurve`.
         zero_variances: for each column whose error is proportional, the variance of a reading or a signal that is
             exactly zero; else 0. Without it such a row would have an infinite density, and decide the whole fit.
     """
 
     measured: Array
-    forcing: Array
-    change: Array
-    substeps: Array
-    guesses: Array
-    starts: Array
+    edges: Array
     scored: Array
-    data_rows: Array
-    spline_coefficients: Array
     zero_variances: Array
+
+    def as_normal(
+        self, observation: Observation, found: Innovations, values: Array, rows: slice = slice(None)
+    ) -> tuple[Array, Array]:
+        """Return `Observation.as_normal` for these `rows`, also where a measurement is an interval."""
+        with np.errstate(all="ignore"):
+            exact = found[:2] if observation.is_normal else observation.as_normal(self.measured[rows], found, values)
+            if not len(self.edges):
+                return exact[0], exact[1]
+            steps = np.array([observation.resolution.get(i, 1) for i in range(self.measured.shape[1])])[:, None]
+            within = interval_as_normal(*self._normal_scores(observation, found, values, rows), steps)
+        errors, variances = np.where(np.isnan(self.edges[rows, :, :1]), exact, within)
+        return errors, variances
+
+    def as_linear(self, observation: Observation, found: Innovations, values: Array) -> tuple[Array, Array]:
+        """Return `as_normal`, with each interval's error rescaled so that it moves one for one with the prediction."""
+        errors, variances = self.as_normal(observation, found, values)
+        if not len(self.edges):
+            return errors, variances
+        residuals, sds = errors / np.sqrt(variances), np.sqrt(found.variances[..., :1])
+        moved, wider = self.as_normal(observation, found._replace(errors=found.errors + _NUDGE * sds), values)
+        slopes = np.clip(np.abs(moved / np.sqrt(wider) - residuals)[..., :1] / _NUDGE, _NUDGE, 1)
+        sds, is_exact = sds / slopes * observation.unscaling(self.measured)[..., None], np.isnan(self.edges[:, :, :1])
+        return np.where(is_exact, errors, residuals * sds), np.where(is_exact, variances, sds**2)
+
+    def standardized(self, observation: Observation, found: Innovations, values: Array) -> Array:
+        """Return `Observation.standardized`, with a random residual within each interval."""
+        with np.errstate(all="ignore"):
+            residuals = observation.standardized(self.measured, found, values)
+            if not len(self.edges):
+                return residuals
+            within = interval_residuals(*self._normal_scores(observation, found, values, slice(None)))
+        return np.where(np.isnan(self.edges[:, :, :1]), residuals, within)
+
+    def _normal_scores(
+        self, observation: Observation, found: Innovations, values: Array, rows: slice
+    ) -> tuple[Array, Array]:
+        lower, upper = (
+            observation.normal_scores(self.edges[rows, :, i], self.measured[rows], found, values) for i in (0, 1)
+        )
+        return lower, upper
 
 
 def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
     """Lay out the runs for the filter of `model`, with substeps no longer than its `step`."""
-    model.initial.require_near(runs, _MOST_LEAD_SUBSTEPS * model.step)
-    whole = [_from_initial_time(run, model.initial.time) for run in runs]
-    firsts = np.cumsum([0, *map(len, whole)])
-    measured = np.array(model.observation.scaled(np.concatenate([run.values for run in whole])), order="C")
-    forcing = np.concatenate([np.column_stack([run.filled_inputs(), run.t]) for run in whole])
-    change = np.diff(forcing, axis=0, append=forcing[-1:])
-    if model.held_inputs:
-        change[:, :-1] = 0
-    substeps = np.concatenate([_substeps(model, run) for run in whole])
-    guesses = np.concatenate([model.observation.rough_states(run) for run in whole])
-    starts, counts = np.full(len(measured), -1), np.tile((substeps > 0)[:, None], measured.shape[1])
+    schedule, observation = schedule_of(model, runs), model.observation
+    values, censored = np.full((len(schedule.forcing), len(observation.columns)), np.nan), None
+    values[schedule.data_rows] = np.concatenate([run.values for run in runs])
+    if any(run.censored is not None for run in runs):
+        censored = np.zeros(values.shape)
+        censored[schedule.data_rows] = np.concatenate([run.censored for run in runs])
+    measured, edges = np.array(observation.scaled(values), order="C"), observation.edges(values, censored)
+    counts = np.tile((schedule.substeps > 0)[:, None], measured.shape[1])
     if model.initial.stated:
-        starts[firsts[:-1]], counts[firsts[:-1]] = np.arange(len(runs)), _follow_from_stated(model)
-        measured[np.ix_(firsts[:-1], _singular_at_start(model, measured[firsts[:-1]]))] = np.nan
-    data_rows = np.concatenate([np.arange(end - len(run), end) for run, end in zip(runs, firsts[1:], strict=True)])
-    spline = np.concatenate(
-        [model.input_curve.spline_coefficients(run.t, run.filled_inputs(), run.spline_coefficients) for run in whole]
-    )
-    scored = counts & ~np.isnan(measured)
-    at_zero = _zero_variances(model.observation, measured)
-    return FilterInputs(measured, forcing, change, substeps, guesses, starts, scored, data_rows, spline, at_zero)
+        firsts = np.flatnonzero(schedule.starts >= 0)
+        counts[firsts] = _follow_from_stated(model)
+        measured[np.ix_(firsts, _singular_at_start(model, measured[firsts]))] = np.nan
+    if len(later := 1 + np.flatnonzero((schedule.change[:-1, -1] == 0) & (schedule.substeps[1:] > 0))):
+        is_exact = ~observation.variance_function(np.ones((1, len(observation.free))))[..., 0].any(axis=0)
+        measured[np.ix_(later, is_exact)] = np.nan  # an exact sensor has no replicates
+    for column, state in observation.shown.items():  # beside a jump, rounding counts as a further normal error
+        if state in model.jumps.places:
+            edges[np.isfinite(edges[:, column]).all(axis=1), column] = np.nan
+    scored, at_zero = counts & ~np.isnan(measured), _zero_variances(observation, measured)
+    return FilterInputs(**vars(schedule), measured=measured, edges=edges, scored=scored, zero_variances=at_zero)
 
 
 def _zero_variances(observation: Observation, measured: Array) -> Array:
@@ -75,30 +104,6 @@ def _zero_variances(observation: Observation, measured: Array) -> Array:
     if not (is_proportional := (constant == 0) & (square > 0)).any():
         return np.zeros(len(constant))
     return is_proportional * (_NEAR_ZERO**2 * np.mean(np.nan_to_num(measured) ** 2, axis=0) + 1e-300)
-
-
-def _from_initial_time(run: Run, time: float | None) -> Run:
-    """Prepend an empty row if the initial values hold before the run's first row."""
-    if time is None or np.isclose(time, run.t[0], rtol=0, atol=1e-9 * (run.t[-1] - run.t[0])):
-        return run
-    values = np.pad(run.values, [(1, 0), (0, 0)], constant_values=np.nan)
-    return Run(np.append(time, run.t), values, np.pad(run.filled_inputs(), [(1, 0), (0, 0)], "edge"))
-
-
-def _substeps(model: StateSpaceModel, run: Run) -> Array:
-    """Count the substeps that lead to each row.
-
-    Unless the start is stated, the count is 0, a restart, up to the first measured row and after a long pause.
-    """
-    substeps = np.append(0, substep_counts(np.diff(run.t), model.step))
-    seen = np.flatnonzero(~np.isnan(run.values).all(axis=1))
-    if len(seen) and not model.initial.stated:
-        substeps[: seen[0] + 1] = 0
-        # A restart costs a measured state one step, but a hidden state everything that was known of it.
-        # The noise's memory does not count, so that a model scores the same rows with it and without.
-        has_hidden = len(model.variables.hidden) > len(model.variables.remembering)
-        substeps[seen[1:][pauses(run.t[seen], _HIDDEN_PAUSE) if has_hidden else pauses(run.t[seen])]] = 0
-    return substeps
 
 
 def _follow_from_stated(model: StateSpaceModel) -> list[bool]:
@@ -125,7 +130,8 @@ def _singular_at_start(model: StateSpaceModel, readings: Array) -> Array:
     (least,) = observation.variance_function(without_free_sds[None]).T  # (columns, powers of the signal)
 
     def is_singular(column: int, signal: Expr) -> bool:
-        if signal.free_symbols & uncertain or least[column].any() or not model.amplitude.any():
+        is_bounded = least[column].any() or column in observation.resolution or not model.amplitude.any()
+        if signal.free_symbols & uncertain or is_bounded:
             return False
         fitted, own = signal.free_symbols & set(model.space.symbols), readings[:, column]
         return not fitted or len(np.unique(own[~np.isnan(own)])) <= len(fitted)

@@ -1,4 +1,4 @@
-"""One run's random effects: their most likely values, and Laplace's approximation of the integral over them."""
+"""The runs' random effects: their most likely values, and Laplace's approximation of the integral over them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,8 +9,9 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variation import NO_VARIATION
+from hybridsde.progress import progress
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
-from hybridsde.solvers.filters import filter_for
+from hybridsde.solvers.filters import along_each
 
 _DIFFERENCE_STEP = 1e-6
 _ITERATIONS = 40
@@ -19,11 +20,11 @@ _LONGEST_STEP = 2  # in sds of the effects
 
 
 class Effects(NamedTuple):
-    """For each row of values: the effects' posterior as a normal, and −2 ln L with the effects integrated out.
+    """For each run and row of values: the effects' posterior as a normal, and −2 ln L with the effects integrated out.
 
     Attributes:
-        modes: (rows, varying).
-        roots: (rows, varying, varying): the covariance is root rootᵀ.
+        modes: (runs, rows, varying).
+        roots: (runs, rows, varying, varying): the covariance is root rootᵀ.
     """
 
     modes: Array
@@ -31,69 +32,89 @@ class Effects(NamedTuple):
     deviances: Array
 
 
-def run_effects(model: StateSpaceModel, inputs: FilterInputs, values: Array, start: Array | float = 0.0) -> Effects:
-    """Find the modes for each row of `values` by Fisher scoring, from the effects `start`."""
-    sds = model.values_of(model.variation, values)
-    scores = np.zeros(sds.shape) + np.clip(start / np.maximum(sds, 1e-300), -5, 5)  # the effects over their sds
-    found, share = _linearised(model, inputs, values, scores), np.ones(len(values))
-    for _ in range(_ITERATIONS):
-        deviances, information, gradient = found
-        step = np.linalg.solve(information, gradient[..., None])[..., 0]
-        if not np.any(share * np.sum(step * gradient, axis=1) > _SETTLED):
+def run_effects(
+    model: StateSpaceModel, each: list[FilterInputs], values: Array, starts: Array | None = None
+) -> Effects:
+    """Find the modes in `each` run for each row of `values` by Fisher scoring, from the effects `starts` (runs, ·)."""
+    roots = model.variation.roots(model.values_of(model.variation, values))
+    is_possible, roots, size = np.isfinite(roots).all(axis=(1, 2)), np.nan_to_num(roots), roots.shape[1]
+    # The scores are independent and standard normal, and the effects are the roots times them.
+    starts = np.zeros((len(each), size)) if starts is None else starts
+    scores = np.linalg.solve(roots + 1e-150 * np.eye(size), starts[:, None, :, None])[..., 0].clip(-5, 5)
+    found, share = _linearised(model, each, values, roots, scores), np.ones(scores.shape[:2])
+    for _ in progress(range(_ITERATIONS), "Placing the runs"):
+        step = np.linalg.solve(found[1], found[2][..., None])[..., 0]
+        if not len(runs := np.flatnonzero(np.any(share * np.sum(step * found[2], axis=-1) > _SETTLED, axis=1))):
             break
-        step *= (share / np.maximum(np.abs(step).max(axis=1) / _LONGEST_STEP, 1))[:, None]
-        trial = _linearised(model, inputs, values, scores + step)
-        better = trial[0] < deviances
+        step *= (share / np.maximum(np.abs(step).max(axis=-1) / _LONGEST_STEP, 1))[..., None]
+        trial = _linearised(model, [each[run] for run in runs], values, roots, (scores + step)[runs])
+        better = np.zeros(share.shape, dtype=bool)
+        better[runs] = trial[0] < found[0][runs]
         scores[better], share = (scores + step)[better], np.where(better, np.minimum(2 * share, 1), share / 4)
         for own, new in zip(found, trial, strict=True):
-            own[better] = new[better]
+            own[better] = new[better[runs]]
     factor = np.linalg.cholesky(found[1])
-    volumes = 2 * np.log(np.einsum("kii->ki", factor)).sum(axis=1)
-    return Effects(sds * scores, sds[..., None] * np.linalg.inv(factor).mT, found[0] + volumes)
+    deviances = np.where(is_possible, found[0] + 2 * np.log(np.einsum("...ii->...i", factor)).sum(axis=-1), np.inf)
+    return Effects((roots @ scores[..., None])[..., 0], roots @ np.linalg.inv(factor).mT, deviances)
 
 
-def _linearised(model: StateSpaceModel, inputs: FilterInputs, values: Array, scores: Array) -> tuple[Array, ...]:
-    """Return −2 ln of the joint density of run and effects, half its information, and −½ its gradient."""
-    variation, (count, size) = model.variation, scores.shape
-    sds, medians = model.values_of(variation, values), values[:, model.space.index(variation.varying)]
+def _linearised(
+    model: StateSpaceModel, each: list[FilterInputs], values: Array, roots: Array, scores: Array
+) -> tuple[Array, ...]:
+    """Return −2 ln of the joint density of a run and its effects, half its information, and −½ its gradient."""
+    variation, (runs, count, size) = model.variation, scores.shape
+    sds, medians = np.linalg.norm(roots, axis=2), values[:, model.space.index(variation.varying)]
     steps = _DIFFERENCE_STEP * np.where(variation.is_logarithmic, 1, np.abs(medians) + sds)
-    effects = (sds * scores)[:, None] + np.eye(size + 1, size, -1) * steps[:, None]
-    lanes = model.of_run(np.repeat(values, size + 1, axis=0), effects.reshape(-1, size))
-    filtered = filter_for(model)(model, lanes, inputs).advance(0, len(inputs.measured))
-    errors, variances = (each.reshape(-1, count, size + 1) for each in filtered)
+    effects = (roots @ scores[..., None]).mT + np.eye(size + 1, size, -1) * steps[:, None]
+    lanes = model.of_run(np.tile(np.repeat(values, size + 1, axis=0), (runs, 1)), effects.reshape(-1, size))
+    filtered = along_each(model, lanes.reshape(runs, count * (size + 1), -1), each)
+    errors, variances = (np.concatenate(part).reshape(-1, count, size + 1) for part in zip(*filtered, strict=True))
+    owners = np.repeat(np.arange(runs), [len(own) for own, _ in filtered])
+
+    def by_run(terms: Array) -> Array:
+        sums = np.zeros((runs, *terms.shape[1:]))
+        np.add.at(sums, owners, terms)
+        return sums
+
     with np.errstate(all="ignore"):
-        error, variance, per_score = errors[..., :1], variances[..., :1], sds / steps
+        error, variance = errors[..., :1], variances[..., :1]
         if model.jumps.states:  # under a mixture, the information is the outer product of the rows' scores
             log_densities = -(errors**2 / variances + np.log(variances)) / 2
-            rows, targets = log_densities[..., 1:] - log_densities[..., :1], np.ones(1)
+            rows, targets = (log_densities[..., 1:] - log_densities[..., :1])[None], np.ones(1)
         else:
-            rows = np.concatenate(
+            rows = np.stack(
                 [(errors[..., 1:] - error) / np.sqrt(variance), (variances[..., 1:] / variance - 1) / np.sqrt(2)]
             )
-            targets = np.concatenate([-error / np.sqrt(variance), (error**2 / variance - 1) / np.sqrt(2)])
-        rows *= per_score
-        deviances = np.sum(error**2 / variance + np.log(2 * np.pi * variance), axis=0)[:, 0] + np.sum(scores**2, axis=1)
-        information, gradient = np.einsum("nki,nkj->kij", rows, rows), np.sum(rows * targets, axis=0) - scores
-        lost = ~np.isfinite(deviances + information.sum(axis=(1, 2)))
+            targets = np.stack([-error / np.sqrt(variance), (error**2 / variance - 1) / np.sqrt(2)])
+        rows = np.einsum("snki,kij->snkj", rows / steps, roots)
+        deviances = by_run(error**2 / variance + np.log(2 * np.pi * variance))[..., 0] + np.sum(scores**2, axis=-1)
+        information = by_run(np.einsum("snki,snkj->nkij", rows, rows))
+        gradient = by_run(np.sum(rows * targets, axis=0)) - scores
+        lost = ~np.isfinite(deviances + information.sum(axis=(2, 3)))
     deviances[lost], information[lost], gradient[lost] = np.inf, 0, 0
     return deviances, information * (1 + 1e-12 * np.eye(size)) + np.eye(size), gradient
 
 
-def placed(model: StateSpaceModel, run: Run) -> StateSpaceModel:
-    """Return the model of this run alone, with the run's own values and their covariance."""
+def placed(model: StateSpaceModel, runs: list[Run], rng: np.random.Generator | None = None) -> list[StateSpaceModel]:
+    """Return the model of each run alone, with its own values, or by `rng` a draw of them, and their covariance."""
     if not model.variation.varying:
-        return model
-    modes, roots, _ = run_effects(model, filter_inputs(model, [run]), model.repeated(1))
-    (values,), own = model.of_run(model.repeated(1), modes), model.space.index(model.variation.varying)
-    root, covariance = model.variation.slopes(values[own])[:, None] * roots[0], model.covariance.copy()
-    covariance[own] = covariance[:, own] = 0
-    covariance[np.ix_(own, own)] = root @ root.T
-    return replace(model, values=values, covariance=covariance).with_parts(variation=NO_VARIATION)
+        return [model] * len(runs)
+    found, own, models = _given(model, runs, model.repeated(1), rng), model.space.index(model.variation.varying), []
+    for values, root in zip(model.of_run(model.repeated(len(runs)), found.modes[:, 0]), found.roots[:, 0], strict=True):
+        root, covariance = model.variation.slopes(values[own])[:, None] * root, model.covariance.copy()
+        covariance[own] = covariance[:, own] = 0
+        covariance[np.ix_(own, own)] = root @ root.T
+        models.append(replace(model, values=values, covariance=covariance).with_parts(variation=NO_VARIATION))
+    return models
 
 
 def draw_for_run(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Array:
     """Add to each row of `values` a draw of the random effects, from their posterior given `history`."""
-    if not model.variation.varying:
-        return values
-    modes, roots, _ = run_effects(model, filter_inputs(model, [history]), values)
-    return model.of_run(values, modes + (roots @ rng.standard_normal((*modes.shape, 1)))[..., 0])
+    return model.of_run(values, _given(model, [history], values, rng).modes[0]) if model.variation.varying else values
+
+
+def _given(model: StateSpaceModel, runs: list[Run], values: Array, rng: np.random.Generator | None) -> Effects:
+    """Return the effects in `runs`; by `rng`, with a draw from their posterior in place of each mode."""
+    modes, roots, deviances = run_effects(model, [filter_inputs(model, [run]) for run in runs], values)
+    draws = (roots @ rng.standard_normal((*modes.shape, 1)))[..., 0] if rng else 0
+    return Effects(modes + draws, roots, deviances)

@@ -45,11 +45,12 @@ def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array
     return np.where(lost[:, None], np.nan, mean), np.where(lost[:, None, None], 0, covariance)
 
 
-def filtered(model: StateSpaceModel, runs: list[Run]) -> FilterPass:
-    """Run the filter along `runs`, at the model's own values, or at each run's if they vary."""
+def filtered(model: StateSpaceModel, runs: list[Run], rng: np.random.Generator | None = None) -> FilterPass:
+    """Run the filter along `runs`, at the model's values, or at each run's own as `placed` finds them by `rng`."""
     inputs = filter_inputs(model, runs)
     if model.variation.varying:
-        _, moments, innovations = zip(*(filtered(placed(model, run), [run]) for run in runs), strict=True)
+        pairs = zip(placed(model, runs, rng), runs, strict=True)
+        _, moments, innovations = zip(*(filtered(alone, [run]) for alone, run in pairs), strict=True)
         joined = ([np.concatenate(part) for part in zip(*each, strict=True)] for each in (moments, innovations))
         found = FilterPass(inputs, Moments(*next(joined)), Innovations(*next(joined)))
     else:

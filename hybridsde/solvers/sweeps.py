@@ -16,12 +16,11 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
 from hybridsde.solvers.capabilities import needs_of, obstacle
 from hybridsde.solvers.compiled.adjoint import MIDPOINT, Adjoints, Rows, System, Trace, backward, forward
-from hybridsde.solvers.compiled.filter import WIDE_PRIOR
 from hybridsde.solvers.compiled.kernel import make_registers
 from hybridsde.solvers.filter_inputs import FilterInputs
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.symbolic.expansion import Expansion, polynomial_part, sparse_slopes
-from hybridsde.symbolic.functions import derivative
+from hybridsde.symbolic.functions import COMPARISONS, derivative
 from hybridsde.symbolic.tape import Tape
 
 _BLOCK = 200_000  # substeps times d², which keeps a trace within some 10 MB
@@ -44,7 +43,7 @@ class DriftProgram:
         self.further[0] += d
         self.tape = Tape(self.expansion.outputs + further, self._arguments)
         self.is_smooth = not any(
-            call.func.__name__ == "sign" and call.has_free(*self._states)
+            call.func.__name__ in ("sign", *COMPARISONS) and call.has_free(*self._states)
             for row in self.expansion.outputs
             for call in row.atoms(AppliedUndef)
         )
@@ -76,11 +75,7 @@ class Block(NamedTuple):
 def blocks_of(model: StateSpaceModel, inputs: FilterInputs) -> list[Block]:
     """Cut the `inputs` into blocks, for models with the observation and the extent of `model`."""
     (count, d), substeps = inputs.guesses.shape, inputs.substeps
-    seen = np.zeros((count, d), dtype=bool)
-    for column, state in model.observation.shown.items():
-        seen[:, state] |= ~np.isnan(inputs.measured[:, column])
-    centres = np.where(np.isnan(inputs.guesses), model.extent[0], inputs.guesses)
-    prior = np.stack([centres, (np.where(seen, WIDE_PRIOR, 1) * model.extent[1]) ** 2], axis=1)
+    prior = inputs.priors(model, np.arange(count), model.repeated(1), model.extent[None])[..., 0]
     h = np.append(0, inputs.change[:-1, -1]) / np.maximum(substeps, 1)
     whole = Rows(inputs.measured, inputs.scored.astype(float), substeps, h, prior)
     length, blocks = max(int(_BLOCK / d**2 / max(substeps.mean(), 1)), 16), []

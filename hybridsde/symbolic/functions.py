@@ -4,14 +4,16 @@ In an expression they are opaque to SymPy, which would otherwise rewrite them as
 complex variable. They become SymPy's own only on export.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import NamedTuple
 
 import sympy
 from sympy import Expr
+from sympy.core.function import AppliedUndef
 
 TINY = sympy.Float(1e-300)  # keeps slopes finite where a root or a power meets zero
+_HAIR = sympy.Float(1e-140)
 
 
 class Function(NamedTuple):
@@ -50,12 +52,40 @@ FUNCTIONS = {
     "min": Function("minimum", sympy.Min, lambda a, b: [_exceeds(b, a), _exceeds(a, b)], 2),
     "max": Function("maximum", sympy.Max, lambda a, b: [_exceeds(a, b), _exceeds(b, a)], 2),
 }
+# A comparison is a call that is named by its operator. It is 1 or 0, and here written in the sign s of a − b.
+COMPARISONS: dict[str, Callable[[Expr], Expr]] = {
+    ">": lambda s: (s**2 + s) / 2,
+    "<": lambda s: (s**2 - s) / 2,
+    ">=": lambda s: 1 - (s**2 - s) / 2,
+    "<=": lambda s: 1 - (s**2 + s) / 2,
+    "==": lambda s: 1 - s**2,
+    "!=": lambda s: s**2,
+}
+
+
+def comparisons_in(expression: Expr) -> list[Expr]:
+    """List the comparisons that an expression holds."""
+    return [each for each in expression.atoms(AppliedUndef) if each.func.__name__ in COMPARISONS]
+
+
+def with_signs(expression: Expr, states: Collection[Expr]) -> Expr:
+    """Write each inequality of the `states` as (1 ± sign)/2, for solvers that soften a sign.
+
+    A shift by a hair settles a tie at zero as the inequality does.
+    """
+
+    def step(operator: str, a: Expr, b: Expr) -> Expr:
+        excess = a - b if ">" in operator else b - a
+        return (1 + call("sign", excess + (_HAIR if "=" in operator else -_HAIR))) / 2
+
+    found = [each for each in comparisons_in(expression) if each.has_free(*states) and each.func.__name__[0] in "<>"]
+    return expression.xreplace({each: step(each.func.__name__, *each.args) for each in found})
 
 
 @lru_cache(maxsize=10_000)  # a search meets the same terms again and again
 def derivative(expression: Expr, by: sympy.Symbol) -> Expr:
     """Differentiate an expression, opaque functions included."""
-    if not expression.has_free(by):
+    if not expression.has_free(by) or expression.func.__name__ in COMPARISONS:
         return sympy.S.Zero
     if expression.is_Symbol:
         return sympy.S.One

@@ -8,7 +8,7 @@ from sympy import Expr
 from sympy.core.function import AppliedUndef
 from sympy.printing.str import StrPrinter
 
-from hybridsde.symbolic.functions import FUNCTIONS
+from hybridsde.symbolic.functions import COMPARISONS, FUNCTIONS
 from hybridsde.symbolic.parser import NAME
 
 _LATEX_ESCAPES = {
@@ -24,6 +24,11 @@ _LATEX_ESCAPES = {
 class _Text(StrPrinter):
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return symbol.name if re.fullmatch(NAME, symbol.name) else f"`{symbol.name}`"
+
+    def _print_Function(self, call: Expr) -> str:
+        if (operator := call.func.__name__) in COMPARISONS:
+            return f"({self.doprint(call.args[0])} {operator} {self.doprint(call.args[1])})"
+        return str(super()._print_Function(call))
 
     def _print_Float(self, number: sympy.Float) -> str:
         return repr(float(number)).removesuffix(".0")
@@ -47,10 +52,13 @@ def to_text(expression: Expr) -> str:
 
 def to_sympy(expression: Expr) -> Expr:
     """Replace the parser's opaque functions by SymPy's own. An unknown function stays as it is."""
-    return expression.replace(
-        lambda part: isinstance(part, AppliedUndef) and part.func.__name__ in FUNCTIONS,
-        lambda part: FUNCTIONS[part.func.__name__].exported(*part.args),
-    )
+
+    def exported(part: Expr) -> Expr:
+        if (name := part.func.__name__) in COMPARISONS:
+            return sympy.Piecewise((1, sympy.Rel(*part.args, name)), (0, True))
+        return FUNCTIONS[name].exported(*part.args) if name in FUNCTIONS else part
+
+    return expression.replace(lambda part: isinstance(part, AppliedUndef), exported)
 
 
 def to_latex(expression: Expr) -> str:
@@ -66,4 +74,9 @@ def _latex_name(symbol: sympy.Symbol) -> str:
         stem = re.split(r"[^A-Za-z]", symbol.name)[0]
         if len(stem) == 1 or f"\\{stem}" in typeset:
             return typeset
-    return r"\text{" + "".join(_LATEX_ESCAPES.get(mark, mark) for mark in symbol.name) + "}"
+    return latex_text(symbol.name)
+
+
+def latex_text(text: str) -> str:
+    """Typeset plain text."""
+    return r"\text{" + "".join(_LATEX_ESCAPES.get(mark, mark) for mark in text) + "}"

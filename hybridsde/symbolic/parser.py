@@ -5,23 +5,25 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial, reduce
 
 import numpy as np
 import sympy
 from sympy import Expr
 
 from hybridsde.errors import ConfigError, is_number, unknown
-from hybridsde.symbolic.functions import FUNCTIONS, call
+from hybridsde.symbolic.functions import COMPARISONS, FUNCTIONS, call
 
 MAX_LENGTH = 5000
 MAX_DEPTH = 40
 MAX_EXPONENT = 64
 
 NAME = r"[^\W\d]\w*"
-_TOKEN = re.compile(rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|`([^`]+)`|({NAME})|(\S)")
-_SPELLINGS = {"^": "**", "−": "-", "·": "*", "×": "*"}
+_TOKEN = re.compile(rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)|`([^`]+)`|({NAME})|([<>=!]=|\S)")
+_SPELLINGS = {"^": "**", "−": "-", "·": "*", "×": "*", "≤": "<=", "≥": ">=", "≠": "!="}
+_OPERATORS = {ast.Gt: ">", ast.Lt: "<", ast.GtE: ">=", ast.LtE: "<=", ast.Eq: "==", ast.NotEq: "!="}
 ALIASES = {"ln": "log", "Abs": "abs", "arctan": "atan", "arcsin": "asin", "arccos": "acos"}
-_SYNTAX = "Use numbers, names, + - * / ** and parentheses, and write every product with *."
+_SYNTAX = "Use numbers, names, + - * / **, comparisons and parentheses, and write every product with *."
 
 Callables = Mapping[str, Callable[..., Expr]]
 
@@ -76,10 +78,12 @@ def _syntax_tree(text: str) -> tuple[ast.expr, list[str]]:
 
     def neutral(token: re.Match[str]) -> str:
         number, quoted, bare, mark = token.groups()
+        if bare in ("and", "or") and re.search(r"[\w)`.]\s*$", text[: token.start()]):  # else it is a name
+            return f" {bare} "
         if quoted or bare:
             words.append(quoted or bare)
             return f" _{len(words) - 1} "
-        if mark and mark not in "+-*/()," and mark not in _SPELLINGS:
+        if mark and mark not in (*"+-*/(),", *_SPELLINGS, *COMPARISONS):
             raise _Refusal(f"{mark!r} is not allowed. {_SYNTAX}")
         return number or _SPELLINGS.get(mark, mark)
 
@@ -122,6 +126,12 @@ class _Walk:
                 if isinstance(sign, ast.Div) and second.is_zero:
                     raise _Refusal("It divides by zero.")
                 return first / second if isinstance(sign, ast.Div) else first * second
+            case ast.Compare(left=left, ops=operators, comparators=rest):
+                sides = [self.build(side, depth + 1) for side in (left, *rest)]
+                return sympy.Mul(*map(_compared, (_OPERATORS[type(each)] for each in operators), sides, sides[1:]))
+            case ast.BoolOp(op=operator, values=parts) if all(isinstance(p, ast.Compare | ast.BoolOp) for p in parts):
+                truths = [self.build(part, depth + 1) for part in parts]
+                return sympy.Mul(*truths) if isinstance(operator, ast.And) else reduce(partial(call, "max"), truths)
             case ast.Call(func=ast.Name() as function, args=arguments, keywords=[]):
                 return _apply(self._word(function), [self.build(part, depth + 1) for part in arguments], self.functions)
         raise _Refusal(_SYNTAX)
@@ -146,9 +156,15 @@ class _Walk:
         raise _Refusal(unknown("name", name, self.names))
 
 
+def _compared(operator: str, a: Expr, b: Expr) -> Expr:
+    return COMPARISONS[operator](sympy.sign(a - b)) if (a - b).is_number else call(operator, a, b)
+
+
 def _apply(name: str, arguments: list[Expr], further: Callables) -> Expr:
     if name in further:
         return further[name](*arguments)
+    if name == "step" and len(arguments) == 1:
+        return _compared(">=", arguments[0], sympy.S.Zero)
     name = ALIASES.get(name, name)
     if name not in FUNCTIONS:
         raise _Refusal(unknown("function", name, [*further, *FUNCTIONS]) + " Write a product with *.")

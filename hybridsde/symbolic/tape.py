@@ -15,7 +15,7 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.symbolic.functions import FUNCTIONS
+from hybridsde.symbolic.functions import COMPARISONS, FUNCTIONS, call
 
 _ARITHMETIC: dict[str, tuple[Callable[..., Any], int]] = {
     "multiply_add": (lambda a, b, c: a * b + c, 3),
@@ -96,6 +96,8 @@ class Tape:
             above, below = self._factors(expression)
             top = self._product(above)
             return self._emit("divide", top, self._product(below)) if below else top
+        if comparison := COMPARISONS.get(expression.func.__name__):
+            return self._register(comparison(call("sign", expression.args[0] - expression.args[1])))
         return self._emit(expression.func.__name__, *map(self._register, expression.args))
 
     def _accumulate(self, total: int, term: Expr) -> int:

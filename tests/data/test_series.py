@@ -48,7 +48,6 @@ def test_masked_values_are_missing():
         ({"dt": 0}, "dt must be"),
         ({"t": T[:-1]}, "50 rows"),
         ({"t": np.r_[T[:25], T[:25]]}, "jumps back from 2.4 to 0 at row 26.*group="),
-        ({"t": np.r_[T[:25], T[24:49]]}, "repeats: 2.4"),
         ({"t": np.r_[T[:25], T[24], T[26:]]}, "repeats: 2.4"),
         ({"t": np.r_[np.nan, T[1:]]}, "missing or infinite at row 1"),
         ({"t": pd.date_range("2020", periods=50)}, "dates"),

@@ -11,6 +11,7 @@ import hybridsde as hs
 from hybridsde.data.run import Run
 from hybridsde.datasets.system import System
 from hybridsde.model.drift import Drift
+from hybridsde.model.events import Event, Events
 from hybridsde.model.initial import InitialState
 from hybridsde.model.module_physics import known_drift
 from hybridsde.model.sensors import Exposure, Sensor, Sensors
@@ -19,6 +20,7 @@ from hybridsde.solvers.filter_inputs import filter_inputs
 from hybridsde.solvers.torch.chunked_filter import TorchFilter
 from hybridsde.solvers.torch.filter import Rows, State, filter_steps
 from hybridsde.solvers.torch.filter_model import FilterModel
+from hybridsde.symbolic.parser import parse
 
 DUFFING = {"x": "y", "y": "-4*x - x**3 - 0.5*y + x*y/4 + cos(t)"}
 X, Y = sympy.symbols("x y")
@@ -45,9 +47,10 @@ def with_module(model):
 
 
 def runs(counts=False):
-    """Two runs of uneven times, with missing cells, a missing row and a pause."""
+    """Two runs of uneven times, with missing cells, a missing row, a pause and replicates."""
     rng = np.random.default_rng(0)
     t = np.cumsum(rng.uniform(0.02, 0.1, 150)) + 40 * (np.arange(150) > 70)
+    t[20:23] = t[20]
     values = 0.7 * np.column_stack([np.sin(2 * t), 2 * np.cos(2 * t)]) + 0.2 * rng.normal(size=(150, 2))
     if counts:
         values[:, 0] = rng.poisson(20 * np.exp(values[:, 0]))
@@ -73,9 +76,16 @@ def stated(model, sd):
     return model.with_parts(initial=InitialState(model.variables, start))
 
 
-def student():
-    model = measured(sensors=[Sensor("x", X, "student"), Sensor("y", Y, sd=0)])
+def student(**more):
+    model = measured(sensors=[Sensor("x", X, "student", **more), Sensor("y", Y, sd=0)])
     return model.with_values(model.observation, model.observation.first_values(runs()))
+
+
+def with_events(model):
+    """One that is not linear, in a stretch of rows; and one between two rows."""
+    names = model.variables.names
+    kick = Event(parse("3 < t < 3.2", names), {"y": parse("y + sin(x)", names), "x": parse("x*y/3", names)})
+    return model.with_parts(events=Events(model.variables, [kick, Event(parse("t == 2", names), {"x": X / 2})]))
 
 
 MODELS = {
@@ -86,13 +96,25 @@ MODELS = {
     ),
     "heavy tails": student,
     "exposure": lambda: measured(exposure=Exposure(0.5, 0.06)),
+    "events": lambda: with_events(measured()),
+    "events within an exposure": lambda: with_events(measured(exposure=Exposure(0.8, 0.06))),
+    "counts over intervals": lambda: with_events(
+        measured(
+            sensors=[Sensor("n", 20 * sympy.exp(X), "poisson"), Sensor("y", Y, sd=0.3)], exposure=Exposure(1, 0.06)
+        )
+    ),
+    "intervals": lambda: measured(
+        sensors=[Sensor("x", X, sd=0.2, limits=[-0.5, 0.6]), Sensor("y", Y, sd=0.1, resolution=0.5)]
+    ),
+    "intervals with heavy tails": lambda: student(limits=[-0.5, None], resolution=1e-5),
     "a stated start": lambda: stated(measured({"x": "y", "y": "-4*x - y"}), 0.1),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_equals_the_compiled_filter(name):
-    model, data = MODELS[name](), runs(name == "counts")
+    model, data = MODELS[name](), runs(name.startswith("counts"))
+    data = [data[0][:70], data[1]] if "over intervals" in name else data  # nothing is counted across the pause
     values = model.values * np.array([[1], [1.1]])
     assert_same(results(TorchFilter, model, data, values), results(Filter, model, data, values), 1e-5)
 

@@ -8,6 +8,7 @@ from sympy import Expr
 
 from hybridsde.analysis.diagnostics import checks, simulated, terms
 from hybridsde.analysis.diagnostics.advice import Advisor
+from hybridsde.analysis.diagnostics.doses import dose_as_rate
 from hybridsde.analysis.diagnostics.extrapolation import uncertain_drift
 from hybridsde.analysis.diagnostics.replicas import Replicas, replicas_of
 from hybridsde.analysis.diagnostics.subject import Subject
@@ -17,6 +18,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import one_in
 from hybridsde.inference.library import Library
+from hybridsde.inference.likelihoods.filter_steps import filter_steps
 from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
@@ -45,8 +47,13 @@ class DiagnosticContext:
 
     @cached_property
     def steps(self) -> Steps:
-        """The residuals of a sample of the steps."""
+        """The residuals of a sample of the steps.
+
+        Random effects are drawn, since at their modes they take up each run's mean residual, and the rest correlate.
+        """
         with np.errstate(all="ignore"):
+            if self.model.variation.varying:
+                return filter_steps(self.model, self.runs, np.random.default_rng(self.seed))
             return self.method.on(self.model, self.runs).steps(self.model)
 
     @cached_property
@@ -76,7 +83,10 @@ class DiagnosticContext:
     def findings(self, library: Library | None) -> list[Finding]:
         """Run every check. `library` holds the candidates, if terms were selected among them."""
         with np.errstate(all="ignore"):
-            return checks.overriding(self.subject) or self._findings(self.subject, library)
+            return [
+                *dose_as_rate(self.subject),
+                *(checks.overriding(self.subject) or self._findings(self.subject, library)),
+            ]
 
     def _findings(self, subject: Subject, library: Library | None) -> list[Finding]:
         found = checks.of_residuals(subject)

@@ -13,6 +13,7 @@ from hybridsde.analysis.diagnostics.regression import FEW_VARIABLES, HARMFUL, Dr
 from hybridsde.analysis.diagnostics.statistics import CHANCE
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
+from hybridsde.data.grid import typical_step
 from hybridsde.inference.least_squares import outside, span
 from hybridsde.symbolic.notation import to_text
 from hybridsde.symbolic.tape import Tape
@@ -128,7 +129,7 @@ def _line(
     """
     t, weights = regression.subject.steps.points[-1], factors[factor] * regression.weights
     weighted = left * weights
-    if (step := np.median(np.abs(np.diff(t)))) == 0 or (np.ptp(t) > _SPARSE * step * len(t) and _is_flat(weighted)):
+    if (step := typical_step(np.diff(t))) == 0 or (np.ptp(t) > _SPARSE * step * len(t) and _is_flat(weighted)):
         return
     places = np.rint((t - t.min()) / step).astype(int)
     grid = np.bincount(places[places < _LONGEST_GRID], weighted[places < _LONGEST_GRID])
@@ -223,7 +224,7 @@ def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
             remedy = subject.advisor.advise({"delay": {name: None}}, otherwise="Shift that input in the data")
             message = (
                 f"The input {name!r} acts on {regression.name!r} late, by about "
-                f"{lag * np.median(np.abs(np.diff(steps.t))):.3g}. Leaving that out moves the drift by about "
+                f"{lag * typical_step(np.diff(steps.t)):.3g}. Leaving that out moves the drift by about "
                 f"{share:.0%}. {remedy}."
             )
             yield Explanation(Finding("missing_drift", message), gain - _SEARCH_COST, columns)

@@ -10,6 +10,7 @@ from hybridsde.analysis.diagnostics.statistics import earlier_sums, variance_rat
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
+from hybridsde.data.grid import typical_step
 from hybridsde.inference.least_squares import outside, span
 
 HARMFUL = 0.05  # a change of the drift, as a share of its RMS
@@ -81,7 +82,7 @@ class DriftRegression:
     def relaxations(self) -> float:
         """About how often the state forgets its past within the data: 3 for a random walk, however long."""
         steps, used = self.subject.steps, self.weights > 0
-        values, dt = steps.points[self.state, used], np.median(np.abs(np.diff(steps.t)))
+        values, dt = steps.points[self.state, used], typical_step(np.diff(steps.t))
         return float(np.sum((dt / self.weights[used]) ** 2) / max(2 * np.nanvar(values), 1e-300))
 
     def evidence(self, columns: Array, beside: Array) -> float:

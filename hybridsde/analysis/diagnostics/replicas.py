@@ -67,11 +67,11 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
     """Simulate stretches from all over the data, for as many solver steps as take `effort` moments."""
     rng, found = np.random.default_rng(seed), Replicas([], [])
     budget = effort * _budget(model)
-    for run in _stretches(runs, model.is_exact, budget, effort * _MOST_RUNS):
+    for run in _stretches(model, runs, budget, effort * _MOST_RUNS):
         substeps = grid_for(model, run.t, run.inputs, as_fitted=True).substeps
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
         grid = grid_along(model, run)
-        own = placed(model, run)
+        (own,) = placed(model, [run])
         start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
         starts = within_bounds(own, run, np.tile(start, (_REPLICAS, 1)))
         paths = Ensemble(own).measurements(Members.at_means(own, starts), grid, rng)
@@ -91,17 +91,21 @@ def _budget(model: StateSpaceModel) -> int:
     return _MOST_SUBSTEPS // max(len(model.variables.states) // 4, 1)
 
 
-def _stretches(runs: list[Run], complete: bool, longest: int, most: int) -> list[Run]:
-    """Cut the runs at their pauses. Each part begins at its first measured row, or its first `complete` one.
+def _stretches(model: StateSpaceModel, runs: list[Run], longest: int, most: int) -> list[Run]:
+    """Cut the runs at their pauses. Each part begins at its first measured row, or complete one if the model is exact.
 
-    The longest come first, and those of like length in an order whose every beginning is spread over the data.
+    The longest come first, and those of like length in an order whose every beginning is spread over the data. A run
+    whose start is stated is not cut.
     """
     parts = []
     for run in runs[:: len(runs) // (5 * most) + 1]:
         run = run[: 2 * longest]
+        if model.initial.stated:
+            parts += [run] * (len(run) > 1 and not np.isnan(run.values).all())
+            continue
         for first, last in pairwise([0, *(np.flatnonzero(pauses(run.t)) + 1), len(run)]):
             seen = ~np.isnan(run.values[first:last])
-            starts = first + np.flatnonzero(seen.all(axis=1) if complete else seen.any(axis=1))
+            starts = first + np.flatnonzero(seen.all(axis=1) if model.is_exact else seen.any(axis=1))
             parts += [run[starts[0] : last]] if len(starts) > 1 else []
     order = sorted(range(len(parts)), key=lambda k: (-len(parts[k]).bit_length(), k * _GOLDEN % 1))
     return [parts[k] for k in order[:most]]

@@ -7,6 +7,7 @@ import numpy as np
 from hybridsde.analysis.diagnostics.regression import DriftRegression
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
+from hybridsde.data.grid import typical_step
 from hybridsde.inference.least_squares import outside, span
 
 _CLEAR = 9  # in −2 ln L
@@ -40,7 +41,7 @@ def too_short(regression: DriftRegression) -> Iterator[Finding]:
         return
     values = np.nan_to_num(subject.steps.points[regression.state])
     column = outside(span(regression.weights[:, None]), (values - values.mean()) * regression.weights)
-    information, step = column @ column, np.median(np.abs(np.diff(subject.steps.t)))
+    information, step = column @ column, typical_step(np.diff(subject.steps.t))
     fastest = (2 * np.sqrt(information) - column @ regression.residuals) / max(information, 1e-300)
     if fastest * step * _HORIZON > _HARMFUL:
         time = float(f"{1 / fastest:.2g}")

@@ -94,6 +94,8 @@ def _cause(subject: Subject, column: int, residuals: Array, first: float, regres
     advise, variables = subject.advisor.advise, subject.variables
     if first < 0 and not subject.is_filtered:
         return f"measurement error. {advise({'likelihood': 'filter'}, otherwise=_MORE_STATES)}"
+    if first > 0 and subject.is_counts(column) and (advice := advise({"exposure": 1}, otherwise="")):
+        return f"a missing term or state; or, if these are counts over each interval, such as weekly cases: {advice}"
     if subject.options.get("memory") or variables.order == 2 or variables.hidden or regression is None:
         return f"a missing term or state, or data that was smoothed. {_MORE_STATES}"
     steps = subject.steps
@@ -106,7 +108,8 @@ def _cause(subject: Subject, column: int, residuals: Array, first: float, regres
     inertia = min(_arma_deviance(np.hstack([before, terms]), 0, theta) for theta in thetas)
     if averaging < min(memory, inertia) + _BETTER and first > 0 and not subject.options.get("exposure"):
         advice = advise({"exposure": "fit"}, otherwise="Leave out every second row")
-        return f"a sensor that averages over part of each step, as a camera does. {advice}"
+        whole = "For a mean or a count over each whole interval, such as weekly cases, give exposure=1"
+        return f"a sensor that averages over part of each step, as a camera does. {advice}. {whole}"
     is_exact = steps.measurement_share[column] < 0.1  # else the residuals lag, and the forms cannot be told apart
     if (is_exact and inertia < memory - _BETTER) or _overshoots(subject, column):
         return f"inertia: the velocity is a state too. {advise({'order': 2}, otherwise=_MORE_STATES)}"

@@ -177,7 +177,9 @@ def poor_coverage(
             errors_of_mean = np.concatenate(
                 [np.ma.masked_invalid(paths).mean(axis=0).filled(np.nan) - v for paths, v in own]
             )
-            if np.sqrt(np.nanmean(errors_of_mean**2)) > _EXACT * spreads[column]:
+            if np.sqrt(np.nanmean(errors_of_mean**2)) > max(
+                _EXACT * spreads[column], subject.model.observation.resolution.get(column, 0)
+            ):
                 found.append((share, name))
     if found:
         (share, name), horizon = min(found), len(forecasts[0][1])

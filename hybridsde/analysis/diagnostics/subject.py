@@ -12,6 +12,7 @@ from sympy import Expr
 
 from hybridsde.analysis.diagnostics.advice import Advisor, Changes
 from hybridsde.arrays import Array
+from hybridsde.data.readings import may_be_counts
 from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
@@ -108,4 +109,4 @@ class Subject:
     def is_counts(self, column: int) -> bool:
         """Return whether a column may hold counts."""
         values = self.column(column)
-        return not np.nan_to_num(values % 1).any() and not (values < 0).any()
+        return may_be_counts([values[~np.isnan(values)]])

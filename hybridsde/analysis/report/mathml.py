@@ -8,6 +8,7 @@ from markupsafe import Markup
 from sympy import Expr
 
 from hybridsde.analysis.writing import with_error
+from hybridsde.symbolic.functions import COMPARISONS
 
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 _LETTERS = {name: unicodedata.lookup(f"GREEK SMALL LETTER {name.replace('mb', 'm')}") for name in _GREEK.split()}
@@ -57,7 +58,9 @@ def typeset(expression: Expr) -> Markup:
             base if expression.base.is_Atom or expression.base.is_Function else bracketed(base),
             typeset(expression.exp),
         )
-    return _function(expression.func.__name__, tag("mo", ",").join(map(typeset, expression.args)))
+    if (name := expression.func.__name__) in COMPARISONS:
+        return bracketed(tag("mo", name).join(map(typeset, expression.args)), "[", "]")
+    return _function(name, tag("mo", ",").join(map(typeset, expression.args)))
 
 
 def factor(expression: Expr) -> Markup:

@@ -27,16 +27,20 @@ def drawn_starts(
 
 
 def _scales(likelihood: FilterLikelihood, model: StateSpaceModel) -> Scales:
-    """Size the drift by the states' spreads, the signals by their columns, and the initial values by their states."""
+    """Size the drift by the states' spreads, the signals by their columns, and starts and events by their states."""
     observation, initial, (centre, spread) = model.observation, model.initial, model.extent
     of_data = np.sqrt(np.nanmean(np.concatenate([run.values for run in likelihood.runs]) ** 2, axis=0))
     of_stated = np.hypot(centre, spread)[[model.variables.states.index(state) for state in initial.stated]]
     rows = [*getattr(observation, "expressions", observation.signals), *initial.expressions]
     steps = likelihood.inputs.change[:-1, -1][likelihood.inputs.substeps[1:] > 0]
+    after_events = [pair for own in model.events.maps for pair in zip(own, np.hypot(centre, spread), strict=True)]
+    points = likelihood.typical_points(model)[:, ::5]
+    for j in np.flatnonzero(model.events.is_own):  # a dose is mostly zero, which says nothing of its size
+        points[len(centre) + j] = np.abs(likelihood.inputs.forcing[:, j]).max()
     return Scales(
         model.variables,
-        likelihood.typical_points(model)[:, ::5],
-        sizes=list(zip(rows, [*of_data, *np.repeat(of_stated, 2)], strict=True)),
+        points,
+        sizes=[*zip(rows, [*of_data, *np.repeat(of_stated, 2)], strict=True), *after_events],
         rates=list(zip(model.drift.known.expressions, spread, strict=True)),
-        times=(steps.sum() / len(likelihood.runs), np.quantile(steps, 0.2)),
+        times=(steps.sum() / len(likelihood.runs), np.quantile(steps[steps > 0], 0.2)),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -181,7 +182,16 @@ class FilterFit:
 
     @property
     def _inputs_move(self) -> bool:
-        return any(np.any(np.diff(run.filled_inputs(), axis=0)) for run in self.runs)
+        """Whether an input changes between two times, and the drift or the noise may read it."""
+        problem, variables = self.problem, self.problem.known.variables
+        moves = np.vstack([np.diff(run.filled_inputs(), axis=0)[np.diff(run.t) > 0] for run in self.runs]).any(axis=0)
+        rows = [
+            *problem.known.expressions,
+            *compress(problem.library.terms, np.ravel(problem.library.allowed.any(axis=0))),
+        ]
+        names = {symbol.name for row in [*rows, *problem.observation.averaged] for symbol in row.free_symbols}
+        reads_any = problem.law or problem.library.with_constants or not problem.known.is_symbolic
+        return any(reads_any or name in names for name in compress(variables.inputs, np.ravel(moves)))
 
     def _sample(self, blank: StateSpaceModel) -> "FilterFit":
         """Set up the fit to a few stretches of the runs. If those would miss a column, keep all the rows."""
@@ -221,7 +231,7 @@ class FilterFit:
         """Size each hidden state by its estimates, and centre a vague prior where the runs are estimated to start."""
         model, inputs = best.model, self.likelihood(best.model).inputs
         means, covariances = smoothed(filtered(model, self.runs))
-        starts = np.append(True, np.diff(inputs.data_rows) > 1) | (inputs.substeps[inputs.data_rows] == 0)
+        starts = np.diff(np.cumsum(inputs.substeps == 0)[inputs.data_rows], prepend=0) > 0
         centre = np.where(model.initial.is_stated, means.mean(axis=0), means[starts].mean(axis=0))
         spread = np.sqrt(means.var(axis=0) + np.median(np.einsum("kii->ki", covariances), axis=0))
         is_hidden = np.isin(model.variables.states, model.variables.hidden) & (spread > 0)
@@ -369,14 +379,17 @@ class FilterFit:
         by_name = {each.name: each for each in reversed(model.space.parameters) if each not in coefficients}
         for name in set(self.problem.vary) - set(by_name):
             raise ConfigError(f"In vary: {unknown('free parameter', name, sorted(by_name))}")
-        variation = RunVariation([by_name[name] for name in dict.fromkeys(self.problem.vary)])
+        names = list(dict.fromkeys(self.problem.vary))
+        pairs = [list(map(names.index, pair)) for pair in self.problem.correlated]
+        variation = RunVariation([by_name[name] for name in names], pairs)
         own = model.space.index(variation.varying)
         errors = uncertainty.standard_errors(best)[own] * np.sqrt(len(self.runs))
         sds = np.where(variation.is_logarithmic, _FIRST_EFFECT, np.hypot(_FIRST_EFFECT * model.values[own], errors))
-        self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=True))})
+        self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=False))})
         values = model.values.copy()  # a median of zero has no logarithm for the effects to act on
         values[own] = np.where(variation.is_logarithmic & (values[own] == 0), errors, values[own])
-        return self.maximise(model.at(values).with_parts(variation=variation).with_values(variation, sds))
+        model = model.at(values).with_parts(variation=variation)
+        return self.maximise(model.with_values(variation, np.pad(sds, (0, len(pairs)))))
 
     def _no_readout_noise(self, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
         """Propose a sensor without error, since a longer exposure with more readout error can look the same."""
@@ -398,7 +411,7 @@ class FilterFit:
         points, values = likelihood.typical_points(model), model.values_of(noise)
         step = model.step if model.stiff else integration_step(model.drift, model.drift_values, points, self.dt)
         spread = 1.0 if noise.is_constant else dispersion(likelihood.standardized_residuals(model))
-        if not model.observation.is_normal:
+        if not model.observation.is_normal or len(likelihood.inputs.edges):
             best = uncertainty.with_observed_information(self.scoring(model).objective(model), best)
         model = uncertainty.with_covariance(best, likelihood.measurements, spread)
         step = noise.shortened(min(step, model.step), points, values)

@@ -33,6 +33,7 @@ def with_memory(problem: Problem, white: StateSpaceModel, dt: float) -> StateSpa
         noise=noise,
         observation=problem.observation,
         initial=problem.initial,
+        events=problem.events,
     ).with_values(noise, noise.values_for(amplitude))
     model.values[_times(model)] = dt
     extent = np.pad(white.extent, [(0, 0), (0, len(variables.remembering))])

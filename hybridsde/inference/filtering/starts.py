@@ -42,7 +42,8 @@ def blank_model(problem: Problem, runs: list[Run]) -> tuple[StateSpaceModel, Noi
         return np.where(hidden, bridged(run.t, run.values[:, :1]) if hidden.all() else states[:, :1], states)
 
     states = np.concatenate([rough(run, 1) for run in runs])
-    rates = np.concatenate([np.diff(rough(run, 0), axis=0) ** 2 / np.diff(run.t)[:, None] for run in runs])
+    distinct = [run.without_replicates() for run in runs]
+    rates = np.concatenate([np.diff(rough(run, 0), axis=0) ** 2 / np.diff(run.t)[:, None] for run in distinct])
     noisy = problem.noisy if needs_search(problem) else variables.noisy
     noise = constant_noise(problem, noisy)
     model = StateSpaceModel.of(
@@ -50,6 +51,7 @@ def blank_model(problem: Problem, runs: list[Run]) -> tuple[StateSpaceModel, Noi
         noise=noise,
         observation=observation,
         initial=problem.initial,
+        events=problem.events,
         extent=np.stack([np.nanmean(states, axis=0), np.nanstd(states, axis=0)]),
         step=median_step(runs),
     )
@@ -69,23 +71,27 @@ def constant_noise(problem: Problem, noisy: Array) -> ConstantNoise:
 
 
 def _with_stated_extent(model: StateSpaceModel, runs: list[Run]) -> StateSpaceModel:
-    """Size each hidden state by its stated start, if that is far from zero."""
-    if not model.initial.stated:
+    """Size each hidden state by its stated start, or by what an event makes of zero, if that is far from zero."""
+    if not model.initial.stated and not model.events:
         return model
     forcing = np.array([[*run[:100].filled_inputs()[0], run.t[0]] for run in runs])
     means = model.initial.moments(forcing, model.values_of(model.initial)[None])[0, ..., 0]
     means = np.where(np.abs(means) < np.finfo(float).max, means, np.nan).mean(axis=0)  # a blank value may divide by 0
+    if model.events:
+        changes = np.vstack([model.events.changes(run, np.zeros((len(run), len(means)))) for run in runs])
+        doses = np.ma.median(np.ma.masked_equal(np.nan_to_num(changes), 0), axis=0).filled(0)
+        means = np.where(np.abs(means) > np.abs(doses), means, doses)
     is_sized = np.isin(model.variables.states, model.variables.hidden) & np.isfinite(means)
     is_sized &= np.abs(np.nan_to_num(means)) > 1e-2 * np.abs(model.extent).sum(axis=0)
     return replace(model, extent=np.where(is_sized, [0.75 * means, 0.25 * np.abs(means)], model.extent))
 
 
 def needs_search(problem: Problem) -> bool:
-    """Tell whether no regression can give a start: with hidden states, or for physics alone from a stated start."""
+    """Tell whether no regression can give a start: with hidden states or fitted events, or for physics alone."""
     if problem.start:
         return False
-    is_indirect = bool(problem.initial.stated or problem.observation.space.is_named.any())
-    return bool(problem.known.variables.hidden) or (is_indirect and not problem.library.terms)
+    is_indirect = bool(problem.initial.stated or problem.observation.space.is_named.any() or problem.events)
+    return bool(problem.known.variables.hidden or problem.events.free) or (is_indirect and not problem.library.terms)
 
 
 def regressed_starts(scoring: FisherScoring, runs: list[Run], blank: StateSpaceModel) -> list[StateSpaceModel]:
@@ -138,7 +144,18 @@ def _weak_form_fits(
 def _smoothed_increments(problem: Problem, runs: list[Run]) -> Iterator[tuple[int, Increments]]:
     """Yield each window that the data is long enough for, with the steps of states smoothed to suit it."""
     for window in _WINDOWS:
-        states = [problem.observation.rough_states(run, window / 8 if window > 2 else 0) for run in runs]
-        increments = Increments.along([Run(run.t, h, run.filled_inputs()) for run, h in zip(runs, states, strict=True)])
+        increments = Increments.along([_rough_run(problem, run, window / 8 if window > 2 else 0) for run in runs])
         if len(increments) > (window * max(_LEAST_WINDOWS, len(problem.library.terms)) if window > 2 else window):
             yield window, increments
+
+
+def _rough_run(problem: Problem, run: Run, width: float) -> Run:
+    """Return a run of guessed states. Events keep it from being smoothed, and without them replicates are merged."""
+    run = run if problem.events else run.without_replicates()
+    states = problem.observation.rough_states(run, 0 if problem.events else width)
+    return Run(
+        run.t,
+        states,
+        run.filled_inputs(),
+        event_changes=problem.events.changes(run, states) if problem.events else None,
+    )

@@ -56,7 +56,7 @@ def run_parameters(model: StateSpaceModel, runs: list[Run]) -> dict[str, list[li
     if not (varying := model.variation.varying):
         return None
     own = model.space.index(varying)
-    table = np.array([(each.values[own], each.errors[own]) for each in (placed(model, run) for run in runs)])
+    table = np.array([(each.values[own], each.errors[own]) for each in placed(model, runs)])
     return {parameter.name: rows.tolist() for parameter, rows in zip(varying, table.T, strict=True)}
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from hybridsde.data.run import Run
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.solvers.compiled.simulation import Members, TimeGrid, simulate
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid
+from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.schemes import substep_counts
 
 _ROWS = 3000
@@ -27,7 +28,7 @@ def stays_bounded(model: StateSpaceModel, runs: list[Run], drawn: bool = False) 
     for signals in (inputs, inputs[::-1]):
         grid = TimeGrid(run.t, signals, substep_counts(np.diff(run.t), model.step))
         members = Members(starts, quiet.draw(_STARTS, rng)) if drawn else Members.at_means(quiet, starts)
-        paths = simulate(quiet, members, grid, rng)
+        paths = Ensemble(quiet).paths(members, grid, rng)
         if not np.all(np.abs(paths - states.mean(axis=0)) <= reach):
             return False
     return True

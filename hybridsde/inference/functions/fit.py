@@ -218,7 +218,9 @@ class FunctionFit(FilterFit):
         points = np.column_stack([self.smoothed(best)[0], inputs.forcing[inputs.data_rows]]).T
         scores = np.outer(np.linspace(-_EFFECTS, _EFFECTS, points.shape[1]), np.ones(len(model.variation.varying)))
         scores = np.random.default_rng(0).permuted(scores, axis=0)
-        values = model.of_run(model.repeated(len(scores)), scores * model.values_of(model.variation))
+        values = model.of_run(
+            model.repeated(len(scores)), scores * model.variation.sds(model.values_of(model.variation))
+        )
         return arguments_at(model, name, points, values.T)
 
     def _on_bases(self, best: Optimum) -> StateSpaceModel:

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.grid import typical_step
 from hybridsde.data.run import Run
 from hybridsde.inference.least_squares import qr_update
 from hybridsde.inference.likelihoods.filter_steps import filter_steps
@@ -59,7 +60,7 @@ class FilterLikelihood:
     @cached_property
     def dt(self) -> float:
         """The median step."""
-        return float(np.median(self.inputs.change[:-1, -1][self.inputs.substeps[1:] > 0]))
+        return typical_step(self.inputs.change[:-1, -1][self.inputs.substeps[1:] > 0])
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
         """Compute −2 ln L for each row of `values`.
@@ -83,8 +84,7 @@ class FilterLikelihood:
         """Standardise the innovations. Returns (rows, columns), with NaN where nothing is scored."""
         running = filter_for(model)(model, model.repeated(1), self.inputs)
         found = running.innovations(0, len(self.inputs.measured))
-        with np.errstate(all="ignore"):
-            residuals = model.observation.standardized(self.inputs.measured, found, running.of_observation)
+        residuals = self.inputs.standardized(model.observation, found, running.of_observation)
         residuals = JumpInputs.of(model, model.repeated(1), self.inputs).standardized(found, residuals)
         return np.where(self.inputs.scored, residuals[..., 0], np.nan)
 
@@ -165,7 +165,7 @@ class FilterLikelihood:
         difference_steps[guessed] = _RELATIVE_DIFFERENCE_STEP * np.where(sizes > 0, sizes, 1)[guessed]
         # A parameter inside a function must move little against itself, and not past its bound.
         curved = np.ones(drift.coefficients.start, dtype=bool)
-        curved[: len(drift.known.free)] = ~drift.known.linear | bool(model.initial.stated)
+        curved[: len(drift.known.free)] = ~drift.known.linear | bool(model.initial.stated or model.events.free)
         curved = np.flatnonzero(curved)
         difference_steps[curved] = np.minimum(
             difference_steps[curved], 1e-5 * sizes[curved] + 1e-6 * difference_steps[curved]

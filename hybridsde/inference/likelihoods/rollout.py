@@ -16,15 +16,17 @@ from sympy import Expr
 from sympy.core.function import AppliedUndef
 
 from hybridsde.arrays import Array
+from hybridsde.data.grid import typical_step
 from hybridsde.data.run import Run
 from hybridsde.inference.least_squares import qr_update
 from hybridsde.inference.optimiser import Quadratic
 from hybridsde.model.drift import Drift
+from hybridsde.model.events import Events
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Observation
 from hybridsde.solvers.compiled.free_run import Windows, free_run_errors
 from hybridsde.solvers.smoother import filtered
-from hybridsde.symbolic.functions import call, derivative
+from hybridsde.symbolic.functions import call, derivative, with_signs
 from hybridsde.symbolic.tape import Tape
 
 _HISTORY = 20  # rows
@@ -121,12 +123,15 @@ class RolloutLikelihood:
         with np.errstate(all="ignore"):
             terms = np.nan_to_num(np.abs(drift.term_tape(points, model.drift_values)), posinf=0).mean(axis=1)
             spreads = points.std(axis=1)[[term.state for term in drift.terms]]
-            sizes[drift.coefficients] = spreads / (terms * self.horizon**0.5 * np.median(self.inputs.change[:, -1]))
+            sizes[drift.coefficients] = spreads / (terms * self.horizon**0.5 * typical_step(self.inputs.change[:, -1]))
         difference_steps = _DIFFERENCE_STEP * np.where((sizes > 0) & np.isfinite(sizes), sizes, 1)
         return np.where(model.values + difference_steps > space.limits[1], -difference_steps, difference_steps)
 
     def _chunks(self, model: StateSpaceModel, values: Array) -> Iterator[Array]:
-        windows, tapes = self._windows, self._tapes(model.drift, model.observation, tuple(model.space.symbols))
+        windows, tapes = (
+            self._windows,
+            self._tapes(model.drift, model.observation, model.events, tuple(model.space.symbols)),
+        )
         if model.initial.stated:
             windows = windows._replace(starts=self._stated_starts(model, values))
         length, done = max(_CHUNK // (len(values) * len(self.measurements) * self.horizon), 1), 0
@@ -144,10 +149,14 @@ class RolloutLikelihood:
         numbers = inputs.starts[self._windows.rows[:, 0]]
         return np.where((numbers >= 0)[:, None, None] & ~np.isnan(means[numbers]), means[numbers], starts)
 
-    def _make_tapes(self, drift: Drift, observation: Observation, symbols: tuple) -> tuple[Tape, Tape]:
+    def _make_tapes(
+        self, drift: Drift, observation: Observation, events: Events, symbols: tuple
+    ) -> tuple[Tape, Tape, Tape]:
         arguments = [*drift.variables.symbols, *symbols]
-        rows = [self._with_ramps(row, drift.variables.symbols) for row in drift.expressions]
-        return Tape(rows, arguments), Tape(observation.signals, arguments)
+        states = drift.variables.symbols[: len(drift.expressions)]
+        rows = [self._with_ramps(with_signs(row, states), drift.variables.symbols) for row in drift.expressions]
+        maps = events.expressions[len(events) :]
+        return Tape(rows, arguments), Tape(observation.signals, arguments), Tape(maps, arguments)
 
     def _with_ramps(self, row: Expr, variables: list[sympy.Symbol]) -> Expr:
         """Replace each sign by a ramp about one substep wide, since a finite difference cannot see a jump move."""
@@ -179,7 +188,8 @@ class RolloutLikelihood:
 
 def shapes_forecasts(model: StateSpaceModel) -> Array:
     """Mark the values on which a forecast without noise depends."""
-    symbols = {*model.drift.symbols, *model.initial.symbols}.union(*(s.free_symbols for s in model.observation.signals))
+    symbols = {*model.drift.symbols, *model.initial.symbols, *model.events.symbols}
+    symbols = symbols.union(*(signal.free_symbols for signal in model.observation.signals))
     return np.array([symbol in symbols for symbol in model.space.symbols], dtype=bool)
 
 

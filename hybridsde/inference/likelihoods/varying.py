@@ -12,8 +12,7 @@ from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.optimiser import Quadratic
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import root_of
-from hybridsde.progress import progress
-from hybridsde.solvers.run_effects import placed, run_effects
+from hybridsde.solvers.run_effects import Effects, placed, run_effects
 
 _DIFFERENCE_STEP = 0.05  # standard errors
 
@@ -31,30 +30,29 @@ class VaryingLikelihood(FilterLikelihood):
         return np.zeros((len(self.runs), len(self.form.variation.varying)))
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
-        pairs = progress(zip(self._each, self._modes, strict=True), "Placing the runs", len(self.runs))
-        return np.sum([run_effects(model, own.inputs, values, start).deviances for own, start in pairs], axis=0)
+        return self._effects(model, values).deviances.sum(axis=0)
+
+    def _effects(self, model: StateSpaceModel, values: Array) -> Effects:
+        return run_effects(model, [own.inputs for own in self._each], values, self._modes)
 
     def log_densities(self, model: StateSpaceModel) -> Array:
         """Return each row's log density at its run's own values.
 
         A run's last row also bears the cost of its effects, so the sum is exact.
         """
-        found = []
-        for own, run in zip(self._each, self.runs, strict=True):
-            rows, whole = own.log_densities(placed(model, run)), run_effects(model, own.inputs, model.repeated(1))
-            rows[np.flatnonzero(~np.isnan(rows))[-1:]] -= whole.deviances[0] / 2 + np.nansum(rows)
-            found.append(rows)
+        found, wholes = [], self._effects(model, model.repeated(1)).deviances[:, 0]
+        for own, alone, whole in zip(self._each, placed(model, self.runs), wholes, strict=True):
+            found.append(rows := own.log_densities(alone))
+            rows[np.flatnonzero(~np.isnan(rows))[-1:]] -= whole / 2 + np.nansum(rows)
         return np.concatenate(found)
 
     def standardized_residuals(self, model: StateSpaceModel) -> Array:
-        models = [placed(model, run) for run in self.runs]
-        return np.vstack([own.standardized_residuals(each) for own, each in zip(self._each, models, strict=True)])
+        pairs = zip(self._each, placed(model, self.runs), strict=True)
+        return np.vstack([own.standardized_residuals(alone) for own, alone in pairs])
 
     def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
-        pairs = zip(self._each, self._modes, strict=True)
-        found = [run_effects(model, own.inputs, model.repeated(1), start) for own, start in pairs]
-        size, deviance = len(units[moving]), float(sum(each.deviances[0] for each in found))
-        modes = np.vstack([each.modes for each in found])
+        found = self._effects(model, model.repeated(1))
+        size, deviance, modes = len(units[moving]), float(found.deviances.sum()), found.modes[:, 0]
         if not np.isfinite(deviance) or not np.isfinite(design := self._design(model, modes, units)).all():
             return Quadratic(np.inf, np.zeros((size, size)), np.zeros(size))
         self._modes[:] = modes
@@ -65,25 +63,30 @@ class VaryingLikelihood(FilterLikelihood):
     def _design(self, model: StateSpaceModel, modes: Array, units: Array) -> Array:
         """Return the triangular root of the Fisher information of the medians, the sds and the other values."""
         variation, space = model.variation, model.space
-        varying, sds, rows = space.index(variation.varying), model.values_of(variation), []
-        of_variances = np.zeros((len(sds), len(sds)))
+        varying, of_spread, rows = space.index(variation.varying), model.index(variation), []
+        (root,), slopes = (
+            variation.roots(model.values[None, of_spread]),
+            variation.covariance_slopes(model.values[of_spread]),
+        )
+        of_variances, is_other = np.zeros((len(slopes), len(slopes))), ~np.isin(np.arange(len(space)), of_spread)
         for own, values in zip(self._each, model.of_run(model.repeated(len(modes)), modes), strict=True):
-            by_median = np.ones(len(values))
+            by_median, design = np.ones(len(values)), np.zeros((is_other.sum(), len(space)))
             ratios = space.squared(values)[varying] / np.maximum(space.squared(model.values)[varying], 1e-300)
             by_median[varying] = np.where(variation.is_logarithmic, ratios, 1)
-            design = own.quadratic(model.at(values), units * by_median).design
+            design[:, is_other] = own.quadratic(model.at(values), units * by_median, is_other).design
             by_effect = variation.slopes(space.squared(values)[varying]) * (1 + space.is_sd[varying])
             effects = design[:, varying] * by_effect
-            spread = np.linalg.qr(np.vstack([np.eye(len(design)), (effects * sds).T]), mode="r")
+            spread = np.linalg.qr(np.vstack([np.eye(len(design)), (effects @ root).T]), mode="r")
             marginal, effects = (
                 solve_triangular(spread, each, trans="T", check_finite=False) for each in (design * by_median, effects)
             )
             rows.append(marginal)
-            of_variances += (effects.T @ effects) ** 2 / 2
+            weighted = effects.T @ effects @ slopes
+            of_variances += np.einsum("aij,bji->ab", weighted, weighted) / 2
         if not np.isfinite(of_variances).all():
             return of_variances
-        rows.append(np.zeros((len(sds), len(model.values))))
-        rows[-1][:, model.index(variation)] = root_of(of_variances).T
+        rows.append(np.zeros((len(slopes), len(model.values))))
+        rows[-1][:, of_spread] = root_of(of_variances).T
         return np.linalg.qr(np.vstack(rows)).R
 
     def _gradient(self, model: StateSpaceModel, precisions: Array, units: Array) -> Array:

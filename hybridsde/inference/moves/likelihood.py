@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from hybridsde.data.blocks import blocks
+from hybridsde.data.blocks import ROWS, blocks
 from hybridsde.data.checks import isolated_spike
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
@@ -73,7 +73,14 @@ def _by_the_better(problem: Problem, runs: list[Run]) -> Estimate:
     if usable < _USABLE * steps and not _hindrance(problem, runs):
         reason = f"only {usable:,} of about {steps:,} steps join two complete rows"
         return _for_reason(_filtered_within_means(problem, runs), reason)
+    if any(map(_has_replicates, runs)) and not _hindrance(problem, runs):
+        return _for_reason(_filtered_within_means(problem, runs), "replicates show measurement error")
     return improve(fit_closed_form(problem, runs, "auto"), [_the_filter])
+
+
+def _has_replicates(run: Run) -> bool:
+    rows = np.flatnonzero(np.diff(run.t[:ROWS]) == 0)
+    return bool(np.nan_to_num(run.values[rows + 1] - run.values[rows]).any())
 
 
 def _the_filter(standing: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:

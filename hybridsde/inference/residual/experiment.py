@@ -57,8 +57,7 @@ def _linearised(model: StateSpaceModel, runs: list[Run], lanes: Array) -> Linear
     innovations, seen = running.innovations(0, len(inputs.measured)), inputs.scored
     if not np.isfinite(running.moments.mean).all():
         raise FitError("The filter diverged in the fit of the network. Sample faster, or give more of the physics.")
-    with np.errstate(all="ignore"):
-        errors, variances = model.observation.as_normal(inputs.measured, innovations, running.of_observation)
+    errors, variances = inputs.as_linear(model.observation, innovations, running.of_observation)
     first = FilterPass(inputs, running.moments, Innovations(*(each[..., :1].copy() for each in innovations)))
     sds, factors, is_normal = np.sqrt(variances[..., 0]), np.ones(seen.shape), seen.copy()
     residuals = errors[..., 0] / sds
@@ -109,18 +108,19 @@ def _without_effects(model: StateSpaceModel, run: Run, lanes: Array) -> Linearis
     A change of a median shifts every run alike, also on a logarithmic scale. If it scaled their spread too, the fit
     would raise the median to shrink the effects, and cancel that by the residual.
     """
-    sds, (modes,) = model.values_of(model.variation), run_effects(model, filter_inputs(model, [run]), lanes[:1]).modes
+    (root,) = model.variation.roots(model.values_of(model.variation)[None])
+    modes = run_effects(model, [filter_inputs(model, [run])], lanes[:1]).modes[0, 0]
     varying = model.space.index(model.variation.varying)
-    effects = np.zeros((len(sds), len(model.values)))
-    effects[:, varying] = np.diag(_DIFFERENCE_STEP * sds * model.variation.slopes(model.values[varying]))
+    effects = np.zeros((len(root), len(model.values)))
+    effects[:, varying] = _DIFFERENCE_STEP * root.T * model.variation.slopes(model.values[varying])
     found = _linearised(model, [run], model.of_run(lanes[:1], modes[None]) + np.vstack([lanes - lanes[0], effects]))
     by_physics, by_effects = np.hsplit(found.by_physics, [len(lanes) - 1])
-    basis = span(np.vstack([by_effects / _DIFFERENCE_STEP, np.eye(len(sds))]))
+    basis = span(np.vstack([by_effects / _DIFFERENCE_STEP, np.eye(len(root))]))
 
     def projected(rows: Array) -> Array:
-        return outside(basis, np.pad(rows, [(0, len(sds)), (0, 0)]))
+        return outside(basis, np.pad(rows, [(0, len(root)), (0, 0)]))
 
-    residuals = outside(basis, np.append(found.residuals[0], -modes / np.maximum(sds, 1e-300)))
+    residuals = outside(basis, np.append(found.residuals[0], -np.linalg.pinv(root) @ modes))
     return replace(
         found,
         respond=lambda state, changes: projected(found.respond(state, changes)),

@@ -17,11 +17,7 @@ from hybridsde.solvers.smoother import FilterPass
 def filter_linearisation(model: StateSpaceModel, found: FilterPass) -> Linearisation:
     """Linearise the likelihood of one pass of the filter."""
     (inputs, moments, innovations), d = found, len(model.variables.states)
-    errors, variances = innovations.errors, innovations.variances
-    if not model.observation.is_normal:
-        with np.errstate(all="ignore"):
-            values = model.values_of(model.observation)[None]
-            errors, variances = model.observation.as_normal(inputs.measured, innovations, values)
+    errors, variances = inputs.as_linear(model.observation, innovations, model.values_of(model.observation)[None])
     seen, identity = inputs.scored, np.eye(moments.mean.shape[1])
     variances = np.where(seen, variances[..., 0], 1)
     slopes = _signal_slopes(model, found) * np.where(seen, model.observation.unscaling(inputs.measured), 0)[..., None]

@@ -20,7 +20,6 @@ _PACKAGE = Path(__file__).parents[2]
 SOURCES = [
     *sorted(Path(__file__).parent.rglob("*.py")),
     _PACKAGE / "model/bounds.py",
-    _PACKAGE / "solvers/filter_inputs.py",
     _PACKAGE / "solvers/schemes.py",
     _PACKAGE / "symbolic/functions.py",
     _PACKAGE / "symbolic/tape.py",

@@ -8,16 +8,17 @@ from sympy import Expr
 from sympy.core.function import AppliedUndef
 
 from hybridsde.model.drift import Drift
+from hybridsde.model.events import Events
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Observation
-from hybridsde.symbolic.functions import TINY, call, derivative
+from hybridsde.symbolic.functions import TINY, call, derivative, with_signs
 from hybridsde.symbolic.tape import Tape
 
 
 class FilterProgram:
     """The filter's states are the model's, and then the integral of each signal that is averaged over an exposure.
 
-    Both tapes take those states, the inputs, time, and all of the model's values.
+    All tapes take those states, the inputs, time, and all of the model's values.
 
     Attributes:
         dynamics: the rates, their Jacobian, their curvature, any noise variances, and any covariances below G Gᵀ's
@@ -26,6 +27,7 @@ class FilterProgram:
         places: how many of its instructions make the rates, which come first; and the first register of P.
         is_fixed: marks its registers that hold values or constants.
         sensing: the signals, and their Jacobian.
+        events: for each event, the states after it and their Jacobian.
         direct: for each signal the state that it is, or −1.
     """
 
@@ -35,6 +37,7 @@ class FilterProgram:
         variances: tuple[Expr, ...],
         covariances: tuple[Expr, ...],
         observation: Observation | None,
+        events: Events,
         values: tuple[sympy.Symbol, ...],
     ) -> None:
         averages, averaged, signals = (
@@ -46,7 +49,7 @@ class FilterProgram:
         self.first_value = len(drift.variables.names) + size - own
         self._covariance = [sympy.Dummy("p") for _ in range(size * size)]
         arguments = [*self._states, *drift.variables.symbols[own:], *values]
-        rows = [*drift.expressions, *averaged]
+        rows = [with_signs(row, self._states) for row in (*drift.expressions, *averaged)]
         rates = [self._softened(row) for row in rows]
         jacobian = [self._softened(derivative(row, state)) for row in rows for state in self._states]
         if covariances:  # both for all of the filter's states
@@ -59,6 +62,9 @@ class FilterProgram:
         self.is_fixed = np.zeros(self.dynamics.size, dtype=bool)
         self.is_fixed[[*range(self.first_value, len(arguments)), *self.dynamics.constants]] = True
         self.sensing = Tape([*signals, *(derivative(s, state) for s in signals for state in self._states)], arguments)
+        maps = [[*rows, *averages] for rows in events.maps]
+        with_slopes = [[*rows, *(derivative(row, state) for row in rows for state in self._states)] for rows in maps]
+        self.events = Tape([output for outputs in with_slopes for output in outputs], arguments)
         self.direct = np.array([self._states.index(s) if s in self._states else -1 for s in signals], dtype=np.int64)
 
     @staticmethod
@@ -66,7 +72,7 @@ class FilterProgram:
         """Return the program of `model`, or of its dynamics alone. It is made once for all models of the same form."""
         noise, observation = model.noise, model.observation if observed else None
         moments = tuple(noise.variances), tuple(noise.covariances)
-        return _cached(model.drift, *moments, observation, tuple(model.space.symbols))
+        return _cached(model.drift, *moments, observation, model.events, tuple(model.space.symbols))
 
     def _contracted(self, matrix: list[list[Expr]]) -> Expr:
         """Return Σ Aᵢⱼ Pᵢⱼ, from the lower triangle of a symmetric A."""

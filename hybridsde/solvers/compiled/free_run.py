@@ -30,37 +30,43 @@ class Windows(NamedTuple):
     gains: Array
 
 
-def free_run_errors(drift: Tape, signals: Tape, values: Array, inputs: FilterInputs, windows: Windows) -> Array:
+def free_run_errors(
+    drift: Tape, signals: Tape, events: Tape, values: Array, inputs: FilterInputs, windows: Windows
+) -> Array:
     """Return the errors of free runs, (rows after the origins, columns, lanes), for each row of `values`.
 
-    Both tapes take the states, the inputs, time and the values.
+    The tapes take the states, the inputs, time and the values. That of the `events` gives the states after each.
     """
     (count, d), lanes = windows.starts.shape[:2], len(values)
-    tapes = [(t.code, t.outputs, make_registers(t, d + inputs.forcing.shape[1], values)) for t in (drift, signals)]
+    tapes = [
+        (t.code, t.outputs, make_registers(t, d + inputs.forcing.shape[1], values)) for t in (drift, signals, events)
+    ]
     errors = np.empty((int(np.sum(windows.rows[:, 2] - windows.rows[:, 1])), inputs.measured.shape[1], lanes))
     starts = np.array(np.broadcast_to(windows.starts, (count, d, lanes)), order="C")
-    schedule = (inputs.forcing, inputs.change, inputs.spline_coefficients, inputs.substeps)
-    _run(tapes[0], tapes[1], schedule, inputs.measured, windows.rows, windows.gains, starts, errors)
+    schedule = (inputs.forcing, inputs.change, inputs.spline_coefficients, inputs.substeps, inputs.fires)
+    _run(tuple(tapes), schedule, inputs.measured, windows.rows, windows.gains, starts, errors)
     return errors
 
 
 @compiled
-def _run(
-    drift: tuple, signals: tuple, schedule: tuple, measured: Array, rows: Array, gains: Array, starts: Array, out: Array
-) -> None:
-    code, outputs, registers = signals
+def _run(tapes: tuple, schedule: tuple, measured: Array, rows: Array, gains: Array, starts: Array, out: Array) -> None:
+    (drift, signals, events), fires = tapes, schedule[4]
+    _, outputs, registers = signals
     forcing, (_, d, lanes), written = schedule[0], starts.shape, 0
     work = np.zeros((2, d, lanes))
     for window in range(len(rows)):
         first, origin, last = rows[window]
         state = starts[window]
         for k in range(first, last + 1):
+            for event in range(fires.shape[1] if k > first else 0):
+                if fires[k - 1, event]:
+                    _evaluate(events, state, forcing[k - 1])
+                    for i in range(d):
+                        for lane in range(lanes):
+                            state[i, lane] = events[2][events[1][event * d + i], lane]
             if k > first:
                 _step(drift, schedule, k, state, work)
-            for i in range(d + forcing.shape[1]):
-                for lane in range(lanes):
-                    registers[i, lane] = state[i, lane] if i < d else forcing[k, i - d]
-            execute(code, registers)
+            _evaluate(signals, state, forcing[k])
             for column in range(len(outputs)):
                 value, signal = measured[k, column], outputs[column]
                 if k > origin:
@@ -74,9 +80,18 @@ def _run(
 
 
 @in_place
+def _evaluate(tape: tuple, state: Array, forcing: Array) -> None:
+    (code, _, registers), (d, lanes) = tape, state.shape
+    for i in range(d + len(forcing)):
+        for lane in range(lanes):
+            registers[i, lane] = state[i, lane] if i < d else forcing[i - d]
+    execute(code, registers)
+
+
+@in_place
 def _step(drift: tuple, schedule: tuple, k: int, state: Array, work: Array) -> None:
     """Take the Runge–Kutta substeps from row k − 1 to row k."""
-    (code, outputs, registers), (forcing, change, spline, substeps) = drift, schedule
+    (code, outputs, registers), (forcing, change, spline, substeps, _) = drift, schedule
     (d, lanes), begun, slope, h = state.shape, work[0], work[1], change[k - 1, -1] / substeps[k]
     for substep in range(substeps[k]):
         for i in range(d):

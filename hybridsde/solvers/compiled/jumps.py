@@ -23,8 +23,8 @@ class JumpInputs(NamedTuple):
 
     Attributes:
         table: as in `Jumps.table`.
-        noise: the variance of each one's measurement error, (states, lanes).
-        measured: (rows, states); NaN where there is no value, and at a restart, which the plain update takes.
+        noise: the variance of each one's measurement error with any rounding, (states, lanes).
+        measured: (rows, states); NaN where there is none, and at a restart or a limit, which the plain update takes.
         spans, fading: the time since the state was last measured, and the share of a jump in it that is left.
         as_normal: whether to report, for each error, the one to which a normal gives the mixture's density.
     """
@@ -45,20 +45,23 @@ class JumpInputs(NamedTuple):
         column_of = {state: column for column, state in observation.shown.items()}
         columns = np.array([column_of[place] for place in jumps.places], dtype=np.int64)
         measured = np.where((inputs.substeps > 0)[:, None], inputs.measured[:, columns], np.nan)
+        if len(inputs.edges):
+            measured[~np.isnan(inputs.edges[:, columns, 0])] = np.nan
         spans, t = np.zeros(measured.shape), inputs.forcing[:, -1]
         for span, column in zip(spans.T, measured.T, strict=True):
             known = np.flatnonzero(~np.isnan(column) | (inputs.substeps == 0))
             span[known[1:]] = np.diff(t[known]) * ~np.isnan(column[known[1:]])
         noise = observation.variance_function(model.values_of(observation, values))[0][columns]
+        noise += np.array([observation.resolution.get(column, 0) for column in columns])[:, None] ** 2 / 12
         arrays = (noise, measured, spans, exprel(np.minimum(spans * jumps.slopes, 1)))
         noise, measured, spans, fading = (np.array(each, dtype=float, order="C") for each in arrays)
         table = jumps.table(model.values_of(jumps, values))
         return cls(jumps.places, columns, table, noise, measured, spans, fading)
 
-    def without_own(self, measured: Array) -> Array:
-        """Return the filter's measurements (rows, columns), less those that `update_with_jumps` takes."""
-        rest = measured.copy()
-        rest[:, self.columns] = np.where(np.isnan(self.measured), measured[:, self.columns], np.nan)
+    def without_own(self, measured: Array, rows: slice) -> Array:
+        """Return some `rows` of the filter's measurements, less those that `update_with_jumps` takes."""
+        rest = measured[rows].copy()
+        rest[:, self.columns] = np.where(np.isnan(self.measured[rows]), rest[:, self.columns], np.nan)
         return rest
 
     def probabilities(self, found: Innovations) -> Array:

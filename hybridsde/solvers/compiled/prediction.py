@@ -18,7 +18,7 @@ from hybridsde.solvers.compiled.block_tapes import BlockTapes
 from hybridsde.solvers.compiled.dynamics import Dynamics, carry
 from hybridsde.solvers.compiled.features import add_residual, blur
 from hybridsde.solvers.compiled.kernel import Count, Flag, execute_block, in_place, inlined
-from hybridsde.solvers.compiled.simd import WIDTH, Block, Vector, block_at, maximum, on_stack
+from hybridsde.solvers.compiled.simd import WIDTH, Block, Vector, block_at, maximum, on_stack, zeros
 from hybridsde.solvers.schemes import SCHEMES
 
 _STAGES = SCHEMES["rk4"]
@@ -150,18 +150,34 @@ def _predict_block(
 
 
 @in_place
-def rescale(first: int, factors: Array, mean: Array, covariance: Array, transition: Array) -> None:
-    """Multiply the states from `first` on by a factor for each lane."""
-    d, lanes = mean.shape
-    for i in range(first, d):
-        for lane in range(lanes):
-            mean[i, lane] *= factors[lane]
-        for j in range(d):
-            for lane in range(lanes):
-                covariance[i, j, lane] *= factors[lane]
-                covariance[j, i, lane] *= factors[lane]
-        for j in range(len(transition)):
-            transition[i, j] *= factors[0]
+def apply_event(
+    dynamics: Dynamics, events: tuple, event: int, forcing: Array, mean: Array, covariance: Array, transition: Array
+) -> None:
+    """Map the state by an `event`, linearised at the mean. `events` is their tape's code, outputs and registers."""
+    (code, outputs, registers), d, flow, work = events, len(mean), dynamics.matrices[0], dynamics.matrices[1]
+    for first in range(0, mean.shape[1], WIDTH):
+        block, own = block_at(first), outputs[event * d * (d + 1) :]
+        for i in range(d + len(forcing)):
+            registers[i, block] = mean[i, block] if i < d else zeros() + forcing[i - d]
+        execute_block(code, 0, len(code), registers, first)
+        for i in range(d):
+            mean[i, block] = registers[own[i], block]
+            for j in range(d):
+                flow[i, j, block] = registers[own[d + i * d + j], block]
+        _spread(d, flow, dynamics.least, zeros(), covariance, work, block)
+    carry(flow, transition, work)
+
+
+@in_place
+def rescale(state: int, factors: Array, mean: Array, covariance: Array, transition: Array) -> None:
+    """Multiply a `state` by a factor for each lane."""
+    for lane in range(len(factors)):
+        mean[state, lane] *= factors[lane]
+        for j in range(len(mean)):
+            covariance[state, j, lane] *= factors[lane]
+            covariance[j, state, lane] *= factors[lane]
+    for j in range(len(transition)):
+        transition[state, j] *= factors[0]
 
 
 @inlined

@@ -35,6 +35,7 @@ class TimeGrid(NamedTuple):
     substeps: Array
     scheme: str = "rk4"
     spline_coefficients: Array | None = None  # of smooth inputs, if they are known as in a `Run`
+    is_row: Array | None = None  # marks the times that were asked for, if others were added
 
 
 class Members(NamedTuple):

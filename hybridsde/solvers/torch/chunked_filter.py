@@ -15,7 +15,7 @@ from torch import Tensor
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
-from hybridsde.solvers.compiled.filter import WIDE_PRIOR, Moments
+from hybridsde.solvers.compiled.filter import Moments
 from hybridsde.solvers.filter_inputs import FilterInputs
 from hybridsde.solvers.torch.filter import Rows, State, Step, filter_steps
 from hybridsde.solvers.torch.filter_model import FilterModel
@@ -74,13 +74,10 @@ class TorchFilter:
 
         Each is an array (scored measurements, lanes).
         """
-        found, scored, observation = (
-            self.innovations(first, last),
-            self.inputs.scored[first:last],
-            self.model.observation,
+        found, scored = self.innovations(first, last), self.inputs.scored[first:last]
+        errors, variances = self.inputs.as_normal(
+            self.model.observation, found, self.of_observation, slice(first, last)
         )
-        with np.errstate(all="ignore"):
-            errors, variances = observation.as_normal(self.inputs.measured[first:last], found, self.of_observation)
         return errors[scored], variances[scored]
 
     @torch.inference_mode()
@@ -124,26 +121,13 @@ class TorchFilter:
     def _rows(self, places: Array) -> Rows:
         inputs, before = self.inputs, np.maximum(places - 1, 0)
         shared = [inputs.measured[places], inputs.forcing[before], inputs.change[before], inputs.forcing[places]]
-        arrays = [*(each[None] for each in shared), inputs.substeps[places][None], self._prior(places)]
-        spline = inputs.spline_coefficients
-        arrays.append(spline[before][None] if len(spline) else np.empty((1, *places.shape, 0)))
+        priors = np.moveaxis(inputs.priors(self.model, places.ravel(), self.values, self.extents), -1, 0)
+        arrays = [*(each[None] for each in shared), inputs.substeps[places][None]]
+        arrays.append(priors.reshape(len(priors), *places.shape, 2, -1))
+        optional = (inputs.spline_coefficients, inputs.fires, inputs.shutter, inputs.edges)
+        for each, rows in zip(optional, (before, before, places, places), strict=True):
+            arrays.append(each[rows][None] if len(each) else np.empty((1, *places.shape, 0)))
         return Rows(*(torch.tensor(each) for each in arrays))
-
-    def _prior(self, places: Array) -> Array:
-        """Return the means and variances (lanes, chunks, rows, 2, d) of a restart at each row."""
-        inputs, model = self.inputs, self.model
-        guesses, (centre, spread) = inputs.guesses[places], np.moveaxis(self.extents, 1, 0)[:, :, None, None]
-        widths = np.ones_like(guesses)
-        for column, state in model.observation.shown.items():
-            widths[..., state][~np.isnan(inputs.measured[places, column])] = WIDE_PRIOR
-        prior = np.stack([np.where(np.isnan(guesses), centre, guesses), (widths * spread) ** 2], axis=-2)
-        if (is_start := inputs.starts[places] >= 0).any():
-            stated = model.initial.moments(
-                inputs.forcing[places[is_start]], model.values_of(model.initial, self.values)
-            )
-            stated = stated.transpose(3, 1, 0, 2)
-            prior[:, is_start] = np.where(np.isnan(stated), prior[:, is_start], stated)
-        return prior
 
 
 def _pass(parts: FilterModel, starts: State, rows: Rows, recording: bool) -> dict[str, Tensor]:

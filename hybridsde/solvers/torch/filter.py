@@ -4,6 +4,7 @@ It takes the same steps as `solvers.compiled.filter`, whose `prediction` and `up
 lead with lanes, which differ in their parameters, and n stretches of rows, which run side by side.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.torch.filter_model import FilterModel
 
 _INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
+_NARROW, _FAR = 1e-3, 30  # as in `solvers.compiled.update`
 
 
 class State(NamedTuple):
@@ -35,6 +37,8 @@ class Rows(NamedTuple):
         substeps: those that lead to the row. At 0 the state restarts from `prior`, or stands still without one.
         prior: the means and then the variances, (..., 2, d).
         spline_coefficients: of smooth inputs since the row before, (..., 2, inputs + 1); else none or empty.
+        fires: marks the events that follow the row before, (..., events); or none.
+        shutter, edges: as in `FilterInputs`; or none or empty, if no row was added and no measurement is an interval.
     """
 
     measured: Tensor
@@ -44,6 +48,9 @@ class Rows(NamedTuple):
     substeps: Tensor
     prior: Tensor | None = None
     spline_coefficients: Tensor | None = None
+    fires: Tensor | None = None
+    shutter: Tensor | None = None
+    edges: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -68,21 +75,30 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         before, change, substeps = rows.before[:, :, k], rows.change[:, :, k], rows.substeps[:, :, k, None]
         moves, flow = substeps > 0, _identity(state) if recording else None
         dt = change[..., -1:] * moves
-        splines = rows.spline_coefficients
-        spline = splines[:, :, k] if splines is not None and splines.numel() else None
-        forcing_at = partial(
-            _forcing_at, before.where(moves, rows.forcing[:, :, k]), change, spline, moves / dt.where(moves, 1)
+        spline, fires, shutter, edges = (
+            each[:, :, k] if each is not None and each.numel() else None
+            for each in (rows.spline_coefficients, rows.fires, rows.shutter, rows.edges)
         )
-        opened = torch.minimum(model.exposure, dt)
+        for event in [] if fires is None else fires.any(1).any(0).nonzero()[:, 0].tolist():
+            state, flow = _event(model, state, flow, event, before, fires[..., event, None] & moves)  # type: ignore[index]
+        lasts = dt > 0
+        forcing_at = partial(
+            _forcing_at, before.where(moves, rows.forcing[:, :, k]), change, spline, lasts / dt.where(lasts, 1)
+        )
+        until, span = (0 * dt, dt) if shutter is None else shutter.split(1, -1)
+        window = span if model.fills_intervals else torch.minimum(model.exposure, span)
+        opened = torch.minimum(window - until, dt).clamp(0)
         state, flow = _predict(model, state, flow, forcing_at, 0 * dt, dt - opened, substeps, most)
         if rows.prior is not None and restarts[k]:
             state, flow = _restart(state, flow, rows.prior[:, :, k], moves)
-        if model.size > d:  # the shutter opens: integrate the signals afresh, and divide by the time
-            opened = opened.where(moves, _INSTANT * model.exposure)
-            state, flow = _rescale(state, flow, d, 0 * opened)
+        if model.size > d:  # the shutter opens: integrate the signals, and divide by the time
+            opened, stands = opened.where(moves, _INSTANT * model.exposure), moves & ~lasts
+            state, flow = _rescale(state, flow, d, (stands | (window - until > dt * (1 + 1e-9))).to(dt))
             state, flow = _predict(model, state, flow, forcing_at, dt - opened, opened, substeps.clamp(1), max(most, 1))
-            state, flow = _rescale(state, flow, d, 1 / opened)
-        filtered, innovations = _update(model, state, rows.measured[:, :, k], rows.forcing[:, :, k])
+            steps = torch.nn.functional.pad(dt.new_tensor(model.count_steps), (d, 0))
+            times = steps.where(steps > 0, window).where(moves, opened)
+            state, flow = _rescale(state, flow, d, 1 / times.where(~stands & (until == 0), 1))
+        filtered, innovations = _update(model, state, rows.measured[:, :, k], edges, rows.forcing[:, :, k])
         yield Step(state, filtered, innovations, flow)
         state = filtered
 
@@ -144,6 +160,16 @@ def _predict(
     return State(mean, covariance, process), transition
 
 
+def _event(
+    model: FilterModel, state: State, transition: Tensor | None, event: int, forcing: Tensor, fires: Tensor
+) -> tuple[State, Tensor | None]:
+    """Map the state by an `event` wherever that `fires`, linearised at the mean."""
+    mean, slopes = model.after_event(event, _points(state.mean, forcing))
+    flow = slopes.where(fires[..., None], _identity(state))
+    mapped = State(mean.where(fires, state.mean), flow @ state.covariance @ flow.mT, state.process)
+    return mapped, None if transition is None else flow @ transition
+
+
 def _restart(state: State, transition: Tensor | None, prior: Tensor, moves: Tensor) -> tuple[State, Tensor | None]:
     mean, variances = torch.nn.functional.pad(prior, (0, state.mean.shape[-1] - prior.shape[-1])).unbind(-2)
     covariance = state.covariance.where(moves[..., None], variances.diag_embed())
@@ -159,7 +185,9 @@ def _rescale(state: State, transition: Tensor | None, first: int, factor: Tensor
     return scaled, None if transition is None else transition * factors[..., None]
 
 
-def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor) -> tuple[State, Tensor]:
+def _update(
+    model: FilterModel, state: State, measured: Tensor, edges: Tensor | None, forcing: Tensor
+) -> tuple[State, Tensor]:
     """Take in one row, a scalar measurement at a time. The signals are linearised at the predicted mean."""
     (mean, covariance, process), found = state, []
     signals, slopes = model.sensed(_points(mean, forcing)) if min(model.direct) < 0 else (mean, covariance)
@@ -174,7 +202,8 @@ def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor)
             v = (cross * slope).sum(-1).clamp(0)
         here, noise = seen[..., i], model.error_variance(i, values[..., i], signal, v)
         error, variance = (values[..., i] - signal).where(here, 0), (v + noise).where(here, 1)
-        score, precision, kept = _weights(model.mixture(i), error, v.where(here, 1), noise.where(here, 1))
+        reach = None if edges is None else edges[..., i, :] - measured[..., i, None]
+        score, precision, kept = _condition(model.mixture(i), reach, error, v.where(here, 1), noise.where(here, 1))
         mean = torch.addcmul(mean, cross, score[..., None])
         changed = covariance - (cross * precision[..., None])[..., None] * cross[..., None, :]
         if shown >= 0:  # as a product, this row does not cancel to rounding error when the measurement is nearly exact
@@ -185,17 +214,45 @@ def _update(model: FilterModel, state: State, measured: Tensor, forcing: Tensor)
     return State(mean, covariance, process), torch.stack(found, dim=-1)
 
 
-def _weights(mixture: Tensor | None, error: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the factors on the cross-covariance in the update of the mean, the covariance and a shown row.
+def _condition(
+    mixture: Tensor | None, reach: Tensor | None, error: Tensor, v: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a measurement's score, its precision, and 1 − v · precision.
 
-    Under a `mixture` of errors (2, components, lanes, 1) they are averaged, by how well each component explains it.
+    It lies within `reach` (..., 2) of its value, unless that is NaN. Under a `mixture` of errors (2, components, lanes,
+    1) each component counts by how well it explains that.
     """
-    if mixture is None:
+    if mixture is None and reach is None:
         precision = 1 / (v + noise)
         return error * precision, precision, noise * precision
-    own = noise * mixture[1]
-    inverse = 1 / (v + own)
-    shares = (mixture[0].log() + (inverse.log() - error**2 * inverse) / 2).softmax(0)
-    first = (shares * inverse).sum(0)
-    scatter = (shares * (error * inverse) ** 2).sum(0) - (error * first) ** 2
-    return error * first, first - scatter, (shares * own * inverse).sum(0) + v * scatter
+    weights, factors = error.new_ones(2, 1, 1, 1) if mixture is None else mixture
+    root = (v + noise * factors).rsqrt()
+    log_z, shift, left = root.log() - (error * root) ** 2 / 2, error * root, torch.zeros_like(root)
+    if reach is not None:
+        is_exact, ends = reach[..., 0].isnan(), reach.nan_to_num(0, 1e30, -1e30)
+        within = truncated_normal((error + ends[..., 0]) * root, (error + ends[..., 1]) * root)
+        log_z, shift, left = (
+            own.where(is_exact, other) for own, other in zip((log_z, shift, left), within, strict=True)
+        )
+    shares = (weights.log() + log_z).softmax(0)
+    score = (shares * shift * root).sum(0)
+    scatter = (shares * (shift * root) ** 2).sum(0) - score**2
+    precision, kept = ((shares * each * root**2).sum(0) for each in (1 - left, noise * factors + v * left))
+    return score, precision - scatter, kept + v * scatter
+
+
+def truncated_normal(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return ln of a standard normal's probability between two finite edges, and its mean and variance there."""
+    sign = torch.where(lower + upper >= 0, 1, -1)
+    near, far = torch.minimum(sign * lower, sign * upper), torch.maximum(sign * lower, sign * upper)
+    width = torch.minimum(far, near.clamp(0) + _FAR) - near
+    is_narrow, middle, far = width < _NARROW, near + width / 2, near + width.clamp(_NARROW)
+    beyond_near, beyond_far = torch.special.log_ndtr(-near), torch.special.log_ndtr(-far)
+    log_z = beyond_near + (-(beyond_far - beyond_near).expm1()).log()
+    at_near, at_far = ((-(edge**2 + math.log(2 * math.pi)) / 2 - log_z).exp() for edge in (near, far))
+    mean, variance = at_near - at_far, 1 + near * at_near - far * at_far - (at_near - at_far) ** 2
+    return (
+        (width.clamp(1e-30).log() - (middle**2 + math.log(2 * math.pi)) / 2).where(is_narrow, log_z),
+        sign * (middle * (1 - width**2 / 12)).where(is_narrow, mean),
+        (width**2 / 12).where(is_narrow, variance.clamp(0, 1)),
+    )

@@ -35,6 +35,7 @@ class FilterModel:
         spread: of each state over the data, (d,).
         takes_euler_steps: for training a model that was fitted by Euler steps.
         zero_variances: those of the `FilterInputs`, if there are any.
+        fills_intervals, count_steps: as the `Observation` gives them.
     """
 
     program: FilterProgram
@@ -48,6 +49,8 @@ class FilterModel:
     spread: Tensor
     takes_euler_steps: bool = False
     zero_variances: Array | None = None
+    fills_intervals: bool = False
+    count_steps: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array) -> Self:
@@ -65,6 +68,8 @@ class FilterModel:
             tensor(np.array(observation.scale_mixture(of_observation)))[..., None],
             tensor(np.array(observation.exposure_time(of_observation)))[:, None, None],
             tensor(model.extent[1]),
+            fills_intervals=observation.fills_intervals,
+            count_steps=tuple(observation.count_steps().tolist()),
         )
 
     def to(self, device: torch.device) -> Self:
@@ -132,6 +137,11 @@ class FilterModel:
         """Return the signals (lanes, n, columns), and their Jacobian (lanes, n, columns, size)."""
         found, columns = run_tape(self.program.sensing, points, self._columns), len(self.direct)
         return found[..., :columns], found[..., columns:].unflatten(-1, (columns, self.size))
+
+    def after_event(self, event: int, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the states (lanes, n, size) after an event, and their Jacobian (lanes, n, size, size)."""
+        found = run_tape(self.program.events, points, self._columns).unflatten(-1, (-1, self.size + 1, self.size))
+        return found[..., event, 0, :], found[..., event, 1:, :]
 
     def error_variance(self, column: int, measured: Tensor, signal: Tensor, variance: Tensor) -> Tensor:
         """Return the expected variance (lanes, n) of a column's error, for a signal with this mean and variance."""

@@ -12,7 +12,7 @@ from hybridsde.datasets.system import System
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.model.sensors import Sensors
-from hybridsde.solvers.compiled.filter import WIDE_PRIOR
+from hybridsde.solvers.schedule import WIDE_PRIOR
 from hybridsde.solvers.smoother import filtered, smoothed
 from tests.cases import lorenz
 

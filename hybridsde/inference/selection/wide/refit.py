@@ -40,6 +40,11 @@ def pilot_of(first: Estimate, most_rows: int) -> Pilot:
         states = np.split(found.moments.mean[found.inputs.data_rows, :d], np.cumsum([len(run) for run in runs])[:-1])
     else:
         states = [run.values for run in runs]
+    if model.events:  # the weak form takes no step across one
+        changes = [model.events.changes(run, own) for run, own in zip(runs, states, strict=True)]
+        states = [
+            np.where(np.any(each, axis=1)[:, None], np.nan, own) for each, own in zip(changes, states, strict=True)
+        ]
     return Pilot(
         *(runs, states, columns, first.selection.support, model.drift_at),
         physics=lambda points: known(points, model.physics_values),

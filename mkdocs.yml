@@ -22,6 +22,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            line_length: 110
             members_order: source
             merge_init_into_class: true
             separate_signature: true

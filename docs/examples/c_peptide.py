@@ -23,24 +23,31 @@ def series_of(some: list[pd.DataFrame]) -> hs.Series:
     return hs.Series([rows[["c"]].to_numpy() for rows in some], t=[rows.t for rows in some], names=["c"], inputs=inputs)
 
 
-def fitted(production: str, varying: str, functions: dict | None = None) -> hs.Fit:
-    physics = hs.Physics(
-        {"c": "-(k0 + k2)*c + k1*y + k0*c0 + P", "y": "k2*c - k1*y"},
-        parameters={varying: None},
-        bounds={varying: (0, None)},
-        definitions={"P": production},
-        functions=functions,
-    )
+def fitted(physics: hs.Physics) -> hs.Fit:
+    """Fit one half of the subjects, who differ in the physics' one parameter."""
     experiment = {"hidden": ["y"], "initial": {"c": "c0", "y": "k2*c0/k1"}, "noise": "none", "error": "normal"}
-    return hs.fit(seen, model="physics", physics=physics, vary=[varying], **experiment)
+    return hs.fit(seen, model="physics", physics=physics, vary=list(physics.parameters), **experiment)
+
+
+def with_production(production: str, name: str, functions: dict | None = None) -> hs.Physics:
+    return hs.Physics(
+        equations, {name: None}, bounds={name: (0, None)}, definitions={"P": production}, functions=functions
+    )
 
 
 seen, unseen = series_of(subjects[::2]), series_of(subjects[1::2])
-unknown = {"f": {"positive": True, "through": {0: 0}}}  # a production, of which there is none without a rise
+equations = {"c": "-(k0 + k2)*c + k1*y + k0*c0 + P", "y": "k2*c - k1*y"}
+physics = hs.Physics(
+    equations,
+    parameters={"a": None},
+    bounds={"a": (0, None)},
+    definitions={"P": "a*f(rise)"},
+    functions={"f": {"positive": True, "through": {0: 0}}},  # no production without a rise
+)
 fits = {
-    "published": fitted("1.78*max(rise, 0)/(max(rise, 0) + k)", "k"),
-    "a*f(rise)": fitted("a*f(rise)", "a", unknown),
-    "f(rise, b)": fitted("f(rise, b)", "b", unknown),
+    "published": fitted(with_production("1.78*max(rise, 0)/(max(rise, 0) + k)", "k")),
+    "a*f(rise)": fitted(physics),
+    "f(rise, b)": fitted(with_production("f(rise, b)", "b", {"f": {"positive": True, "through": {0: 0}}})),
 }
 fits["distilled"] = fits["a*f(rise)"].distill()
 

@@ -30,11 +30,6 @@ def label(axes: Axes, x: str, y: str, of: str = "") -> None:
         axes.ticklabel_format(scilimits=(-3, 4), useMathText=True)  # long numbers would push a label off the figure
 
 
-def plot_rug(axes: Axes, places: Array) -> None:
-    """Mark where the data lay, by ticks along the foot of the axes."""
-    axes.plot(places, 0 * places + 0.02, "k|", markersize=4, alpha=0.4, transform=axes.get_xaxis_transform())
-
-
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
     """Draw a forecast's mean and 90% band against `x`."""
     low, high = forecast.quantile([0.05, 0.95])[..., state]

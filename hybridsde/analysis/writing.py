@@ -43,11 +43,11 @@ def as_text(model: StateSpaceModel) -> list[str]:
     lines = [
         f"d{state} = "
         + _sum([f"({drift}) dt", *(f"{size} dW_{source}" for size, source in noise)])
-        + f" + dJ_{state}" * (place in model.jumps.places)
+        + (f" + dJ_{state}" if place in model.jumps.places else "")
         for place, (state, drift, noise) in enumerate(_rows(model, write))
     ]
     return lines + [
-        f"{write(name)} = {write(expression)}" + f", {remark}" * bool(remark)
+        f"{write(name)} = {write(expression)}" + (f", {remark}" if remark else "")
         for name, expression, remark in side_equations(model)
     ]
 
@@ -63,18 +63,19 @@ def as_latex(model: StateSpaceModel) -> str:
     lines = [
         rf"\mathrm{{d}}{state} &= "
         + _sum([rf"\left({drift}\right)\mathrm{{d}}t", *(rf"{g}\,\mathrm{{d}}W_{{{w}}}" for g, w in noise)])
-        + rf" + \mathrm{{d}}J_{{{state}}}" * (place in model.jumps.places)
+        + (rf" + \mathrm{{d}}J_{{{state}}}" if place in model.jumps.places else "")
         for place, (state, drift, noise) in enumerate(_rows(model, write))
     ]
     lines += [
-        f"{write(name)} &= {write(expression)}" + rf"\quad{notation.latex_text(remark)}" * bool(remark)
+        f"{write(name)} &= {write(expression)}" + (rf"\quad{notation.latex_text(remark)}" if remark else "")
         for name, expression, remark in side_equations(model)
     ]
     named = {each.name for part in model.parts for each in part.parameters if not each.generated}
     for name, row in tables.unprinted_parameters(model).iterrows():
         value = re.sub(r"e([-+]\d+)", lambda power: rf" \cdot 10^{{{int(power[1])}}}", with_error(*row))
         value = value.replace("±", r"\pm").removesuffix(" (fixed)")
-        lines += [f"{write(sympy.Symbol(name))} &= {value}"] * (name in named)
+        if name in named:
+            lines.append(f"{write(sympy.Symbol(name))} &= {value}")
     return "\\begin{aligned}\n" + " \\\\\n".join(lines) + "\n\\end{aligned}"
 
 
@@ -86,7 +87,8 @@ def side_equations(model: StateSpaceModel) -> list[tuple[Expr, Expr, str]]:
     lines += model.observation.described()
     for state, (mean, sd) in model.initial.stated.items():
         lines.append((state, mean, when))
-        lines += [(f"sd_{state}", sd, when)] * (not sd.is_zero)
+        if not sd.is_zero:
+            lines.append((f"sd_{state}", sd, when))
     for event, sets in model.events.events:
         condition = notation.to_text(event)
         condition = condition[1:-1] if event.func.__name__ in COMPARISONS else condition

@@ -13,8 +13,7 @@ from hybridsde.analysis.derived.spectra import Spectrum, model_spectrum
 from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
-from hybridsde.analysis.report.function import plot_function
-from hybridsde.analysis.report.network import plot_residual
+from hybridsde.analysis.report.curves import plot_function, plot_residual
 from hybridsde.api.diagnosis import context_of
 from hybridsde.api.result import FitResult
 from hybridsde.api.scoring import HeldOut, held_out_forecasts

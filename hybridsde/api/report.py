@@ -13,8 +13,8 @@ from hybridsde.analysis.derived.fixed_points import find_fixed_points, fixed_poi
 from hybridsde.analysis.diagnostics.simulated import coverage, poor_coverage
 from hybridsde.analysis.finding import Finding
 from hybridsde.analysis.metrics import summary
+from hybridsde.analysis.report.curves import plot_function
 from hybridsde.analysis.report.equations import equations_of
-from hybridsde.analysis.report.function import plot_function
 from hybridsde.analysis.report.page import Section, grid, render
 from hybridsde.analysis.writing import with_error
 from hybridsde.api.diagnosis import findings_of, with_data

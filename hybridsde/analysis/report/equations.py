@@ -12,30 +12,25 @@ _D = Markup('<mspace width="0.17em"/><mi mathvariant="normal">d</mi>')
 
 def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
     """For each state, the pieces of its equation."""
-    symbols = model.variables.symbols[: len(model.variables.states)]
+    symbols, equations = model.variables.symbols[: len(model.variables.states)], []
     rows = zip(symbols, writing.unwritten(model), writing.diffusion(model, True), strict=True)
-    sides = [
-        [
-            typeset(name) + _operator("="),
-            typeset(expression),
-            *[tag("mtext", f",\N{NO-BREAK SPACE}{remark}")] * bool(remark),
+    for state, (symbol, rest, noise) in enumerate(rows):
+        pieces = [_D + typeset(symbol) + _operator("=") + _operator("["), *_drift(model, state, rest)]
+        pieces.append(_operator("]") + _D + tag("mi", "t"))
+        pieces += [
+            _operator("+") + factor(g) + _increment("W", w) for g, w in zip(noise, symbols, strict=True) if g != 0
         ]
-        for name, expression, remark in writing.side_equations(model)
-    ]
-    return [
-        [
-            _D + typeset(symbol) + _operator("=") + _operator("["),
-            *_drift(model, state, rest),
-            _operator("]") + _D + tag("mi", "t"),
-            *(
-                _operator("+") + factor(g) + _D + tag("msub", tag("mi", "W"), typeset(w))
-                for g, w in zip(noise, writing.sources_of(model), strict=True)
-                if g != 0
-            ),
-            *[_operator("+") + _D + tag("msub", tag("mi", "J"), typeset(symbol))] * (state in model.jumps.places),
-        ]
-        for state, (symbol, rest, noise) in enumerate(rows)
-    ] + sides
+        if state in model.jumps.places:
+            pieces.append(_operator("+") + _increment("J", symbol))
+        equations.append(pieces)
+    for name, expression, remark in writing.side_equations(model):
+        pieces = [typeset(name) + _operator("="), typeset(expression)]
+        equations.append([*pieces, tag("mtext", f",\N{NO-BREAK SPACE}{remark}")] if remark else pieces)
+    return equations
+
+
+def _increment(process: str, state: sympy.Symbol) -> Markup:
+    return _D + tag("msub", tag("mi", process), typeset(state))
 
 
 def _drift(model: StateSpaceModel, state: int, unwritten: list[sympy.Expr]) -> list[Markup]:

@@ -72,7 +72,10 @@ def window_paths(
 
 def _alike(model: StateSpaceModel, windows: list[Window], most: int) -> list[list[int]]:
     """Group the windows that can be simulated together, since they have the same steps and inputs."""
-    groups, timed = defaultdict(list), model.drift.uses_time or model.noise.uses("t") or bool(model.events)
+    groups, timed = (
+        defaultdict(list),
+        model.drift.with_drawn_rivals.uses_time or model.noise.uses("t") or bool(model.events),
+    )
     for i, (_, future) in enumerate(windows):
         clock = future.t if timed else np.diff(future.t).astype(np.float32)
         groups[clock.tobytes(), future.filled_inputs().tobytes()].append(i)

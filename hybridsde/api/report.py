@@ -83,8 +83,6 @@ def _estimates(result: FitResult) -> dict[str, Any]:
 
 
 def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
-    noisy = plotter.states_of("shares")
-
     def section(title: str, note: str, kinds: Sequence[str], table: Sequence[Sequence[str]] = ()) -> Section:
         states = plotter.states_of(kinds[-1])
         named_first = sorted(states, key=lambda state: not any(repr(state) in each.message for each in findings))
@@ -128,7 +126,7 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     drift = plotter.result.model.drift
     if sum(map(bool, [drift.known.physics, drift.terms, drift.residuals])) < 2:
         return
-    figure = grid(1, 1, float(np.clip(3 + len(noisy) / 4, 6, 12)))
+    figure = grid(1, 1, float(np.clip(3 + len(plotter.states_of("shares")) / 4, 6, 12)))
     plotter.draw("shares", figure.axes[0], None)
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])
 

@@ -98,7 +98,8 @@ def _mark_fixed_points(axes: Axes, dynamics: AutonomousModel, shown: tuple[int, 
         np.pad(table.iloc[:, np.add(shown, first)].to_numpy(float), [(0, 0), (0, 2 - len(shown))]) for first in (0, d)
     )
     is_stable = table.iloc[:, 2 * d].to_numpy() == "stable"
-    for marked, face, name in [(is_stable, "C3", "stable"), (~is_stable, "w", "not stable")]:
+    stable = "stable at this t" if dynamics.model.drift.uses_time else "stable"
+    for marked, face, name in [(is_stable, "C3", stable), (~is_stable, "w", f"not {stable}")]:
         if marked.any():
             (x, y), (across, up) = places[marked].T, 2 * errors[marked].T
             axes.errorbar(x, y, up, across, "o", color="C3", markerfacecolor=face, markersize=6, label=name, zorder=5)

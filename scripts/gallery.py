@@ -73,15 +73,9 @@ def c_peptide(study: Study) -> Figure:
 
 
 def dose_study(study: Study) -> Figure:
-    figure, (curves, own) = panels(("Hours", "Theophylline (mg/l)"), ("Absorption rate ka (1/h)", "Clearance Cl"))
-    series, subjects = study.series, study.fit.run_parameters
-    ke, hours = study.fit.parameters.value["ke"], np.linspace(0, 25, 300)
-    for run, subject in subjects.iterrows():
-        ka, color, dose = subject["ka"], f"C{run}", series.inputs["dose_mg_per_kg"][run][0]
-        level = dose * ka * ke / (subject["Cl"] * (ka - ke)) * (np.exp(-ke * hours) - np.exp(-ka * hours))
-        curves.plot(hours, level, color=color, linewidth=0.8)
-        curves.plot(series.t[run], series.values[run], ".", color=color, markersize=4)
-        own.errorbar(ka, subject["Cl"], subject["stderr[Cl]"], subject["stderr[ka]"], "o", color=color)
+    figure, (infant, all_infants) = panels(("", ""), ("", ""))
+    study.fit.plot("run", infant).set(xlabel="Hours", ylabel="Phenobarbital in one infant (mg/l)")
+    study.fit.plot("quantiles", all_infants).set(xlabel="Hours", ylabel="10%, 50% and 90% of all (mg/l)")
     return figure
 
 
@@ -136,7 +130,7 @@ SOURCES: dict[Callable[[Study], Figure], str] = {
     friction: "../README.md",
     report: "fitting.md",
     c_peptide: "c_peptide.csv",
-    dose_study: "theophylline.csv",
+    dose_study: "phenobarbital.dta",
     epidemic: "boarding_school_flu.csv",
     filmed_bead: "trapped_bead.txt",
     pendulum: "pendulum.mat",

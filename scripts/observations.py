@@ -1,19 +1,22 @@
 """Error families, runs that differ, exposures and outliers, on data with a known truth.
 
-python -m scripts.observations [coverage] [exposure] [outliers] [proportional] [--sets 100] [--workers N]
+python -m scripts.observations [coverage] [experiments] [exposure] [outliers] [proportional] [--sets 100] [--workers N]
 
 A fit that fails counts as a miss. `proportional` reads ODEBench as scripts/odebench.py does.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
+import pandas as pd
 
 import hybridsde as hs
 from scripts import odebench
 from scripts.trials import in_parallel, print_table
+from tests import observed_cases as cases
 from tests.cases import LORENZ_TERMS, coefficients, lorenz
 from tests.observed_cases import MEASURE, doses, filmed, wandering, with_outliers
 
@@ -38,6 +41,36 @@ def coverage(sets: int, workers: int | None) -> Rows:
         shares = np.mean(list(islice(results, sets)), axis=0)
         each = ", ".join(f"{share:.0%}" for share in shares)
         yield {"Case": error, "Covered": f"{shares.mean():.0%}", "By parameter": each}
+
+
+EXPERIMENTS: dict[str, Callable[[int], cases.Case]] = {
+    "doses": partial(cases.repeated_doses, subjects=2),
+    "harvests": partial(cases.harvested, error=0.2),
+    "limit": partial(cases.assay, subjects=6),
+    "ceiling": cases.saturated,
+    "staircase": partial(cases.cooling, rows=200),
+    "rounded": cases.coarse,
+    "replicates": cases.triplicates,
+    "correlated": cases.correlated,
+}
+
+
+def experiment_covered(name: str, seed: int) -> dict[str, bool]:
+    """Whether the 95% interval of each parameter holds its true value."""
+    case = EXPERIMENTS[name](seed)
+    try:
+        table = case.fit().parameters.reindex(case.truth)
+    except hs.FitError:
+        return dict.fromkeys(case.truth, False)
+    return {name: abs(table.value[name] - true) < 1.96 * table.stderr[name] for name, true in case.truth.items()}
+
+
+def experiments(sets: int, workers: int | None) -> Rows:
+    """For events, limits, rounding, replicates and correlated effects. Ceilings and steps must be noticed."""
+    for name in EXPERIMENTS:
+        shares = pd.DataFrame(in_parallel(experiment_covered, [(name, seed) for seed in range(sets)], workers)).mean()
+        each = ", ".join(f"{parameter} {share:.0%}" for parameter, share in shares.items())
+        yield {"Case": name, "Covered": f"{shares.mean():.0%}", "By parameter": each}
 
 
 def bead_errors(share: float, option: float | str, seed: int) -> tuple[float, float]:
@@ -92,7 +125,7 @@ def proportional(_: int, workers: int | None) -> Rows:
         yield {"Error": error, "Systems": len(results), **dict(zip(names, np.sum(results, axis=0), strict=True))}
 
 
-TABLES = {table.__name__: table for table in (coverage, exposure, outliers, proportional)}
+TABLES = {table.__name__: table for table in (coverage, experiments, exposure, outliers, proportional)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

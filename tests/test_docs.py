@@ -138,10 +138,21 @@ def test_the_cascaded_tanks(example):
 
 
 @pytest.mark.filterwarnings(FINDINGS)
-def test_the_dose_study(example):
-    values = example("dose_study.py", "theophylline.csv")["fit"].parameters.value
+def test_theophylline(example):
+    values = example("theophylline.py", "theophylline.csv")["fit"].parameters.value
     assert list(np.log(values[["ke", "ka", "Cl"]])) == pytest.approx([-2.455, 0.466, -3.227], abs=0.05)
     assert list(values[["sd[ka]", "sd[Cl]"]]) == pytest.approx([0.644, 0.167], abs=0.05)
+
+
+def test_the_dose_study(example):
+    fit = example("dose_study.py", "phenobarbital.dta")["fit"]
+    values = fit.parameters.value
+    assert np.all(
+        np.abs(values[["CL", "V", "theta"]] - [0.004696, 0.9843, 0.159]) < np.array([0.00021, 0.027, 0.084]) / 4
+    )
+    variances = values[["sd[CL]", "sd[V]", "measurement_sd[DV]"]] ** 2
+    assert list(variances) == pytest.approx([0.02935, 0.02791, 0.01324], rel=0.05)
+    assert not fit.diagnose()
 
 
 def test_the_epidemic(example):

@@ -1,29 +1,31 @@
-"""Absorption and clearance of theophylline, and how they differ among twelve subjects.
+"""Clearance and volume of phenobarbital in 59 newborns, from repeated doses and a few samples each.
 
-python docs/examples/dose_study.py theophylline.csv
+python docs/examples/dose_study.py phenobarbital.dta
 
-The file is R's `Theoph` (Upton; Pinheiro and Bates), with the columns subject, t_h, dose_mg_per_kg and conc_mg_per_l.
+The file is the NONMEM table of Grasela and Donn (1985), as in pharmpy. AMT is the dose, WGT the weight, APGR the Apgar
+score and DV the concentration.
 """
 
 import sys
 
 import hybridsde as hs
 
-series = hs.read(sys.argv[1], time="t_h", group="subject", states=["conc_mg_per_l"], inputs=["dose_mg_per_kg"])
-rates = ["ka", "ke", "Cl"]
+series = hs.read(sys.argv[1])
 physics = hs.Physics(
-    {"gut": "-ka*gut", "blood": "ka*ke*gut/Cl - ke*blood"},
-    parameters=dict.fromkeys(rates),
-    bounds=dict.fromkeys(rates, (0, None)),
+    {"A": "-CL*WGT*A/volume"},
+    parameters={"CL": None, "V": None, "theta": None},
+    bounds={"CL": (0, None), "V": (0, None)},
+    definitions={"volume": "V*WGT*(1 + theta*(APGR < 5))"},
 )
 fit = hs.fit(
     series,
     model="physics",
     physics=physics,
-    observe={"conc_mg_per_l": "blood"},
-    initial={"t": 0, "gut": "dose_mg_per_kg", "blood": 0},
+    events={"A": "AMT"},
+    observe={"DV": "A/volume"},
+    error="proportional",
+    initial={"A": 0},
     noise="none",
-    vary=["ka", "Cl"],
+    vary=["CL", "V"],
 )
 print(fit)
-print(fit.run_parameters)

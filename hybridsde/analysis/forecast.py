@@ -26,12 +26,14 @@ class Forecast:
     Attributes:
         paths: array (paths, len(t), d). A path that diverged is NaN from there on.
         clock: what `t` stands for, if that is known.
+        event_rows: the places in `t` that an event follows.
     """
 
     t: Array
     names: tuple[str, ...]
     paths: Array
     clock: Clock | None = None
+    event_rows: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return (
@@ -103,7 +105,8 @@ def forecast(
     _end_runaways(paths, model, history)
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")
-    return Forecast(t, model.observation.reported, paths)
+    event_rows = np.flatnonzero(model.events.fires(times, signals)[-len(t) :].any(axis=1))
+    return Forecast(t, model.observation.reported, paths, event_rows=tuple(event_rows.tolist()))
 
 
 def _end_runaways(paths: Array, model: StateSpaceModel, history: Run) -> None:

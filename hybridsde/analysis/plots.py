@@ -30,11 +30,20 @@ def label(axes: Axes, x: str, y: str, of: str = "") -> None:
         axes.ticklabel_format(scilimits=(-3, 4), useMathText=True)  # long numbers would push a label off the figure
 
 
+def mark_events(axes: Axes, places: Array, labelled: bool = True) -> None:
+    """Mark the times of events, by triangles along the top of the axes."""
+    if len(places):
+        top = axes.get_xaxis_transform()
+        axes.margins(y=0.12)
+        axes.plot(places, np.full(len(places), 0.97), "C3v", markersize=4, transform=top, label="event" * labelled)
+
+
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
     """Draw a forecast's mean and 90% band against `x`."""
     low, high = forecast.quantile([0.05, 0.95])[..., state]
     axes.fill_between(x, low, high, color="C0", alpha=0.25, linewidth=0, label="90% band" if labelled else None)
     axes.plot(x, forecast.mean[:, state], color="C0", linewidth=1.2, label="mean forecast" if labelled else None)
+    mark_events(axes, x[list(forecast.event_rows)], labelled)
     if len(x) == 1:  # which neither a band nor a line would show
         axes.vlines(x, low, high, color="C0", alpha=0.25, linewidth=8)
         axes.plot(x, forecast.mean[:, state], "C0_", markersize=8)

@@ -1,10 +1,14 @@
 """Fixed points, passage times, spectra and derived parameters from a user's arguments. `Fit` documents those."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import sympy
+from threadpoolctl import threadpool_limits
 
 from hybridsde.analysis import tables
 from hybridsde.analysis.derived import expression, passage, spectra
@@ -13,8 +17,21 @@ from hybridsde.analysis.derived.fixed_points import find_fixed_points, fixed_poi
 from hybridsde.api.prediction import Inputs
 from hybridsde.api.result import FitResult
 from hybridsde.arrays import as_floats
-from hybridsde.errors import ConfigError, is_number, listing, require_integer, require_known, require_positive, warn
+from hybridsde.config import share
+from hybridsde.data.series import Series
+from hybridsde.errors import (
+    ConfigError,
+    FitWarning,
+    is_number,
+    listing,
+    require_integer,
+    require_known,
+    require_positive,
+    warn,
+)
+from hybridsde.inference.filtering.profile import profile_interval
 from hybridsde.model.events import NO_EVENTS
+from hybridsde.symbolic.parser import parse
 
 
 def dynamics_of(result: FitResult, t: Any, inputs: Inputs, seed: int = 0) -> AutonomousModel:
@@ -55,6 +72,22 @@ def derive(result: FitResult, text: str) -> expression.Derived:
     fixed = tables.parameters(model).value.drop(model.space.names, errors="ignore")
     names, values = [*model.space.names, *fixed.index], np.append(model.values, fixed)
     return expression.derive(text, names, values, np.pad(model.covariance, (0, len(fixed))))
+
+
+def profile(result: FitResult, text: str, level: float, series: Series | None) -> expression.Profile:
+    """Find the profile-likelihood interval of an expression in the names of `derive`."""
+    model, info = result.model, result.info
+    if result.options.is_for_horizon or info.likelihood == "euler" or model.drift.residuals or result.is_latent:
+        raise ConfigError("A profile needs a fit by the trapezoid or the filter, without a horizon or a network.")
+    with warnings.catch_warnings(action="ignore", category=FitWarning):  # that the standard error is only a guide
+        if not (stderr := derive(result, text).stderr):
+            raise ConfigError(f"{text!r} does not change with any fitted parameter, so it has no interval.")
+    meanings = dict(tables.parameters(model).value.map(sympy.Float)) | {n: sympy.Symbol(n) for n in model.space.names}
+    tape = expression.with_slopes(parse(text, meanings), model.space.names)
+    runs = result.runs_of(result.own_data(series, "a profile"))
+    model = replace(model, step=info.likelihood_settings.get("substep", model.step))
+    with threadpool_limits(1, "blas"):
+        return expression.Profile(*profile_interval(model, runs, tape, stderr, share("level", level)))
 
 
 def spectrum(result: FitResult, f: Any, dt: float | None, inputs: Inputs, seed: int) -> pd.DataFrame:

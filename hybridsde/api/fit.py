@@ -26,7 +26,7 @@ from hybridsde.files import write_together
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from hybridsde.analysis.derived.expression import Derived
+    from hybridsde.analysis.derived.expression import Derived, Profile
     from hybridsde.analysis.derived.passage import PassageTime
     from hybridsde.analysis.forecast import Forecast
     from hybridsde.analysis.states import Smoothed
@@ -262,6 +262,15 @@ class Fit:
 
         return derived.derive(self.result, expression)
 
+    def profile(self, expression: str, level: float = 0.95, *, series: Series | None = None) -> "Profile":
+        """The profile-likelihood interval of a parameter, or of an expression as in `derive`: `value`, `low`, `high`.
+
+        It holds where a small study makes the likelihood lopsided, and the standard error misleads.
+        """
+        from hybridsde.api import derived
+
+        return derived.profile(self.result, expression, level, series)
+
     def fixed_points(
         self, within: Mapping[str, Any] | None = None, *, t: float | None = None, inputs: Inputs = None
     ) -> pd.DataFrame:
@@ -333,7 +342,8 @@ class Fit:
 
         Args:
             kind: `simulation`, `density`, `autocorrelation`, `drift`, `noise`, `residuals`, `residual_correlation`,
-                `forecast`, `shares`, `selection`, `phase`, `potential`, `spectrum`, `network` or `function`.
+                `forecast`, `shares`, `selection`, `phase`, `potential`, `spectrum`, `network`, `function`,
+                `run` (the first run's fit) or `quantiles`.
             state: by default the first. `phase` draws it against the next. For `function`, the function's name.
             series: by default the fit's own data.
         """

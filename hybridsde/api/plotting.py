@@ -14,6 +14,7 @@ from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.plots import plot_selection
 from hybridsde.analysis.report import panels
 from hybridsde.analysis.report.curves import plot_function, plot_residual
+from hybridsde.analysis.report.runs import quantiles, run_fit
 from hybridsde.api.diagnosis import context_of
 from hybridsde.api.result import FitResult
 from hybridsde.api.scoring import HeldOut, held_out_forecasts
@@ -22,7 +23,17 @@ from hybridsde.data.run import median_step
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, require_choice
 
-OF_MEASURED = ("simulation", "density", "autocorrelation", "spectrum", "residuals", "residual_correlation", "forecast")
+OF_MEASURED = (
+    "simulation",
+    "density",
+    "autocorrelation",
+    "spectrum",
+    "residuals",
+    "residual_correlation",
+    "forecast",
+    "run",
+    "quantiles",
+)
 KINDS = (*OF_MEASURED, "drift", "noise", "shares", "selection", "phase", "potential", "network", "function")
 _SHOWN_FORECASTS = 5
 _FEWEST_ROWS = 16  # for a spectrum
@@ -101,6 +112,8 @@ class Plotter:
             elif kind == "forecast":
                 trials = self.held_out.trials
                 panels.forecasts(axes, trials[:: -(-len(trials) // _SHOWN_FORECASTS) or 1], index)
+            elif kind in ("run", "quantiles"):
+                (run_fit if kind == "run" else quantiles)(axes, self.context, index)
             elif kind == "phase":
                 self._phase(axes, index)
             elif kind == "potential":

@@ -1,6 +1,7 @@
 """What goes into `report.html`, and into a notebook's view of a fit."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hybridsde.analysis.metrics import summary
 from hybridsde.analysis.report.curves import plot_function
 from hybridsde.analysis.report.equations import equations_of
 from hybridsde.analysis.report.page import Section, grid, render
+from hybridsde.analysis.report.runs import run_fit
 from hybridsde.analysis.writing import with_error
 from hybridsde.api.diagnosis import findings_of, with_data
 from hybridsde.api.draws_summary import DrawsSummary
@@ -30,7 +32,7 @@ from hybridsde.files import as_yaml
 from hybridsde.inference.search.improve import Decision
 
 _MOST_STATES, _MOST_FIXED_POINTS = 4, 12
-_MOST_VARIABLES = 3
+_MOST_VARIABLES, _MOST_RUNS = 3, 60
 _COVERAGE_ERRORS = 4  # more than a normal's, since a few poor forecasts give the coverage a long tail
 
 
@@ -99,6 +101,10 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     if plotter.result.is_latent:  # the other sections compare measured states
         yield from forecasts
         return
+    if plotter.result.model.variation.varying:
+        yield _runs_section(plotter)
+        note = "The study simulated anew, with new effects. Each band should hold the data's line in 90% of the bins."
+        yield section("Quantiles against simulated ones", note, ["quantiles"])
     yield section(
         "Data against simulation",
         "Simulations from the data's start should look like the data, not follow it. The band holds 90% of them.",
@@ -129,6 +135,21 @@ def _with_data(plotter: Plotter, findings: list[Finding]) -> Iterator[Section]:
     figure = grid(1, 1, float(np.clip(3 + len(plotter.states_of("shares")) / 4, 6, 12)))
     plotter.draw("shares", figure.axes[0], None)
     yield Section("Each part's share", "Its RMS over the data, as a share of the parts' sum.", [figure])
+
+
+def _runs_section(plotter: Plotter) -> Section:
+    """Each run's measurements beside its own fit, for the first columns."""
+    runs, columns = plotter.context.runs, range(min(len(plotter.result.model.measured), _MOST_STATES))
+    numbers = np.unique(np.linspace(0, len(runs) - 1, _MOST_RUNS // len(columns)).astype(int))
+    figure = grid(-(-len(numbers) * len(columns) // 4), 4, row_height=2.0)
+    for axes, panel in zip_longest(figure.axes, product(numbers, columns)):
+        if panel:
+            run_fit(axes, plotter.context, panel[1], panel[0])
+        else:
+            axes.set_axis_off()
+    _add_legend(figure)
+    note = "The line is what the run's own values, and its measurements, say about the reading without error."
+    return Section("Each run", f"{note} Shown are {len(numbers)} of {len(runs)} runs.", [figure])
 
 
 def _about_coverage(plotter: Plotter, findings: list[Finding]) -> str:

@@ -1,5 +1,6 @@
 """Runs laid end to end, in the arrays that a filter steps through."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,9 +76,9 @@ class FilterInputs(Schedule):
         return lower, upper
 
 
-def filter_inputs(model: StateSpaceModel, runs: list[Run]) -> FilterInputs:
-    """Lay out the runs for the filter of `model`, with substeps no longer than its `step`."""
-    schedule, observation = schedule_of(model, runs), model.observation
+def filter_inputs(model: StateSpaceModel, runs: list[Run], stops: Sequence[float] | Array = ()) -> FilterInputs:
+    """Lay out the runs for the filter of `model`, on its `schedule_of`."""
+    schedule, observation = schedule_of(model, runs, stops), model.observation
     values, censored = np.full((len(schedule.forcing), len(observation.columns)), np.nan), None
     values[schedule.data_rows] = np.concatenate([run.values for run in runs])
     if any(run.censored is not None for run in runs):

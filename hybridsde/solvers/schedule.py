@@ -4,6 +4,7 @@ From one row to the next, the events of the first act, the state moves on, and a
 second. At a restart a prior takes the place of all that.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,10 +59,10 @@ class Schedule:
         return np.ascontiguousarray(priors)
 
 
-def schedule_of(model: StateSpaceModel, runs: list[Run]) -> Schedule:
-    """Lay out the runs for `model`, with substeps no longer than its `step`."""
+def schedule_of(model: StateSpaceModel, runs: list[Run], stops: Sequence[float] | Array = ()) -> Schedule:
+    """Lay out the runs for `model`, with substeps no longer than its `step`, and with further rows at `stops`."""
     model.initial.require_near(runs, _MOST_LEAD_SUBSTEPS * model.step)
-    whole, marks = zip(*(_with_stops(model, run) for run in runs), strict=True)
+    whole, marks = zip(*(_with_stops(model, run, stops) for run in runs), strict=True)
     forcing = np.concatenate([np.column_stack([run.inputs, run.t]) for run in whole])
     change = np.diff(forcing, axis=0, append=forcing[-1:])
     if model.held_inputs:
@@ -88,12 +89,12 @@ def schedule_of(model: StateSpaceModel, runs: list[Run]) -> Schedule:
     )
 
 
-def _with_stops(model: StateSpaceModel, run: Run) -> tuple[Run, Array]:
-    """Return `run` with filled inputs, and rows at the times of its start and its events; and mark its own rows."""
+def _with_stops(model: StateSpaceModel, run: Run, stops: Sequence[float] | Array) -> tuple[Run, Array]:
+    """Return `run` with filled inputs, and rows for its start, its events and the `stops`; and mark its own rows."""
     time, inputs = model.initial.time, run.filled_inputs()
     is_early = time is not None and abs(time - run.t[0]) > 1e-9 * (run.t[-1] - run.t[0])
     lead = np.array([time] if is_early else [], dtype=float)
-    if not len(times := np.append(lead, model.events.missing_times(np.append(lead, run.t)))):
+    if not len(times := np.union1d([*lead, *stops], model.events.missing_times(np.append(lead, run.t)))):
         return Run(run.t, run.values, inputs, run.spline_coefficients), np.ones(len(run), dtype=bool)
     added: tuple = (times, np.nan, model.input_curve.at(times, run.t, inputs), False)
     tables = zip((run.t, run.values, inputs, np.ones(len(run), dtype=bool)), added, strict=True)

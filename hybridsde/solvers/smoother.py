@@ -1,5 +1,6 @@
 """A model's estimate of its states along some runs: filtered, and smoothed by Rauch–Tung–Striebel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,12 +46,14 @@ def final_states(model: StateSpaceModel, run: Run, values: Array) -> tuple[Array
     return np.where(lost[:, None], np.nan, mean), np.where(lost[:, None, None], 0, covariance)
 
 
-def filtered(model: StateSpaceModel, runs: list[Run], rng: np.random.Generator | None = None) -> FilterPass:
+def filtered(
+    model: StateSpaceModel, runs: list[Run], rng: np.random.Generator | None = None, stops: Sequence[float] | Array = ()
+) -> FilterPass:
     """Run the filter along `runs`, at the model's values, or at each run's own as `placed` finds them by `rng`."""
-    inputs = filter_inputs(model, runs)
+    inputs = filter_inputs(model, runs, stops)
     if model.variation.varying:
         pairs = zip(placed(model, runs, rng), runs, strict=True)
-        _, moments, innovations = zip(*(filtered(alone, [run]) for alone, run in pairs), strict=True)
+        _, moments, innovations = zip(*(filtered(alone, [run], stops=stops) for alone, run in pairs), strict=True)
         joined = ([np.concatenate(part) for part in zip(*each, strict=True)] for each in (moments, innovations))
         found = FilterPass(inputs, Moments(*next(joined)), Innovations(*next(joined)))
     else:

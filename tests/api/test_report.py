@@ -70,7 +70,7 @@ def test_the_commands_add_the_posterior_and_judge_new_data(tmp_path, capsys):
 
 
 def test_a_failing_report_does_not_lose_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("hybridsde.api.report.page", lambda **_: 1 / 0)
+    monkeypatch.setattr("hybridsde.api.report.render", lambda **_: 1 / 0)
     monkeypatch.setattr("hybridsde.api.report._with_data", lambda *_: [])
     with pytest.warns(hs.FitWarning, match="The model is saved"):
         fit = hs.fit(exact_ou(n=1000), out=tmp_path)

@@ -6,7 +6,7 @@ import pytest
 from hybridsde.data.readings import floor_of, may_be_counts, staircase_step
 from tests.observed_cases import relaxing
 
-T = np.arange(2000.0)
+RNG, T = np.random.default_rng(1), np.arange(2000.0)
 WANDERING = relaxing(np.random.default_rng(0), 2000, 0.1, 1, 1)
 COOLING = 20 + 60 * np.exp(-T / 100)
 
@@ -20,6 +20,8 @@ ORDINARY = {
     "runs from one start": [np.sqrt(T[:20]) * (1 + k / 7) for k in range(40)],
     "a rest before the input": [np.maximum(T - 300, 0) ** 0.9],
     "a period of twenty rows": [np.sin(T * np.pi / 10).round(6)],
+    "births and deaths": [500.0 + RNG.choice([-1, 0, 1], 2000, p=[0.05, 0.9, 0.05]).cumsum()],
+    "deaths alone": [np.sum(RNG.exponential(1000, (200, 1)) > T, axis=0) / 50],
     "a switch": [1.0 * (WANDERING > 0)],
 }
 

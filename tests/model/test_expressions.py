@@ -123,3 +123,21 @@ def test_names_stay_text_in_latex():
 def test_refusals_say_why(text, message):
     with pytest.raises(ConfigError, match=message):
         parse(text, "xy")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1 + 2*(x < 5)", [3, 1, 1]),
+        ("x >= 5", [0, 1, 1]),
+        ("step(x - 5)", [0, 1, 1]),
+        ("4 < x <= 5", [0, 1, 0]),
+        ("x == 4 or x > 5 and x != 7", [1, 0, 1]),
+        ("(2 > 1)*x", [4, 5, 6]),
+    ],
+)
+def test_a_comparison_is_one_or_zero_and_reads_back(text, expected):
+    x, expression = sympy.Symbol("x"), parse(text, ["x"])
+    assert Tape([expression], [x])(np.array([[4.0, 5, 6]]))[0].tolist() == expected
+    assert [to_sympy(expression).subs(x, value) for value in (4, 5, 6)] == expected
+    assert parse(to_text(expression), ["x"]) == expression

@@ -25,11 +25,26 @@ class Derived(NamedTuple):
         return with_error(self.value, self.stderr)
 
 
+class Profile(NamedTuple):
+    """The most likely value, and the ends of its profile-likelihood interval. An end may be infinite."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g})"
+
+
+def with_slopes(expression: sympy.Expr, names: list[str]) -> Tape:
+    """Return the tape of an expression and of its derivative by each of the `names`."""
+    symbols = [sympy.Symbol(name) for name in names]
+    return Tape([expression, *(derivative(expression, symbol) for symbol in symbols)], symbols)
+
+
 def derive(text: str, names: list[str], values: Array, covariance: Array) -> Derived:
     """Evaluate `text` at `values`, and carry their `covariance` through it by the delta method."""
-    expression = parse(text, names)
-    symbols = [sympy.Symbol(name) for name in names]
-    tape = Tape([expression, *(derivative(expression, symbol) for symbol in symbols)], symbols)
+    tape = with_slopes(parse(text, names), names)
     value, *slopes = tape(values[:, None])[:, 0]
     if not np.isfinite([value, *slopes]).all():
         raise ConfigError(f"{text!r} is undefined or infinite at the fitted values.")
@@ -39,6 +54,6 @@ def derive(text: str, names: list[str], values: Array, covariance: Array) -> Der
         if not np.abs(ends - value - np.array([-2, 2]) * stderr).max() < 2 * _CURVED * stderr:
             warn(
                 f"{text!r} is far from linear within its parameters' errors, so its standard error is only a guide. "
-                "Evaluate it on the draws of fit.posterior()."
+                "Evaluate it on the draws of fit.posterior(), or use fit.profile."
             )
     return Derived(float(value), stderr)

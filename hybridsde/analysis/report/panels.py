@@ -8,7 +8,7 @@ from hybridsde.analysis.diagnostics.context import DiagnosticContext
 from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.analysis.diagnostics.statistics import binned_means
 from hybridsde.analysis.metrics import Trial
-from hybridsde.analysis.plots import DATA, MODEL, label, plot_band
+from hybridsde.analysis.plots import DATA, MODEL, label, mark_events, plot_band
 from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.data.run import median_step
@@ -27,6 +27,10 @@ def simulation(axes: Axes, context: DiagnosticContext, column: int) -> None:
         seen = np.isfinite(values)
         axes.plot(t[seen], values[seen], "." if seen.sum() < 60 else "-", linewidth=0.7, **DATA)
         axes.plot(t, _near(paths[0, :_TRACE_ROWS, column], values), linewidth=0.7, alpha=0.8, **MODEL)
+        events = context.model.events
+        mark_events(
+            axes, np.append(t[events.fires(t, run.filled_inputs()[: len(t)]).any(axis=1)], events.missing_times(t))
+        )
 
 
 def density(axes: Axes, context: DiagnosticContext, column: int) -> None:

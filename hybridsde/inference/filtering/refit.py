@@ -18,9 +18,13 @@ def refit_from_optimum(model: StateSpaceModel, runs: list[Run], substep: float) 
     """Move `model` to the values that maximise the filter's likelihood of `runs`. It keeps its covariance."""
     start = replace(model, step=substep)
     likelihood = filter_likelihood(start, runs)
-    variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
-    scales = NoiseScales({model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)})
-    found = maximise(likelihood, start, scales, _ITERATIONS)
+    found = maximise(likelihood, start, scales_of(model), _ITERATIONS)
     if not np.isfinite(found.quadratic.deviance):
         raise FitError("The filter diverged on part of the data.")
     return model.at(found.model.values)
+
+
+def scales_of(model: StateSpaceModel) -> NoiseScales:
+    """Size each standard deviation of a fitted model by its value and its error."""
+    variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
+    return NoiseScales({model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)})

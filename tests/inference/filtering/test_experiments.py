@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm, solve_continuous_lyapunov
@@ -10,7 +11,7 @@ from scipy.linalg import expm, solve_continuous_lyapunov
 import hybridsde as hs
 from hybridsde.cli.main import main
 from tests.cases import FINDINGS, assert_parameters, blurred, sampled
-from tests.observed_cases import doses, relaxing, unknown
+from tests.observed_cases import correlated, doses, relaxing, unknown
 
 
 @pytest.fixture(scope="module")
@@ -138,3 +139,50 @@ def test_physics_prints_its_definitions_and_its_values(study):
     lines = str(fit).splitlines()
     assert lines[:2] == ["dA = (-loss) dt", "loss = A*k"]
     assert any(line.startswith("V = 10.") and "±" in line for line in lines)
+
+
+def test_correlated_effects_have_the_likelihood_found_by_quadrature(tmp_path):
+    case = correlated(seed=0, subjects=12)
+    case.fit().save(tmp_path)
+    fit = hs.load(tmp_path)
+    assert_parameters(fit, case.truth)
+    values, effects = fit.parameters.value, np.stack(np.meshgrid(*[np.linspace(-1.5, 1.5, 201)] * 2), axis=-1)
+    sds, corr = values[["sd[CL]", "sd[V]"]].to_numpy(), values["corr[CL,V]"]
+    prior = stats.multivariate_normal.pdf(effects, cov=np.outer(sds, sds) * [[1, corr], [corr, 1]]) * 0.015**2
+    clearance, volume = (values[name] * np.exp(effects[..., i, None]) for i, name in enumerate(["CL", "V"]))
+    curves = 100 / volume * np.exp(-clearance / volume * case.series.t[0])
+    given = (stats.lognorm.pdf(run[:, 0], values["measurement_sd[c]"], scale=curves) for run in case.series.values)
+    assert fit.log_likelihood == pytest.approx(sum(np.log(np.sum(each.prod(-1) * prior)) for each in given), abs=0.2)
+
+
+def test_many_short_runs_leave_residuals_that_do_not_correlate():
+    assert not doses(seed=1, subjects=60)[0].fit().diagnose()
+
+
+def test_the_plots_of_runs_that_differ_follow_the_closed_form(study):
+    case, _, fit = study
+    t, curve = fit.plot("run", Figure().subplots()).lines[0].get_data()
+    expected = case.series.inputs["dose"][0][0] / fit.parameters.value["V"] * np.exp(-fit.run_parameters.k[0] * t)
+    np.testing.assert_allclose(curve, expected, rtol=1e-2)
+    axes = fit.plot("quantiles", Figure().subplots())
+    for line, band in zip(axes.lines, axes.collections, strict=True):
+        assert band.get_paths()[0].contains_points(line.get_xydata()[1:-1]).mean() >= 0.5
+
+
+def test_a_profile_is_students_interval_in_a_linear_regression():
+    t = np.arange(10.0)
+    x = 2 + 0.5 * t + np.random.default_rng(0).normal(size=10)
+    physics, line = hs.Physics({"x": "b"}, {"a": None, "b": None}), stats.linregress(t, x)
+    fit = hs.fit(hs.Series(x, t=t), model="physics", physics=physics, noise="none", initial={"x": "a"})
+    expected = line.slope + np.array([0, -1, 1]) * stats.t.ppf(0.975, 8) * line.stderr
+    np.testing.assert_allclose(fit.profile("b"), expected, rtol=2e-3)
+    np.testing.assert_allclose(fit.profile("1/b"), 1 / expected[[0, 2, 1]], rtol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
+def test_a_profile_is_open_where_the_data_sets_no_end():
+    t = np.linspace(0, 2, 12)
+    x = 10 * (1 - np.exp(-0.1 * t)) + 0.08 * np.random.default_rng(1).normal(size=12)
+    physics = unknown({"x": "k*(top - x)"}, "k", "top")
+    fit = hs.fit(hs.Series(x, t=t), model="physics", physics=physics, noise="none", initial={"x": 0})
+    assert x.max() < fit.profile("top").low < 10 < 1000 < fit.profile("top").high

@@ -1,0 +1,64 @@
+"""Profile-likelihood intervals for any expression in a model's values."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from scipy import optimize, stats
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.filtering.refit import scales_of
+from hybridsde.inference.likelihoods.maximum import objective_of
+from hybridsde.inference.likelihoods.varying import filter_likelihood
+from hybridsde.inference.optimiser import Minimum, Quadratic
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.symbolic.tape import Tape
+
+_STIFFNESS = 3  # of the pull, in the expression's standard errors
+_TOLERANCE = 2e-3  # in −2 ln L, and in standard errors
+_REACHES = 1.2 * 3.0 ** np.arange(9)  # times the usual half-width, at which an end is looked for
+
+
+def profile_interval(
+    model: StateSpaceModel, runs: list[Run], tape: Tape, stderr: float, level: float
+) -> tuple[float, float, float]:
+    """Return an expression's best value, and the two at which −2 ln L has risen as far as `level` allows.
+
+    `tape` gives the expression and its slopes from the model's values. A penalty pulls the expression towards a target
+    while all values are fitted again, so each optimum is a point on the profile, whether or not it reaches the target.
+    The allowed rise is n ln(1 + t²/(n − p)), which is exact in a linear regression, and χ² for many measurements.
+    """
+    likelihood, pull = filter_likelihood(model, runs), _STIFFNESS / stderr
+    objective, by_step = objective_of(likelihood, model, scales_of(model)), model.space.is_sd
+    best = objective.minimise(model.values, tolerance=_TOLERANCE / 10)
+    value, freedom = tape(best.values[:, None])[0, 0], max(likelihood.measurements - int(np.sum(~by_step)), 1)
+    allowed = np.sqrt(likelihood.measurements * np.log1p(stats.t.ppf((1 + level) / 2, freedom) ** 2 / freedom))
+    visited = {0.0: best}
+
+    @cache
+    def pulled(shift: float) -> tuple[float, float]:
+        """Return the expression at the optimum under a pull by `shift`, and how far it is past the end."""
+
+        def quadratic(values: Array) -> Quadratic:
+            found, (here, *slopes) = objective.quadratic_of(values), pull * tape(values[:, None])[:, 0]
+            row, miss = slopes / np.where(by_step, 2 * values + 1e-300, 1), pull * (value + shift) - here
+            return Quadratic(found.deviance + miss**2, np.vstack([found.design, row]), np.append(found.target, miss))
+
+        def deviances(rows: Array) -> Array:
+            return objective.deviance_of(rows) + (pull * (tape(rows.T)[0] - value - shift)) ** 2
+
+        nearest: Minimum = visited[min(visited, key=lambda other: abs(other - shift))]
+        penalised = replace(objective, deviance_of=deviances, quadratic_of=quadratic)
+        found = visited[shift] = penalised.minimise(nearest.values, tolerance=_TOLERANCE)
+        rise = objective.deviances(found.values[None])[0] - best.quadratic.deviance
+        return tape(found.values[:, None])[0, 0], np.sqrt(max(rise, 0)) - allowed
+
+    def end(side: int) -> float:
+        for shift in side * allowed * stderr * _REACHES:
+            if pulled(shift)[1] > 0:
+                return pulled(optimize.brentq(lambda s: pulled(s)[1], 0, shift, xtol=_TOLERANCE * stderr))[0]
+        reached = pulled(shift)[0]  # which a bound may have stopped
+        return reached if abs(reached - value) < abs(shift) / 2 else side * np.inf
+
+    return float(value), float(end(-1)), float(end(1))

@@ -1,11 +1,12 @@
 """A user's own torch modules and Trainer, against the built-in ways.
 
-python -m scripts.modules [--seeds 5] [trainer] [spring] [network] [noise]
+python -m scripts.modules [--seeds 5] [trainer] [spring] [network] [noise] [objectives]
 """
 
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ import torch
 from torch import nn
 
 import hybridsde as hs
+from hybridsde.api.comparison import log_densities
 from hybridsde.datasets.system import System
+from scripts.residual import FORCES, OTHERS, drift_scores, options_of, sample
 from scripts.trials import in_parallel, run_tables
 
 SPRING = System({"x": "v", "v": "-4*x - 0.5*v"}, noise=[0, 1], dt=0.1, n=6000)
@@ -91,6 +94,31 @@ def noise_trial(kind: str, share: float, seed: int) -> tuple[float, float]:
     return relative_error(fit.diffusion(fresh)[:, 0], 0.4 + 0.5 * np.tanh(2 * fresh) ** 2), time.process_time() - began
 
 
+def objectives_trial(name: str, rows: int, seed: int) -> list[tuple[float, Any]]:
+    """The drift's error and −ln L of a fresh row: with no network, and with a deep module under each objective."""
+    series, fresh = sample(name, rows, seed), sample(name, 1000, 10_000 + seed)
+    torch.manual_seed(seed)
+    d, physics = len(series.names), options_of(name, "hybrid")["physics"]
+    deep = nn.Sequential(nn.Linear(d, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, d))
+    fits = [hs.fit(series, physics=physics, library="polynomial", adapt=[])]
+    for objective in ("pac_bayes", "empirical_bayes"):
+        fits.append(hs.fit(series, model="hybrid", physics=physics, network=deep, objective=objective, seed=seed))
+    results = [each.result for each in fits]
+    return [
+        (drift_scores(name, each.model)[0], -np.nanmean(log_densities(each, each.runs_of(fresh)))) for each in results
+    ]
+
+
+def objectives(seeds: range, workers: int | None) -> Rows:
+    cells = list(product(FORCES | OTHERS, (100, 1000)))
+    trials = in_parallel(objectives_trial, [(*cell, seed) for cell in cells for seed in seeds], workers)
+    for name, rows in cells:
+        medians = np.median(list(islice(trials, len(seeds))), axis=0)
+        labels = ("No network", "`pac_bayes`", "`empirical_bayes`")
+        scores = {label: f"{error:.3f}; {nll:.3f}" for label, (error, nll) in zip(labels, medians, strict=True)}
+        yield {"System": name, "Rows": f"{rows:,}", **scores}
+
+
 def trainer(seeds: range, workers: int | None) -> Rows:
     yield {"Largest difference in a weight": max(in_parallel(trainer_trial, [(seed,) for seed in seeds], workers))}
 
@@ -123,4 +151,7 @@ def _summary(trials: Iterable[Any]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    run_tables(__doc__, {each.__name__: (each, 5) for each in (trainer, spring, network, noise)})
+    run_tables(
+        __doc__,
+        {each.__name__: (each, 5) for each in (trainer, spring, network, noise)} | {"objectives": (objectives, 3)},
+    )

@@ -6,12 +6,15 @@ python -m scripts.trust [findings] [distill] [certificate] [--seeds N] [--first-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pandas as pd
 
 import hybridsde as hs
+from hybridsde.analysis.risk import forecast_miss_rates
+from hybridsde.analysis.windows import Window
+from hybridsde.datasets.system import System
 from scripts.trials import in_parallel, run_tables
 from tests.cases import FRICTION, LORENZ
 from tests.finding_cases import CASES, trial
@@ -43,36 +46,42 @@ def distilled(seed: int) -> dict[str, object]:
     }
 
 
-def lorenz_runs(count: int, seed: int) -> list[np.ndarray]:
-    """Independent runs of 21 rows, started on the attractor."""
-    return replace(LORENZ, n=21, runs=count, burn_in=20, substeps=4, seed=seed).sample().values
+CERTIFIED = {  # systems whose runs are independent, with a tolerance
+    "Lorenz": (replace(LORENZ, n=11, burn_in=5, substeps=4), 1.0),
+    "Van der Pol": (
+        System({"x": "y", "y": "(1 - x**2)*y - x"}, noise=0.2, start=[2, 0], dt=0.1, n=11, burn_in=30),
+        0.6,
+    ),
+    "Friction": (replace(FRICTION, n=11, dt=0.05, burn_in=10), 0.6),
+}
 
 
-def certified(model: str, seed: int) -> dict[str, float]:
-    certificate = hs.fit(hs.Series(lorenz_runs(1000, seed), dt=0.01), model=model).certificate(2, 20, seed=seed)
-    errors = [
-        certificate.fit.forecast(hs.Series(run[:1], dt=0.01), 0.01 * np.arange(1, 21), 5, k).paths - run[1:]
-        for k, run in enumerate(lorenz_runs(1000, 10_000 + seed))
-    ]
-    names = ["bound", "paper_bound", "risk", "mean_risk", "persistence", "kl"]
-    return {name: getattr(certificate, name) for name in names} | {
-        "fresh": np.mean(np.linalg.norm(errors, axis=-1) > 2)
+def certified(name: str, share: float, seed: int) -> dict[str, float]:
+    """Certify on 400 runs, and measure the risk on 400 fresh ones."""
+    system, tolerance = CERTIFIED[name]
+    series, fresh = (replace(system, runs=400, seed=each).sample() for each in (seed, 10_000 + seed))
+    certificate = hs.fit(series, degree=3).certificate(tolerance, 10, prior=share, seed=seed)
+    result = certificate.fit.result
+    windows = [Window(run[:1], run) for run in result.runs_of(fresh)]
+    risks = forecast_miss_rates(result.model, windows, tolerance, 10, np.random.default_rng(seed))
+    return {name: getattr(certificate, name) for name in ("bound", "held_out_bound", "kl")} | {
+        "fresh": risks[:, 0].mean()
     }
 
 
 def certificates(seeds: range, workers: int | None) -> Iterator[dict[str, object]]:
-    for model in ("sparse", "hybrid"):
-        trials = pd.DataFrame(in_parallel(certified, [(model, seed) for seed in seeds], workers))
-        labels = {
-            "bound": "Certificate",
-            "fresh": "Risk on fresh runs",
-            "paper_bound": "The paper's bound",
-            "mean_risk": "Risk of the mean",
-            "persistence": "Persistence",
-            "kl": "KL",
+    cells = list(product(CERTIFIED, (0.25, 0.02)))
+    results = in_parallel(certified, [(*cell, seed) for cell in cells for seed in seeds], workers)
+    for name, share in cells:
+        trials = pd.DataFrame(islice(results, len(seeds)))
+        labels = {"bound": "Certificate", "held_out_bound": "Hold-out bound", "kl": "KL", "fresh": "Risk on fresh runs"}
+        medians = {label: f"{trials[key].median():.3f}" for key, label in labels.items()}
+        yield {
+            "System": name,
+            "`prior`": share,
+            **medians,
+            "Holds": f"{(trials.bound > trials.fresh).sum()}/{len(seeds)}",
         }
-        ranges = {label: f"{trials[key].min():.3f} to {trials[key].max():.3f}" for key, label in labels.items()}
-        yield {"Model": model, "Holds": f"{(trials.bound > trials.fresh).sum()}/{len(seeds)}", **ranges}
 
 
 def distillations(seeds: range, workers: int | None) -> Iterator[dict[str, object]]:
@@ -82,7 +91,7 @@ def distillations(seeds: range, workers: int | None) -> Iterator[dict[str, objec
 TABLES: dict[str, tuple[Callable[[range, int | None], Iterator[dict[str, object]]], int]] = {
     "findings": (findings, 20),
     "distill": (distillations, 10),
-    "certificate": (certificates, 10),
+    "certificate": (certificates, 20),
 }
 
 

@@ -2,6 +2,7 @@
 # Training by Lightning. A model that is not trained refuses these options.
 objective: pac_bayes   # what training maximises: pac_bayes, empirical_bayes
 rollout: marginal      # how training treats the noise: marginal, sampled
+penalty: null          # a function of the sde module that is added to the loss, named by penalty._target_
 solver: builtin        # or torchsde, with solver.method and solver.adjoint
 network:
   width: 64            # the units in each hidden layer of the residual; 0 for no residual

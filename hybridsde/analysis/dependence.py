@@ -20,12 +20,13 @@ class Dependence(NamedTuple):
     state: int
     variables: list[int]
     length_scales: list[float]
-    log_bayes_factor: float
+    log_bayes_factor: float | None
 
     def cells(self, names: Sequence[str]) -> list[str]:
         """Write out the variables, their length scales and the log Bayes factor."""
         scales = [f"{scale:.2g}" if np.isfinite(scale) else "linear" for scale in self.length_scales]
-        return [", ".join(names[j] for j in self.variables), ", ".join(scales), f"{self.log_bayes_factor:.1f}"]
+        factor = "" if self.log_bayes_factor is None else f"{self.log_bayes_factor:.1f}"
+        return [", ".join(names[j] for j in self.variables), ", ".join(scales), factor]
 
 
 def dependences(model: StateSpaceModel) -> list[Dependence]:

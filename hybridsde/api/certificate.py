@@ -1,18 +1,19 @@
 """A PAC-Bayes bound on how often forecasts miss.
 
-One half of the data fixes the prior P: a whole fit, with its terms, noise, scaling and spreads. On the n independent
-units of the other half, with probability 1 − δ and for every Q at once (Seeger, 2002; Maurer, 2004),
+A part of the data fixes the prior P: a whole fit, with its terms, noise, scaling and spreads. On the n independent
+units of the rest, with probability 1 − δ and for every Q at once (Seeger, 2002; Maurer, 2004),
 
     kl( measured risk of Q ‖ true risk of Q ) ≤ (KL(Q ‖ P) + ln(2 √n / δ)) / n.
 
-The measured risk is itself an average over random paths, and is first raised to its own kl bound.
+The measured risk is itself an average over random paths, and is first raised to its own kl bound. Q is trained on
+that bound.
 """
 
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,11 +23,12 @@ from hybridsde.analysis.windows import Window, windows_of
 from hybridsde.api.distillation import distill
 from hybridsde.api.result import FitResult
 from hybridsde.api.running import run
+from hybridsde.config import share as require_share
 from hybridsde.data.run import Run, as_series
-from hybridsde.errors import ConfigError, DataError, FitWarning, is_number, require_integer, require_positive, warn
-from hybridsde.solvers.capabilities import needs_of, obstacle
+from hybridsde.errors import DataError, FitWarning, require_integer, require_positive, warn
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.training.objectives import pac_penalty
-from hybridsde.training.update import updated
+from hybridsde.training.update import as_prior, trained_posterior
 
 _MANY_RUNS = 40  # from here on, the data is split by runs, and each run is one unit of the bound
 _WINDOWS_PER_RUN, _MOST_WINDOWS = 5, 5000
@@ -46,6 +48,7 @@ class Certificate(Generic[Face]):
         bound: with probability 1 − `delta`, its paths' expected share of misses on new data is at most this.
         risk: that share on the data of the bound. `mean_risk` is that of the mean forecast, and `persistence` that
             of repeating the last row; these two are measured, not certified.
+        held_out_bound: that which the same rows give for P, as a plain test set. It is another model's.
         paper_bound: the square-root bound of Haußmann et al. (2021) on the same quantities.
         kl: KL(Q ‖ P), in nats.
         units: the number of runs or windows that are taken as independent, which `assumption` spells out.
@@ -56,6 +59,7 @@ class Certificate(Generic[Face]):
     horizon: int
     delta: float
     bound: float
+    held_out_bound: float
     paper_bound: float
     risk: float
     mean_risk: float
@@ -75,6 +79,7 @@ class Certificate(Generic[Face]):
             f"{self.bound:.1%} of its next {self.horizon} steps, on average.",
             f"Measured: {self.risk:.1%} for paths, {self.mean_risk:.1%} for their mean, {self.persistence:.1%} for "
             f"persistence. KL: {self.kl:.3g} nats.",
+            f"A hold-out bound on the prior: {self.held_out_bound:.1%}.",
             f"The paper's bound: {self.paper_bound:.1%}{', which is vacuous' * (self.paper_bound >= _VACUOUS)}.",
             self.assumption,
         ]
@@ -92,58 +97,65 @@ def certify(
     tolerance: float,
     horizon: int,
     delta: float,
+    share: float,
     seed: int,
     wrap: Callable[[FitResult], Face],
 ) -> Certificate[Face]:
-    """Fit half of `runs` as `result` was fitted, and bound the misses on the rest. `wrap` makes the model a `Fit`."""
+    """Fit a `share` of `runs` as `result` was, and bound the misses on the rest. `wrap` makes the model a `Fit`."""
     tolerance, horizon = require_positive("tolerance", tolerance), require_integer("horizon", horizon, 1)
-    if not is_number(delta) or not 0 < delta < 1:
-        raise ConfigError(f"delta must lie between 0 and 1, such as 0.05, not {delta!r}.")
+    delta = require_share("delta", delta)
     rng, by_runs = np.random.default_rng(seed), len(runs) >= _MANY_RUNS
-    first, second = _halves(runs, by_runs, rng)
+    first, second = _split(runs, require_share("prior", share), by_runs, rng)
     if max(map(len, second)) <= horizon:
         raise DataError(
-            f"No run has over {horizon} rows left for the bound, after half went to the prior. Lower horizon."
+            f"No run has over {horizon} rows left for the bound, after some went to the prior. Lower horizon."
         )
     prior = _prior(result, first)
     if prior.model.initial.stated and not by_runs:  # the initial values hold at a run's beginning, not at its middle
-        second = [_without_first_half(each) for each in runs]
+        second = [_without_first(each, int(share * len(each))) for each in runs]
     units = _units([windows_of(prior.model, each, horizon) for each in second], by_runs)
     windows, owners = [w for unit in units for w in unit], np.repeat(range(len(units)), list(map(len, units)))
-    # The bound holds for every Q, so the better of these two may be chosen; their sampling errors share a budget.
-    options, paths = [(prior.model, 0.0)], max(_PATHS // len(windows), 2)
-    if not obstacle("training", needs_of(prior.model)):
-        options.append(updated(prior.model, windows, rng))
-    sampling = math.log(len(options) / (_MONTE_CARLO * delta)) / (len(units) * paths)
-    confidence, found = (1 - _MONTE_CARLO) * delta, []
+    n, paths = len(units), max(_PATHS // len(windows), 2)
+    price = math.log(2 * math.sqrt(n) / ((1 - _MONTE_CARLO) * delta))
+    # The bound holds for every Q, so the better of P and the trained one may be chosen. Their paths share a budget.
+    sampling, untrained = math.log(2 / (_MONTE_CARLO * delta)) / (n * paths), as_prior(prior.model)
 
     def by_unit(shares: object) -> float:
         return float(np.mean(np.bincount(owners, np.asarray(shares)) / np.bincount(owners)))
 
-    persistence = by_unit([miss_rate(future.values[:1], future, tolerance) for _, future in windows])
-    for model, kl in options:
+    def measured(model: StateSpaceModel, kl: float) -> _Measured:
         risk, mean_risk = map(by_unit, forecast_miss_rates(model, windows, tolerance, paths, rng).T)
-        upper, n = kl_inverse(risk, sampling), len(units)
-        bound = kl_inverse(upper, (kl + math.log(2 * math.sqrt(n) / confidence)) / n)
-        paper = upper + float(pac_penalty(torch.tensor(kl, dtype=torch.float64), n, delta))
-        certified = wrap(replace(prior, model=model))
-        found.append(
-            Certificate(
-                certified,
-                tolerance,
-                horizon,
-                delta,
-                bound,
-                paper,
-                risk,
-                mean_risk,
-                persistence,
-                kl,
-                n,
-                _assumption(n, by_runs) + _given_terms(result),
-            )
-        )
-    return min(found, key=lambda certificate: certificate.bound)
+        upper = kl_inverse(risk, sampling)
+        return _Measured(kl_inverse(upper, (kl + price) / n), upper, risk, mean_risk, kl, model)
+
+    both = measured(untrained, 0.0), measured(*trained_posterior(untrained, windows, tolerance, n, price, rng))
+    best = min(both, key=lambda each: each.bound)
+    return Certificate(
+        fit=wrap(replace(prior, model=best.model)),
+        tolerance=tolerance,
+        horizon=horizon,
+        delta=delta,
+        bound=best.bound,
+        held_out_bound=kl_inverse(both[0].upper, -math.log((1 - _MONTE_CARLO) * delta) / n),
+        paper_bound=best.upper + float(pac_penalty(torch.tensor(best.kl, dtype=torch.float64), n, delta)),
+        risk=best.risk,
+        mean_risk=best.mean_risk,
+        persistence=by_unit([miss_rate(future.values[:1], future, tolerance) for _, future in windows]),
+        kl=best.kl,
+        units=n,
+        assumption=_assumption(n, by_runs) + _given_terms(result),
+    )
+
+
+class _Measured(NamedTuple):
+    """A model's bound, and its `risk` raised to the `upper` limit that so many paths allow."""
+
+    bound: float
+    upper: float
+    risk: float
+    mean_risk: float
+    kl: float
+    model: StateSpaceModel
 
 
 def _prior(result: FitResult, runs: list[Run]) -> FitResult:
@@ -157,20 +169,21 @@ def _prior(result: FitResult, runs: list[Run]) -> FitResult:
         prior = run(half, replace(options, **origin.get("options", {})))
         prior = distill(prior, half, **origin["distill"]) if "distill" in origin else prior
     for warning in caught or []:
-        warn(f"In the certificate's fit to half the data: {warning.message}")
+        warn(f"In the certificate's fit of its prior: {warning.message}")
     return prior
 
 
-def _halves(runs: list[Run], by_runs: bool, rng: np.random.Generator) -> tuple[list[Run], list[Run]]:
+def _split(runs: list[Run], share: float, by_runs: bool, rng: np.random.Generator) -> tuple[list[Run], list[Run]]:
     if not by_runs:
-        return [each[: len(each) // 2] for each in runs if len(each) > 1], [each[len(each) // 2 :] for each in runs]
-    shuffled = [runs[i] for i in rng.permutation(len(runs))]
-    return shuffled[: len(runs) // 2], shuffled[len(runs) // 2 :]
+        cuts = [(each, int(share * len(each))) for each in runs]
+        return [each[:cut] for each, cut in cuts if cut], [each[cut:] for each, cut in cuts]
+    shuffled, cut = [runs[i] for i in rng.permutation(len(runs))], max(int(share * len(runs)), 1)
+    return shuffled[:cut], shuffled[cut:]
 
 
-def _without_first_half(whole: Run) -> Run:
+def _without_first(whole: Run, rows: int) -> Run:
     """Blank the measurements that the prior has seen, and keep the times and inputs that lead to the rest."""
-    return replace(whole, values=np.where(np.arange(len(whole))[:, None] < len(whole) // 2, np.nan, whole.values))
+    return replace(whole, values=np.where(np.arange(len(whole))[:, None] < rows, np.nan, whole.values))
 
 
 def _units(by_run: list[list[Window]], by_runs: bool) -> list[list[Window]]:

@@ -52,6 +52,7 @@ def fit(series: Series, **options: Any) -> Fit:
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
         jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
+        penalty: a function of the `sde` module that returns a scalar, added to the loss in training and validation.
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network: a mapping of `width`, `depth` and `time`, or a torch module of your own.
         trainer: a mapping of the arguments of Lightning's Trainer.

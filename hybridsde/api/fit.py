@@ -370,20 +370,28 @@ class Fit:
         return Fit(distill(self.result, self.result.data(series, "distilling").on_clock(self.clock), terms))
 
     def certificate(
-        self, tolerance: float, horizon: int, delta: float = 0.05, *, seed: int = 0, series: Series | None = None
+        self,
+        tolerance: float,
+        horizon: int,
+        delta: float = 0.05,
+        *,
+        prior: float = 0.25,
+        seed: int = 0,
+        series: Series | None = None,
     ) -> "Certificate[Fit]":
-        """Fit this kind of model to half the data, and bound from the other half how often its forecasts miss.
+        """Fit this kind of model to a part of the data, train it on the rest, and bound how often its forecasts miss.
 
         Args:
             tolerance: the Euclidean error, over the measured states, past which a forecast step is a miss.
             horizon: the steps in a forecast.
             delta: the probability that the bound fails.
+            prior: the share of the data to which the prior is fitted.
         """
         from hybridsde.api.certificate import certify
 
         self.result.require_measured_states("a certificate")
         runs = self.result.runs_of(self.result.data(series, "a certificate"))
-        return certify(self.result, runs, tolerance, horizon, delta, require_integer("seed", seed, 0), Fit)
+        return certify(self.result, runs, tolerance, horizon, delta, prior, require_integer("seed", seed, 0), Fit)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write `model.json` and `weights.safetensors` into `folder`; over another model only with `overwrite`."""

@@ -80,14 +80,12 @@ class FitInfo:
         likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
         if not self.training:
             return [likelihood, *filter(None, [self.library]), *self._choices()]
-        facts = self.training
-        kept = f"those after {facts['best_step']:,}" if facts["best_step"] else "those it started with"
-        trained = f"Trained by {facts['objective']} for {facts['steps']:,} steps; the best weights were {kept}."
+        facts, trained = self.training, _what_training_did(self.training)
         shares = ", ".join(f"{part} {share:.0%}" for part, share in facts["shares"].items())
         if "latent" in facts:
             return [facts["latent"], trained, f"Share of the drift: {shares}."]
         lines = [trained, f"Share of the drift: {shares}."]
-        return [likelihood, *lines] if self.model == "hybrid" else lines
+        return lines if self.model == "neural" else [likelihood, *self._choices(), *lines]
 
     def _choices(self) -> list[str]:
         """Word the final answer to each further question, if it came with a reason."""
@@ -99,6 +97,19 @@ class FitInfo:
             f"{each.question[0].upper()}{each.question[1:]}: {each.chosen}, because {each.reason}."
             for each in last.values()
         ]
+
+
+def _what_training_did(facts: dict[str, Any]) -> str:
+    loss, change = facts.get("loss", facts["objective"]), facts.get("change")
+    if not (any(change.values()) if change else facts["best_step"]):
+        return f"{facts['steps']:,} steps of training did not do better than their start, which was kept."
+    steps = f" for {facts['steps']:,} steps; the weights kept are those after {facts['best_step']:,}" * bool(
+        facts["steps"]
+    )
+    solved = " The last layer was then solved on all rows." * facts.get("is_solved", False)
+    moved = " Together that" if solved else " That"
+    moved += " changed the drift by {drift:.1%} and G by {noise:.1%}.".format_map(change) if change else ""
+    return f"Trained by {loss}{steps}.{solved}{moved if change else ''}"
 
 
 def signature(runs: list[Run]) -> list[float]:

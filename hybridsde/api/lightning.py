@@ -1,6 +1,8 @@
 """The LightningModule that `hs.fit` trains: from options and data to a result, and its checkpoints."""
 
+import copy
 import json
+import math
 import re
 import tempfile
 from collections.abc import Mapping
@@ -13,23 +15,25 @@ import torch
 
 from hybridsde.api import pipeline, storage
 from hybridsde.api.fit_info import signature
-from hybridsde.api.options import Options
+from hybridsde.api.options import TRAINING, UNTRAINED, Options
+from hybridsde.api.plan import horizon_of
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_folder import RunFolder
 from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
+from hybridsde.inference.moves.residual import refitted
 from hybridsde.model.codec import sde_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.training.callbacks import one_thread
 from hybridsde.training.data import SDEDataModule
 from hybridsde.training.module import TrainingModule
 from hybridsde.training.runner import check_trainer, run_trainer
-from hybridsde.training.train import Trained
+from hybridsde.training.train import Recipe, Trained, task_of
 
 _OF_THE_TRAINER = ("trainer", "out", "overwrite")
-_PARTS = ("physics", "network", "noise")
+_PARTS = ("physics", "network", "noise", "penalty")
 _OBJECT = re.compile(r'"<[^"]*>"')  # how `Options.settings` names an object, in JSON
 
 
@@ -69,10 +73,10 @@ class ResultModule(TrainingModule):
         learned = self.state_dict() if hasattr(self, "sde") else None
         with one_thread():
             self._prefit = before or pipeline.prefit(series, options)
-            if self._prefit.task is None:
-                reason = pipeline.training_obstacle(self._prefit.estimate.model, options)
-                raise ConfigError(f"Lightning cannot train this model, because {reason}. Use hs.fit.")
-            self.assign(self._prefit.task, options.objective, options.training, options.seed)
+            runs, estimate, _, task = self._prefit
+            horizon = horizon_of(estimate.model.variables, options) if options.is_for_horizon and not task else None
+            recipe = Recipe.of(options, horizon, self.has_own_loss)
+            self.assign(task or task_of(estimate, runs, recipe, partial(refitted, estimate)), recipe)
         self.options, self._series = options, series
         self.save_hyperparameters(self._settings())
         if learned:
@@ -98,24 +102,22 @@ class ResultModule(TrainingModule):
 
     def _assembled(self, model: StateSpaceModel) -> FitResult:
         assert self._series is not None
-        facts = {"objective": self.options.objective, "rollout": self.options.rollout} | self.facts()
+        facts = {"objective": self.options.objective, "rollout": self.options.rollout} | self.facts(model)
         trained = Trained(model, facts, self.assessor.windows.stretches)
         return pipeline.assemble_trained(self._series, self.options, self._prefit, trained)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Add the best model as `Fit.save` writes it, so that the checkpoint opens without the data."""
         if self._series is not None and (self._saved is None or self._saved[0] != self.best_step):
-            # A run folder gets the finished model beside its checkpoint, so it is spared that work. But a user's
-            # network has no error bars until it is finished.
-            is_spared = self.options.out is not None and "network" not in self.options.modules
-            with one_thread():
-                model = self.task.snapshot(self.best) if is_spared else self.best_model()
+            with one_thread():  # a run folder gets the finished model beside its checkpoint, so it is spared that work
+                model = self.best_model() if self.options.out is None else self.task.snapshot(self.best)
             with tempfile.TemporaryDirectory() as folder:
                 storage.save(Path(folder), self._assembled(model), overwrite=False)
                 files = {name: bytearray((Path(folder) / name).read_bytes()) for name in (STRUCTURE, WEIGHTS)}
             tensors = {name: torch.frombuffer(content, dtype=torch.uint8) for name, content in files.items()}
             self._saved = int(self.best_step), tensors
         checkpoint["model"] = self._saved and self._saved[1]
+        checkpoint["penalty"] = self._series and self.penalty(self.sde).item()
         checkpoint["signature"] = self._series and signature(self._prefit.runs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -129,8 +131,18 @@ class ResultModule(TrainingModule):
                     "The checkpoint was trained on other data. Check ckpt_path; under Slurm, Lightning also resumes "
                     "any hpc_ckpt_*.ckpt in the trainer's default_root_dir."
                 )
+        if self._series is not None and self.options.penalty is not None:
+            self._require_same_penalty(checkpoint)
         if self.options.modules and checkpoint.get("model"):
             self._opened(checkpoint["model"])  # which checks that they compute what they did
+
+    def _require_same_penalty(self, checkpoint: dict[str, Any]) -> None:
+        sde, state = copy.deepcopy(self.sde), checkpoint["state_dict"]
+        sde.load_state_dict({key.removeprefix("sde."): state[key] for key in state if key.startswith("sde.")})
+        if not math.isclose(self.penalty(sde).item(), checkpoint.get("penalty") or 0, rel_tol=1e-4):
+            raise ConfigError(
+                "The checkpoint was trained with another penalty. Pass that one, or train into another folder."
+            )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -184,7 +196,12 @@ def train(kind: type[ResultModule], series: Series, options: Options, folder: Ru
     check_trainer(options.trainer)
     with one_thread():
         before = pipeline.prefit(series, options)
-    if before.task is None:
+    is_usual = not (before.task or options.is_for_horizon) and all(
+        options.is_default(name) for name in TRAINING if name != "network"
+    )
+    if is_usual and Recipe.of(options).is_complete(
+        before.estimate.model
+    ):  # the closed form is exact, and has no weights
         return pipeline.finish(pipeline.assemble(series, before.runs, options, before.estimate), before.library)
     data = SDEDataModule(series)
     module = kind(options).prepare(data, before)
@@ -196,10 +213,8 @@ def _checked(given: dict[str, Any]) -> Options:
     for key in _OF_THE_TRAINER:
         if key in given:
             raise ConfigError(f"{key} has no effect on an SDEModule, which your own Trainer runs. Leave it out.")
-    options = resolve_options({"model": "hybrid"} | given)
-    if not options.is_trained:
-        raise ConfigError(f"model={options.model} has nothing for Lightning to train. Use hs.fit, or model=hybrid.")
-    return options
+    usual = {"network": {"width": 0}} if given.get("model") in UNTRAINED else {"model": "hybrid"}
+    return resolve_options(usual | given)
 
 
 def _with_options_of(data: SDEDataModule, options: Options, settled: bool) -> Options:
@@ -230,7 +245,7 @@ def _reopened(saved: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]
     options = dict(saved) | given | {"training": training | dict(given.get("training") or {})}
     for key in _PARTS:
         if key not in given and _OBJECT.search(json.dumps(saved.get(key))):
-            raise ConfigError(f"The {key} is a torch module. Pass it again: load_from_checkpoint(path, {key}=...).")
+            raise ConfigError(f"The {key} is code. Pass it again: load_from_checkpoint(path, {key}=...).")
     return options
 
 

@@ -82,6 +82,13 @@ def memory(name: str, given: Any) -> int:
     return memory
 
 
+def function(name: str, given: Any) -> Any:
+    """Accept a function of the model's torch module."""
+    if not callable(given):
+        raise ConfigError(f"{name} must be a function of the sde module, or a mapping with _target_; not {given!r}.")
+    return given
+
+
 def folder(name: str, given: Any) -> str | os.PathLike[str]:
     """Accept the path of a folder."""
     if not isinstance(given, str | os.PathLike):

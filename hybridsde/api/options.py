@@ -37,10 +37,9 @@ from hybridsde.training.options import LatentOptions, NetworkOptions, TrainingOp
 
 TRAINING = tuple(group_defaults("training"))
 OF_THE_EXPERIMENT = ("observe", "error", "limits", "resolution", "exposure", "initial", "events", "vary")
+UNTRAINED = ("sparse", "physics")  # unless an option calls for training
 ADAPTED = tuple(group_defaults("common")["adapt"])
 _NOT_WITH_LEARNED_STATES = (
-    "model",
-    "physics",
     "order",
     "noise",
     "degree",
@@ -49,7 +48,7 @@ _NOT_WITH_LEARNED_STATES = (
     "forbid",
     "select",
     "nonnegative",
-    *OF_THE_EXPERIMENT,
+    *(name for name in OF_THE_EXPERIMENT if name != "error"),
 )
 
 
@@ -98,6 +97,7 @@ class Options(Section):
 
     objective: str = option(choice("pac_bayes", "empirical_bayes"))
     rollout: str = option(choice("marginal", "sampled"))
+    penalty: Any = option(optional(checks.function))
     solver: Solver = option(lambda _, given: Solver.of(given))
     network: NetworkOptions = option(section(NetworkOptions))
     training: TrainingOptions = option(section(TrainingOptions))
@@ -126,8 +126,8 @@ class Options(Section):
             keys["network"] = {"width": 0}
         if "noise_module" in modules:
             keys["noise"] = "state"  # a polynomial variance weights the rows nearly as the module will
-            if keys.get("model", "sparse") in ("sparse", "physics"):
-                keys.setdefault("network", {"width": 0})
+        if ("noise_module" in modules or keys.get("penalty") is not None) and keys.get("model", "sparse") in UNTRAINED:
+            keys.setdefault("network", {"width": 0})
         return cls(**keys, **modules)
 
     def __post_init__(self) -> None:
@@ -138,7 +138,7 @@ class Options(Section):
 
     def _refuse_conflicts(self) -> None:
         """Raise for options that cannot go together."""
-        for name in (*OF_THE_EXPERIMENT, "jumps", "memory", "horizon") if self.noise_module is not None else ():
+        for name in ("jumps", "memory", "horizon") if self.noise_module is not None else ():
             if not self.is_default(name):
                 raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
         if self.jumps and "physics" in self.modules:
@@ -164,9 +164,8 @@ class Options(Section):
         for name in (name for name in (*OF_THE_EXPERIMENT, "jumps") if self.is_trained and not self.is_default(name)):
             if self.model == "latent":
                 raise ConfigError(f"{name} cannot go with model={self.model}. Use model=sparse or physics.")
-            is_absent = name in ("vary", "jumps") and not self.network.width  # only training would be left
-            if self.network_module is not None or self.network.depth > 1 or is_absent:
-                raise ConfigError(f"{name} needs the built-in residual at network.depth=1, which needs no training.")
+        if self.jumps and (self.network_module is not None or self.network.depth > 1):
+            raise ConfigError("jumps needs the built-in residual at network.depth=1, which the compiled solvers run.")
         if self.model == "latent" and self.modules.keys() - {"physics"}:
             raise ConfigError("model=latent takes no network or noise module, since it finds its own states.")
         if self.function_modules and self.is_trained:
@@ -180,6 +179,12 @@ class Options(Section):
     def _refuse_for_free_runs(self) -> None:
         """Raise for what cannot go with learned hidden states, or with a horizon."""
         if self.learns_hidden:
+            if self.model not in ("sparse", "hybrid"):
+                raise ConfigError("Hidden states are learned as terms. Use model=sparse or hybrid, or name them.")
+            if self.physics and (self.physics.module is not None or self.physics.functions):
+                raise ConfigError(
+                    "Beside learned hidden states, write the physics as equations with no unknown function."
+                )
             for name in (name for name in _NOT_WITH_LEARNED_STATES if not self.is_default(name)):
                 raise ConfigError(
                     f"{name} cannot go with hidden states that are learned, whose equations have a form of their "
@@ -208,7 +213,7 @@ class Options(Section):
                 message = f"model={self.model} has no sparse terms for terms, keep or forbid. Use model=sparse."
                 raise IdleOptionError(message, name)
         has_residual = self.network_module is not None or (self.is_trained and self.network.width)
-        if has_residual and self.model in ("sparse", "physics"):
+        if has_residual and self.model in UNTRAINED:
             raise IdleOptionError(
                 f"network has no effect on model={self.model}. Use model=hybrid or neural.", "network"
             )
@@ -236,7 +241,7 @@ class Options(Section):
     @property
     def is_for_horizon(self) -> bool:
         """Whether the drift is fitted for forecasts of several rows."""
-        return self.horizon > 1 if self.horizon else self.learns_hidden
+        return self.horizon > 1 if self.horizon else self.learns_hidden and self.error == "normal"
 
     @property
     def has_terms(self) -> bool:
@@ -245,8 +250,13 @@ class Options(Section):
 
     @property
     def is_trained(self) -> bool:
-        """Whether Lightning trains the model."""
-        return self.model in ("neural", "hybrid", "latent") or self.noise_module is not None
+        """Whether Lightning trains the model. `network.width=0` asks that for one that has no network."""
+        return (
+            self.model not in UNTRAINED
+            or self.noise_module is not None
+            or self.penalty is not None
+            or not self.network.width
+        )
 
     @property
     def modules(self) -> dict[str, Any]:

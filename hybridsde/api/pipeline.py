@@ -5,7 +5,6 @@ that works on a finished model is a function from `FitResult` to `FitResult`, ca
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -30,9 +29,7 @@ from hybridsde.inference.averaging import with_rivals
 from hybridsde.inference.library import Library
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.problem import Path as Visits
-from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import stage
-from hybridsde.solvers.capabilities import needs_of, obstacle
 
 if TYPE_CHECKING:
     from hybridsde.training.task import Task
@@ -40,11 +37,12 @@ if TYPE_CHECKING:
 
 _LONGEST_PATH = 500
 _START_ROWS = 1000
+_FEWEST_UNSEEN = 20  # held-out windows, on which bands can be set
 _SHORTEST_MEMORY = 0.2  # of a step
 
 
 class Prefit(NamedTuple):
-    """The likelihood fit, the candidates that it chose from, and for a trained model the task that follows it."""
+    """The likelihood fit, the candidates that it chose from, and for a latent model the task that follows it."""
 
     runs: list[Run]
     estimate: Estimate
@@ -75,28 +73,9 @@ def prefit(series: Series, options: Options) -> Prefit:
         warn_of_constant_inputs(series, {s.name for row in estimate.model.drift.known.rows for s in row.free_symbols})
     runs = estimate.model.input_curve.acting_in(estimate.model.as_read(runs))
     library = None if options.learns_hidden else estimate.problem.library
-    if not options.is_trained:
-        return Prefit(runs, estimate, library, None)
-    from hybridsde.inference.moves.residual import refitted  # Numba and torch are slow to import
-    from hybridsde.training.train import Recipe, task_of
-
-    estimate = with_network(estimate, options) if options.network.width else estimate
-    if training_obstacle(estimate.model, options):
-        return Prefit(runs, estimate, library, None)
-    refit = partial(refitted, estimate) if options.network.width and not options.is_for_horizon else None
-    task = task_of(estimate, runs, Recipe.of(options), options.has_terms, refit)
-    if options.network_module is not None or options.noise_module is not None:
-        from hybridsde.training.user_modules import with_modules
-
-        modules = options.network_module, options.noise_module
-        task = with_modules(task, estimate, runs, Recipe.of(options), options.has_terms, *modules)
-    return Prefit(runs, estimate, library, task)
-
-
-def training_obstacle(model: StateSpaceModel, options: Options) -> str | None:
-    """Say why Lightning cannot train the built-in residual of `model`, if so. Its closed form is then the result."""
-    is_built_in = options.network.width and not options.modules.keys() - {"physics"}
-    return obstacle("training", needs_of(model)) if is_built_in else None
+    if options.is_trained and options.network.width and not options.is_for_horizon:
+        estimate = with_network(estimate, options)
+    return Prefit(runs, estimate, library, None)
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
@@ -170,6 +149,10 @@ def _with_bands_for_horizon(result: FitResult) -> FitResult:
     from hybridsde.analysis.bands import with_bands_that_hold  # Numba is slow to import
 
     runs, horizon = result.runs_of(result.data(None, "a horizon")), horizon_of(result.variables, result.options)
+    unseen = [runs[place][first:last] for place, first, last in result.info.held_out or []]
+    # A network suits the rows that it was trained on better than new ones.
+    if result.model.drift.residuals and sum(len(run) // horizon for run in unseen) >= _FEWEST_UNSEEN:
+        runs = runs if result.model.initial.stated else unseen
     return replace(result, model=with_bands_that_hold(result.model, runs, horizon, result.info.seed))
 
 

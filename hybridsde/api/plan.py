@@ -31,7 +31,10 @@ from hybridsde.inference.moves.level_shift import laws_or_level_shift
 from hybridsde.inference.moves.likelihood import fit_problem, likelihood_for, measured_steps
 from hybridsde.inference.moves.physics_meaning import physics_meaning
 from hybridsde.inference.problem import Estimate, Problem
-from hybridsde.inference.search.improve import Candidate, Move, Standing, improve
+from hybridsde.inference.search.improve import Candidate, Decision, Move, Standing, improve
+from hybridsde.model.drift import Drift
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.module_physics import known_drift
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 from hybridsde.solvers.capabilities import first_serving, require_plain_sensors
@@ -101,9 +104,9 @@ def search(variables: Variables, runs: list[Run], options: Options) -> Estimate:
     with threadpool_limits(1, "blas"):  # the matrices are small, and threads only slow them down
         if options.learns_hidden:
             return _with_learned_states(variables, runs, options)
-        require_possible(problem := problem_of(variables, runs, options), options)
         if options.is_for_horizon:
-            return _for_horizon(problem, runs, options)
+            return _for_horizon(variables, runs, options)
+        require_possible(problem := problem_of(variables, runs, options), options)
         return _with_delays(
             lambda acting: improve(fit_problem(problem, acting), _moves(acting, options)), variables, runs, options
         )
@@ -168,8 +171,22 @@ def _forecast_scores(variables: Variables, options: Options) -> ForecastScores:
     return ForecastScores(partial(forecast_error, seed=options.seed), horizon_of(variables, options))
 
 
-def _for_horizon(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+def _for_horizon(variables: Variables, runs: list[Run], options: Options) -> Estimate:
+    """Fit for the horizon. Unless the user chose the candidates, they are those that can be searched in minutes."""
+    from hybridsde.inference.free_run.horizon import affordable_degree  # Numba is slow to import
+
+    degree = affordable_degree(variables, runs, options.degree)
+    if degree == options.degree or options.library != "auto" or options.model == "physics":
+        return _best_forecasts(problem_of(variables, runs, options), runs, options)
+    fewer = replace(options, degree=degree, library="polynomial")
+    found = _best_forecasts(problem_of(variables, runs, fewer), runs, fewer)
+    reason = "a search among higher terms would take too long; give degree to insist"
+    return replace(found, decisions=(*found.decisions, Decision("degree", str(degree), reason=reason)))
+
+
+def _best_forecasts(problem: Problem, runs: list[Run], options: Options) -> Estimate:
     """Fit some rows one step ahead, go on from there to the horizon, and keep whatever forecasts best."""
+    require_possible(problem, options)
     variables, scores = problem.known.variables, _forecast_scores(problem.known.variables, options)
 
     def fit_some_rows(problem: Problem) -> Estimate:
@@ -197,40 +214,36 @@ def _with_learned_states(variables: Variables, runs: list[Run], options: Options
     horizon = horizon_of(variables, options) if options.is_for_horizon else _UNDRIVEN_HORIZON
     counts = [options.hidden] if isinstance(options.hidden, int) else list(range(1, MOST_HIDDEN + 1))
 
+    errors, given = (
+        by_column(options.error, variables.measured, "error", "normal"),
+        StateSpaceModel.of(Drift(known_drift(options.physics, variables))),
+    )
+    if given.drift.free:
+        given = estimate(
+            variables, runs, Options(model="physics", physics=options.physics, likelihood="trapezoid")
+        ).model
+
     def linear(acting: list[Run]) -> Estimate:
-        learner = HiddenFit(variables, sds, acting, horizon)
+        learner = HiddenFit(given, sds, acting, horizon)
         return learner.finish(learner.linear(counts))
 
     model = _with_delays(linear, variables, runs, options).model if options.delay else None
-    learner = HiddenFit(variables, sds, model.input_curve.acting_in(runs) if model else runs, horizon)
+    learner = HiddenFit(given, sds, model.input_curve.acting_in(runs) if model else runs, horizon)
     model = learner.with_bends(model or learner.linear(counts), np.random.default_rng(options.seed))
     if not options.is_for_horizon:
-        return learner.finish(model, by_filter=True)
+        return learner.finish(learner.with_errors(model, errors), by_filter=True)
     return learner.finish(learner.polish(model, steps=5))
 
 
 def with_network(sparse: Estimate, options: Options) -> Estimate:
     """Add the built-in residual of `model=hybrid` and `model=neural` to the result of `search`."""
-    from hybridsde.analysis.diagnostics.replicas import replicas_of  # Numba is slow to import
-    from hybridsde.inference.moves.residual import best_for_horizon, with_residual
+    from hybridsde.inference.moves.residual import with_residual  # Numba is slow to import
     from hybridsde.inference.residual.fit import Shape
 
     network = options.network
     shape = Shape(network.width, network.depth, network.time, options.has_terms, options.seed)
-
-    def imitation() -> Estimate:
-        """Fit the network to a simulation of the terms, which have not learned the data's one path by heart."""
-        replicas = replicas_of(sparse.model, sparse.runs, options.seed)
-        simulated = [replace(run, values=paths[0]) for run, paths in zip(replicas.runs, replicas.paths, strict=True)]
-        return replace(with_residual(replace(sparse, runs=simulated), shape), runs=sparse.runs)
-
+    tries_laws = options.has_terms and options.library == "auto"
     with threadpool_limits(1, "blas"):
-        if not options.is_for_horizon:
-            seeks_law = options.has_terms and options.library == "auto"
-            law = _improved_under_delays(sparse, partial(laws, library="auto")) if seeks_law else sparse
-            is_polynomial = law.problem.shaped is sparse.problem.shaped  # or a law that multiplies out to one
-            return with_residual(law, shape) if is_polynomial else with_residual(sparse, shape, law)
-        if not (found := with_residual(sparse, shape)).model.drift.residuals:
-            return found
-        scores = _forecast_scores(sparse.model.variables, options)
-        return best_for_horizon(found, sparse, scores, None if options.has_terms else imitation)
+        law = _improved_under_delays(sparse, partial(laws, library="auto")) if tries_laws else sparse
+        is_polynomial = law.problem.shaped is sparse.problem.shaped  # or a law that multiplies out to one
+        return with_residual(law, shape) if is_polynomial else with_residual(sparse, shape, law)

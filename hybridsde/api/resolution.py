@@ -48,12 +48,10 @@ def with_implied(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_horizon_windows(options: Options) -> Options:
-    """Train on windows as long as the horizon, unless their length is given."""
-    if not (options.is_trained and options.horizon and options.horizon > 1):
+    """Train a latent model on windows as long as the horizon, unless their length is given."""
+    if options.model != "latent" or not options.is_for_horizon:
         return options
-    if options.model == "latent":
-        return replace(options, latent=replace(options.latent, horizon=options.latent.horizon or options.horizon))
-    return replace(options, training=replace(options.training, window=options.training.window or options.horizon))
+    return replace(options, latent=replace(options.latent, horizon=options.latent.horizon or options.horizon))
 
 
 def _as_plain_containers(value: Any) -> Any:

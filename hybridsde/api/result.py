@@ -23,7 +23,7 @@ from hybridsde.model.variables import Variables
 if TYPE_CHECKING:
     from hybridsde.analysis.diagnostics.context import DiagnosticContext
 
-_MAY_BE_OBJECTS = ("noise", "network", "training", "trainer")
+_MAY_BE_OBJECTS = ("noise", "network", "penalty", "training", "trainer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,15 +133,18 @@ class FitResult:
 
 
 def _portable(options: Options) -> Options:
-    """Make `options` picklable: drop the trainer's objects, and reset an optimiser or scheduler that is a lambda."""
-    training = {name: getattr(options.training, name) for name in options.training.names()}
+    """Make `options` picklable: drop the trainer's objects, and reset each function that is a lambda."""
+    training = {name: getattr(options.training, name) for name in options.training.names()} | {
+        "penalty": options.penalty
+    }
     for name, value in list(training.items()):
         try:
             pickle.dumps(value)
         except (pickle.PicklingError, AttributeError, TypeError):
             del training[name]
     trainer = _without_objects(options.settings().get("trainer", {}))
-    return replace(options, training=options.training.of(training), trainer=trainer)
+    penalty = training.pop("penalty", None)
+    return replace(options, training=options.training.of(training), trainer=trainer, penalty=penalty)
 
 
 def _without_objects(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,16 +49,19 @@ def held_out_forecasts(result: FitResult, series: Series) -> HeldOut:
     if not result.was_fitted_to(runs):
         return _forecast(result.model, whole, "The model was fitted to other data.", True)
     kept, held = split_held_out(runs, result.options.training.held_out)
-    has_residual = result.model.drift.feature_residual and result.model.is_compiled
+    is_solved = (result.info.training or {}).get("is_solved", True)  # else the closed form is another model
+    has_residual = result.model.drift.feature_residual and result.model.is_compiled and is_solved
     if held and has_residual and (model := refitted_beside_residual(result, kept)):
         return _forecast(model, held, "The same terms and features were fitted again without these rows.", True)
     if result.info.held_out:
         how = "Training held these rows out, though they chose when to stop, and "
-        if not result.is_latent:
+        if not (result.is_latent or result.options.is_for_horizon):
             return _forecast(result.model, held or whole, how + "the first likelihood fit saw them.", bool(held))
-        # Its encoder needs longer stretches, or whole runs.
+        # An encoder or a horizon needs longer stretches, or whole runs.
         own = [(runs[place], slice(first, last)) for place, first, last in result.info.held_out]
-        return _forecast(result.model, own, how + "calibrated any pace.", True)
+        return _forecast(
+            result.model, own, how + ("calibrated any pace." if result.is_latent else "set the noise."), True
+        )
     if held and (model := _refit(result, runs, kept, held)):
         return _forecast(model, held, "The same terms were fitted again without these rows.", True)
     return _forecast(result.model, held or whole, "The fit has seen these rows: none could be held out.", False)

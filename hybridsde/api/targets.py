@@ -26,7 +26,7 @@ def build_targets(given: Mapping[str, Any], seed: int) -> dict[str, Any]:
 
     A module's first weights follow from `seed`, so that a run can be repeated and resumed.
     """
-    named = {key: given[key] for key in (*MODULES, "training", "trainer") if names_target(given.get(key))}
+    named = {key: given[key] for key in (*MODULES, "penalty", "training", "trainer") if names_target(given.get(key))}
     if not named:
         return {}
     import torch  # slow to import
@@ -51,7 +51,7 @@ def _build_option(key: str, value: Any) -> Any:
         if TARGET in value:
             raise ConfigError(f"trainer takes the arguments of Lightning's Trainer, but no {TARGET} of its own.")
         return {name: _build(f"{key}.{name}", _as_list(item)) for name, item in value.items()}
-    return _build(key, value)
+    return _build(key, value, partial=key == "penalty")
 
 
 def _as_list(value: Any) -> Any:

@@ -38,13 +38,10 @@ def remarks(result: FitResult) -> list[str]:
         found.append(f"No jumps were found in {listing(model.jumps.absent, 5)}.")
     if (info.settings or {}).get("memory") and not model.variables.remembering:
         found.append("No memory was found in the noise.")
-    for each in dependences(model):
+    for each in (each for each in dependences(model) if each.log_bayes_factor is not None):
         variables, _, factor = each.cells(model.variables.names)
         found.append(f"network_{model.variables.names[each.state]} depends on {variables} (ln Bayes factor {factor}).")
-    is_untrained = info.model in ("hybrid", "neural") and not info.training
-    if not model.drift.residuals and (is_untrained or "log_evidence" in (info.training or {})):
-        if not any("fit of the network failed" in doubt for doubt in info.doubts):
-            found.append("The evidence calls for nothing beyond these equations.")
-    elif is_untrained:
-        found.append("The network was fitted directly to the likelihood, so the options of training had no effect.")
+    is_judged = "log_evidence" in info.training if info.training else info.model in ("hybrid", "neural")
+    if is_judged and not model.drift.residuals and not any("of the network failed" in each for each in info.doubts):
+        found.append("The evidence calls for nothing beyond these equations.")
     return found

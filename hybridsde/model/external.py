@@ -39,6 +39,14 @@ def is_formula(module: nn.Module) -> bool:
     return count == 0 or (count <= MOST_IN_FORMULA and not has_layers)
 
 
+def is_plain_stack(module: nn.Module) -> bool:
+    """Tell whether `module` is torch's own layers in a row, all trainable, from an affine one to an affine one."""
+    layers = [each for each in module.modules() if type(each) is not nn.Sequential]
+    is_torchs = all(type(each).__module__.startswith("torch.nn.modules.") for each in layers)
+    has_ends = bool(layers) and all(type(each) is nn.Linear for each in (layers[0], layers[-1]))
+    return is_torchs and has_ends and all(each.requires_grad for each in module.parameters())
+
+
 def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
     """Name each number of a parameter: by its torch name, with an index if it holds several, as in `w[0,1]`."""
     indices = list(np.ndindex(*shape))
@@ -152,6 +160,11 @@ class UserModule(nn.Module):
         return [*variables.states, *variables.inputs * ("u" in self.call), *variables.names[-1:] * self.uses_time]
 
     @property
+    def sizes(self) -> list[int]:
+        """How many numbers of a row of values each parameter takes."""
+        return [int(np.prod(shape)) for shape in self.shapes.values()]
+
+    @property
     def names(self) -> list[str]:
         """A name for each number in a row of values."""
         return [entry for name, shape in self.shapes.items() for entry in entry_names(name, shape)]
@@ -199,7 +212,7 @@ class UserModule(nn.Module):
         return self._batches
 
     def _split(self, values: Tensor) -> dict[str, Tensor]:
-        blocks = values.split([int(np.prod(shape)) for shape in self.shapes.values()], dim=-1)
+        blocks = values.split(self.sizes, dim=-1)
         return {
             f"module.{name}": block.reshape((*values.shape[:-1], *shape)).to(self.module.get_parameter(name).dtype)
             for (name, shape), block in zip(self.shapes.items(), blocks, strict=True)

@@ -108,7 +108,8 @@ class _TrainedLayer(nn.Module):
         )
 
     def weights(self, normal: Tensor | None, offset: Tensor | None) -> Tensor:
-        whitened = self.shift[None] if normal is None else self.shift + (_LOG_UNIT * self.log_widths).exp() * normal
+        shift = self.shift.sinh()  # as that of `HybridSDE`
+        whitened = shift[None] if normal is None else shift + (_LOG_UNIT * self.log_widths).exp() * normal
         weights = self.mean + whitened @ self.root.T
         return weights if offset is None else weights + offset @ self.coupling.T
 

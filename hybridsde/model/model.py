@@ -39,7 +39,7 @@ class StateSpaceModel:
         euler_step: the step, if the model was fitted by Euler steps. Forecasts then take the same steps.
         smooth_inputs: whether inputs that are not held follow a cubic spline, in place of straight lines.
         delays: for each input that acts late, the delay and its standard error. Solvers take inputs as they act.
-        stiff: whether it needs implicit steps, which only the compiled solvers take.
+        stiff: whether it needs implicit steps.
     """
 
     drift: Drift

@@ -113,7 +113,9 @@ def _restored(kind: type, option: str, saved: Saved, surroundings: Surroundings)
 
     own = {name.removeprefix(_OWN): array for name, array in saved["weights"].items() if name.startswith(_OWN)}
     given = filled_copy(given_again(option, surroundings), own, saved["trained"], option)
-    module = with_weights(kind(given, surroundings.variables), saved["weights"]).requires_grad_(True)
+    weights = saved["weights"]
+    module = kind(given, surroundings.variables, weights["start"].dtype == np.float64, "gain" in weights)
+    module = with_weights(module, weights, strict=False).requires_grad_(True)  # format 3 has other buffers
     tolerance = 1e-4 * np.nanmax(np.abs(saved["probe"]), initial=0)
     if not np.allclose(module.probe().numpy(), saved["probe"], 0, tolerance, equal_nan=True):
         raise ConfigError(

@@ -31,6 +31,7 @@ class Network(nn.Module):
     output_scale: Tensor
     prior_sd: Tensor
     amplitudes: Tensor
+    share_of_sines = 0.5
 
     def __init__(self, sizes: list[int], fades: bool, seed: int = 0) -> None:
         super().__init__()
@@ -38,7 +39,8 @@ class Network(nn.Module):
         # The layers, then the linear path. The last row of each is its bias.
         self.shapes = [(inputs + 1, outputs) for inputs, outputs in [*pairwise(sizes), (sizes[0], sizes[-1])]]
         scales = [torch.full(shape, 1 / math.sqrt(shape[0])) for shape in self.shapes]
-        self.units = [sizes[1] // 2, sizes[1] - sizes[1] // 2]  # squares, sines
+        sines = math.ceil(self.share_of_sines * sizes[1])
+        self.units = [sizes[1] - sines, sines]  # squares, sines
         low, high = map(math.log10, _FREQUENCIES)
         frequencies = torch.cat([torch.ones(self.units[0]), torch.logspace(low, high, self.units[1])])
         scales[0] *= frequencies
@@ -70,6 +72,10 @@ class Network(nn.Module):
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         """Compute the weights (draws, weights): the mean alone, or one draw for each row of standard normals."""
         return self.prior_sd * (self.mean[None] if normal is None else self.mean + self.deviations(normal))
+
+    def widen(self, factor: float) -> None:
+        """Multiply the weights' sds by `factor`."""
+        self.log_sd.data += math.log(factor)
 
     def kl(self) -> Tensor:
         """Compute KL(q(θ) ‖ p(θ))."""

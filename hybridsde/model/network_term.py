@@ -36,13 +36,16 @@ class NetworkTerm(DriftTerm, saved_as="network"):
             return self.module.function(self.module.weights())(torch.tensor(points.T)[None])[0].numpy().T
 
     def saved(self) -> Saved:
-        return {"shape": {"sizes": self.module.sizes, "fades": self.module.fades}, "weights": weights_of(self.module)}
+        shape = {"sizes": self.module.sizes, "fades": self.module.fades}
+        return {"shape": shape, "weights": weights_of(self.module), "all_sines": self.module.share_of_sines == 1}
 
     @classmethod
     def restored(cls, saved: Saved, surroundings: Surroundings) -> Self:
         from hybridsde.model.network import Network
+        from hybridsde.model.sine_network import SineNetwork
 
-        return cls(with_weights(Network(**saved["shape"]), saved["weights"]), surroundings.variables)
+        kind = SineNetwork if saved.get("all_sines") else Network
+        return cls(with_weights(kind(**saved["shape"]), saved["weights"]), surroundings.variables)
 
 
 def with_network(model: StateSpaceModel, network: "Network | None") -> StateSpaceModel:
@@ -65,11 +68,11 @@ def weights_of(module: Any) -> dict[str, Array]:
     return {name: tensor.detach().cpu().numpy() for name, tensor in module.state_dict().items()}
 
 
-def with_weights(module: Any, weights: dict[str, Array]) -> Any:
+def with_weights(module: Any, weights: dict[str, Array], strict: bool = True) -> Any:
     """Fill `module` with the result of `weights_of`, and return it."""
     import torch
 
-    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, strict)
     return module
 
 

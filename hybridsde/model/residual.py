@@ -25,7 +25,7 @@ class Layer(NamedTuple):
         coupling: (features, values). A residual and the terms beside it can stand in for each other, so the error of
             their sum is far smaller than that of either.
         length_scales: of the most probable kernels, for each variable in its own units; infinite if it is unused.
-        log_bayes_factor: ln of the evidence with this layer over that without.
+        log_bayes_factor: ln of the evidence with this layer over that without; None if it was trained for a horizon.
     """
 
     state: int
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     root: Array
     coupling: Array
     length_scales: Array
-    log_bayes_factor: float
+    log_bayes_factor: float | None
 
     @property
     def gain(self) -> float:
@@ -103,11 +103,11 @@ class FeatureResidual(DriftTerm, saved_as="features"):
             ]
         )
 
-    def moved(self, offset: Array, normal: Array) -> "FeatureResidual":
-        """Centre the weights on the draw for these standard normals and this `offset` of the drift's values."""
+    def moved(self, offset: Array, normal: Array, width: float) -> "FeatureResidual":
+        """Centre the weights on the draw for these standard normals and this `offset` of the values, and widen them."""
         normals = np.split(normal, np.cumsum([len(layer.mean) for layer in self.layers[:-1]], dtype=int))
         layers = [
-            layer._replace(mean=layer.mean + layer.coupling @ offset + layer.root @ own)
+            layer._replace(mean=layer.mean + layer.coupling @ offset + layer.root @ own, root=width * layer.root)
             for layer, own in zip(self.layers, normals, strict=True)
         ]
         return FeatureResidual(layers, self.variables, self.warp)
@@ -138,7 +138,8 @@ class FeatureResidual(DriftTerm, saved_as="features"):
         """Return each layer's evidence and the scales of its prior, by TensorBoard tag."""
         found, names = {}, self.variables.names
         for layer in self.layers:
-            found[f"log_bayes_factor/{names[layer.state]}"] = layer.log_bayes_factor
+            if layer.log_bayes_factor is not None:
+                found[f"log_bayes_factor/{names[layer.state]}"] = layer.log_bayes_factor
             found[f"prior_sd/{names[layer.state]}"] = layer.gain
             for variable in np.flatnonzero(np.isfinite(layer.length_scales)):
                 found[f"length_scale/{names[layer.state]}: {names[variable]}"] = float(layer.length_scales[variable])

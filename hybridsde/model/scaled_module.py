@@ -7,17 +7,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Normal, kl_divergence
 
+from hybridsde.arrays import Array
 from hybridsde.errors import ConfigError
-from hybridsde.model.external import UserModule, is_formula
+from hybridsde.model.external import UserModule, is_formula, is_plain_stack
 from hybridsde.model.variables import Variables
 
 _KNEE = 0.1  # of a formula's starting value: above it a step of training multiplies the parameter
-_INITIAL_SD = 3e-3
-_WEIGHT_DECAY = 0.15  # of a full prior
-_LARGEST_SD = 0.03  # of the prior's. Left to widen, independent weights drown the signal in training.
-_SLOW = 0.01  # of the usual unit, for a weight on which a fitted start relies
+_SLOW = 0.02  # of the prior's sd: the unit of training across the directions that the data informs
+_LOG_UNIT = 0.1  # of the logarithms of the posterior's widths
 _FLOOR = 1e-3  # of the noise's size over the data
 _DIFFERENCE_STEP = 1e-3  # of a state's spread
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
@@ -26,36 +24,44 @@ _SOFTPLUS_OF_ONE = math.log(math.e - 1)
 class ScaledModule(nn.Module):
     """A user's module, trained in coordinates in which one learning rate suits all its parameters.
 
-    A *network* reads standardised variables, and its output is scaled to the data and multiplied by a trained `gain`.
-    That starts at zero, so training starts from the likelihood fit whatever the network's first weights. Its weights
-    are `start + unit * mean`, where `unit` is 1/√fan-in. A *formula* works in the user's units. Its parameters are
-    `unit * sinh(start + mean)`, so that they can move by orders of magnitude, and through zero.
+    A plain *stack* of layers reads standardised variables, and its output is scaled to the data. Any other module
+    works in the user's units. A *formula*'s parameters are `unit * sinh(start + mean)`, so that they can move by
+    orders of magnitude, and through zero. Other weights are `start + unit * mean`, and each then takes its
+    `input_centre` times itself off the bias at `bias_of`, as if its input were centred.
+
+    Args:
+        double: whether to run it in double precision, if it can. A module in the user's units always does.
+        is_stack: by default, as the module is built.
     """
 
     first: Tensor
     start: Tensor
     unit: Tensor
+    bias_of: Tensor
+    input_centre: Tensor
     centre: Tensor
     spread: Tensor
     output_scale: Tensor
 
-    def __init__(self, module: nn.Module, variables: Variables, role: str) -> None:
+    def __init__(
+        self, module: nn.Module, variables: Variables, role: str, double: bool = False, is_stack: bool | None = None
+    ) -> None:
         super().__init__()
-        self.is_formula = is_formula(module)
-        self.user = UserModule(module, variables, role, double=self.is_formula)
+        self.is_formula, self.is_stack = is_formula(module), is_plain_stack(module) if is_stack is None else is_stack
+        self.user = UserModule(module, variables, role, double or not self.is_stack)
         values, d = self.user.values(), len(variables.states)
         self.register_buffer("first", values.clone())
+        unit = values.abs().where(values != 0, 1)
         if self.is_formula:
-            unit = _KNEE * values.abs().where(values != 0, 1)
-            values = (values / unit).asinh()
-        else:
-            shapes = self.user.shapes.values()
-            unit = torch.cat([values.new_full([math.prod(shape)], math.prod(shape[1:]) ** -0.5) for shape in shapes])
+            unit, values = _KNEE * unit, (values / (_KNEE * unit)).asinh()
+        for block, shape in zip(unit.split(self.user.sizes), self.user.shapes.values(), strict=True):
+            if not self.is_formula and (self.is_stack or len(shape) > 1):
+                block.fill_(math.prod(shape[1:]) ** -0.5)
         self.mean = nn.Parameter(torch.zeros_like(values), requires_grad=len(values) > 0)
-        self.gain = None if self.is_formula else nn.Parameter(torch.zeros(d, dtype=torch.float64))
+        self.gain = nn.Parameter(torch.zeros(d, dtype=torch.float64)) if self.is_stack else None
         ones = torch.ones(len(variables.names), dtype=torch.float64)
         fixed = {"start": values, "unit": unit, "centre": 0 * ones, "spread": ones, "output_scale": ones[:d].clone()}
-        for name, tensor in fixed.items():
+        for name, tensor in (fixed | {"bias_of": torch.arange(len(values)), "input_centre": 0 * values}).items():
             self.register_buffer(name, tensor)
 
     @property
@@ -63,11 +69,11 @@ class ScaledModule(nn.Module):
         """The copy of the user's module, which holds the trained means."""
         return self.user.module
 
-    def scale_to(self, points: Tensor, output_scale: Tensor) -> None:
-        """Standardise a network by the data's `points` (rows, variables). A zero in `output_scale` mutes a state."""
+    def scale_to(self, points: Tensor, sizes: Tensor, is_moved: Array) -> None:
+        """Standardise a stack by the data's `points` (rows, variables), and mute each state that is not moved."""
         self.centre.copy_(points.mean(0))
         self.spread.copy_(points.std(0).where(points.std(0) > 0, 1))
-        self.output_scale.copy_(output_scale.sign() if self.is_formula else output_scale)
+        self.output_scale.copy_((sizes if self.is_stack else 1) * torch.tensor(is_moved))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or free the trained coordinates. The user's module only mirrors them, and stays frozen."""
@@ -87,141 +93,136 @@ class ScaledModule(nn.Module):
     def probe(self) -> Tensor:
         """Evaluate the module itself at a few points near the data, so that it can be recognised again."""
         offsets = torch.arange(4 * len(self.centre), dtype=torch.float64).view(4, -1).cos()
-        points = self.centre + self.spread * offsets / 2 if self.is_formula else offsets
-        return self.user.function(self._parameters_at(self.mean[None]))(points[None])[0]
+        points = offsets if self.is_stack else self.centre + self.spread * offsets / 2
+        return self.user.function(self.parameters_at(self.coordinates()[None]))(points[None])[0]
 
     def log_prior(self) -> Tensor:
-        """Compute what training adds to either objective: for a network, a light pull towards its first weights."""
-        return -_WEIGHT_DECAY * (not self.is_formula) * self.mean.square().sum() / 2
+        """Compute what training adds to either objective."""
+        return self.mean.new_zeros(())
 
     def constrain(self) -> None:
         """Write the means into `module`, after a step of training."""
-        self.user.assign(self._parameters_at(self.mean))
+        self.user.assign(self.parameters_at(self.coordinates()))
 
     def figures(self) -> dict[str, float]:
         """Collect a formula's parameters, by TensorBoard tag."""
         names = [f"{self.user.role}/{name}" for name in self.user.names] if self.is_formula else []
-        return dict(zip(names, self._parameters_at(self.mean).tolist(), strict=False))
+        return dict(zip(names, self.parameters_at(self.coordinates()).tolist(), strict=False))
 
-    def _parameters_at(self, coordinates: Tensor) -> Tensor:
-        return (
-            self.unit * (self.start + coordinates).sinh() if self.is_formula else self.start + self.unit * coordinates
-        )
+    def coordinates(self) -> Tensor:
+        """Return the coordinates of the present weights."""
+        return self.mean
 
-    def _output(self, parameters: Tensor) -> Callable[[Tensor], Tensor]:
+    def parameters_at(self, coordinates: Tensor) -> Tensor:
+        """Turn `coordinates` (..., weights) into the module's own parameters."""
+        if self.is_formula:
+            return self.unit * (self.start + coordinates).sinh()
+        centred = self.start + self.unit * coordinates
+        return centred.index_add(-1, self.bias_of, -centred * self.input_centre)
+
+    def output(self, parameters: Tensor, user: UserModule | None = None) -> Callable[[Tensor], Tensor]:
         """Make the function from points (draws, n, variables) to the output before its scale.
 
-        `parameters` is (draws or 1, size).
+        `parameters` is (draws or 1, size). `user` may be a copy of the module in another precision.
         """
-        function, gain = self.user.function(parameters), self.gain
+        function, gain = (user or self.user).function(parameters), self.gain
         return function if gain is None else lambda points: gain * function((points - self.centre) / self.spread)
 
 
 class ModuleResidual(ScaledModule):
-    """f_θ for a user's module, with independent Gaussian weights: N(`mean`, sd²) in the trained coordinates.
+    """f_θ for a user's module, with Gaussian weights whose prior is standard normal in their coordinates.
 
-    Their prior is N(0, 1) there, unless the evidence has chosen one.
+    The posterior starts at `mean`, with errors along the orthogonal rows of `directions`: those that the data informs.
+    Along the others the drift on the data does not change to first order, and a draw would show only the curvature in
+    the weights. Training moves it by `shift` along the directions and by `across` them, and learns their widths.
 
     Attributes:
-        directions: (k, weights). If there are any, which is only after training, the weights vary along these instead.
+        log_sd, prior_mean, prior_sd: of independent weights, which a model of format 3 may have in place of directions.
     """
 
     directions: Tensor
+    log_sd: Tensor
     prior_mean: Tensor
     prior_sd: Tensor
-    has_chosen_prior: Tensor
 
-    def __init__(self, module: nn.Module, variables: Variables) -> None:
-        super().__init__(module, variables, "network")
+    def __init__(
+        self, module: nn.Module, variables: Variables, double: bool = False, is_stack: bool | None = None
+    ) -> None:
+        super().__init__(module, variables, "network", double, is_stack)
         if not len(self.mean):
             raise ConfigError("The network module has nothing to train. Unfreeze it, or give it as physics.")
-        self.log_sd = nn.Parameter(torch.full_like(self.mean, math.log(_INITIAL_SD)))
-        self.register_buffer("prior_mean", torch.zeros_like(self.start))
-        self.register_buffer("prior_sd", torch.ones_like(self.start))
-        self.register_buffer("has_chosen_prior", torch.tensor(False))
+        for name, value in {"log_sd": 0, "prior_mean": 0, "prior_sd": 1}.items():
+            self.register_buffer(name, torch.full_like(self.start, value))
+        if self.gain is not None:
+            self.gain.data.fill_(1)
         self.register_buffer("directions", self.start.new_zeros(0, len(self.start)))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
-        """Take as many `directions` as were saved."""
-        self.directions = state_dict.setdefault(f"{prefix}directions", self.directions[:0]).to(self.start, copy=True)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        self.start_at(self.mean, self.directions)
 
     @torch.no_grad()
-    def started_at(self, is_fitted: Tensor, weights: Tensor, sds: Tensor, prior_sds: Tensor) -> Self:
-        """Make a copy whose weights that `is_fitted` marks are N(`weights`, `sds`²), with the prior N(0, `prior_sds`²).
+    def start_at(self, mean: Tensor, directions: Tensor) -> None:
+        """Put the posterior at these coordinates, with errors along these `directions` (k, weights)."""
+        self.mean.copy_(mean)
+        self.directions = directions.to(self.start, copy=True)
+        self.shift, self.log_widths = (nn.Parameter(self.start.new_zeros(len(directions))) for _ in range(2))
+        self.across = nn.Parameter(torch.zeros_like(self.start))
+        self.requires_grad_().constrain()
 
-        Those sds become the units of training. The other weights keep their prior, and move slowly.
-        """
-        other = copy.deepcopy(self)
-        other.unit *= _SLOW
-        other.prior_sd /= _SLOW
-        other.log_sd.sub_(math.log(_SLOW))
-        fitted = {"start": weights, "unit": sds, "prior_mean": -weights / sds, "prior_sd": prior_sds / sds}
-        for name, values in (fitted | {"log_sd": 0 * sds}).items():
-            getattr(other, name)[is_fitted] = values.to(self.start)
-        other.has_chosen_prior.fill_(True)
-        other.gain.fill_(1)  # type: ignore[union-attr]
-        other.constrain()
-        return other
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *arguments: Any) -> None:
+        """Take as many `directions` as were saved."""
+        if (directions := state.get(f"{prefix}directions", self.directions[:0])).shape != self.directions.shape:
+            self.start_at(self.mean, directions)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or free what training moves."""
+        super().requires_grad_(False)
+        for parameter in (self.shift, self.log_widths, self.across):
+            parameter.requires_grad_(requires_grad and parameter.numel() > 0)
+        return self
 
     @property
     def size(self) -> int:
         """The standard normals that one draw takes."""
         return len(self.directions) or len(self.mean)
 
+    def coordinates(self) -> Tensor:
+        """Return the coordinates of the posterior's mean."""
+        axes = nn.functional.normalize(self.directions, eps=0)
+        return self.mean + self.shift.sinh() @ self.directions + _SLOW * (self.across - axes @ self.across @ axes)
+
     def deviations(self, normal: Tensor) -> Tensor:
-        """Turn standard normals (..., size) into deviations of the weights from `mean`."""
-        normal = normal.to(self.mean)
-        return normal @ self.directions if len(self.directions) else self.log_sd.exp() * normal
+        """Turn standard normals (..., size) into deviations of the coordinates from their mean."""
+        if not len(self.directions):
+            return self.log_sd.exp() * normal.to(self.mean)
+        return (normal.to(self.mean) * (_LOG_UNIT * self.log_widths).exp()) @ self.directions
 
     def weights(self, normal: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         """Compute the weights (draws, weights): the mean alone, or one draw for each row of standard normals."""
-        return self._parameters_at(self.mean[None] if normal is None else self.mean + self.deviations(normal))
+        return self.parameters_at(self.coordinates()[None] + (0 if normal is None else self.deviations(normal)))
 
-    def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+    def function(self, weights: Tensor, user: UserModule | None = None) -> Callable[[Tensor], Tensor]:
         """Make the function from points (draws, n, variables) to drifts (draws, n, d)."""
-        output = self._output(weights)
+        output = self.output(weights, user)
         return lambda points: (self.output_scale * output(points)).to(points.dtype)
 
-    def drift_if_moved(self, step: Tensor, points: Tensor) -> Tensor:
-        """Evaluate the drift (n, d) at points (n, variables), as if `step` were added to `mean`."""
-        return self.function(self._parameters_at(self.mean[None] + step.to(self.mean)))(points[None])[0]
+    def widen(self, factor: float) -> None:
+        """Multiply the weights' sds by `factor`."""
+        self.log_widths.data += math.log(factor) / _LOG_UNIT
 
     def kl(self) -> Tensor:
-        """Compute KL(q(θ) ‖ p(θ)).
-
-        Across any `directions` the data has taught nothing, so q has the prior's spread there.
-        """
-        if len(self.directions):
-            variances = torch.linalg.svdvals(self.directions) ** 2
-            return (self.mean @ self.mean + (variances - 1 - variances.log()).sum()) / 2
-        return kl_divergence(
-            Normal(self.mean, self.log_sd.exp(), False), Normal(self.prior_mean, self.prior_sd, False)
-        ).sum()
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or unfreeze the weights.
-
-        The gain only serves to start from zero, so after a fitted start it stays at 1.
-        """
-        super().requires_grad_(requires_grad)
-        if self.gain is not None and self.has_chosen_prior:
-            self.gain.requires_grad_(False)
-        return self
+        """Compute KL(q(θ) ‖ p(θ)). Across the `directions`, q counts as having the prior's spread."""
+        variances = self.directions.square().sum(1) * (2 * _LOG_UNIT * self.log_widths).exp()
+        variances = variances if len(variances) else (self.log_sd.exp() / self.prior_sd) ** 2
+        offsets = (self.coordinates() - self.prior_mean) / self.prior_sd
+        return (offsets @ offsets + (variances - 1 - variances.log()).sum()) / 2
 
     def log_prior(self) -> Tensor:
-        """Use −KL as the log prior if the evidence chose the prior. The objective is then a bound on that evidence."""
-        return -self.kl() if self.has_chosen_prior else super().log_prior()
-
-    def constrain(self) -> None:
-        """Apply the usual constraints, and cap the weights' spread unless the evidence chose their prior."""
-        super().constrain()
-        if not self.has_chosen_prior:
-            self.log_sd.detach().clamp_(max=math.log(_LARGEST_SD))
+        """Return −KL, which makes the objective a bound on the evidence."""
+        return -self.kl()
 
 
 class ModuleDiffusion(ScaledModule):
-    """G's diagonal for a user's module. A network's output passes through a softplus, so G starts as a constant.
+    """G's diagonal for a user's module. A stack's output passes through a gain and a softplus, so G starts level.
 
     Attributes:
         floor: for each state, the least G that a likelihood assumes: where G vanishes, it still has to divide.
@@ -229,15 +230,17 @@ class ModuleDiffusion(ScaledModule):
 
     floor: Tensor
 
-    def __init__(self, module: nn.Module, variables: Variables) -> None:
-        super().__init__(module, variables, "noise")
+    def __init__(
+        self, module: nn.Module, variables: Variables, double: bool = False, is_stack: bool | None = None
+    ) -> None:
+        super().__init__(module, variables, "noise", double, is_stack)
         self.offset = None if self.gain is None else nn.Parameter(torch.full_like(self.gain, _SOFTPLUS_OF_ONE))
         self.register_buffer("floor", torch.zeros_like(self.output_scale))
 
-    def scale_to(self, points: Tensor, output_scale: Tensor) -> None:
-        """Set the scales and the floor. `output_scale` is the size of the noise that the likelihood fit found."""
-        super().scale_to(points, output_scale)
-        self.floor.copy_(_FLOOR * output_scale)
+    def scale_to(self, points: Tensor, sizes: Tensor, is_moved: Array) -> None:
+        """Set the scales and the floor, from the `sizes` of the noise that the likelihood fit found."""
+        super().scale_to(points, sizes, is_moved)
+        self.floor.copy_(_FLOOR * sizes)
 
     def ito_term(self, points: Tensor) -> Tensor:
         """Compute G ∂G/∂h / 2 by central differences: what a Stratonovich solver adds to the drift."""
@@ -258,6 +261,6 @@ class ModuleDiffusion(ScaledModule):
 
     def forward(self, points: Tensor) -> Tensor:
         """Evaluate G's diagonal (..., d) at points (..., variables)."""
-        output = self._output(self._parameters_at(self.mean[None]))(points)
+        output = self.output(self.parameters_at(self.mean[None]))(points)
         sizes = output.abs() if self.offset is None else nn.functional.softplus(self.offset + output)
         return (self.output_scale * sizes).to(points.dtype)

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hybridsde.arrays import Array
+from hybridsde.data.inputs import cubic_coefficients
 from hybridsde.errors import ConfigError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
@@ -36,8 +36,9 @@ from hybridsde.symbolic.notation import to_text
 class HybridSDE(nn.Module):
     """dh = [γ ∘ r + C Θ + f_θ] dt + G dW, in the user's units, with the interface that torchsde expects.
 
-    The physics parameters and coefficients are `centre + root @ shift`, where `root` is a square root of
-    their covariance. So the parameter `shift` is in standard errors, and one learning rate suits all units.
+    The physics parameters and coefficients are `centre + root @ sinh(shift)`, where `root` is a square root of
+    their covariance. So a small `shift` is in standard errors, and one learning rate suits all units; yet a loss other
+    than the likelihood can move them any distance.
     `noise` is G, or under a law its RMS over the data, by which training rescales the law.
 
     The state dict holds every number of the model. It loads only into a model with the same terms.
@@ -87,7 +88,7 @@ class HybridSDE(nn.Module):
 
     def values(self, normal: Tensor | float = 0.0) -> Tensor:
         """Compute the physics parameters and coefficients; with rows of standard normals, draws of them."""
-        return (self.centre + (self.shift + normal) @ self.root.T).clamp(*self.limits)
+        return (self.centre + (self.shift.sinh() + normal) @ self.root.T).clamp(*self.limits)
 
     def field(self, values: Tensor | None = None, weights: Tensor | None = None) -> VectorField:
         """Build the drift for rows of values and of network weights; by default for one row of the means."""
@@ -198,14 +199,27 @@ class HybridSDE(nn.Module):
         """Evaluate the drift, as `f` does."""
         return self.f(t, y)
 
-    def driven(self, t: Any, inputs: Mapping[str, Any] | None) -> Self:
-        """Make a copy whose inputs follow `inputs` at the times `t`. It shares this module's parameters."""
-        times = time_grid(t)
+    def driven(self, t: Any, inputs: Any) -> Self:
+        """Make a copy whose inputs follow `inputs` at the times `t`. It shares this module's parameters.
+
+        Gradients reach those inputs that are tensors.
+        """
+        times, curve, names = time_grid(_plain(t)), self.input_curve, self.variables.inputs
+        plain = {name: _plain(each) for name, each in inputs.items()} if hasattr(inputs, "items") else inputs
+        acting = curve.acting(times, self.variables.input_rows(plain, len(times)))
+        values, spline = torch.tensor(acting), torch.tensor(curve.spline_coefficients(times, acting)[..., :-1])
+        for j, given in enumerate(inputs[name] for name in names):
+            if isinstance(given, Tensor) and given.requires_grad:
+                # A zero that carries the gradient. A delay and a spline are linear, so they act on it as matrices.
+                change = (given - given.detach()).to(values).reshape(-1).expand(len(times))
+                if curve.delays[j]:
+                    late = curve._replace(delays=(curve.delays[j],) * len(times))
+                    change = torch.tensor(late.acting(times, np.eye(len(times)))) @ change
+                values[:, j] += change
+                if curve.smooth:
+                    spline[..., j] += torch.tensor(cubic_coefficients(times, np.eye(len(times)))) @ change
         driven = copy.copy(self)
-        acting = self.input_curve.acting(times, self.variables.input_rows(inputs, len(times)))
-        driven.signal = tuple(
-            map(torch.tensor, (times, acting, self.input_curve.spline_coefficients(times, acting)[..., :-1]))
-        )
+        driven.signal = torch.tensor(times), values, spline
         return driven
 
     def written(self) -> dict[str, str] | None:
@@ -232,6 +246,10 @@ class HybridSDE(nn.Module):
         share = ((t - times[before]) / (times[before + 1] - times[before])).clamp(0)
         bulge = share * (1 - share) * (spline[before, 0] + share * spline[before, 1]) if len(spline) else 0
         return torch.lerp(values[before], values[before + 1], share) + bulge
+
+
+def _plain(given: Any) -> Any:
+    return given.detach().cpu().numpy() if isinstance(given, Tensor) else given
 
 
 def _form_hash(model: StateSpaceModel) -> Array:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.model.drift import Drift
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network import Network
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.scaled_module import ModuleDiffusion
@@ -104,6 +105,21 @@ def run_tape(tape: Tape, points: Tensor, parameters: Sequence[Tensor] = ()) -> T
     """
     outputs = tape.run([*points.unbind(-1), *parameters], torch, points.new_tensor)
     return torch.stack([output.expand(points.shape[:-1]) for output in outputs], dim=-1)
+
+
+def signals_along(
+    model: StateSpaceModel, paths: Tensor, forcing: Tensor, drift_values: Tensor, scaled: bool = True
+) -> Tensor:
+    """Evaluate the observation's signals (..., columns) along `paths`, as if there were no exposure.
+
+    Unless `scaled`, they are in the units of the columns.
+    """
+    observation, arguments = model.observation, model.variables.symbols + model.space.symbols
+    instant = dict(zip(observation.averages, observation.averaged, strict=True))
+    rows = observation.signals if scaled else getattr(observation, "expressions", observation.signals)
+    tape = Tape([row.xreplace(instant) for row in rows], arguments)
+    values = [*drift_values, *drift_values.new_tensor(model.values[len(drift_values) :])]
+    return run_tape(tape, torch.cat([paths, forcing], dim=-1), values)
 
 
 def physics_part(tape: Tape, parameters: Tensor) -> Part:

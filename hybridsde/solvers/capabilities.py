@@ -37,12 +37,13 @@ _REASONS = {
     "sources": "the noise law has sources",
     "network": "the drift has a network",
     "module": "a part is a torch module",
+    "noise module": "the noise is a torch module",
     "stiff": "the model is stiff",
 }
 _ANY_NOISE = {"noise law", "full noise"}
 _ANY_DRIFT = {"network", "module"}
 _UNSEEN = {"memory", "hidden states", "velocities", "given error"}
-_TRANSITIONS = _ANY_NOISE | _ANY_DRIFT | {"events"}
+_TRANSITIONS = _ANY_NOISE | _ANY_DRIFT | {"events", "noise module"}
 _PROVIDES = {
     "trapezoid": _TRANSITIONS,
     "euler": _TRANSITIONS,
@@ -51,7 +52,7 @@ _PROVIDES = {
     "rollout": _UNSEEN
     | _ANY_NOISE
     | {"no noise", "quiet state", "shared noise", "observe", "varying error", "initial", "events", "fitted events"},
-    "training": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources"},
+    "paths": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources", "events"},
 }
 
 
@@ -85,6 +86,7 @@ def needs_of(model: StateSpaceModel, *more: str) -> Needs:
         "sources": noise.sources,
         "network": drift.residuals,
         "module": not (drift.known.is_symbolic and noise.is_symbolic and observation.is_symbolic),
+        "noise module": not noise.is_symbolic,
         "stiff": model.stiff,
     }
     return {need: _REASONS[need] for need, is_needed in needs.items() if is_needed or need in more}

@@ -88,7 +88,7 @@ class Ensemble(NamedTuple):
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         if self.model.jumps.states:
             raise ConfigError("Only the builtin solver can simulate jumps. Leave out solver.")
-        if self.model.stiff:
+        if self.model.stiff and self.solver.name != "builtin":
             raise ConfigError("This model is stiff, and only the built-in solver takes implicit steps. Use that.")
         import torch
 
@@ -110,7 +110,7 @@ class Ensemble(NamedTuple):
         forcing = torch.tensor(np.column_stack([grid.inputs, grid.t])).expand(draws, count // draws, -1, -1)
         if members.paces is not None:
             forcing = at_pace(forcing, torch.tensor(members.paces).view(draws, -1))
-        integrator = Integrator(np.inf, grid.scheme, sde.held_inputs, self.solver, smooth_inputs=model.smooth_inputs)
+        integrator = replace(Integrator.of(model), scheme=grid.scheme, solver=self.solver)
         if (is_bounded := bounds_along(model, members, grid) != FREE).any():
             integrator = replace(integrator, nonnegative=is_bounded)
         paths = np.empty((count, len(grid.t), d))

@@ -1,12 +1,15 @@
 """A model in training against its data: its paths and their scores, its noise, and its parts' shares."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hybridsde.arrays import Array
+from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
@@ -17,14 +20,19 @@ from hybridsde.training.objectives import log_likelihood
 from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.windows import Batch, Windows, evenly
 
-_SAMPLE = 4000
+_SAMPLE, _FINAL_SAMPLE = 4000, 100_000
+_LONGEST_WINDOW = 10  # solver steps
+_SPREAD_IN_WINDOW = 0.15
 _REACH = 100  # in standard deviations of the data: a rollout further from its start has diverged
 _WORST_NATS = 50  # for each value of a diverged window, beyond a perfect forecast's
 _NOISE_FLOOR = 1e-5  # for each step, in standard deviations of the data
 
 
 class Assessor(nn.Module):
-    """Rolls a model out over windows of the data, and scores it.
+    """A likelihood in torch, on windows of the data. This one scores noise-free rollouts, or sampled paths.
+
+    Another likelihood overrides `scored_paths` and `validation`, and as it needs `sde`, `cut`, `usual_length`,
+    `repeats`, `refit_noise`, `snapshot` and `finished`. It is listed in `train.ASSESSORS`.
 
     Attributes:
         start: the model before training.
@@ -32,30 +40,59 @@ class Assessor(nn.Module):
         draws: of the weights and physics parameters, in a step of training.
         stride: the rows in a step of a window.
         pools_draws: whether the draws of a window are scored together.
+        follows_noise: whether G is that of the paths, so that they have a KL divergence.
     """
 
-    draws, stride, pools_draws = 4, 1, False
+    draws, stride, pools_draws, follows_noise = 4, 1, False, True
 
     def __init__(
-        self,
-        windows: Windows,
-        integrator: Integrator,
-        model: StateSpaceModel,
-        transitions: TransitionLikelihood | None = None,
+        self, windows: Windows, model: StateSpaceModel, transitions: TransitionLikelihood | None = None
     ) -> None:
         super().__init__()
-        self.windows, self.integrator, self.start, self.transitions = windows, integrator, model, transitions
-        self.structure, self.measurement_sd, self.variables = (
-            model.noise.structure,
-            model.measurement_sd,
-            model.variables,
-        )
+        self.windows, self.integrator, self.start, self.transitions = windows, Integrator.of(model), model, transitions
+        self.structure, self.measurement_sd = model.noise.structure, model.measurement_sd
+        self.variables = model.variables
         self.log_observation_sd: nn.Parameter | None = None
 
     @property
     def smoothed(self) -> bool:
         """Whether windows start from estimated states."""
         return self.transitions is None
+
+    @torch.no_grad()
+    def sde(self) -> HybridSDE:
+        """Make the model to train."""
+        sde = HybridSDE(self.start)
+        sde.noise.copy_(self.amplitude(sde))
+        return sde
+
+    def usual_length(self) -> int:
+        """Choose the steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
+        model, windows = self.start, self.windows
+        if model.drift.residuals and not self.smoothed:
+            return 1  # single steps are the likelihood itself, and longer windows blur a local force
+        variance_per_step = np.maximum((model.amplitude**2).sum(axis=1) * windows.dt, 1e-300)
+        by_noise = np.min((_SPREAD_IN_WINDOW * windows.spread.numpy()) ** 2 / variance_per_step)
+        by_speed = _LONGEST_WINDOW * min(model.step / windows.dt, 1)
+        # A smoothed start has already absorbed what happens next, so only later rows show what the drift lacks.
+        return int(max(min(np.inf if self.smoothed else by_noise, round(by_speed)), 2))
+
+    @torch.no_grad()
+    def snapshot(self, sde: HybridSDE) -> StateSpaceModel:
+        """Build the model that `sde` now stands for, on the CPU."""
+        model = with_drift_of(self.start, sde)
+        if self.smoothed:
+            return model
+        if sde.law:
+            points, increments = self.noise_increments(model, _FINAL_SAMPLE)
+            return with_fitted_law(model, sde.law, [model.values_of(sde.law)], points, increments, sde.law.floor)
+        return model.with_constant_noise(sde.noise.cpu().numpy(), self.structure, len(self.windows.trainable))
+
+    def finished(self, sde: HybridSDE) -> StateSpaceModel:
+        """Take the snapshot for the result, which may take longer: here, with the noise from more of the data."""
+        sde = copy.deepcopy(sde)
+        sde.noise.copy_(self.amplitude(sde, _FINAL_SAMPLE))
+        return self.snapshot(sde)
 
     def sample_paths(self, sde: HybridSDE) -> None:
         """Switch to `rollout=sampled`: draw the noise, and learn an observation variance from that of one step."""

@@ -38,6 +38,7 @@ class WindowSource(NamedTuple):
     shares_windows: bool
     batch_size: int | None
     seed: int
+    grows: bool
 
 
 class SDEDataModule(LightningDataModule):
@@ -87,7 +88,7 @@ class SDEDataModule(LightningDataModule):
     def window_length(self) -> int:
         """Choose the number of steps in a training window, which grows as the run goes on."""
         full = self.source.length
-        if self.trainer is None:
+        if self.trainer is None or not self.source.grows:
             return full
         grown = min(self.trainer.global_step / (_GROWTH * planned_steps(self.trainer)), 1)
         return min(round(_FIRST_LENGTH + grown * (full - _FIRST_LENGTH)), full)

@@ -11,18 +11,21 @@ from pytorch_lightning.callbacks import EarlyStopping
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
-from hybridsde.errors import ConfigError
+from hybridsde.errors import ConfigError, FitError
+from hybridsde.model.codec import sde_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.sde import HybridSDE
 from hybridsde.symbolic.notation import to_text
 from hybridsde.training.callbacks import KEPT_STEP, FewThreads, Patience
 from hybridsde.training.data import WindowSource, seeded_generator
 from hybridsde.training.optimization import MONITOR, STEPS_PER_EPOCH, optimizer_config, planned_steps
-from hybridsde.training.options import TRAINER, TrainingOptions
+from hybridsde.training.options import TRAINER
 from hybridsde.training.task import Task
-from hybridsde.training.windows import Batch
+from hybridsde.training.train import Recipe
+from hybridsde.training.windows import Batch, evenly
 
 _AVERAGING = 0.98
+_POINTS = 1000
 _GRADIENT_NORM = TRAINER["gradient_clip_val"]
 _PRECISIONS = ("32-true", "64-true", "16-mixed", "bf16-mixed")
 
@@ -54,16 +57,16 @@ class TrainingModule(LightningModule):
         for name in ("best_step", "validated_step", "steps", "batches"):
             self.register_buffer(name, torch.tensor(0))
 
-    def assign(self, task: Task, objective: str, options: TrainingOptions, seed: int) -> None:
+    def assign(self, task: Task, recipe: Recipe) -> None:
         """Take `task` as what to train."""
         if not any(parameter.requires_grad for parameter in task.sde.parameters()):
             task.sde.shift.requires_grad_()  # it is empty, but an optimiser needs a parameter
         self.hold(task.sde)
         self.task, self.assessor = task, task.assessor
-        self.objective_kind, self.training_options, self.seed = objective, options, seed
+        self.recipe, self.training_options = recipe, recipe.training
         self._history: dict[str, list[float]] = defaultdict(list)  # of the steps in this epoch
         # Empirical Bayes averages over the draws within a window; PAC-Bayes can give each draw its own.
-        shares_windows = objective == "empirical_bayes" or self.assessor.pools_draws
+        shares_windows = recipe.objective == "empirical_bayes" or self.assessor.pools_draws
         windows = self.assessor.windows
         rows = windows.trainable, self.assessor.validated_rows()
         self.source = WindowSource(
@@ -72,10 +75,35 @@ class TrainingModule(LightningModule):
             task.length,
             self.assessor.draws,
             shares_windows,
-            options.batch_size or task.batch_size,
-            seed,
+            recipe.training.batch_size or task.batch_size,
+            recipe.seed,
+            task.grows,
         )
-        self.best_nats.fill_(self.assessor.validation(self.best, self._held_out_batch())[0] - task.margin)
+        self.best_nats.fill_(self._validation(self.best, self._held_out_batch())[0] - task.margin)
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether a subclass computes the loss, which validation then cannot judge."""
+        kind = type(self)
+        return kind.training_step is not TrainingModule.training_step or kind.objective is not TrainingModule.objective
+
+    def penalty(self, sde: HybridSDE) -> Tensor:
+        """Compute what the option `penalty` adds to the loss."""
+        found = sde.shift.new_zeros(()) if self.recipe.penalty is None else self.recipe.penalty(sde)
+        if not isinstance(found, Tensor) or found.numel() != 1:
+            given = f"one of shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise ConfigError(f"penalty must return a tensor of one number, computed from its argument; not {given}.")
+        if not found.isfinite():
+            raise FitError(
+                f"The penalty is {found.item()} after {int(self.steps)} steps. Keep it finite for any model."
+            )
+        return found.reshape(())
+
+    def _validation(self, sde: HybridSDE, batch: Batch) -> tuple[float, float]:
+        """Score the held-out rows, each with the penalty. That may itself take gradients, as of a Jacobian."""
+        nats, mse = self.assessor.validation(sde, batch)
+        with torch.inference_mode(False), torch.enable_grad():
+            return nats + self.penalty(sde).item() * len(self.assessor.windows.held_out), mse
 
     @property
     def averaged(self) -> HybridSDE:
@@ -105,7 +133,7 @@ class TrainingModule(LightningModule):
     def configure_optimizers(self) -> Any:
         """Build the optimiser and the scheduler that the `training` options name."""
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return optimizer_config(trained, self.training_options, planned_steps(self.trainer))
+        return optimizer_config(trained, self.training_options, planned_steps(self.trainer), self.task.lr)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -116,14 +144,14 @@ class TrainingModule(LightningModule):
 
     def objective(self, batch: Batch, generator: torch.Generator) -> dict[str, Tensor]:
         """Compute the `objective` to maximise on `batch`, and its terms."""
-        return self.task.objective(batch, self.objective_kind, self.training_options.delta, generator)
+        return self.task.objective(batch, self.recipe.objective, self.training_options.delta, generator)
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        """Compute the loss: minus the objective, for each step of a window."""
-        generator = seeded_generator(self.seed, int(self.batches), self.global_rank, 1)
+        """Compute the loss: minus the objective for each step of a window, plus any penalty."""
+        generator = seeded_generator(self.recipe.seed, int(self.batches), self.global_rank, 1)
         self.batches += 1
         terms, length = self.objective(batch, generator), batch.targets.shape[2]
-        loss = -terms["objective"] / length + 0 * self.idle
+        loss = -terms["objective"] / length + self.penalty(self.sde) + 0 * self.idle
         if self._trainer is not None:
             # A call of `log` costs a twentieth of a step, so the terms are logged once an epoch.
             for name, value in terms.items():
@@ -152,7 +180,7 @@ class TrainingModule(LightningModule):
         """Log the held-out scores: in training those of the average, which may then be kept; else those of `best`."""
         in_training = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         sde = self.averaged if in_training else self.best
-        nats, mse = self.assessor.validation(sde, batch)
+        nats, mse = self._validation(sde, batch)
         if in_training:
             self._keep_if_better(nats)
         scores = {MONITOR: nats / len(self.assessor.windows.held_out), "validation/mse": mse}
@@ -160,7 +188,8 @@ class TrainingModule(LightningModule):
 
     def _keep_if_better(self, nats: float) -> None:
         # Once training has helped, later weights are better unless held-out time clearly says otherwise.
-        if nats < self.best_nats + self.task.tolerance * bool(self.best_step or not self.task.margin):
+        tolerance = self.task.tolerance * bool(self.best_step or not self.task.margin)
+        if self.has_own_loss or nats < self.best_nats + tolerance:
             self.best.load_state_dict(self.averaged.state_dict())
             self.best_nats.clamp_(max=nats)
             self.best_step.copy_(self.steps)
@@ -190,7 +219,7 @@ class TrainingModule(LightningModule):
         """Make up the validation that Lightning skips when it resumes from an epoch's last step."""
         trainer, is_due = self.trainer, self.steps % STEPS_PER_EPOCH == 0 and self.validated_step != self.steps
         if is_due and trainer.enable_validation and trainer.check_val_every_n_epoch == 1:
-            self._keep_if_better(self.assessor.validation(self.averaged, self._held_out_batch())[0])
+            self._keep_if_better(self._validation(self.averaged, self._held_out_batch())[0])
 
     def _held_out_batch(self) -> Batch:
         return self.assessor.cut(self.source.validated, self.source.length)
@@ -206,19 +235,52 @@ class TrainingModule(LightningModule):
 
     @torch.no_grad()
     def best_model(self) -> StateSpaceModel:
-        """Build the best model that training has found so far."""
-        if self.task.finish is None:
-            return self.task.snapshot(self.best)
-        return self.task.finish(self.best, bool(self.best_step))
+        """Build the best model that training has found so far; after a loop of the user's own, that of `sde`."""
+        if self._was_moved_by_hand():
+            self.sde.constrain()
+            self.assessor.refit_noise(self.sde, self.sde)
+            return (self.assessor.finished if self.task.is_solved else self.task.finish)(self.sde)
+        return self.task.finish(self.best) if self.best_step or self.task.start is None else self.task.start
 
-    def facts(self) -> dict[str, Any]:
-        """Collect what a saved model records of its training, as plain data."""
+    def _was_moved_by_hand(self) -> bool:
+        return not self.steps and not all(map(torch.equal, self.sde.parameters(), self.best.parameters()))
+
+    def facts(self, model: StateSpaceModel) -> dict[str, Any]:
+        """Collect what the trained `model` records of its training, as plain data."""
         return {
+            "loss": self._name_of_loss(),
+            "is_solved": self.task.is_solved and not self._was_moved_by_hand(),
+            "change": self._change(model),
             "steps": int(self.steps),
             "best_step": int(self.best_step),
             "window": self.task.length * self.assessor.stride,
-            "shares": self.assessor.shares(self.best),
+            "shares": self.assessor.shares(sde_of(model).to(self.sde.noise.device)),
         } | {key: value for key, value in self.task.figures.items() if key == "log_evidence"}
+
+    def _change(self, model: StateSpaceModel) -> dict[str, float] | None:
+        """Measure how far `model` lies from the start, in the RMS of its drift and of its noise over the data."""
+        if (start := self.task.start) is None:
+            return None
+        rows, spreads = self.assessor.points(self.best, evenly(self.assessor.windows.trainable, _POINTS))
+        points, spread = rows.cpu().numpy().T, spreads.cpu().numpy()[:, None].clip(1e-300)
+        pairs = {
+            "drift": [each.drift_at(points) / spread for each in (start, model)],
+            "noise": [each.diffusion_at(points) / spread for each in (start, model)],
+        }
+        norms = {
+            name: [np.linalg.norm(np.nan_to_num(x)) for x in (new - old, old, new)]
+            for name, (old, new) in pairs.items()
+        }
+        return {name: float(change / (max(sizes) or 1)) for name, (change, *sizes) in norms.items()}
+
+    def _name_of_loss(self) -> str:
+        recipe = self.recipe
+        name = "your own loss" if self.has_own_loss or self._was_moved_by_hand() else recipe.objective
+        return (
+            name
+            + f" on forecasts of {self.task.length} rows" * bool(recipe.horizon)
+            + " with a penalty" * (recipe.penalty is not None)
+        )
 
 
 def _running_average(average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:

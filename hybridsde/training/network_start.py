@@ -1,192 +1,155 @@
-"""Where the training of a user's network starts: the mode of its posterior, under a prior that the evidence chooses.
+"""Where the training of a user's network starts: Laplace's posterior, under a prior that the evidence chooses.
 
-Single steps give noisy values of the drift. Levenberg–Marquardt fits the network to those. Between its steps, each
-weight's prior precision α follows MacKay's rule α ← γ / w², where γ = 1 − α Σ is how far the data determines the
-weight (automatic relevance determination). That prunes what the data does not need, whatever the architecture.
-
-Under the filter the steps are its corrections of the state. They are unbiased once the drift is right, so the steps
-are taken anew between rounds.
+Single steps give noisy values of the drift. Levenberg–Marquardt fits the weights to those, and between its steps the
+prior variance of each group of weights follows MacKay's rule Σ w² / γ, where γ counts how many of them the data
+determines. The data informs few directions, whatever the network's size. So the Gauss–Newton matrix is found on those
+alone, by a subspace iteration that needs only forward and backward passes.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.func import functional_call, jacrev, vmap
 
 from hybridsde.arrays import Array
-from hybridsde.errors import ConfigError, FitError
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.model.module_parts import ModuleTerm
 from hybridsde.model.scaled_module import ModuleResidual
-from hybridsde.progress import progress
 
-_MOST_FITTED, _MOST_WEIGHTS = 700, 50_000
-_ROUNDS, _ITERATIONS = 4, 16
-_FIRST_UPDATE = 5  # iterations under the first prior, so that no weight is pruned before it has found its use
-_LARGEST_FACTOR = 1.5  # on a precision, in one iteration
-_HYPERPRIOR = 1e-3, 1e-6  # added to γ and to w², which bounds a precision
-_BLOCK = 2048  # steps at a time
-_GAIN = 3.0  # nats on held-out steps by which the network must beat a likelihood fit of the whole drift
+_FIRST_RANK, _MOST_RANK = 24, 384
+_MOST_WORK, _FEWEST_STEPS = 1e7, 1000  # steps times weights
+_FIRST_UPDATE = 3  # iterations under the first prior, so that no weight is pruned before it has found its use
+_LARGEST_FACTOR = 1.6  # on a prior's sd, in one iteration
+_INERTIA = 0.2  # added to Σ w² and to γ, so that a group that does nothing keeps its prior
+_LEAST_INFORMATION = 0.02  # of the prior's, in a direction that is kept
+_SETTLED = 0.1  # nats of evidence in an iteration
 
 
 class Sample(NamedTuple):
-    """Noisy values (n, d) of the residual at points (n, variables), and 1/sd for each; 0 where there is none."""
+    """Noisy values (n, d) of the residual at points (n, variables), and 1/sd for each; 0 where there is none.
+
+    Attributes:
+        sizes: (d,), how large each state's residual may be.
+    """
 
     points: Tensor
     targets: Tensor
     weights: Tensor
+    sizes: Tensor
 
     @classmethod
     def of(cls, steps: Steps, base: StateSpaceModel, chosen: Array) -> Self:
-        """Collect what the steps of the `chosen` rows show beyond the drift of `base`."""
-        targets, own = steps.drift + steps.excess - base.drift_at(steps.points), chosen[steps.rows]
-        is_known = np.isfinite(targets + steps.excess_sd) & (steps.excess_sd > 0) & np.c_[base.variables.learned]
-        arrays = steps.points, np.where(is_known, targets, 0), 1 / np.where(is_known, steps.excess_sd, np.inf)
-        own = own & is_known.any(axis=0)
-        return cls(*(torch.tensor(array.T[own]) for array in arrays))
+        """Collect what the steps of the `chosen` rows show beyond the drift of `base`.
+
+        The filter corrects a hidden state only as far as it does a measured one, so only those count, if there are any.
+        """
+        missing, variables = steps.drift - base.drift_at(steps.points), base.variables
+        is_known = np.isfinite(missing + steps.excess + steps.excess_sd) & (steps.excess_sd > 0)
+        sds = np.ma.median(np.ma.masked_array(steps.excess_sd, ~is_known), axis=1).filled(0)
+        is_known &= np.c_[variables.learned if variables.measured else variables.noisy]
+        # A network is as large as what it replaces, or as a force that ten steps would just show.
+        sizes = np.hypot(np.sqrt(np.mean(np.nan_to_num(missing) ** 2, axis=1)), sds / np.sqrt(10))
+        arrays = (
+            steps.points,
+            np.where(is_known, missing + steps.excess, 0),
+            1 / np.where(is_known, steps.excess_sd, np.inf),
+        )
+        own = chosen[steps.rows] & is_known.any(axis=0)
+        points, targets, weights = (torch.tensor(array.T[own]) for array in arrays)
+        return cls(points, targets, weights, torch.tensor(sizes))
 
 
-def start_by_evidence(
-    residual: ModuleResidual,
-    base: StateSpaceModel,
-    first: Steps,
-    steps_of: Callable[[StateSpaceModel], Steps],
-    is_held_out: Array,
-    must_help: bool,
-) -> bool:
-    """Move `residual` to its start, and tell whether that was done.
-
-    It is not for a formula, a very large network, or one that `vmap` cannot run; nor if it `must_help` on held-out
-    steps and does not.
+class EvidenceFit:
+    """Moves the `mean` and the prior of a `residual`, in whose coordinates that prior is standard normal.
 
     Args:
-        base: the model less the residual.
-        first: the steps under the likelihood fit.
+        groups: for each weight, the number of the group that shares its prior; −1 if that is to stay.
+        adapts: whether the data sets the priors and the size of the errors.
+
+    Attributes:
+        log_bayes_factor: of the network against a residual of zero.
     """
-    if residual.is_formula or not (names := _fitted_tensors(residual)):
-        return False
-    fit, steps = _RelevanceFit(residual, names), first
-    try:
-        for number in progress(range(_ROUNDS), "Starting the network"):
-            if number:
-                started = base.with_parts(drift=base.drift.with_residuals(ModuleTerm(fit.started(), base.variables)))
-                with suppress(FitError):  # the filter may not yet follow the data under this drift
-                    steps = steps_of(started)
-            fit.improve(Sample.of(steps, base, ~is_held_out))
-    except (ConfigError, RuntimeError):
-        return False
-    if must_help and not fit.gain_on(Sample.of(steps, base, is_held_out)) > _GAIN:
-        return False
-    residual.load_state_dict(fit.started().state_dict())
-    residual.requires_grad_(True)
-    return True
 
-
-def _fitted_tensors(residual: ModuleResidual) -> list[str]:
-    """Choose the smallest parameter tensors, as far as they fit in the budget.
-
-    None are chosen unless they include the first and the last matrix.
-    """
-    sizes = {name: int(np.prod(shape)) for name, shape in residual.user.shapes.items()}
-    ranked = sorted(sizes, key=sizes.__getitem__)
-    chosen = {
-        name for name, total in zip(ranked, np.cumsum(sorted(sizes.values())), strict=True) if total <= _MOST_FITTED
-    }
-    matrices = [name for name, shape in residual.user.shapes.items() if len(shape) > 1]
-    serves = residual.size <= _MOST_WEIGHTS and chosen >= {*matrices[:1], *matrices[-1:]}
-    return [name for name in sizes if name in chosen and serves]
-
-
-class _RelevanceFit:
-    """The state of the fit. Its `weights` are in units of 1/√fan-in, and their prior is N(0, 1/`precisions`)."""
-
-    def __init__(self, residual: ModuleResidual, names: list[str]) -> None:
-        self.residual, self.shapes = residual, {name: residual.user.shapes[name] for name in names}
-        owners = [name for name, shape in residual.user.shapes.items() for _ in range(int(np.prod(shape)))]
-        self.is_fitted = torch.tensor([name in self.shapes for name in owners])
-        self.units = residual.unit[self.is_fitted].double()
-        self.weights = residual.start[self.is_fitted] / self.units
-        self.precisions, self.information = torch.ones_like(self.weights), torch.zeros_like(self.weights)
+    def __init__(self, residual: ModuleResidual, groups: Tensor, adapts: bool = True) -> None:
+        self.residual, self.groups, self.adapts = residual, groups + 1, adapts
+        self.user, self.mean = residual.user.in_double(), residual.mean.detach().double()
+        self.generator, self.rank = torch.Generator().manual_seed(0), min(_FIRST_RANK, len(self.mean))
+        self.axes, self.information = self.mean.new_zeros(0, len(self.mean)), self.mean.new_zeros(0)
+        self.damping, self.iterations, self.log_bayes_factor, self.share = 1.0, 0, -np.inf, 1.0
         self.dispersion = torch.ones_like(residual.output_scale)  # of each state's steps, against what the model says
-        self.damping, self.iterations = 1.0, 0
-        self.user = residual.user.in_double()  # the iterations amplify rounding, which differs with the data's units
 
     @torch.no_grad()
-    def improve(self, sample: Sample) -> None:
-        """Take a round of iterations."""
-        for _ in range(_ITERATIONS):
-            errors = (sample.targets - self._drift(sample.points, self.weights)) * sample.weights
-            if self.iterations >= _FIRST_UPDATE:
-                self.dispersion = (errors.square().sum(0) / (sample.weights > 0).sum(0)).nan_to_num(1).clamp(1e-6)
-            scaled = sample._replace(weights=sample.weights / self.dispersion.sqrt())
-            gram, pull = self._normal_equations(scaled, errors / self.dispersion.sqrt())
-            if self.iterations >= _FIRST_UPDATE:
-                self._update_precisions(gram)
-            self._step(scaled, gram, pull)
-            self.information, self.iterations = gram.diagonal(), self.iterations + 1
+    def improve(self, sample: Sample, iterations: int) -> None:
+        """Take so many iterations, or fewer if the evidence settles."""
+        stride = -(-len(sample.points) // max(int(_MOST_WORK / len(self.mean)), _FEWEST_STEPS))
+        points, targets, first_weights = (each[::stride] for each in sample[:3])
+        self.share, counts, probes, calm = len(points) / len(sample.points), (first_weights > 0).sum(0), None, 0
+        for _ in range(iterations):
+            weights, before = first_weights / self.dispersion.sqrt(), self.log_bayes_factor
+            slopes = self._linearise(points, weights, (targets - self._drift(self.mean, points)) * weights, probes)
+            probes = torch.linalg.qr(slopes.T).Q.T
+            squares = self._step(points, targets, weights, slopes).square().sum(0) * self.dispersion
+            gains = counts * ((targets * first_weights).square().sum(0) / squares).log().nan_to_num(0, 0, 0)
+            self.log_bayes_factor = float(gains.sum() - self.mean @ self.mean - self.information.log1p().sum()) / 2
+            determined = self.information / (1 + self.information)
+            self._write()
+            self.iterations += 1
+            if self.adapts and self.iterations >= _FIRST_UPDATE:
+                free = counts - (determined.sum() * counts / counts.sum()).clamp(max=counts / 2)
+                self.dispersion = (squares / free).nan_to_num(1).clamp(1e-6)
+                self._rescale(determined @ self.axes**2)
+            self.rank = min(self.rank * (2 if determined.min() > 0.2 else 1), _MOST_RANK, len(self.mean))
+            if (calm := (calm + 1) * (abs(self.log_bayes_factor - before) < _SETTLED)) > 2:
+                break
+        weights = first_weights / self.dispersion.sqrt()
+        self._linearise(points, weights, (targets - self._drift(self.mean, points)) * weights, probes)
+        self._write()
 
-    def _normal_equations(self, sample: Sample, errors: Tensor) -> tuple[Tensor, Tensor]:
-        """Accumulate JᵀJ and Jᵀe, for the weighted Jacobian J of the drift by the weights."""
-        tensors, gram, pull = self._tensors(self.weights), self.units.new_zeros(()), self.units.new_zeros(())
-        slopes_at = vmap(jacrev(lambda own, point: self._output(own, point[None])[0]), in_dims=(None, 0))
-        for points, weights, own in zip(
-            *(each.split(_BLOCK) for each in (sample.points, sample.weights, errors)), strict=True
-        ):
-            slopes = torch.cat([each.flatten(2) for each in slopes_at(tensors, points).values()], dim=2)
-            rows = (slopes.double() * weights[..., None]).flatten(0, 1) * self.units
-            gram, pull = gram + rows.T @ rows, pull + own.flatten() @ rows
-        return gram, pull
+    def _drift(self, mean: Tensor, points: Tensor) -> Tensor:
+        return self.residual.function(self.residual.parameters_at(mean[None]), self.user)(points[None])[0]
 
-    def _update_precisions(self, gram: Tensor) -> None:
-        variances = torch.cholesky_inverse(torch.linalg.cholesky(gram + self.precisions.diag())).diagonal()
-        wanted = (1 - self.precisions * variances + _HYPERPRIOR[0]) / (self.weights**2 + _HYPERPRIOR[1])
-        self.precisions = wanted.clamp(self.precisions / _LARGEST_FACTOR, self.precisions * _LARGEST_FACTOR)
+    def _linearise(self, points: Tensor, weights: Tensor, errors: Tensor, probes: Tensor | None) -> Tensor:
+        """Find the `axes` and `information` of JᵀJ, for the weighted Jacobian J. Returns J along each axis."""
+        probes = errors.view(1, -1) if probes is None else torch.cat([errors.view(1, -1), probes[: self.rank - 2]])
+        normal = torch.randn(max(self.rank - len(probes), 0), errors.numel(), generator=self.generator).double()
+        with torch.enable_grad():
+            mean = self.mean.clone().requires_grad_()
+            scores = (self._drift(mean, points) * weights).flatten()
+            rows = [torch.autograd.grad(scores, mean, probe, retain_graph=True)[0] for probe in (*probes, *normal)]
+        basis = torch.linalg.qr(torch.stack(rows).nan_to_num(0, 0, 0).T).Q.T
+        step = torch.finfo(self.user.like.dtype).eps ** 0.4
+        slopes = torch.stack([(self._drift(self.mean + step * row, points) * weights).flatten() for row in basis])
+        slopes = ((slopes - scores) / step).nan_to_num(0, 0, 0)
+        information, turn = (each.flip(-1) for each in torch.linalg.eigh(slopes @ slopes.T))
+        self.axes, self.information = turn.T @ basis, information.clamp(0)
+        return turn.T @ slopes
 
-    def _step(self, sample: Sample, gram: Tensor, pull: Tensor) -> None:
-        def deviance(weights: Tensor) -> Tensor:
-            return self._misfit(sample, self._drift(sample.points, weights)) + self.precisions @ weights**2
-
-        before = deviance(self.weights)
+    def _step(self, points: Tensor, targets: Tensor, weights: Tensor, slopes: Tensor) -> Tensor:
+        """Take a step, with more damping until it raises the posterior. Returns the weighted errors after it."""
+        errors, along = (targets - self._drift(self.mean, points)) * weights, self.axes @ self.mean
+        pull, rest = slopes @ errors.flatten().nan_to_num() - along, self.mean - along @ self.axes
         for _ in range(12):
-            root = torch.linalg.cholesky(gram + (self.precisions * (1 + self.damping)).diag())
-            moved = self.weights + torch.cholesky_solve((pull - self.precisions * self.weights)[:, None], root)[:, 0]
-            if deviance(moved) < before:
-                self.weights, self.damping = moved, self.damping / 3
-                return
-            self.damping = 4 * self.damping + 0.01
+            moved = self.mean + pull / (self.information + 1 + self.damping) @ self.axes
+            moved -= rest / (self.information[-1] + 1 + self.damping)
+            after = (targets - self._drift(moved, points)) * weights
+            if after.square().sum() + moved @ moved < errors.square().sum() + self.mean @ self.mean:
+                self.mean, self.damping = moved, self.damping / 4
+                return after
+            self.damping = 4 * self.damping + 0.3
+        return errors
 
-    @torch.no_grad()
-    def gain_on(self, sample: Sample) -> float:
-        """Measure the nats by which the network raises the likelihood of `sample`."""
-        sample = sample._replace(weights=sample.weights / self.dispersion.sqrt())
-        return float(self._misfit(sample, 0) - self._misfit(sample, self._drift(sample.points, self.weights))) / 2
+    def _rescale(self, determined: Tensor) -> None:
+        """Apply MacKay's rule, given how far the data determines each weight. The network stays as it is."""
+        squares, counts = (self.groups.bincount(each) + _INERTIA for each in (self.mean**2, determined))
+        factors = (
+            (squares / counts).sqrt().clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)[self.groups].where(self.groups > 0, 1)
+        )
+        self.residual.unit *= factors.to(self.residual.unit)
+        self.mean /= factors
 
-    def started(self) -> ModuleResidual:
-        """Copy the residual at the present weights, with their prior, and their sds given all other weights."""
-        sds = (self.information + self.precisions).rsqrt()
-        in_own_units = (self.units * each for each in (self.weights, sds, self.precisions.rsqrt()))
-        return self.residual.started_at(self.is_fitted, *in_own_units)
-
-    @staticmethod
-    def _misfit(sample: Sample, drift: Tensor | float) -> Tensor:
-        return ((sample.targets - drift) * sample.weights).square().sum()
-
-    def _drift(self, points: Tensor, weights: Tensor) -> Tensor:
-        return self._output(self._tensors(weights), points)
-
-    def _tensors(self, weights: Tensor) -> dict[str, Tensor]:
-        blocks = (weights * self.units).to(self.user.like).split([int(np.prod(s)) for s in self.shapes.values()])
-        return {
-            f"module.{name}": block.view(shape)
-            for (name, shape), block in zip(self.shapes.items(), blocks, strict=True)
-        }
-
-    def _output(self, tensors: dict[str, Tensor], points: Tensor) -> Tensor:
-        residual = self.residual
-        scaled = (points - residual.centre) / residual.spread
-        return residual.output_scale * functional_call(self.user, tensors, (scaled,))
+    def _write(self) -> None:
+        """Give the residual the present posterior. Steps that were left out inform it as the others do."""
+        is_kept = (self.information > _LEAST_INFORMATION) | self.residual.is_formula
+        is_kept[0] = True
+        self.residual.start_at(self.mean, (self.axes / (1 + self.information[:, None] / self.share).sqrt())[is_kept])

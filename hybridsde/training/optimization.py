@@ -16,7 +16,6 @@ from hybridsde.training.options import TRAINER, TrainingOptions
 STEPS_PER_EPOCH = 50
 DEFAULT_STEPS: int = TRAINER["max_steps"]
 MONITOR = "validation/nll"
-_LEARNING_RATE = 0.05  # parameters are in units of their standard error or prior sd
 _WARM_UP_STEPS = 20
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adam": partial(torch.optim.Adam, betas=(0.9, 0.99)),
@@ -38,7 +37,9 @@ def _steps_per_epoch(trainer: Trainer) -> int:
     return min(math.ceil(batches / accumulated), STEPS_PER_EPOCH)
 
 
-def optimizer_config(parameters: list[torch.nn.Parameter], options: TrainingOptions, steps: int) -> dict[str, Any]:
+def optimizer_config(
+    parameters: list[torch.nn.Parameter], options: TrainingOptions, steps: int, usual_rate: float
+) -> dict[str, Any]:
     """Build the optimiser and its scheduler, as `LightningModule.configure_optimizers` returns them.
 
     A scheduler moves on after every step. `ReduceLROnPlateau` does so after every epoch, by the validation score.
@@ -47,7 +48,7 @@ def optimizer_config(parameters: list[torch.nn.Parameter], options: TrainingOpti
     own_rate = getattr(make, "keywords", {}).get("lr")
     if own_rate is not None and options.lr not in (None, own_rate):
         raise ConfigError(f"training.lr is {options.lr}, but training.optimizer has lr={own_rate}. Give only one.")
-    optimizer = _built("optimizer", Optimizer, make, parameters, lr=options.lr or own_rate or _LEARNING_RATE)
+    optimizer = _built("optimizer", Optimizer, make, parameters, lr=options.lr or own_rate or usual_rate)
     if options.scheduler == "constant":
         return {"optimizer": optimizer}
     if options.scheduler == "cosine":

@@ -23,6 +23,7 @@ def with_drift_of(model: StateSpaceModel, sde: HybridSDE) -> StateSpaceModel:
         residual = sde.network.fitted((sde.values() - sde.centre)[None])
         return replace(model, drift=model.drift.with_residuals(residual, undetected=model.drift.undetected))
     network = copy.deepcopy(sde.network).cpu().requires_grad_(True)
+    network.constrain()  # an average of its parameters is not the parameters at the average
     if isinstance(network, ModuleResidual):
         return model.with_parts(drift=model.drift.with_residuals(ModuleTerm(network, model.variables)))
     return with_network(model, network)

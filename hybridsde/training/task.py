@@ -25,11 +25,15 @@ class Task:
         length: the steps in a window, once it has grown.
         margin: the nats on held-out time by which training must beat the initial model to replace it.
         snapshot: from a state of `sde` to a `StateSpaceModel` on the CPU.
-        finish: likewise for the result, given whether training changed it. It may take longer.
+        finish: likewise for the result. It may take longer.
+        start: the result if training does not help; by default that of `finish`.
         tolerance: the nats on held-out time within which a later model replaces the best so far.
         batch_size: the windows in a step for each draw, unless the user or the usual rule sets them.
         patience: likewise the validations without a kept model after which training stops.
         figures: facts of the start to log at each validation, by TensorBoard tag.
+        lr: the highest learning rate, unless the user sets it.
+        grows: whether the windows grow from two steps to their `length`.
+        is_solved: whether `finish` solves for the last layer again, in closed form.
     """
 
     sde: HybridSDE
@@ -38,11 +42,15 @@ class Task:
     length: int
     margin: float
     snapshot: Callable[[HybridSDE], StateSpaceModel]
-    finish: Callable[[HybridSDE, bool], StateSpaceModel] | None = None
+    finish: Callable[[HybridSDE], StateSpaceModel]
+    start: StateSpaceModel | None = None
     tolerance: float = 3.0
     batch_size: int | None = None
     patience: int | None = None
     figures: dict[str, float] = field(default_factory=dict)
+    lr: float = 0.05  # parameters are in units of their standard error or prior sd
+    grows: bool = True
+    is_solved: bool = False
 
     def objective(self, batch: Batch, kind: str, delta: float, generator: torch.Generator) -> dict[str, Tensor]:
         """Compute the `objective` to maximise and its terms, each a scalar.
@@ -85,7 +93,7 @@ class Task:
             "network": field.parts.get("network"),
         }
         parts = {name: part for name, part in added.items() if part}
-        if not parts:
+        if not parts or not self.assessor.follows_noise:
             return values.new_zeros(())
         excess = VectorField(parts, ())
         return objectives.path_kl(

@@ -1,6 +1,5 @@
 """From a likelihood fit and its data to the task of training it, with the defaults that the data suggests."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -9,38 +8,49 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from hybridsde.analysis.bands import forecast_error
 from hybridsde.analysis.states import plausible_states
 from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
-from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.feature_network import FeatureNetwork
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.sde import HybridSDE
+from hybridsde.solvers.capabilities import first_serving, needs_of
 from hybridsde.solvers.schemes import Solver
-from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
+from hybridsde.training.filter_assessment import FilterAssessor
+from hybridsde.training.horizon import HorizonAssessor, with_sine_network
 from hybridsde.training.options import NetworkOptions, TrainingOptions
-from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.task import Task
+from hybridsde.training.user_modules import imitating, with_network_module, with_noise_module
 from hybridsde.training.windows import Windows
 
-_LONGEST_WINDOW = 10  # solver steps
-_SPREAD_IN_WINDOW = 0.15
 _EULER_SUBSTEPS = 4
-# The built-in residual starts near its optimum: the steps of all windows together, and the epochs to wait for a gain.
+# A residual that starts at its posterior: the steps of all windows together, and the epochs to wait for a gain.
 _RESIDUAL_BATCH, _RESIDUAL_PATIENCE = 64, 3
-_LAW_STEPS = 100_000
+_HORIZON_BATCH, _HORIZON_WINDOWS = 6400, (4, 128)  # the steps of all windows, and the fewest and most windows
+_HORIZON_RATE = 0.02
+_HORIZON_GAIN = 0.03  # of the forecasts' RMS error, which a network must save, as a term must
+_HELD_OUT_HORIZONS = 2  # in a held-out stretch
 
+# The torch form of each likelihood that does not take a row for the state, made from the model to train, the
+# likelihood fit, the runs, and marks for the held-out rows.
+ASSESSORS: dict[str, Callable[..., Assessor]] = {"filter": FilterAssessor}
 
 Refit = Callable[[StateSpaceModel], StateSpaceModel]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options of `hs.fit` that concern training."""
+    """The options of `hs.fit` that concern training.
+
+    Attributes:
+        horizon: the rows ahead for which the drift is fitted; None if it is fitted by the likelihood.
+        has_own_loss: whether a subclass of the LightningModule computes the loss.
+    """
 
     objective: str
     rollout: str
@@ -48,20 +58,32 @@ class Recipe:
     network: NetworkOptions
     training: TrainingOptions
     seed: int
+    has_terms: bool = True
+    penalty: Callable[[HybridSDE], Any] | None = None
+    network_module: Any = None
+    noise_module: Any = None
+    horizon: int | None = None
+    has_own_loss: bool = False
 
     @classmethod
-    def of(cls, options: Any) -> Self:
+    def of(cls, options: Any, horizon: int | None = None, has_own_loss: bool = False) -> Self:
         """Take them from all the options."""
-        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+        given = {field.name: getattr(options, field.name) for field in fields(cls)[:-2]}
+        return cls(**given, horizon=horizon, has_own_loss=has_own_loss)
+
+    @property
+    def has_own_aim(self) -> bool:
+        """Whether the user adds to the loss."""
+        return self.has_own_loss or self.penalty is not None
 
     @property
     def is_likelihood(self) -> bool:
-        """Whether training aims at the likelihood, and not at sampled paths or windows that the user has chosen."""
-        return self.rollout == "marginal" and self.training.window is None
+        """Whether training aims at the likelihood, and at nothing that the user has chosen in its place."""
+        return self.rollout == "marginal" and not (self.training.window or self.horizon or self.has_own_aim)
 
     def is_complete(self, model: StateSpaceModel) -> bool:
         """Tell whether the evidence has switched the residual off, so that the likelihood fit is the result."""
-        return bool(self.network.width) and not model.drift.residuals and self.is_likelihood
+        return bool(self.network.width) and not model.drift.residuals and self.is_likelihood and not self.noise_module
 
 
 class Trained(NamedTuple):
@@ -72,106 +94,106 @@ class Trained(NamedTuple):
     held_out: list[tuple[Run, slice]]
 
 
-def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, keeps_terms: bool, refit: Refit | None = None) -> Task:
-    """Set up the training that follows a likelihood fit.
+def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, refit: Refit) -> Task:
+    """Set up the training that follows a likelihood fit, which has any built-in residual unless it is for a horizon.
 
-    Any built-in residual is in that fit already. Without `keeps_terms`, any sparse terms are dropped.
     `refit` solves for a trained residual's last layer in closed form.
     """
-    model = fitted.model if keeps_terms or not fitted.model.drift.terms else fitted.model.without_terms()
-    states, transitions = None, None
-    if fitted.likelihood == "filter":
+    model = fitted.model if recipe.has_terms or not fitted.model.drift.terms else fitted.model.without_terms()
+    block = int(_HELD_OUT_HORIZONS * (recipe.horizon or 0) / recipe.training.held_out)
+    is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out, block)
+    if recipe.horizon:
+        return _horizon_task(model, HorizonAssessor(model, fitted.model, runs, is_held_out), fitted.model, recipe)
+    is_idle = recipe.is_complete(model)
+    if recipe.has_own_aim and not model.drift.residuals:  # the user may want a force that the data does not show
+        model = replace(model, drift=model.drift.with_undetected)
+    if recipe.network_module is not None:
+        model, is_idle = with_network_module(recipe.network_module, model, fitted, runs, is_held_out, recipe.has_terms)
+    if recipe.noise_module is not None:
+        model, is_idle = with_noise_module(recipe.noise_module, model, fitted.steps.points), False
+    task = build_task(_assessor(model, fitted, runs, is_held_out, recipe), recipe)
+    if recipe.network.width:
+        figures = fitted.model.drift.undetected.figures() if fitted.model.drift.undetected else {}
+        task = replace(task, figures=figures | {"log_evidence": -fitted.score.total / 2})
+    if isinstance(task.sde.network, FeatureNetwork):
+        task.sde.network.precision = torch.float32
+    if not recipe.is_likelihood:
+        return task
+    if recipe.noise_module is not None:
+        for part in () if recipe.network_module else (task.sde.shift, task.sde.network):
+            if part is not None:  # the likelihood has fitted this drift already, to all the rows
+                part.requires_grad_(False)
+        return replace(task, tolerance=0.0)
+    patience = _RESIDUAL_PATIENCE if recipe.network.depth == 1 else None
+    task = replace(task, tolerance=0.0, patience=patience, margin=np.inf if is_idle else 0.0)
+    if not isinstance(task.sde.network, FeatureNetwork):
+        return task
+    # The start has seen the held-out rows, so it cannot be compared there. It returns if its evidence is higher.
+    if recipe.network.depth == 1 and fitted.likelihood in ASSESSORS:
+        task = replace(task, patience=1)  # an epoch through the filter is dear, and only tunes the features
+    finish = partial(_solved_again, task.snapshot, refit)
+    return replace(task, margin=-np.inf, batch_size=_RESIDUAL_BATCH // task.length, finish=finish, is_solved=True)
+
+
+def _solved_again(snapshot: Callable[[HybridSDE], StateSpaceModel], refit: Refit, best: HybridSDE) -> StateSpaceModel:
+    """Keep the features and the prior that training has learned, and give them their exact posterior on all rows."""
+    return refit(snapshot(best))
+
+
+def _assessor(
+    model: StateSpaceModel, fitted: Estimate, runs: list[Run], is_held_out: Array, recipe: Recipe
+) -> Assessor:
+    """Choose the torch form of the fit's likelihood, or the paths that `rollout` and `solver` ask for."""
+    takes_paths = recipe.rollout == "sampled" or recipe.solver.name != "builtin"
+    if takes_paths:
+        first_serving(["paths"], needs_of(model), "rollout or solver", "Leave them out, to train through the filter.")
+    elif fitted.likelihood in ASSESSORS or recipe.noise_module is not None:
+        return ASSESSORS.get(fitted.likelihood, FilterAssessor)(model, fitted.model, runs, is_held_out)
+    states, transitions = [run.values for run in runs], None
+    if fitted.likelihood in ASSESSORS:
         states = plausible_states(fitted.model, runs, np.random.default_rng(recipe.seed))
     else:
         transitions = TransitionLikelihood(fitted.model, runs, fitted.likelihood, **fitted.likelihood_settings)
     if recipe.rollout == "sampled" and model.euler_step is None and recipe.solver.name == "builtin":
         model = replace(model, euler_step=model.step / _EULER_SUBSTEPS)
-    task = build_task(model, runs, recipe, keeps_terms, transitions, states)
-    if recipe.network.width:
-        figures = model.drift.undetected.figures() if model.drift.undetected else {}
-        patience = _RESIDUAL_PATIENCE if recipe.is_likelihood and recipe.network.depth == 1 else None
-        task = replace(task, patience=patience, figures=figures | {"log_evidence": -fitted.score.total / 2})
-    if not isinstance(task.sde.network, FeatureNetwork):
-        return task
-    task.sde.network.precision = torch.float32
-    if refit is None or not recipe.is_likelihood:
-        return task
-    # The start has seen the held-out rows, so it cannot be compared there. It returns if its evidence is higher.
-    finish = partial(_refitted, fitted.model, task.snapshot, refit)
-    return replace(task, margin=-np.inf, tolerance=0.0, batch_size=_RESIDUAL_BATCH // task.length, finish=finish)
+    return Assessor(Windows(runs, states, is_held_out, events=model.events), model, transitions)
 
 
-def _refitted(
-    start: StateSpaceModel,
-    snapshot: Callable[[HybridSDE], StateSpaceModel],
-    refit: Refit,
-    best: HybridSDE,
-    trained: bool,
-) -> StateSpaceModel:
-    """Keep the features and the prior that training has learned, and give them their exact posterior on all rows."""
-    return refit(snapshot(best)) if trained else start
-
-
-def build_task(
-    model: StateSpaceModel,
-    runs: list[Run],
-    recipe: Recipe,
-    fitted: bool,
-    transitions: TransitionLikelihood | None,
-    states: list[Array] | None = None,
-) -> Task:
-    """Set up the training of `model` and a residual.
-
-    `fitted` says that `model` is the likelihood fit of the whole drift. Without `transitions`, as in `Assessor`,
-    estimated `states` replace the measured ones.
-    """
-    is_held_out = held_out_mask(sum(map(len, runs)), recipe.training.held_out)
-    windows = Windows(runs, states or [run.values for run in runs], is_held_out)
-    scheme, step = model.as_fitted
-    integrator = Integrator(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs)
-    assessor = Assessor(windows, integrator, model, transitions)
+def build_task(assessor: Assessor, recipe: Recipe) -> Task:
+    """Set up the training of the assessor's model."""
+    windows, sde = assessor.windows, assessor.sde()
     assessor.draws = recipe.training.draws or assessor.draws
-    length = recipe.training.window or _window_length(model, assessor)
+    length = recipe.training.window or recipe.horizon or assessor.usual_length()
     length = min(length, int(windows.remaining[windows.trainable].max()))
-    sde = HybridSDE(model)
-    with torch.no_grad():
-        sde.noise.copy_(assessor.amplitude(sde))
     if recipe.rollout == "sampled":
         assessor.sample_paths(sde)
-    snapshot, finish = partial(_snapshot, model, assessor), partial(_finish, model, assessor)
-    margin = np.inf if fitted and recipe.is_complete(model) else 0.0
-    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, margin, snapshot, finish)
+    integrator = replace(assessor.integrator, solver=recipe.solver)
+    return Task(sde, assessor, integrator, length, 0.0, assessor.snapshot, assessor.finished, assessor.start)
 
 
-def _window_length(model: StateSpaceModel, assessor: Assessor) -> int:
-    """Choose the steps in a window. A noise-free rollout follows the mean path only while the noise is small."""
-    if model.drift.feature_residual and not assessor.smoothed:
-        return 1  # single steps are the likelihood itself, and longer windows blur a local force
-    variance_per_step = (model.amplitude**2).sum(axis=1) * assessor.windows.dt
-    by_noise = np.min(
-        (_SPREAD_IN_WINDOW * assessor.windows.spread.numpy()) ** 2 / np.maximum(variance_per_step, 1e-300)
-    )
-    by_speed = _LONGEST_WINDOW * min(model.step / assessor.windows.dt, 1)
-    # A smoothed start has already absorbed what happens next, so only later rows show what the drift lacks.
-    return int(max(min(np.inf if assessor.smoothed else by_noise, round(by_speed)), 2))
+def _horizon_task(model: StateSpaceModel, assessor: HorizonAssessor, fitted: StateSpaceModel, recipe: Recipe) -> Task:
+    """Add a network to `model` that is zero, or that imitates the terms of `fitted` if those are to go."""
+    assert recipe.horizon
+    sample = assessor.sample(fitted, recipe.horizon)
+    if recipe.network_module is not None:
+        assessor.start = imitating(recipe.network_module, model, sample)
+    elif recipe.network.width:
+        assessor.start = with_sine_network(model, sample, recipe.network, recipe.seed)
+    task = build_task(assessor, recipe)
+    assessor.refit_noise(task.sde, task.sde)
+    windows = int(np.clip(_HORIZON_BATCH // task.length, *_HORIZON_WINDOWS)) // assessor.draws
+    task = replace(task, batch_size=max(windows, 1), tolerance=0.0, grows=False, lr=_HORIZON_RATE)
+    if model.drift.terms != fitted.drift.terms:
+        return replace(task, start=task.snapshot(task.sde))
+    task = replace(task, start=assessor.start if recipe.network_module else model)
+    if recipe.has_own_aim:
+        return task
+    finish = partial(_if_forecasts_improve, assessor, task.start, recipe.seed)
+    return replace(task, margin=_HORIZON_GAIN * len(assessor.windows.held_out), finish=finish)
 
 
-@torch.no_grad()
-def _snapshot(model: StateSpaceModel, assessor: Assessor, sde: HybridSDE) -> StateSpaceModel:
-    """Build the `StateSpaceModel` that `sde` now stands for."""
-    model = with_drift_of(model, sde)
-    if sde.law and not assessor.smoothed:
-        points, increments = assessor.noise_increments(model, _LAW_STEPS)
-        model = with_fitted_law(model, sde.law, [model.values_of(sde.law)], points, increments, sde.law.floor)
-    elif not assessor.smoothed:
-        model = model.with_constant_noise(sde.noise.cpu().numpy(), assessor.structure, len(assessor.windows.trainable))
-    return model
-
-
-def _finish(model: StateSpaceModel, assessor: Assessor, best: HybridSDE, trained: bool) -> StateSpaceModel:
-    """Take the snapshot, with its noise from more of the data. If training has kept its start, `model` stands."""
-    if not trained and (best.network is None or model.drift.residuals):
-        return model
-    best = copy.deepcopy(best)
-    best.noise.copy_(assessor.amplitude(best, most=100_000))
-    return _snapshot(model, assessor, best)
+def _if_forecasts_improve(assessor: HorizonAssessor, start: Any, seed: int, best: HybridSDE) -> StateSpaceModel:
+    """Return the trained model, unless noise spreads its paths so widely that their mean forecasts worse."""
+    trained, unseen = assessor.snapshot(best), [run[rows] for run, rows in assessor.windows.stretches]
+    runs = assessor.runs if start.initial.stated else unseen  # initial values hold only where a run begins
+    return min(trained, start, key=lambda model: forecast_error(model, runs, assessor.length, seed))

@@ -12,9 +12,8 @@ from hybridsde.data.grid import pauses
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run, median_step, with_unmeasured
 from hybridsde.errors import DataError
+from hybridsde.model.events import NO_EVENTS, Events
 from hybridsde.training.options import HELD_OUT
-
-_FEWEST_STARTS = 3
 
 
 class Batch(NamedTuple):
@@ -40,6 +39,7 @@ class Windows(nn.Module):
         states: for each run, the states to start windows from; NaN where there is none.
         is_held_out: marks rows; by default in blocks.
         width: of the targets; by default that of the states.
+        events: those that no window may cross either.
 
     Attributes:
         stretches: the held-out rows, by run.
@@ -54,13 +54,23 @@ class Windows(nn.Module):
     trainable: Tensor
     held_out: Tensor
 
-    def __init__(self, runs: list[Run], states: list[Array], is_held_out: Array | None = None, width: int = 0) -> None:
+    def __init__(
+        self,
+        runs: list[Run],
+        states: list[Array],
+        is_held_out: Array | None = None,
+        width: int = 0,
+        events: Events = NO_EVENTS,
+    ) -> None:
         super().__init__()
         t, edges = np.concatenate([run.t for run in runs]), np.cumsum([0, *map(len, runs)])
         self.dt = median_step(runs)
         is_held_out = held_out_mask(len(t), HELD_OUT) if is_held_out is None else is_held_out
         is_last = np.append((np.diff(is_held_out) != 0) | pauses(t), True)
         is_last[edges[1:] - 1] = True
+        for run, first in zip(runs, edges, strict=False) if events else ():
+            is_last[first : first + len(run)] |= events.fires(run.t, run.filled_inputs()).any(axis=1)
+            is_last[first + np.searchsorted(run.t, events.missing_times(run.t)) - 1] = True
         lasts = np.flatnonzero(is_last)
         remaining = lasts[np.searchsorted(lasts, np.arange(len(t)))] - np.arange(len(t))
         can_start = (remaining > 0) & ~np.isnan(np.concatenate(states)).any(axis=1)
@@ -73,7 +83,7 @@ class Windows(nn.Module):
             "trainable": np.flatnonzero(can_start & ~is_held_out),
             "held_out": np.flatnonzero(can_start & is_held_out),
         }
-        if min(len(arrays["trainable"]), len(arrays["held_out"])) < _FEWEST_STARTS:
+        if not (len(arrays["trainable"]) and len(arrays["held_out"])):
             raise DataError(
                 f"Too few rows to train on and to hold out: {len(t)}. Record more, change training.held_out, "
                 "or use model=sparse."

@@ -6,13 +6,13 @@ import torch
 from scipy import stats
 
 import hybridsde as hs
-from hybridsde.analysis.risk import kl_inverse
+from hybridsde.analysis.risk import forecast_miss_rates, kl_inverse
 from hybridsde.analysis.windows import windows_of
 from hybridsde.api.running import refit_with_terms
 from hybridsde.data.run import runs_of
 from hybridsde.model.network import Network
 from hybridsde.model.network_term import network_of, with_network
-from hybridsde.training.update import updated
+from hybridsde.training.update import trained_posterior
 from tests.cases import blurred, exact_ou, sampled
 
 
@@ -25,11 +25,11 @@ def test_the_bound_is_just_above_the_closed_form_risk(fit):
     """A path and the truth are independent about the same mean, so their difference has twice the variance."""
     risk = np.mean(2 * stats.norm.sf(1.5 / np.sqrt(1 - np.exp(-0.4 * np.arange(1, 6)))))
     certificate = fit.certificate(1.5, 5)
-    assert abs(certificate.risk - risk) < 4 * np.sqrt(risk / 600)
+    assert abs(certificate.risk - risk) < 4 * np.sqrt(risk / 900)
     assert risk < certificate.bound < certificate.paper_bound < risk + 0.15
     assert certificate.mean_risk < certificate.risk
-    assert certificate.units == 600
-    assert certificate.fit.result.info.count == 600 * 5
+    assert certificate.units == 900
+    assert certificate.fit.result.info.count == 300 * 5
     assert "runs of the bound" in str(certificate)
 
 
@@ -41,8 +41,8 @@ def test_the_inversion_is_chernoffs_bound(misses, trials):
 
 def test_an_update_costs_the_kl_divergence_of_its_gaussians():
     prior = with_network(hs.fit(exact_ou(n=400), keep={"x": ["1", "x"]}).result.model, Network([1, 8, 1], fades=False))
-    (run,) = runs_of(exact_ou(rate=2, n=4000, seed=1), "x", "")
-    moved, kl = updated(prior, windows_of(prior, run, 5), np.random.default_rng(0))
+    (run,) = runs_of(exact_ou(rate=2, n=1500, seed=1), "x", "")
+    moved, kl = trained_posterior(prior, windows_of(prior, run, 5), 0.5, 10**5, 7.0, np.random.default_rng(0))
     normals = torch.distributions
     of_values = [
         normals.MultivariateNormal(*map(torch.tensor, (m.drift_values, m.covariance_of(m.drift))))
@@ -52,7 +52,17 @@ def test_an_update_costs_the_kl_divergence_of_its_gaussians():
     assert kl == pytest.approx(
         (normals.kl_divergence(*of_values) + normals.kl_divergence(*of_weights).sum()).item(), rel=1e-3
     )
-    assert abs(moved.values[1] + 2) < abs(prior.values[1] + 2) / 2
+    windows, rng = windows_of(prior, run, 5), np.random.default_rng(1)
+    after, before = (forecast_miss_rates(each, windows, 0.5, 8, rng)[:, 0].mean() for each in (moved, prior))
+    assert after < before - 0.02
+
+
+def test_a_posterior_that_is_trained_on_the_bound_beats_a_hold_out_bound_on_a_weak_prior():
+    runs = sampled({"x": "y", "y": "-4*x - 0.5*y"}, noise=0.1, start=[1, 0], n=4, dt=0.1, runs=1000).values
+    physics = hs.Physics({"x": "a*y", "y": "-k*x - c*y"}, dict.fromkeys("akc"))
+    fit = hs.fit(hs.Series(runs, dt=0.1), model="physics", physics=physics, likelihood="trapezoid")
+    certificate = fit.certificate(0.1, 3, prior=0.003)
+    assert certificate.kl > 0.1 and certificate.bound < certificate.held_out_bound
 
 
 def test_one_rough_run_states_its_assumption_and_a_vacuous_bound():
@@ -82,7 +92,7 @@ def test_terms_that_were_chosen_on_all_rows_are_chosen_again_on_the_first_half(t
     with warnings.catch_warnings(action="ignore", category=hs.FitWarning):
         distilled = hs.fit(series, degree=1, likelihood="trapezoid").distill(["sin(5*x)"])
         distilled.save(tmp_path)
-        certified = hs.load(tmp_path).certificate(1, 5, series=series).fit
+        certified = hs.load(tmp_path).certificate(1, 5, prior=0.5, series=series).fit
         refitted = refit_with_terms(distilled.result, series, distilled.result.model.drift.terms)
         assert not refitted.info.origin["options"]["keep"]  # as after posterior.sparse
     assert "sin(5*x)" in set(distilled.terms.term)

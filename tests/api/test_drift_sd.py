@@ -69,11 +69,9 @@ def test_a_residual_that_is_switched_off_is_absent_but_for_the_bands(tmp_path):
         fit.plot("network", Figure().subplots())
 
 
-def test_a_model_that_lightning_cannot_train_is_the_closed_form():
+def test_a_residual_under_heavy_tails_is_trained_and_its_band_holds():
     series = sampled({"x": "-2*x + 4*exp(-8*(x - 0.5)**2)"}, noise=1.0, dt=0.05, n=600)
     noisy = hs.Series(series.values[0] + 0.05 * np.random.default_rng(0).standard_t(3, (600, 1)), dt=0.05, names=["x"])
-    fit = hs.fit(noisy, model="neural", degree=1, error="student")
-    assert "Lightning cannot train" in str(fit)
+    fit = hs.fit(noisy, model="neural", degree=1, error="student", trainer={"max_steps": 10})
+    assert "Trained by pac_bayes" in str(fit)
     assert abs(fit.drift(0.5).item() - 3) < 3 * fit.drift_sd(0.5).item() < 3
-    with pytest.raises(hs.ConfigError, match="error is not normal"):
-        hs.SDEModule.from_data(hs.SDEDataModule(noisy), model="neural", degree=1, error="student")

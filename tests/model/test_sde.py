@@ -9,7 +9,11 @@ import torchsde
 
 import hybridsde as hs
 from hybridsde.datasets.system import System
+from hybridsde.model.drift import Drift
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.physics import KnownDrift
 from hybridsde.model.sde import HybridSDE
+from hybridsde.model.variables import Variables
 from hybridsde.model.vector_field import Diffusion
 from hybridsde.solvers.schemes import Solver
 from hybridsde.solvers.torch.interval import Interval
@@ -52,6 +56,21 @@ def test_the_adjoint_differentiates_a_neural_model_without_physics():
         gradients = torch.autograd.grad(end.square().sum(), list(sde.network.parameters()), materialize_grads=True)
         found.append(torch.cat([each.flatten() for each in gradients]))
     assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [{}, {"held_inputs": False, "smooth_inputs": True, "delays": {"u": [0.13, 0.0]}}, {"delays": {"u": [0.25, 0]}}],
+)
+def test_gradients_reach_the_inputs(curve):
+    known = KnownDrift(hs.Physics({"x": "sin(u) - x"}), Variables(("x",), ("u",)))
+    sde, t = HybridSDE(StateSpaceModel.of(Drift(known), **curve)), torch.linspace(0, 1, 6, dtype=torch.float64)
+
+    def drifts(u):
+        driven = sde.driven(t, {"u": u})
+        return torch.cat([driven.f(time, STATES) for time in (0.1, 0.55, 0.93)])
+
+    assert torch.autograd.gradcheck(drifts, (3 * t).cos().requires_grad_())
 
 
 def test_the_adjoint_differentiates_the_noise():

@@ -234,7 +234,6 @@ def test_bad_options_of_fit_are_named(options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "sparse"}, "nothing for Lightning"),
         ({"trainer": {"max_steps": 3}}, "your own Trainer"),
         ({"training": {"batch_size": 5}}, "Make them agree"),
     ],

@@ -8,10 +8,12 @@ import hybridsde as hs
 from hybridsde.data.run import runs_of
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
 from hybridsde.solvers.schemes import Solver
+from hybridsde.training.assessment import Assessor
 from hybridsde.training.module import TrainingModule
 from hybridsde.training.options import NetworkOptions, TrainingOptions
 from hybridsde.training.runner import run_trainer
 from hybridsde.training.train import Recipe, build_task
+from hybridsde.training.windows import Windows
 from tests.cases import exact_ou, sampled
 
 SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
@@ -20,12 +22,8 @@ SERIES = sampled({"x": "y", "y": "-4*sin(x) - y"}, n=3000, dt=0.02)
 def module_for(series, model, objective="pac_bayes", rollout="marginal", solver=None, width=8):
     recipe = Recipe(objective, rollout, Solver.of(solver), NetworkOptions(width=width), TrainingOptions(), 0)
     module, runs = TrainingModule(), runs_of(series, series.names, [])
-    module.assign(
-        build_task(model, runs, recipe, False, TransitionLikelihood(model, runs, "trapezoid")),
-        objective,
-        recipe.training,
-        0,
-    )
+    windows = Windows(runs, [run.values for run in runs])
+    module.assign(build_task(Assessor(windows, model, TransitionLikelihood(model, runs, "trapezoid")), recipe), recipe)
     return module
 
 

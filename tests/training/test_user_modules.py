@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.distributions import MultivariateNormal, Normal, kl_divergence
+from torch.distributions import MultivariateNormal, kl_divergence
 
 import hybridsde as hs
 from hybridsde.api.options import Options
@@ -17,7 +17,7 @@ from hybridsde.api.run_folder import RunFolder
 from hybridsde.cli.main import main
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
 from hybridsde.model.variables import Variables
-from hybridsde.training.laplace import posterior_directions
+from hybridsde.training.network_start import EvidenceFit, Sample
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
 
 pytestmark = [pytest.mark.filterwarnings(FINDINGS), pytest.mark.filterwarnings("ignore:::pytorch_lightning")]
@@ -66,56 +66,80 @@ def test_a_network_learns_the_drift_in_any_units(fit):
     assert relative_error(scaled.drift(1e-5 * GRID) * 1e8, fit.drift(GRID).ravel()) < 1e-4
 
 
-def test_the_weights_are_gaussian_and_their_kl_is_from_the_first_ones():
-    network = perceptron()
-    residual = ModuleResidual(network, Variables(("x",), ()))
-    first = torch.cat([each.detach().flatten() for each in network.parameters()])
-    assert torch.equal(residual.weights()[0], first)
-    residual.mean.data += 0.3
-    posterior = Normal(residual.weights()[0], (residual.weights(torch.ones(1, 1)) - residual.weights())[0])
-    torch.testing.assert_close(
-        residual.kl(), kl_divergence(posterior, Normal(first, residual.unit)).sum(), rtol=1e-4, atol=0
-    )
-
-
 @pytest.mark.parametrize("d", [2, 12])
-def test_laplaces_directions_are_the_posterior_of_a_linear_module(d):
+def test_the_start_is_the_posterior_and_the_evidence_of_a_linear_module(d):
     """Twelve states have more weights than the first probes can find."""
-    points = torch.randn(3000, d + 1, generator=torch.Generator().manual_seed(0)).double()
-    weights = torch.linspace(0.1, 2, d).expand(3000, -1)
-    residual = ModuleResidual(nn.Linear(d, d), Variables(tuple(f"x{i}" for i in range(d)), ()))
-    residual.gain.data.fill_(1)
-    residual.mean.data += 0.2
-    residual.directions = posterior_directions(residual, points, weights)
+    generator = torch.Generator().manual_seed(0)
+    points, targets = (torch.randn(500, size, generator=generator).double() for size in (d + 1, d))
+    weights, targets = torch.linspace(0.3, 2, d).double().expand(500, -1), targets + points[:, :d]
+    layer = nn.Linear(d, d).double()
+    nn.init.zeros_(layer.weight), nn.init.zeros_(layer.bias)
+    residual = ModuleResidual(layer, Variables(tuple(f"x{i}" for i in range(d)), ()))
+    EvidenceFit(residual, torch.full((d * d + d,), -1), adapts=False).improve(Sample(points, targets, weights, 0), 12)
 
-    design = torch.cat([points[:, :d] / np.sqrt(d), torch.ones(3000, 1)], dim=1)  # the prior's sd is 1/√fan-in
+    design = torch.cat([points[:, :d] / np.sqrt(d), torch.ones(500, 1)], dim=1)  # the prior's sd is 1/√fan-in
     covariances = torch.stack([(torch.eye(d + 1) + w**2 * design.T @ design).inverse() for w in weights[0]])
-    sds, mean = covariances.diagonal(dim1=1, dim2=2).sqrt(), torch.full((d + 1,), 0.2).double()
-    expected = torch.cat([sds[:, :d].flatten(), sds[:, d]])
-    torch.testing.assert_close(residual.directions.norm(dim=0).double(), expected, rtol=1e-3, atol=0)
-    kl = kl_divergence(MultivariateNormal(mean, covariances), MultivariateNormal(0 * mean, torch.eye(d + 1).double()))
+    means = (covariances @ ((targets * weights**2).T @ design)[..., None])[..., 0]
+    for found, exact in [
+        (residual.mean, means),
+        (residual.directions.norm(dim=0), covariances.diagonal(0, 1, 2).sqrt()),
+    ]:
+        torch.testing.assert_close(found, torch.cat([exact[:, :d].flatten(), exact[:, d]]), rtol=1e-3, atol=1e-4)
+    kl = kl_divergence(MultivariateNormal(means, covariances), MultivariateNormal(0 * means, torch.eye(d + 1).double()))
     assert residual.kl().item() == pytest.approx(kl.sum().item(), rel=1e-3)
 
 
 def test_a_formulas_parameter_that_the_data_does_not_reach_keeps_its_prior():
     residual = ModuleResidual(Wall(), Variables(("x",), ()))
     points = torch.column_stack([torch.linspace(-1, 1, 500), torch.zeros(500)]).double()
-    spring, wall = posterior_directions(residual, points, torch.ones(500, 1)).norm(dim=0)
+    EvidenceFit(residual, torch.full((2,), -1), False).improve(Sample(points, -points[:, :1], torch.ones(500, 1), 0), 2)
+    spring, wall = residual.directions.norm(dim=0)
     assert spring < 0.1 and wall == pytest.approx(1)
 
 
-def test_a_network_too_large_for_the_evidence_has_error_bars_that_hold_and_are_saved(tmp_path):
-    network = perceptron(width=400)
-    wide = hs.fit(SERIES, model="neural", network=network, trainer={"max_steps": 100}, out=tmp_path)
-    assert not wide.sde.network.has_chosen_prior
-    scores = (wide.drift(GRID).ravel() + 3 * np.tanh(2 * GRID)) / wide.drift_sd(GRID).ravel()
+def test_a_deep_network_has_error_bars_that_hold_and_are_saved(tmp_path):
+    network = nn.Sequential(*perceptron(width=32)[:2], nn.Linear(32, 32), *perceptron(width=32)[1:])
+    deep = hs.fit(SERIES, model="neural", network=network, trainer={"max_steps": 5}, out=tmp_path)
+    scores = (deep.drift(GRID).ravel() + 3 * np.tanh(2 * GRID)) / deep.drift_sd(GRID).ravel()
     assert 0.3 < np.sqrt(np.mean(scores**2)) < 2  # there are only about four independent errors
-    opened = partial(hs.SDEModule.load_from_checkpoint, tmp_path / "checkpoint.ckpt", network=network)
-    with_data = opened(data=hs.SDEDataModule(SERIES))
-    with torch.inference_mode():
-        finished_again = with_data.to_fit()
-    for other in (hs.load(tmp_path, network=network), opened().to_fit(), finished_again):
-        np.testing.assert_array_equal(other.drift_sd(GRID), wide.drift_sd(GRID))
+    opened = hs.SDEModule.load_from_checkpoint(tmp_path / "checkpoint.ckpt", network=network)
+    for other in (hs.load(tmp_path, network=network), opened.to_fit()):
+        np.testing.assert_array_equal(other.drift_sd(GRID), deep.drift_sd(GRID))
+
+
+class Infection(nn.Module):
+    """S I times a learned rate, with a scalar parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.rate, self.gain = nn.Sequential(*perceptron(2)[:2], perceptron()[2]), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, h):
+        return self.gain * h[:, :1] * h[:, 1:] * self.rate(h) * h.new_tensor([-1, 1])
+
+
+def test_a_module_computes_what_its_author_wrote_in_the_users_units(tmp_path):
+    """The rate is some 1e-5, and the states some 1e4."""
+    flux = "4e-5*S*I/(1 + I/2e4)"
+    runs = [
+        sampled({"S": f"-{flux}", "I": f"{flux} - 0.5*I"}, noise=[30, 300], start=[s, 5e3], dt=0.05, n=100, seed=s)
+        for s in (40_000, 60_000, 80_000)
+    ]
+    series = hs.Series([run.values[0] for run in runs], dt=0.05, names=["S", "I"])
+    found = hs.fit(series, model="neural", physics=hs.Physics({"I": "-0.5*I"}), network=Infection(), **BRIEF)
+    states = np.vstack(series.values)
+    added = found.drift(states) + [0, 0.5] * states
+    assert relative_error(added[:, 1], 4e-5 * states.prod(1) / (1 + states[:, 1] / 2e4)) < 0.02
+    np.testing.assert_allclose(added, found.sde.network.module(torch.tensor(states)), rtol=1e-9)
+    found.save(tmp_path)
+    np.testing.assert_array_equal(hs.load(tmp_path, network=Infection()).drift(states), found.drift(states))
+
+
+def test_a_module_that_the_data_does_not_call_for_changes_nothing():
+    series = exact_ou(n=300)
+    found = hs.fit(series, model="hybrid", network=perceptron(), **BRIEF | {"training": {}})
+    np.testing.assert_allclose(found.drift(GRID), hs.fit(series).drift(GRID), atol=1e-12)
+    assert "Trained by" not in str(found)
 
 
 def test_it_reopens_given_a_fresh_module_and_refuses_another(fit, tmp_path):

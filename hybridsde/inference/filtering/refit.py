@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import FitError
 from hybridsde.inference.likelihoods.maximum import maximise
@@ -14,11 +15,13 @@ from hybridsde.model.model import StateSpaceModel
 _ITERATIONS = 20
 
 
-def refit_from_optimum(model: StateSpaceModel, runs: list[Run], substep: float) -> StateSpaceModel:
-    """Move `model` to the values that maximise the filter's likelihood of `runs`. It keeps its covariance."""
+def refit_from_optimum(
+    model: StateSpaceModel, runs: list[Run], substep: float, free: Array | None = None
+) -> StateSpaceModel:
+    """Maximise the filter's likelihood of `runs` in the values that are `free`, by default all. Errors stay."""
     start = replace(model, step=substep)
     likelihood = filter_likelihood(start, runs)
-    found = maximise(likelihood, start, scales_of(model), _ITERATIONS)
+    found = maximise(likelihood, start, scales_of(model), _ITERATIONS, free=free)
     if not np.isfinite(found.quadratic.deviance):
         raise FitError("The filter diverged on part of the data.")
     return model.at(found.model.values)

@@ -1,4 +1,4 @@
-"""Learn hidden states without physics: a linear subspace model, to which nonlinear units are added one at a time.
+"""Learn hidden states: a linear subspace model, to which nonlinear units are added one at a time.
 
 A *soft-abs unit* is √(1 + z²) of a linear function z of the states and inputs: a parabola near zero, and |z| far from
 it. It enters every state's drift, or one sensor. Since it grows only linearly, no free run can diverge in finite time.
@@ -16,7 +16,7 @@ from sympy import Expr
 
 from hybridsde.arrays import Array
 from hybridsde.data.checks import inputs_look_smooth
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, bridged
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
 from hybridsde.inference.filtering.uncertainty import with_covariance
@@ -58,13 +58,13 @@ class HiddenFit(HorizonFit):
     """Learns hidden states beside the measured ones, for forecasts of `horizon` rows.
 
     Args:
-        measured: the measured states and the inputs.
+        given: the measured states and the inputs, with any physics at its first values.
         sds: each column's measurement error, or None to estimate it.
     """
 
-    def __init__(self, measured: Variables, sds: Sequence[float | None], runs: list[Run], horizon: int) -> None:
+    def __init__(self, given: StateSpaceModel, sds: Sequence[float | None], runs: list[Run], horizon: int) -> None:
         super().__init__(runs, horizon, NoiseScales())
-        self.measured, self.sds = measured, sds
+        self.given, self.measured, self.sds = given, given.variables, sds
         self._pace = float(column_rates(self.sample).mean())
 
     def with_noise(self, model: StateSpaceModel) -> StateSpaceModel:
@@ -122,8 +122,9 @@ class HiddenFit(HorizonFit):
         prefix = _unused("h", names)
         variables = Variables.of(names[:columns], self.measured.inputs, 1, [f"{prefix}{i + 1}" for i in range(hidden)])
         symbols, d = variables.symbols, columns + hidden
-        a, b, c, extent = linear
-        known = StateChain([float(a[i, i + columns]) for i in range(hidden)], variables)
+        a, b, c, extent = linear.less(self._linearised_physics())
+        known = StateChain([float(a[i, i + columns]) for i in range(hidden)], variables, self.given.drift.known.physics)
+        rates = np.abs(np.linalg.eigvals(linear.a))
         found = {Term(i, u): b[i, j] for i in range(d) for j, u in enumerate(symbols[d:-1])}
         found |= {
             Term(i, x): v
@@ -136,12 +137,29 @@ class HiddenFit(HorizonFit):
             noise=(noise := ConstantNoise(variables)),
             observation=(sensors := Sensors.direct(variables, self.sds)),
             extent=extent,
-            step=self.dt / np.clip(np.ceil(self.dt * np.abs(np.linalg.eigvals(a)).max() / 0.75), 1, 4),
+            step=self.dt / np.clip(np.ceil(self.dt * rates.max() / 0.75), 1, 4),
             held_inputs=not inputs_look_smooth(self.runs),
         )
-        model = model.with_values(model.drift, np.array([found[term] for term in terms]))
+        model = model.with_values(model.drift, np.append(self.given.physics_values, [found[term] for term in terms]))
         model = model.with_values(sensors, sensors.first_values(self.runs))
-        return model.with_values(noise, 0.1 * extent[1] * np.sqrt(np.abs(np.linalg.eigvals(a)).mean()))
+        return model.with_values(noise, 0.1 * extent[1] * np.sqrt(rates.mean()))
+
+    def _linearised_physics(self) -> Array:
+        """Regress the physics on the columns, the inputs and a constant, as (columns, those)."""
+        points = np.vstack(
+            [np.column_stack([bridged(run.t, run.values), run.filled_inputs(), run.t]) for run in self.sample]
+        )
+        design = np.column_stack([points[:, :-1], np.ones(len(points))])
+        return np.linalg.lstsq(np.nan_to_num(design), np.nan_to_num(self.given.drift_at(points.T).T))[0].T
+
+    def with_errors(self, model: StateSpaceModel, errors: Sequence[str]) -> StateSpaceModel:
+        """Give the sensors these families of error, and fit the noise under them."""
+        assert isinstance(model.observation, Sensors)
+        if (sensors := model.observation.with_errors(errors)).sensors == model.observation.sensors:
+            return model
+        model = model.with_parts(observation=sensors)
+        first = np.where(sensors.space.is_named, model.values_of(sensors), sensors.first_values(self.runs))
+        return self.with_noise(model.with_values(sensors, first))
 
     def _is_better(self, model: StateSpaceModel, rival: StateSpaceModel) -> bool:
         """Compare by AIC, which aims at forecasts, with the mean of the two numbers of independent errors."""

@@ -1,5 +1,6 @@
 """Fit and select a model for its forecasts up to a horizon."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from hybridsde.inference.search.improve import Decision
 from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.variables import Variables
 from hybridsde.progress import progress
 
 _SEARCH_ROWS, _FINAL_ROWS, _NOISE_ROWS = 12_000, 200_000, 3000
@@ -30,9 +32,19 @@ _MOST_COUNTED = 250  # independent errors, with which a term must lower their RM
 _SHORTEST_HORIZON = 8
 _MOST_SUBSTEPS = 16
 _ROUNDS = 3
+_MOST_WORK = 2e10  # errors times the square of the candidates
 _DIVERGED = (
     "The model's forecasts diverge, even from a linear start. Lower horizon or degree, or give the physics bounds."
 )
+
+
+def affordable_degree(variables: Variables, runs: list[Run], degree: int) -> int:
+    """Lower `degree`, as far as to 1, until a Gauss–Newton step over all its monomials takes about a second."""
+    errors = min(sum(map(len, runs)), _SEARCH_ROWS) * len(variables.columns)
+    read = len(variables.names) - len(variables.hidden) - 1
+    while degree > 1 and errors * (variables.learned.sum() * math.comb(read + degree, degree)) ** 2 > _MOST_WORK:
+        degree -= 1
+    return degree
 
 
 def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, horizon: int) -> Estimate:

@@ -28,6 +28,23 @@ class LinearModel(NamedTuple):
     c: Array
     extent: Array
 
+    def less(self, known: Array) -> "LinearModel":
+        """Return, in the same form, what remains if the columns' rates are `known` @ (columns, inputs, 1) in part."""
+        columns, size = len(known), len(self.a)
+        given, chain = np.pad(known, [(0, size - columns), (0, 0)]), np.arange(size - columns)
+        slopes, links, rows = (
+            np.pad(given[:, :columns], [(0, 0), (0, len(chain))]),
+            self.a[chain, chain + columns],
+            list(np.eye(size)[:columns]),
+        )
+        for i in chain:
+            rows.append((rows[i] @ self.a - slopes[i]) / links[i])
+        change = np.array(rows)
+        a, c = change @ self.a @ np.linalg.inv(change) - slopes, change @ self.c - given[:, -1]
+        shift = np.append(np.zeros(columns), c[chain] / links)
+        extent = np.stack([change @ self.extent[0] + shift, np.sqrt(change**2 @ self.extent[1] ** 2)])
+        return LinearModel(a, change @ self.b - given[:, columns:-1], c - a @ shift, extent)
+
 
 def subspace_fit(runs: list[Run], size: int, stride: int = 1) -> LinearModel:
     """Fit `size` states to every `stride`-th row, by canonical variate analysis of the past against the future."""

@@ -1,28 +1,23 @@
 """The moves of `model=hybrid` and `model=neural` before training: the residual in closed form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hybridsde.data.increments import Increments
-from hybridsde.data.run import Run
 from hybridsde.inference.closed_form import PILOT_STEPS, name_of_likelihood
 from hybridsde.inference.moves.common_key import under_one_key
-from hybridsde.inference.moves.free_runs import ForecastScores
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.problem import Estimate, name_of_library
 from hybridsde.inference.quadrature import EndCorrection
 from hybridsde.inference.residual.fit import Shape, fit_residual, refit_last_layer
 from hybridsde.inference.residuals import Residuals
 from hybridsde.inference.search import costs
-from hybridsde.inference.search.improve import Candidate, Move, Standing, improve
+from hybridsde.inference.search.improve import Candidate, Standing, improve
 from hybridsde.inference.search.score import Score
 from hybridsde.model.model import StateSpaceModel
-
-_FITTED_SHARE = 0.7
 
 
 def with_residual(sparse: Estimate, shape: Shape, law: Estimate | None = None) -> Estimate:
@@ -77,47 +72,10 @@ def _roughness(found: Estimate) -> str | None:
     return Residuals(found.model, sample, found.likelihood, correction).roughness()
 
 
-def best_for_horizon(
-    found: Estimate, sparse: Estimate, scores: ForecastScores, imitation: Callable[[], Estimate] | None
-) -> Estimate:
-    """Return `found`, whose residual was fitted one step ahead, if it also forecasts better than `sparse` does.
+def refitted(estimate: Estimate, trained: StateSpaceModel) -> StateSpaceModel:
+    """Solve for the last layer again under the features of `trained`.
 
-    A network can learn a path by heart, so it is judged on the ends of the runs, after a fit to their beginnings.
-    Otherwise the result is `sparse`; or, where no terms may remain, its `imitation` by a network, if that does better.
+    If that fails, or does worse, the estimate's model is returned.
     """
-    judged, ends = found, found.runs
-    if not found.model.initial.stated:  # which hold only where a run begins
-        cuts = [max(int(_FITTED_SHARE * len(run)), 2) for run in found.runs]
-        beginnings = [run[:cut] for run, cut in zip(found.runs, cuts, strict=True)]
-        ends = [run[cut - 2 :] for run, cut in zip(found.runs, cuts, strict=True)]
-        judged = replace(found, model=refitted(found, found.model, beginnings))
-
-    def on_the_ends(*fits: Estimate) -> tuple[Score, Score]:
-        best, candidate = (judged if each.model is found.model else each for each in fits)
-        return scores(best, candidate, ends)
-
-    def answer(fit: Estimate) -> str:
-        return (
-            "fitted to single steps"
-            if fit.model is found.model
-            else "fitted to the terms"
-            if fit.model.drift.residuals
-            else "none"
-        )
-
-    def proposing(fit: Callable[[], Estimate]) -> Move[Estimate]:
-        return lambda _: [Candidate("residual", answer, fit, scores=on_the_ends)]
-
-    best = improve(sparse, [proposing(lambda: found)])
-    return best if imitation is None or best.model is found.model else improve(found, [proposing(imitation)])
-
-
-def refitted(estimate: Estimate, trained: StateSpaceModel, runs: list[Run] | None = None) -> StateSpaceModel:
-    """Solve for the last layer again under the features of `trained`: on other `runs`, or on the estimate's own.
-
-    If that fails, or does worse on the same runs, the estimate's model is returned.
-    """
-    if runs is not None:
-        estimate = replace(estimate, score=estimate.score.with_costs(other_rows=np.inf))
     with threadpool_limits(1, "blas"):
-        return refit_last_layer(estimate.problem, estimate, runs or estimate.runs, trained)
+        return refit_last_layer(estimate.problem, estimate, estimate.runs, trained)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.solvers.schemes import SCHEMES
+from hybridsde.solvers.torch.exponential import exponential_step
 from hybridsde.solvers.torch.filter_model import FilterModel
 
 _INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
@@ -135,6 +136,13 @@ def _predict(
     stages = SCHEMES["euler" if model.takes_euler_steps else "rk4"].tolist()
     for substep in range(most):
         h = step * (substep < substeps) if substep else step  # a stretch that needs fewer substeps waits
+        if model.stiff:
+            points = _points(mean, forcing_at(begin + (substep * step + h / 2).where(substep < substeps, 0)))
+            rates, jacobian, _, process = model.linearised(points, covariance)
+            move, flow, added = exponential_step(rates, jacobian, process, h)
+            mean, covariance = mean + move, flow @ covariance @ flow.mT + added
+            transition = None if transition is None else flow @ transition
+            continue
         wide_h, begun, slope = h[..., None], mean, mean
         midway = covariance if model.takes_euler_steps else covariance + wide_h / 2 * process
         for stage, (along, weight) in enumerate(stages):

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from hybridsde.arrays import Array
 from hybridsde.model.drift_terms import DriftTerm
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.network_term import NetworkTerm
 from hybridsde.model.vector_field import Part, run_tape
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 
@@ -36,6 +37,7 @@ class FilterModel:
         takes_euler_steps: for training a model that was fitted by Euler steps.
         zero_variances: those of the `FilterInputs`, if there are any.
         fills_intervals, count_steps: as the `Observation` gives them.
+        stiff: whether to take exponential steps.
     """
 
     program: FilterProgram
@@ -51,6 +53,7 @@ class FilterModel:
     zero_variances: Array | None = None
     fills_intervals: bool = False
     count_steps: tuple[float, ...] = ()
+    stiff: bool = False
 
     @classmethod
     def of(cls, model: StateSpaceModel, values: Array) -> Self:
@@ -70,6 +73,7 @@ class FilterModel:
             tensor(model.extent[1]),
             fills_intervals=observation.fills_intervals,
             count_steps=tuple(observation.count_steps().tolist()),
+            stiff=model.stiff,
         )
 
     def to(self, device: torch.device) -> Self:
@@ -200,6 +204,9 @@ def _in_torch(part: DriftTerm, values: Tensor) -> Part:
 
     If it has no values, all lanes are one call of NumPy's.
     """
+    if isinstance(part, NetworkTerm):
+        function = part.module.function(part.module.weights().detach())
+        return lambda points: function(points.flatten(0, 1)[None])[0].unflatten(0, points.shape[:2])
     return part.module.function(values) if part.free else partial(_by_numpy, part)
 
 

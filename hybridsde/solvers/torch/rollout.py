@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,13 +10,16 @@ from torch import Tensor
 
 from hybridsde.arrays import Array
 from hybridsde.data.inputs import cubic_coefficients
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.vector_field import VaryingNoise, VectorField, count_sources, matrix_of
 from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
+from hybridsde.solvers.torch.exponential import exponential_step
 from hybridsde.solvers.torch.interval import Interval
 from hybridsde.solvers.torch.torchsde_step import FIRST_ORDER, first_order_substeps, torchsde_step
 
 _RESIDUE = 1e-30  # a law stops just short of zero, and what that leaves must not revive a state
+_DIFFERENCE_STEP = 1e-4  # of a state's spread
 
 Noise = Tensor | VaryingNoise | None  # G, as (d, d) or (draws, d, d) or a law; without it paths are noise-free
 
@@ -29,6 +33,7 @@ class Integrator:
         scheme: of the built-in solver, which steps as `solvers.compiled.simulation` does.
         fuses: whether to use `solvers.compiled.fused` where that can run.
         nonnegative: marks the states that are set to zero after a step that takes them below it.
+        stiff_spread: for a stiff model, which takes exponential steps, the spread of each state.
     """
 
     step: float
@@ -38,6 +43,13 @@ class Integrator:
     fuses: bool = True
     smooth_inputs: bool = False
     nonnegative: Array | None = None
+    stiff_spread: Array | None = None
+
+    @classmethod
+    def of(cls, model: StateSpaceModel) -> Self:
+        """Make the integrator under which `model` predicts its data."""
+        (scheme, step), spread = model.as_fitted, model.extent[1] if model.stiff else None
+        return cls(step, scheme, model.held_inputs, smooth_inputs=model.smooth_inputs, stiff_spread=spread)
 
     def rollout(
         self,
@@ -64,7 +76,7 @@ class Integrator:
             return torch.stack(states, dim=2)
         increments = _noise_increments(starts, int(substeps.sum()), noise, generator)
         is_plain = not self.smooth_inputs and not isinstance(noise, VaryingNoise) and self.nonnegative is None
-        if self.fuses and is_plain and can_fuse(field, starts):
+        if self.fuses and is_plain and self.stiff_spread is None and can_fuse(field, starts):
             return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], increments)
         law, each = (
             noise if isinstance(noise, VaryingNoise) else None,
@@ -99,6 +111,14 @@ class Integrator:
         law: VaryingNoise | None,
     ) -> Tensor:
         dt, begun, move = interval.dt / count, states, states
+        if self.stiff_spread is not None:
+            points = interval.points(states, (substep + 0.5) / count)
+            rates, jacobian = _linearised(field, points, states.new_tensor(_DIFFERENCE_STEP * self.stiff_spread))
+            if increment is not None:  # as a force that lasts the step
+                rates = rates + (increment if law is None else _under_law(law, points, increment)) / dt.sqrt().where(
+                    dt > 0, 1
+                )
+            return self._bounded(states + exponential_step(rates, jacobian, 0 * jacobian, dt)[0])
         for along, weight in SCHEMES[self.scheme].tolist():
             trial = torch.add(begun, move, alpha=along) if along else begun
             move = field(interval.points(trial, (substep + along) / count)) * dt
@@ -117,6 +137,14 @@ class Integrator:
         if self.nonnegative is None:
             return states
         return states.masked_fill((states < _RESIDUE) & torch.as_tensor(self.nonnegative, device=states.device), 0)
+
+
+def _linearised(field: VectorField, points: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the drift at `points` (draws, n, variables), and its Jacobian by central differences of `steps` (d,)."""
+    d = len(steps)
+    offsets = torch.nn.functional.pad(torch.cat([steps.diag(), -steps.diag()]), (0, points.shape[-1] - d, 1, 0))
+    at = field((points[:, :, None] + offsets).flatten(1, 2)).unflatten(1, (-1, 2 * d + 1))
+    return at[:, :, 0], (at[:, :, 1 : d + 1] - at[:, :, d + 1 :]).mT / (2 * steps)
 
 
 def window_splines(forcing: Tensor) -> Tensor:

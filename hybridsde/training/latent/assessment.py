@@ -28,8 +28,8 @@ class LatentAssessor(Assessor):
     draws = 12
     paces: Tensor
 
-    def __init__(self, start: Start, integrator: Integrator, model: StateSpaceModel, rollout: str, stride: int) -> None:
-        super().__init__(start.windows, integrator, model)
+    def __init__(self, start: Start, model: StateSpaceModel, rollout: str, stride: int) -> None:
+        super().__init__(start.windows, model)
         self.stride, self.pools_draws = stride, rollout == "marginal"
         self.register_buffer("paces", start.paces, persistent=False)
 

@@ -20,7 +20,6 @@ from hybridsde.model.network import Network
 from hybridsde.model.network_term import with_network
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.sde import HybridSDE
-from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.latent.assessment import LatentAssessor
 from hybridsde.training.latent.start import Start
 from hybridsde.training.task import Task
@@ -49,13 +48,12 @@ def latent_task(fitted: StateSpaceModel, start: Start, recipe: Recipe, keeps_ter
     sde.codec.log_sd.requires_grad_(recipe.rollout == "sampled")
     if recipe.network.width:
         sde.network = _perceptron(recipe, points, _unexplained(sde, runs, points))
-    integrator = Integrator(model.step, "rk4", model.held_inputs)
-    assessor = LatentAssessor(start, integrator, model, recipe.rollout, stride)
+    assessor = LatentAssessor(start, model, recipe.rollout, stride)
     assessor.draws = recipe.training.draws or assessor.draws
     if assessor.draws < 2:
         raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
     snapshot = cast(Callable[[HybridSDE], StateSpaceModel], partial(_snapshot, model))
-    return Task(sde, assessor, replace(integrator, solver=recipe.solver), length, 0.0, snapshot)
+    return Task(sde, assessor, replace(assessor.integrator, solver=recipe.solver), length, 0.0, snapshot, snapshot)
 
 
 def _perceptron(recipe: Recipe, points: Tensor, output_scale: Tensor) -> Network:

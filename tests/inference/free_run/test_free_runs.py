@@ -144,7 +144,7 @@ def test_stated_initial_values_and_a_sensor_are_fitted_for_a_horizon():
 @pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 def test_a_hybrid_is_trained_on_windows_of_the_horizon():
     fit = hs.fit(lagged(0), model="hybrid", degree=1, horizon=30, trainer={"max_steps": 2})
-    assert fit.result.options.training.window == 30
+    assert fit.result.info.training["window"] == 30
     assert free_run(fit, lagged(1))[0] < 0.1
 
 
@@ -227,6 +227,31 @@ def test_a_hidden_state_and_a_bent_sensor_are_learned(tmp_path):
     assert error < 0.008
     assert 0.8 < coverage < 0.97
     assert not any(finding.serious for finding in fit.diagnose(saturating(0)))
+
+
+def test_a_hidden_state_is_learned_beside_physics_and_a_network(tmp_path):
+    """The force reaches a mass through a lag, and the physics is its cubic drag."""
+
+    def record(seed):
+        rng, t = np.random.default_rng(seed), np.arange(500.0)
+        u = 2 * steps(rng, 500, 10)
+        rates = lambda time, h: (h[1] - 0.1 * h[0] - 0.05 * h[0] ** 3, 0.2 * (0.2 * u[int(time)] - h[1]))  # noqa: E731
+        y = solve_ivp(rates, t[[0, -1]], [0, 0], t_eval=t, max_step=0.5, rtol=1e-5).y[0]
+        return driven(y + 0.003 * rng.normal(size=500), u)
+
+    physics = hs.Physics({"y": "-c*y**3"}, {"c": None})
+    fit = hs.fit(record(0), model="hybrid", physics=physics, hidden=1, horizon=30, trainer={"max_steps": 3})
+    fit.save(tmp_path)
+    assert hs.load(tmp_path).parameters.value["c"] == pytest.approx(0.05, rel=0.03)
+    assert free_run(hs.load(tmp_path), record(1))[0] < 0.006
+
+
+def test_a_hidden_state_is_learned_from_counts():
+    rng = np.random.default_rng(0)
+    u = steps(rng, 500, 10)
+    mean = 60 + 30 * lsim(([0.09], [1, 0.24, 0.09]), u, np.arange(500.0), interp=False)[1]
+    fit = hs.fit(driven(rng.poisson(mean).astype(float), u), hidden=1, error="poisson")
+    assert "poisson" in str(fit) and free_run(fit, driven(mean.round(), u))[0] < 2.5  # the counts' sd is 8
 
 
 def test_auto_chooses_the_number_of_hidden_states():

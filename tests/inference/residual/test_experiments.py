@@ -27,7 +27,7 @@ def paths(rng, starts, rows, noise, rates=1.0, strength=1.0, jump_rate=0.0, dt=0
 
 
 def hybrid(runs, dt=0.1, **options):
-    return hs.fit(hs.Series(list(runs), dt=dt), model="hybrid", degree=1, library="polynomial", **options)
+    return hs.fit(hs.Series(list(runs), dt=dt), model="hybrid", degree=1, trainer={"max_steps": 3}, **options)
 
 
 def assert_finds_the_force(fit, x, strength=1.0):
@@ -74,7 +74,7 @@ def test_a_shared_parameter_is_known_as_well_as_its_other_part_tells(shared_with
     runs, options = {
         "start": (readings[..., 0], {"initial": {"x": "4/k"}}),
         "sensor": (readings, {"observe": {"y": "k*x"}}),
-        "noise": (x, {"noise": hs.Physics({"x": "0.3*k"}), "trainer": {"max_steps": 1}}),
+        "noise": (x, {"noise": hs.Physics({"x": "0.3*k"})}),
     }[shared_with]
     fit = hybrid(runs, physics=DECAY, **options)
     assert_finds_the_force(fit, x)

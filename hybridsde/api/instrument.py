@@ -49,7 +49,7 @@ def _noticed(variables: Variables, runs: list[Run], options: Options) -> Iterato
     """Yield an option, a column, that column's value of the option, and the decision that says so."""
     errors, sample = by_column(options.error, variables.columns, "error", "normal"), stretches(runs, _ROWS, _STRETCH)
     has_law = options.noise == "state" or not isinstance(options.noise, str)
-    for i, name in enumerate(() if options.is_trained else variables.columns):
+    for i, name in enumerate(variables.columns):
         plain = [
             ~np.isnan(run.values[:, i]) & (True if run.censored is None else run.censored[:, i] == 0) for run in sample
         ]

@@ -33,7 +33,9 @@ class Potential:
                 (deviance + scores @ scores) / 2 - np.log(slopes).sum(),
                 gradient / 2 + by_straight @ self.root,
             )
-        return (float(energy), gradient) if np.isfinite(energy + gradient.sum()) else (np.inf, np.zeros(len(z)))
+        return (
+            (float(energy), gradient) if np.isfinite(np.append(gradient, energy)).all() else (np.inf, np.zeros(len(z)))
+        )
 
     def unknowns(self, z: Array) -> Array:
         """Map the sampler's coordinates `z` (..., size) to the unknowns."""

@@ -95,6 +95,14 @@ def test_the_default_notices_what_the_instrument_does(make, said):
     assert said in str(fit)
 
 
+def test_a_hybrid_notices_a_ceiling_and_puts_no_network_in_its_place():
+    case = saturated(seed=0)
+    fit = case.fit(model="hybrid")
+    assert_parameters(fit, case.truth)
+    assert "a ceiling at 4.5" in str(fit)
+    assert "network_x" not in str(fit)
+
+
 def test_a_staircase_has_the_plain_law_and_jumps_do_not_beat_it():
     series = cooling(seed=1).series
     fit = hs.fit(series)

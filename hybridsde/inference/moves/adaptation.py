@@ -38,6 +38,8 @@ def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterat
     Outliers come first, since they hide all else. The largest of proportional errors look like outliers, and noise that
     follows the state can imitate them too. So all are proposed for the same fit, and the last two again for the winner.
     """
+    if standing.best.selection.is_abandoned:  # the residuals then show the drift's misfit, and each refit is as slow
+        return
     student = partial(_other_errors, standing, "student", _gains_of_outliers, _OUTLIERS)
     proportional = partial(_other_errors, standing, "proportional", _gains_of_proportion, _GROWS)
     if "error" in options:

@@ -53,3 +53,10 @@ def test_the_decisions_are_listed_saved_and_reported(tmp_path):
     loaded = hs.load(tmp_path / "model")
     assert loaded.decisions.equals(fit.decisions)
     assert f"<td>{last.difference:,.1f}</td>" in loaded.report(tmp_path / "report.html").read_text()
+
+
+def test_a_move_that_cannot_examine_the_fit_does_not_end_the_search():
+    def lost(_):
+        raise hs.FitError("The filter diverged.")
+
+    assert improve(scored(10), [lost, proposing(lambda: scored(5))]).score.deviance == 5

@@ -1,6 +1,7 @@
 """The one loop of the search: fit what a move proposes, score it beside the best so far, and record the decision."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -98,13 +99,14 @@ def improve(fit: F, moves: Iterable[Move[F]]) -> F:
     """Return the best of `fit` and of all that the `moves` propose, in their order. A tie goes to the earlier."""
     standing = Standing(fit)
     for move in moves:
-        for candidate in move(standing):
-            try:
-                standing.failure, found = None, candidate.fit()
-            except (FitError, DataError, ConfigError) as failure:
-                standing.failure, found = failure, None
-            if found is not None:
-                standing.best = _better(standing.best, found, candidate)
+        with suppress(FitError):  # a move that cannot examine the best fit proposes nothing more
+            for candidate in move(standing):
+                try:
+                    standing.failure, found = None, candidate.fit()
+                except (FitError, DataError, ConfigError) as failure:
+                    standing.failure, found = failure, None
+                if found is not None:
+                    standing.best = _better(standing.best, found, candidate)
     return standing.best
 
 

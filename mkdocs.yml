@@ -59,6 +59,7 @@ nav:
           - Instruments: observations.md
           - Experiments: experiments.md
           - Noise laws: noise.md
+          - Particles: particles.md
           - Jumps and memory: jumps-and-memory.md
           - Many channels: latent.md
       - Use the result:

@@ -3,7 +3,7 @@
 # and `hybridsde fit --help` prints the comment beside each key.
 model: sparse          # the parts of the drift: sparse, physics, neural, hybrid, latent
 physics: null          # known physics: a YAML file, a built-in name, or physics.run=FOLDER
-likelihood: auto       # how steps are scored: auto, euler, trapezoid, filter
+likelihood: auto       # how steps are scored: auto, euler, trapezoid, filter, particle
 noise: diagonal        # the form of G: diagonal, scalar, full, state, none, a law written like physics, or a _target_
 measurement_sd: null   # one number, or one for each measured state; estimated unless given
 order: 1               # 2 if only positions are measured; the velocity of x is x_dot

@@ -13,6 +13,7 @@ training:              # those without a default are chosen for the model and th
   batch_size: null     # the windows in a step, for each draw and each process
   window: null         # the steps in a window, once it has grown
   draws: null          # the draws of the weights and physics parameters in a step
+  particles: null      # the particles of a window; or of each filter, for a model that is not trained
   delta: 0.05          # the δ of the PAC-Bayes penalty
   patience: null       # the validations without a better model after which training stops
   held_out: 0.15       # the share of the rows that is held out for validation

@@ -12,11 +12,15 @@ from hybridsde.model.bounds import FREE, bounds_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import root_of
 from hybridsde.solvers.compiled.simulation import Members
+from hybridsde.solvers.filter_inputs import filter_inputs
+from hybridsde.solvers.particle_filter import particle_filter, smoothed_moments
 from hybridsde.solvers.run_effects import draw_for_run, placed
 from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoothed
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in torch is slow.
-_MEMORY, _TORCH_MEMORY = 20_000, 300
+_MEMORY, _TORCH_MEMORY, _PARTICLE_MEMORY = 20_000, 300, 500
+_PARTICLES, _FILTERS, _MOST_FILTERS = (200, 1000), 12, 50
+_REFUTED = 6  # in ln L, beside 1 for each value
 _DIFFERENCE_STEP = 0.1  # standard errors
 _DIRECTIONS = 12
 
@@ -41,6 +45,8 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
     if model.observation.encoder:
         means, sds = zip(*map(model.observation.read, runs), strict=True)
         return Smoothed(times, names, list(means), list(sds))
+    if model.particles:
+        return Smoothed(times, names, *(_by_run(each, runs) for each in _smoothed_by_particles(model, runs)))
     if model.variation.varying:
         each = [smooth(alone, [run]) for alone, run in zip(placed(model, runs), runs, strict=True)]
         return Smoothed(times, names, [own.mean[0] for own in each], [own.sd[0] for own in each])
@@ -49,6 +55,45 @@ def smooth(model: StateSpaceModel, runs: list[Run]) -> Smoothed:
     for nearby in _nearby(model) if model.is_symbolic else ():
         variance += ((smoothed(filtered(nearby, runs))[0] - mean) / _DIFFERENCE_STEP) ** 2
     return Smoothed(times, names, _by_run(within_bounds(model, runs[0], mean), runs), _by_run(np.sqrt(variance), runs))
+
+
+def _smoothed_by_particles(model: StateSpaceModel, runs: list[Run]) -> tuple[Array, Array]:
+    """Return the states' means and sds. Further filters run at drawn values, and add how far they stray."""
+    inputs, rng = filter_inputs(model, runs), np.random.default_rng(0)
+    values = np.vstack([model.repeated(_FILTERS), model.draw(_FILTERS, rng)])
+    moments, log_likelihoods = smoothed_moments(particle_filter(model, values, inputs, _count(model), rng), len(values))
+    means, variances = moments[:, inputs.data_rows]
+    mean, drawn = means[:, :_FILTERS].mean(axis=1), _FILTERS + _plausible(model, log_likelihoods[_FILTERS:])
+    strays = np.mean((means[:, drawn] - mean[:, None]) ** 2, axis=1)
+    return mean, np.sqrt(variances[:, :_FILTERS].mean(axis=1) + strays)
+
+
+def first_state(model: StateSpaceModel, run: Run) -> Array:
+    """Estimate the state at the first row of `run`, from all its rows."""
+    if not model.particles:
+        return smoothed(filtered(model, [run]))[0][0]
+    inputs = filter_inputs(model, [run])
+    rows = particle_filter(model, model.repeated(1), inputs, _count(model), np.random.default_rng(0))
+    return smoothed_moments(rows, 1)[0][0, inputs.data_rows[0], 0]
+
+
+def _last_by_particles(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Members:
+    """Run a filter for each of the first rows of `values`, and share the paths among those that are plausible."""
+    own, log_likelihoods = values[:_MOST_FILTERS], np.zeros(())
+    for row in particle_filter(model, own, filter_inputs(model, [history]), _count(model), rng):
+        log_likelihoods = log_likelihoods + row.log_density
+    groups = np.resize(_plausible(model, log_likelihoods), len(values))
+    states = row.states.reshape(len(row.states), len(own), -1)
+    return Members(states[:, groups, rng.integers(states.shape[-1], size=len(values))].T, own[groups])
+
+
+def _count(model: StateSpaceModel) -> int:
+    return int(np.clip(model.particles, *_PARTICLES))
+
+
+def _plausible(model: StateSpaceModel, log_likelihoods: Array) -> Array:
+    """Find the draws of the values that the data does not refute. A normal one may miss a ridge, or be unstable."""
+    return np.flatnonzero(log_likelihoods >= log_likelihoods.max() - _REFUTED - len(model.values))
 
 
 def within_bounds(model: StateSpaceModel, run: Run, states: Array) -> Array:
@@ -113,6 +158,8 @@ def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.ran
     values = draw_for_run(model, history, values, rng)
     if model.is_exact and not np.isnan(history.values[-1]).any():
         return Members(within_bounds(model, history, np.tile(history.values[-1], (len(values), 1))), values)
+    if model.particles:
+        return _last_by_particles(model, recent(model, history, _PARTICLE_MEMORY), values, rng)
     history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _TORCH_MEMORY))
     return Members(within_bounds(model, history, draw_states(*final_states(model, history, values), rng)), values)
 

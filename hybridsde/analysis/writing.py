@@ -124,7 +124,7 @@ def _rows(model: StateSpaceModel, write: Callable[[Expr], str]) -> list[tuple[st
         # SymPy multiplies constants out, which would print sixteen digits.
         parts[term.state].append(_tidied(written, max(inner) + 1) if inner else written)
     names = [write(symbol) for symbol in drift.variables.symbols[: len(parts)]]
-    sources = [write(source) for source in sources_of(model)]
+    sources = [source.name if source.name.isdigit() else write(source) for source in sources_of(model)]
     return [
         (
             name,

@@ -28,6 +28,7 @@ def with_own_likelihood(result: FitResult) -> FitResult:
     if result.is_latent or info.scored or not result.series:
         return result
     is_known = info.likelihood == "filter" and not (result.options.is_trained or result.options.is_for_horizon)
+    is_known |= info.likelihood == "particle"
     if is_known or info.count * len(result.variables.states) ** 2 > _MOST_WORK:
         return replace(result, info=replace(info, scored=info.count))
     densities = log_densities(result, result.runs_of(result.series))
@@ -38,7 +39,7 @@ def with_own_likelihood(result: FitResult) -> FitResult:
 def _fills_gaps(result: FitResult, runs: list[Run]) -> bool:
     """Tell whether a closed form has skipped rows beside gaps, and the filter can quickly score those."""
     work = sum(map(len, runs)) * len(result.variables.states) ** 3
-    if result.info.likelihood == "filter" or work > _FILTER_WORK or not result.model.is_compiled:
+    if result.info.likelihood in ("filter", "particle") or work > _FILTER_WORK or not result.model.is_compiled:
         return False
     return any(np.isnan(block).any() for block in blocks(*(run.values for run in runs)))
 
@@ -110,12 +111,15 @@ def compare(results: Mapping[str, FitResult], series: Series | None) -> pd.DataF
         "weight": weights / weights.sum(),
         "bic": bics,
         "log_likelihood": likelihoods,
+        "log_likelihood_error": [result.info.log_likelihood_error for result in results.values()],
         "model": [result.info.model for result in results.values()],
         "likelihood": [result.info.likelihood for result in results.values()],
         "parameters": [_parameters(result) for result in results.values()],
         "rows": rows,
         "findings": [", ".join(dict.fromkeys(each[0] for each in r.info.findings or [])) for r in results.values()],
     }
+    if not any(table["log_likelihood_error"]):
+        del table["log_likelihood_error"]
     return pd.DataFrame(table, pd.Index(list(results), name="name")).sort_values("bic", kind="stable")
 
 

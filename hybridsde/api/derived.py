@@ -77,7 +77,12 @@ def derive(result: FitResult, text: str) -> expression.Derived:
 def profile(result: FitResult, text: str, level: float, series: Series | None) -> expression.Profile:
     """Find the profile-likelihood interval of an expression in the names of `derive`."""
     model, info = result.model, result.info
-    if result.options.is_for_horizon or info.likelihood == "euler" or model.drift.residuals or result.is_latent:
+    if (
+        result.options.is_for_horizon
+        or info.likelihood in ("euler", "particle")
+        or model.drift.residuals
+        or result.is_latent
+    ):
         raise ConfigError("A profile needs a fit by the trapezoid or the filter, without a horizon or a network.")
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # that the standard error is only a guide
         if not (stderr := derive(result, text).stderr):

@@ -28,7 +28,7 @@ def fit(series: Series, **options: Any) -> Fit:
             it clearly wins. Giving `degree`, `terms` or `select` makes the default `polynomial`.
         degree, terms: the candidates: monomials up to this degree, and a list of more terms.
         keep, forbid: `{state: [terms]}` forced in or out.
-        likelihood: `auto`, `euler`, `trapezoid` or `filter`.
+        likelihood: `auto`, `euler`, `trapezoid`, `filter` or `particle`.
         select: `search`, `threshold`, `lasso`, `ridge`, `elastic_net` or `none`.
         threshold: the cut of `select="threshold"`; tuned unless given.
         noise: the form of G: `diagonal`, `scalar` or `full` if it is constant; `state` to select a polynomial
@@ -56,8 +56,8 @@ def fit(series: Series, **options: Any) -> Fit:
         solver: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`.
         network: a mapping of `width`, `depth` and `time`, or a torch module of your own.
         trainer: a mapping of the arguments of Lightning's Trainer.
-        training: a mapping of `lr`, `batch_size`, `window`, `draws`, `delta`, `patience`, `held_out`, `optimizer`
-            and `scheduler`.
+        training: a mapping of `lr`, `batch_size`, `window`, `draws`, `particles`, `delta`, `patience`, `held_out`,
+            `optimizer` and `scheduler`.
         latent: a mapping of `size`, `frames`, `drift`, `horizon` and `pace`.
         seed: for every random draw.
         out, overwrite: a folder for the results, and whether they may replace another run's.

@@ -106,6 +106,11 @@ class Fit:
         return self.result.info.log_likelihood
 
     @property
+    def log_likelihood_error(self) -> float:
+        """The Monte Carlo standard error of `log_likelihood`; zero unless particles estimated it."""
+        return self.result.info.log_likelihood_error
+
+    @property
     def bic(self) -> float:
         """−2 ln L plus ln n for every fitted parameter, and twice a network's KL from its prior. Lower is better."""
         self.result.require_measured_states("a likelihood")

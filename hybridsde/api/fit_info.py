@@ -17,6 +17,7 @@ class FitInfo:
         reason: why this likelihood was used.
         count: the number of steps that it scored.
         log_likelihood, scored: the fit's own; once `scored` counts its rows, that of the model that was returned.
+        log_likelihood_error: its Monte Carlo standard error, if particles estimated it.
         doubts: the warnings of the fit.
         sampling_step, start_time, start: of the data, as defaults for `hybridsde simulate`.
         training: the objective, the steps and each part's share, if Lightning trained the model.
@@ -64,6 +65,7 @@ class FitInfo:
     solver_error: bool = False
     adapted: dict[str, Any] | None = None
     decisions: list[list[Any]] | None = None
+    log_likelihood_error: float = 0.0
 
     @property
     def seed(self) -> int:
@@ -78,6 +80,8 @@ class FitInfo:
     def method(self) -> list[str]:
         """Write the lines that say how the model was fitted."""
         likelihood = f"Likelihood: {self.likelihood}, on {self.count:,} steps, because {self.reason}."
+        if self.likelihood == "particle":
+            likelihood += f" ln L = {self.log_likelihood:.2f} ± {self.log_likelihood_error:.2f} (Monte Carlo)."
         if not self.training:
             return [likelihood, *filter(None, [self.library]), *self._choices()]
         facts, trained = self.training, _what_training_did(self.training)

@@ -75,7 +75,7 @@ class Options(Section):
     select: str = option(choice("search", "threshold", "lasso", "ridge", "elastic_net", "none"))
     threshold: float | None = option(optional(positive(or_zero=True)))
 
-    likelihood: str = option(choice("auto", "euler", "trapezoid", "filter"))
+    likelihood: str = option(choice("auto", "euler", "trapezoid", "filter", "particle"))
     noise: Any = option(checks.noise)
     measurement_sd: float | list[float] | dict[str, float] | None = option(optional(checks.measurement_sd))
     order: int = option(checks.order)
@@ -154,6 +154,8 @@ class Options(Section):
                 "memory is for the noise of states that are measured directly, so it cannot go with observe or "
                 "noise=none. Write the memory as a hidden state of the physics."
             )
+        if self.likelihood == "particle" and (self.is_for_horizon or self.learns_hidden or self.model == "latent"):
+            raise ConfigError("likelihood=particle cannot go with horizon or learned states. Leave out either.")
         if self.nonnegative and self.model == "latent":
             raise ConfigError("nonnegative is not for model=latent, whose states have no origin. Leave it out.")
         if self.memory and self.model == "latent":
@@ -217,10 +219,18 @@ class Options(Section):
             raise IdleOptionError(
                 f"network has no effect on model={self.model}. Use model=hybrid or neural.", "network"
             )
+        if self.training.particles and self.likelihood not in ("auto", "particle") and self.rollout != "sampled":
+            raise IdleOptionError(
+                "training.particles needs likelihood=particle or auto, or rollout=sampled.", "training"
+            )
         for name in self._idle:
-            if not self.is_default(name):
+            if not self.is_default(name) and (name != "training" or self.training != self._only_particles):
                 remedy = "latent" if name == "latent" else "hybrid or neural"
                 raise IdleOptionError(f"{name} has no effect on model={self.model}. Use model={remedy}.", name)
+
+    @property
+    def _only_particles(self) -> TrainingOptions:
+        return TrainingOptions.of({"particles": self.training.particles})
 
     @property
     def _idle(self) -> list[str]:
@@ -278,6 +288,7 @@ class Options(Section):
         """
         left_out = {"out", "overwrite", *self._idle}
         given = {name: getattr(self, name) for name in self.names() if name not in left_out}
+        given = ({"training": {"particles": self.training.particles}} if self.training.particles else {}) | given
         return _plain(given | self.modules | {"physics": self.physics})
 
     def config(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hybridsde.api.comparison import with_own_likelihood
 from hybridsde.api.fit_info import FitInfo, signature
 from hybridsde.api.instrument import require_room_for_cells, search_as_read
 from hybridsde.api.options import Options
-from hybridsde.api.plan import horizon_of, with_network
+from hybridsde.api.plan import horizon_of, with_network, with_particles
 from hybridsde.api.result import FitResult
 from hybridsde.api.specification import given_parts, variables_of
 from hybridsde.arrays import Array
@@ -75,11 +75,15 @@ def prefit(series: Series, options: Options) -> Prefit:
     library = None if options.learns_hidden else estimate.problem.library
     if options.is_trained and options.network.width and not options.is_for_horizon:
         estimate = with_network(estimate, options)
-    return Prefit(runs, estimate, library, None)
+    return Prefit(runs, with_particles(estimate, options), library, None)
 
 
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
     """Gather, as `assemble` does, a model that was trained from the likelihood fit `before`."""
+    if before.estimate.likelihood == "particle":
+        from hybridsde.inference.particle_fit import scored  # Numba is slow to import
+
+        return assemble(series, before.runs, options, scored(before.estimate, trained.model), trained)
     if options.model != "latent":
         return assemble(series, before.runs, options, before.estimate, trained)
     from hybridsde.api.latent import describe_latent
@@ -105,6 +109,7 @@ def assemble(
         reason=_reason(estimate, options),
         count=estimate.count,
         log_likelihood=-estimate.score.deviance / 2,
+        log_likelihood_error=estimate.log_likelihood_error,
         criterion=estimate.score.total,
         threshold=estimate.selection.threshold,
         doubts=list(estimate.warnings),

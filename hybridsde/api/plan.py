@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -11,12 +12,12 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.api.option_checks import MOST_HIDDEN
 from hybridsde.api.options import Options
-from hybridsde.api.specification import by_column, given_parts
+from hybridsde.api.specification import by_column, given_parts, variables_of, without_volatility
 from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
-from hybridsde.errors import FitWarning, require_known
+from hybridsde.errors import ConfigError, FitError, FitWarning, require_known
 from hybridsde.inference.library import build_library, far_origins, variance_library
 from hybridsde.inference.moves.adaptation import adaptation
 from hybridsde.inference.moves.free_runs import (
@@ -30,14 +31,15 @@ from hybridsde.inference.moves.laws import laws
 from hybridsde.inference.moves.level_shift import laws_or_level_shift
 from hybridsde.inference.moves.likelihood import fit_problem, likelihood_for, measured_steps
 from hybridsde.inference.moves.physics_meaning import physics_meaning
-from hybridsde.inference.problem import Estimate, Problem
+from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.search.improve import Candidate, Decision, Move, Standing, improve
+from hybridsde.inference.volatility import volatility_starts, volatility_states
 from hybridsde.model.drift import Drift
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_physics import known_drift
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
-from hybridsde.solvers.capabilities import first_serving, require_plain_sensors
+from hybridsde.solvers.capabilities import first_serving, obstacle, require_plain_sensors
 
 _START_ROWS, _START_STRETCH = 4000, 1000  # of the one-step fit from which a fit for a horizon starts
 _DRIVEN_HORIZON, _UNDRIVEN_HORIZON = 200, 10  # rows, for learned hidden states
@@ -66,7 +68,7 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
         select=options.select,
         threshold=options.threshold,
         seed=options.seed,
-        likelihood=options.likelihood,
+        likelihood="filter" if options.likelihood == "particle" else options.likelihood,  # from whose fit they start
         inputs_look_smooth=inputs_look_smooth(runs),
         law=wanted,
         jumps=options.jumps,
@@ -80,6 +82,8 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
 def require_possible(problem: Problem, options: Options) -> None:
     """Refuse parts that the likelihood or the horizon of `options` cannot serve, before any work is done."""
     likelihood_for(problem)
+    if options.likelihood == "particle" or any(volatility_states(problem.blank).values()):
+        first_serving(["particle"], problem.needs, "likelihood=particle", "Leave that out, or use likelihood=filter.")
     if options.is_for_horizon:
         first_serving(["rollout"], problem.needs, "horizon", "Leave it out.")
     if problem.jumps:
@@ -107,9 +111,62 @@ def search(variables: Variables, runs: list[Run], options: Options) -> Estimate:
         if options.is_for_horizon:
             return _for_horizon(variables, runs, options)
         require_possible(problem := problem_of(variables, runs, options), options)
-        return _with_delays(
-            lambda acting: improve(fit_problem(problem, acting), _moves(acting, options)), variables, runs, options
+        if _has_volatility(problem, options):
+            return _with_volatility(problem, runs, options)
+        return _by_steps(problem, runs, options)
+
+
+def _by_steps(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+    def fit(acting: list[Run]) -> Estimate:
+        return improve(fit_problem(problem, acting), _moves(acting, options))
+
+    return _with_delays(fit, problem.known.variables, runs, options)
+
+
+def _has_volatility(problem: Problem, options: Options) -> bool:
+    """Tell whether a hidden state sets the size of the noise, and particles may be used to see it."""
+    may_sample = options.likelihood in ("auto", "particle") and not options.is_for_horizon
+    return may_sample and bool(volatility_states(problem.blank)) and not obstacle("particle", problem.needs)
+
+
+def _with_volatility(problem: Problem, runs: list[Run], options: Options) -> Estimate:
+    """Find a start for the particles: from a fit without the volatility, or the Kalman filter's if that can see it."""
+    from hybridsde.inference.particle_fit import best_start  # Numba is slow to import
+
+    volatile, variables, starts = volatility_states(problem.blank), problem.known.variables, []
+    if not any(volatile.values()):
+        with suppress(FitError):
+            starts.append(_by_steps(problem, runs, options))
+    with (
+        suppress(*[FitError, ConfigError] * bool(starts)),
+        warnings.catch_warnings(action="ignore", category=FitWarning),
+    ):
+        simpler = without_volatility(options, problem.blank, volatile)
+        calm = search(variables_of(variables.columns, variables.inputs, simpler), runs, simpler)
+        selection = Selection(
+            problem.library.support_of([each for each in calm.model.drift.terms if each.expression in problem.library])
         )
+        for model in volatility_starts(problem, calm):
+            starts.append(replace(calm, problem=problem, model=model, selection=selection, decisions=(), rivals=()))
+    return best_start(starts)
+
+
+def with_particles(found: Estimate, options: Options) -> Estimate:
+    """Go on by particles where they are asked for or needed, and under `auto` where the Kalman filter is in doubt."""
+    is_needed = not options.learns_hidden and _has_volatility(found.problem, options)
+    is_open = options.likelihood == "auto" and found.likelihood == "filter"
+    is_open &= not (options.is_for_horizon or options.is_trained)
+    if not (is_needed or is_open or options.likelihood == "particle") or options.learns_hidden:
+        return found
+    from hybridsde.inference.moves.particles import by_particles  # Numba is slow to import
+    from hybridsde.inference.particle_fit import fit_by_particles
+
+    with threadpool_limits(1, "blas"):
+        if not is_needed and is_open:
+            return improve(found, [partial(by_particles, particles=options.training.particles)])
+        reason = "a hidden state sets the size of the noise" if is_needed else "it was asked for"
+        found = replace(found, decisions=(*found.decisions, Decision("likelihood", "particle", reason=reason)))
+        return fit_by_particles(found, None if options.is_trained else options.training.particles)
 
 
 def _moves(runs: list[Run], options: Options) -> list[Move[Estimate]]:

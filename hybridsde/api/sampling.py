@@ -14,6 +14,7 @@ from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.posterior.nuts import sample
 from hybridsde.inference.posterior.potential import Potential
 from hybridsde.inference.posterior.terms import inclusion_probabilities
+from hybridsde.inference.volatility import volatility_states
 from hybridsde.progress import stage
 
 MAX_UNKNOWNS = 1000
@@ -35,6 +36,12 @@ def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, 
         raise ConfigError(
             "The posterior is that of the likelihood, with given states. Fit without horizon or hidden=N."
         )
+    if result.model.particles:
+        if any(volatility_states(result.model).values()):
+            raise ConfigError(
+                "The posterior needs the Kalman filter, which cannot see a volatility. Use the standard errors."
+            )
+        warn("The posterior is that of the Kalman filter, which this fit did not trust. Compare it with the errors.")
     model, info, options = result.model, result.info, sparse_options(result, select="none")
     settings = info.likelihood_settings
     library = problem_of(result.variables, runs, options).library if terms == "all" else None
@@ -48,7 +55,11 @@ def draw_posterior(result: FitResult, runs: list[Run], draws: int, chains: int, 
         density = Method(info.likelihood, settings).on(model, runs).density(model)
         samples, diverging = sample(Potential(model, density), draws, chains, seed)
     rows, own = np.concatenate(samples), model.index(model.drift)
-    if info.likelihood != "filter" and len(own) and np.all(model.errors[own] > _NARROWER * rows[:, own].std(axis=0)):
+    if (
+        info.likelihood in ("euler", "trapezoid")
+        and len(own)
+        and np.all(model.errors[own] > _NARROWER * rows[:, own].std(axis=0))
+    ):
         warn(
             "The posterior is far narrower than the fit's standard errors. Trust those: they allow for a noise law "
             "that is too small, and for the error of integration where there is hardly any noise."

@@ -72,6 +72,8 @@ def _refit(result: FitResult, runs: list[Run], kept: list[Run], held: list[Stret
     model = result.model
     if result.options.is_trained or result.options.is_for_horizon or any(f.is_module for f in model.functions.values()):
         return None
+    if model.particles:
+        return None
     try:
         if result.info.likelihood != "filter":
             return refitted_terms(result, kept)

@@ -1,6 +1,7 @@
 """The variables and the given parts of the model that a series and its options describe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -10,6 +11,7 @@ from hybridsde.api.options import Options
 from hybridsde.errors import ConfigError, listing, require_known, unknown
 from hybridsde.model.events import NO_EVENTS, Event, Events
 from hybridsde.model.initial import InitialState
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_physics import known_drift
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.observation import Observation
@@ -88,8 +90,51 @@ def given_parts(variables: Variables, options: Options, sampling_step: float) ->
         parts = parts._replace(events=_events(scope, options, rows))
     require_used(written, rows + parts.events.rows)
     _require_called(scope, rows + parts.events.rows, parts)
-    _require_pinned_down(parts.known, measuring, options)
+    sees_noise = parts.law and options.likelihood in ("auto", "particle") and not options.is_for_horizon
+    _require_pinned_down(parts.known, measuring, parts.law.rows if parts.law and sees_noise else [], options)
     return parts
+
+
+def without_volatility(options: Options, model: StateSpaceModel, volatile: Collection[str]) -> Options:
+    """Return the options of a fit with constant noise, in which the `volatile` states of `model` are zero."""
+    zeros, initial = dict.fromkeys(map(sympy.Symbol, volatile), 0), model.initial.stated
+    rows = [
+        row for state, row in zip(model.variables.states, model.drift.known.rows, strict=True) if state not in volatile
+    ]
+    rows += [row for state, pair in initial.items() if state not in volatile for row in pair]
+    rows += [*model.observation.averaged, *model.observation.signals, *model.events.rows]
+    both = [each.arguments() for each in (options.physics, options.noise) if isinstance(each, Physics)]
+    given = {
+        key: {k: v for each in both for k, v in each.get(key, {}).items()}
+        for key in ("parameters", "bounds", "definitions")
+    }
+    unused = [
+        name
+        for name in given["parameters"]
+        if not any(row.xreplace(zeros).has_free(sympy.Symbol(name)) for row in rows)
+    ]
+
+    def kept(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in named.items() if name not in (*volatile, *unused)}
+
+    # What is left out becomes a definition, so that the other equations may still name it.
+    definitions = dict.fromkeys(volatile, "0") | dict.fromkeys(unused, "1") | given["definitions"]
+    physics = Physics(
+        kept(both[0]["equations"]),
+        kept(given["parameters"]),
+        bounds=kept(given["bounds"]),
+        definitions=definitions,
+        functions=both[0].get("functions"),
+    )
+    hidden, stated = [name for name in options.named_hidden if name not in volatile], kept(options.initial)
+    simpler: dict[str, Any] = {
+        "noise": "diagonal",
+        "likelihood": "auto",
+        "adapt": [],
+        "initial": stated if stated.keys() - {"t"} else {},
+    }
+    nonnegative = [name for name in options.nonnegative if name not in volatile]
+    return replace(options, physics=physics, hidden=hidden, nonnegative=nonnegative, **simpler)
 
 
 def _require_called(scope: Scope, rows: list[Expr], parts: GivenParts) -> None:
@@ -181,14 +226,20 @@ def _events(scope: Scope, options: Options, others: list[Expr]) -> Events:
     return Events(variables, events, scope.parameters, [name for name in variables.inputs if name in used])
 
 
-def _require_pinned_down(known: KnownDrift, measuring: list[Expr], options: Options) -> None:
-    """A state that is listed as hidden needs an equation, and must bear on another state or on a column."""
+def _require_pinned_down(known: KnownDrift, measuring: list[Expr], noise: list[Expr], options: Options) -> None:
+    """A state that is listed as hidden needs an equation, and must bear on a column or on another state."""
     states = known.variables.states
     for name in options.named_hidden if known.is_symbolic else ():
-        others = [row for state, row in zip(states, known.expressions, strict=True) if state != name]
+        others = [
+            row
+            for rows in (known.expressions, noise)
+            for state, row in zip(states, rows, strict=False)
+            if state != name
+        ]
         has_equation = known.physics is not None and name in known.physics.equations
         if not has_equation or not any(row.has_free(sympy.Symbol(name)) for row in [*others, *measuring]):
             raise ConfigError(
                 f"Only physics can pin down the hidden state {name!r}. "
-                "Give it an equation, and use it in another state's; if nothing depends on it, leave it out."
+                "Give it an equation, and use it in another state's; if nothing depends on it, leave it out. "
+                "One that only sets the noise of another needs likelihood=particle or auto."
             )

@@ -252,6 +252,7 @@ class Estimate(Scored):
         rough: why the data needs the filter, if a closed form finds that it does.
         hints_at_error: whether a closed form finds a sign of measurement error, which may yet be chance.
         dispersion: that of the `Library` under which the terms were selected.
+        log_likelihood_error: the Monte Carlo standard error of ln L, if particles estimated it.
     """
 
     problem: Problem
@@ -265,6 +266,7 @@ class Estimate(Scored):
     rough: str | None = None
     hints_at_error: bool = False
     dispersion: float = 1.0
+    log_likelihood_error: float = 0.0
 
     @property
     def count(self) -> int:

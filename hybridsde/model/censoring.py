@@ -33,4 +33,4 @@ def interval_as_normal(lower: Array, upper: Array, steps: Array) -> tuple[Array,
 def interval_residuals(lower: Array, upper: Array) -> Array:
     """Draw a normal score within each interval, which is standard normal if the model is right."""
     signs, above, share = _in_lower_tail(lower, upper)
-    return signs * ndtri_exp(above + np.log1p(-share * np.random.default_rng(0).random(share.shape)))
+    return signs * ndtri_exp(above + np.log1p(-share * np.random.default_rng(0).random((*share.shape[:-1], 1))))

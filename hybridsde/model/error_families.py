@@ -241,7 +241,7 @@ class Poisson(Normal):
         """Return randomised quantile residuals (Dunn and Smyth, 1996)."""
         mean, shape = self._predicted(scaled, found, own)
         above, from_here = (betainc(np.maximum(k, 1e-300), shape, mean / (mean + shape)) for k in (scaled + 1, scaled))
-        tail = above + np.random.default_rng(0).random(mean.shape) * (from_here - above)
+        tail = above + np.random.default_rng(0).random(scaled.shape) * (from_here - above)
         return -ndtri(np.clip(tail, _TAIL, 1 - _TAIL))
 
     def normal_scores(self, scaled: Array, found: Innovations, own: Array) -> Array:

@@ -40,6 +40,7 @@ class StateSpaceModel:
         smooth_inputs: whether inputs that are not held follow a cubic spline, in place of straight lines.
         delays: for each input that acts late, the delay and its standard error. Solvers take inputs as they act.
         stiff: whether it needs implicit steps.
+        particles: how many a filter needs, if the model was fitted by particles. Its states are then found by them.
     """
 
     drift: Drift
@@ -56,6 +57,7 @@ class StateSpaceModel:
     delays: dict[str, list[float]] = field(default_factory=dict)
     jumps: Jumps = NO_JUMPS
     stiff: bool = False
+    particles: int = 0
     variation: RunVariation = NO_VARIATION
     events: Events = NO_EVENTS
 

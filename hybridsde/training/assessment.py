@@ -17,6 +17,7 @@ from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import VectorField
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.objectives import log_likelihood
+from hybridsde.training.resampling import resampled
 from hybridsde.training.snapshots import with_drift_of
 from hybridsde.training.windows import Batch, Windows, evenly
 
@@ -39,11 +40,12 @@ class Assessor(nn.Module):
         transitions: the likelihood of single steps, which shows the noise. None if windows start from estimated states.
         draws: of the weights and physics parameters, in a step of training.
         stride: the rows in a step of a window.
+        particles: the paths for each draw and window, among which each row resamples. One is the paper's estimator.
         pools_draws: whether the draws of a window are scored together.
         follows_noise: whether G is that of the paths, so that they have a KL divergence.
     """
 
-    draws, stride, pools_draws, follows_noise = 4, 1, False, True
+    draws, particles, stride, pools_draws, follows_noise = 4, 1, 1, False, True
 
     def __init__(
         self, windows: Windows, model: StateSpaceModel, transitions: TransitionLikelihood | None = None
@@ -123,12 +125,28 @@ class Assessor(nn.Module):
 
         Also returns a function that gives their `scores`, which is called only if none has diverged.
         """
+        if self.particles > 1:
+            return self._resampled_paths(sde, field, batch, integrator, generator)
         paths = self.paths(sde, field, batch, integrator, generator)
         return paths, partial(self.scores, sde, paths, batch)
 
+    def _resampled_paths(
+        self, sde: HybridSDE, field: VectorField, batch: Batch, integrator: Integrator, generator: torch.Generator
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Run a bootstrap filter along each window. Without resampling, no long path stays near the data."""
+        states, forcing, targets = (each.repeat_interleave(self.particles, 1) for each in batch)
+        total, carried, means = states.new_zeros(batch.starts.shape[:2]), states.new_zeros(()), [batch.starts]
+        for k in range(targets.shape[2]):
+            row = Batch(states, forcing[:, :, k : k + 2], targets[:, :, k : k + 1])
+            paths = self.paths(sde, field, row, integrator, generator)
+            found = resampled(carried + self.scores(sde, paths, row), self.particles, generator)
+            states, total, carried = found.take(paths[:, :, -1]), total + found.log_mean, found.log_weights
+            means.append(states.unflatten(1, (-1, self.particles)).mean(2))
+        return torch.stack(means, dim=2).where(total.isfinite()[..., None, None], np.nan), lambda: total
+
     def repeats(self, length: int) -> float:
         """Count how often a window's score includes each step's evidence: the step shows at all later times."""
-        return (length + 1) / 2
+        return 1 if self.particles > 1 else (length + 1) / 2
 
     def diverged(self, paths: Tensor) -> Tensor:
         """Mark the paths that left the region of the data, as (draws, n)."""

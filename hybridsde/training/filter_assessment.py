@@ -22,6 +22,7 @@ from hybridsde.model.observation import Innovations
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import Part, VectorField, signals_along
 from hybridsde.solvers.filter_inputs import filter_inputs
+from hybridsde.solvers.particle_filter import filtered_moments
 from hybridsde.solvers.run_effects import placed
 from hybridsde.solvers.schemes import substep_counts
 from hybridsde.solvers.smoother import filtered
@@ -137,11 +138,18 @@ class FilterAssessor(Assessor):
             .cpu()
             .numpy()
         )
-        steps = list(filter_steps(parts, state, self._rows(batch, places)))
-        innovations = torch.stack([step.innovations for step in steps], dim=2)
-        scores = self._log_densities(batch.targets, places[..., 1:], *innovations.unbind(3)).sum((2, 3)).view(shape)
-        paths = torch.stack([mean, *(step.filtered.mean[..., :d] for step in steps)], dim=2).view(*shape, -1, d)
+        scores, means = self.filtered(parts, state, self._rows(batch, places), places, generator)
+        paths, scores = torch.stack([state.mean, *means], dim=2)[..., :d].view(*shape, -1, d), scores.view(shape)
         return paths.where(scores.isfinite()[..., None, None], np.nan), lambda: scores
+
+    def filtered(
+        self, parts: FilterModel, state: State, rows: Rows, places: Array, generator: torch.Generator | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the log density (lanes, n) of the `rows` from a `state`, and the mean after each row."""
+        steps = list(filter_steps(parts, state, rows))
+        innovations = torch.stack([step.innovations for step in steps], dim=2)
+        scores = self.log_densities(rows.measured, places[..., 1:], *innovations.unbind(3)).sum((2, 3))
+        return scores, [step.filtered.mean for step in steps]
 
     def _rows(self, batch: Batch, places: Array) -> Rows:
         """Lay out the windows for the filter. `places` (lanes, n, length + 1) stand still where one ends early."""
@@ -157,7 +165,7 @@ class FilterAssessor(Assessor):
         moves = forcing[:, :, :-1], self.integrator.changes(forcing), forcing[:, :, 1:]
         return Rows(batch.targets, *moves, torch.tensor(substeps, device=forcing.device), None, *further)
 
-    def _log_densities(
+    def log_densities(
         self, targets: Tensor, rows: Array, errors: Tensor, variances: Tensor, of_signals: Tensor
     ) -> Tensor:
         """Compute each measurement's log density from its `Innovations`.
@@ -276,8 +284,11 @@ def _starts(filtering: StateSpaceModel, runs: list[Run], model: StateSpaceModel)
         for parameter in model.variation.varying:
             (value,), (median,) = (each.values[each.space.index([parameter])] for each in (moved, filtering))
             offsets[model.space.index([parameter])] = value - median
-        moments = filtered(with_slack(moved, runs), group).moments
-        mean, covariance = moments.mean[:, own], moments.covariance[:, own, own]
+        if moved.particles:
+            mean, covariance = filtered_moments(moved, filter_inputs(moved, group))
+        else:
+            moments = filtered(with_slack(moved, runs), group).moments
+            mean, covariance = moments.mean[:, own], moments.covariance[:, own, own]
         found.append(np.hstack([mean, covariance.reshape(len(mean), -1), np.tile(offsets, (len(mean), 1))]))
     table = np.vstack(found)
     return torch.tensor(np.column_stack([table, np.arange(len(table))]))

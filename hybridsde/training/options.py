@@ -44,6 +44,7 @@ class TrainingOptions(Section):
         batch_size: the windows in a step, for each draw and each process.
         window: the steps in a window, once it has grown.
         draws: of the weights and the physics parameters, in a step.
+        particles: for each window and draw; for a model that is not trained, in each of its particle filters.
         delta: the δ of the PAC-Bayes penalty.
         patience: the validations without a kept model after which training stops.
         held_out: the share of the rows that is held out for validation.
@@ -57,6 +58,7 @@ class TrainingOptions(Section):
     batch_size: int | None = option(optional(integer(1)))
     window: int | None = option(optional(integer(1)))
     draws: int | None = option(optional(integer(1)))
+    particles: int | None = option(optional(integer(1)))
     delta: float = option(share)
     patience: int | None = option(optional(integer(1)))
     held_out: float = option(share)

@@ -24,11 +24,13 @@ from hybridsde.training.assessment import Assessor
 from hybridsde.training.filter_assessment import FilterAssessor
 from hybridsde.training.horizon import HorizonAssessor, with_sine_network
 from hybridsde.training.options import NetworkOptions, TrainingOptions
+from hybridsde.training.particle_assessment import ParticleAssessor
 from hybridsde.training.task import Task
 from hybridsde.training.user_modules import imitating, with_network_module, with_noise_module
 from hybridsde.training.windows import Windows
 
 _EULER_SUBSTEPS = 4
+_PAPERS_WINDOW, _PARTICLES = 10, 16  # the steps up to which single paths serve, and the paths beyond
 # A residual that starts at its posterior: the steps of all windows together, and the epochs to wait for a gain.
 _RESIDUAL_BATCH, _RESIDUAL_PATIENCE = 64, 3
 _HORIZON_BATCH, _HORIZON_WINDOWS = 6400, (4, 128)  # the steps of all windows, and the fewest and most windows
@@ -38,7 +40,7 @@ _HELD_OUT_HORIZONS = 2  # in a held-out stretch
 
 # The torch form of each likelihood that does not take a row for the state, made from the model to train, the
 # likelihood fit, the runs, and marks for the held-out rows.
-ASSESSORS: dict[str, Callable[..., Assessor]] = {"filter": FilterAssessor}
+ASSESSORS: dict[str, Callable[..., Assessor]] = {"filter": FilterAssessor, "particle": ParticleAssessor}
 
 Refit = Callable[[StateSpaceModel], StateSpaceModel]
 
@@ -112,6 +114,9 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, refit: Refit) -> 
     if recipe.noise_module is not None:
         model, is_idle = with_noise_module(recipe.noise_module, model, fitted.steps.points), False
     task = build_task(_assessor(model, fitted, runs, is_held_out, recipe), recipe)
+    if recipe.rollout == "sampled" or task.assessor.particles > 1:
+        usual = _PARTICLES if task.length > _PAPERS_WINDOW else task.assessor.particles
+        task.assessor.particles = recipe.training.particles or usual
     if recipe.network.width:
         figures = fitted.model.drift.undetected.figures() if fitted.model.drift.undetected else {}
         task = replace(task, figures=figures | {"log_evidence": -fitted.score.total / 2})
@@ -126,7 +131,9 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, refit: Refit) -> 
         return replace(task, tolerance=0.0)
     patience = _RESIDUAL_PATIENCE if recipe.network.depth == 1 else None
     task = replace(task, tolerance=0.0, patience=patience, margin=np.inf if is_idle else 0.0)
-    if not isinstance(task.sde.network, FeatureNetwork):
+    if (
+        not isinstance(task.sde.network, FeatureNetwork) or fitted.model.particles
+    ):  # whose last layer has no closed form
         return task
     # The start has seen the held-out rows, so it cannot be compared there. It returns if its evidence is higher.
     if recipe.network.depth == 1 and fitted.likelihood in ASSESSORS:

@@ -23,6 +23,7 @@ OPTIONS = {
     "library=wide": {"library": "wide"},
     "likelihood=euler": {"likelihood": "euler"},
     "likelihood=filter": {"likelihood": "filter"},
+    "likelihood=particle": {"likelihood": "particle"},
     "select": {"select": "lasso"},
     "noise=full": {"noise": "full"},
     "noise=state": {"noise": "state"},

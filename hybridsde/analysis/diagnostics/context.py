@@ -43,7 +43,9 @@ class DiagnosticContext:
     @cached_property
     def subject(self) -> Subject:
         """What the checks examine."""
-        return Subject(self.model, self.runs, self.steps, self.method.likelihood == "filter", self.advisor)
+        return Subject(
+            self.model, self.runs, self.steps, self.method.likelihood in ("filter", "particle"), self.advisor
+        )
 
     @cached_property
     def steps(self) -> Steps:
@@ -108,7 +110,10 @@ class DiagnosticContext:
         if horizon < 2 or self.method.settings.get("lag"):  # such data has its simulator's error, and the model not
             return []
         windows = spread_windows(
-            self.model, self.runs, horizon, _WINDOWS if self.model.is_compiled else _WINDOWS_IN_TORCH
+            self.model,
+            self.runs,
+            horizon,
+            _WINDOWS if self.model.is_compiled and not self.model.particles else _WINDOWS_IN_TORCH,
         )
         forecasts = window_paths(self.model, windows, _PATHS, np.random.default_rng(self.seed))
         return [(paths, windows[k].future.values[1:]) for k, paths in forecasts]

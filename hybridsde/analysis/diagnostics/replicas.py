@@ -8,7 +8,7 @@ import numpy as np
 from scipy import fft
 
 from hybridsde.analysis.paths import grid_for
-from hybridsde.analysis.states import within_bounds
+from hybridsde.analysis.states import first_state, within_bounds
 from hybridsde.analysis.windows import grid_along
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
@@ -17,7 +17,6 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.compiled.simulation import Members
 from hybridsde.solvers.ensemble import Ensemble
 from hybridsde.solvers.run_effects import placed
-from hybridsde.solvers.smoother import filtered, smoothed
 
 _REPLICAS = 24
 _MOST_SUBSTEPS, _MOST_IF_COSTLY, _MOST_IN_TORCH = 10_000, 2000, 200
@@ -72,7 +71,7 @@ def replicas_of(model: StateSpaceModel, runs: list[Run], seed: int, effort: int 
         run = run[: max(int(np.searchsorted(np.cumsum(substeps), budget)), 1) + 1]
         grid = grid_along(model, run)
         (own,) = placed(model, [run])
-        start = run.values[0] if own.is_exact else smoothed(filtered(own, [run[:_START_ROWS]]))[0][0]
+        start = run.values[0] if own.is_exact else first_state(own, run[:_START_ROWS])
         starts = within_bounds(own, run, np.tile(start, (_REPLICAS, 1)))
         paths = Ensemble(own).measurements(Members.at_means(own, starts), grid, rng)
         found.runs.append(run)

@@ -16,7 +16,7 @@ def filter_steps(model: StateSpaceModel, runs: list[Run], rng: np.random.Generat
 
     A column's residual is given the columns before it, and so is white already. `rng` is as in `placed`.
     """
-    runs = _first_rows(runs, _MOST_ROWS if model.is_compiled else _MOST_UNCOMPILED)
+    runs = first_rows(runs, _MOST_ROWS if model.is_compiled else _MOST_UNCOMPILED)
     inputs, moments, found = filtered(model, runs, rng)
     places = np.flatnonzero(inputs.substeps[inputs.data_rows] > 0)
     rows, own, forcing = inputs.data_rows[places], slice(len(model.variables.states)), inputs.forcing
@@ -46,6 +46,7 @@ def filter_steps(model: StateSpaceModel, runs: list[Run], rng: np.random.Generat
     )
 
 
-def _first_rows(runs: list[Run], most: int) -> list[Run]:
+def first_rows(runs: list[Run], most: int) -> list[Run]:
+    """Cut the runs off after the `most` rows in all."""
     firsts = np.cumsum([0, *map(len, runs)])
     return [run[: most - first] for run, first in zip(runs, firsts, strict=False) if first < most - 1]

@@ -44,6 +44,10 @@ class Method(NamedTuple):
 
     def on(self, model: StateSpaceModel, runs: list[Run]) -> Likelihood:
         """Build the recorded likelihood on `runs`, for models like `model`."""
+        if self.likelihood == "particle":
+            from hybridsde.inference.likelihoods.particle import ParticleLikelihood  # Numba is slow to import
+
+            return ParticleLikelihood(model, runs, int(self.settings["particles"]), int(self.settings["seed"]))
         if self.likelihood != "filter":
             return TransitionLikelihood(model, runs, self.likelihood, **self.settings)
         from hybridsde.inference.likelihoods.varying import filter_likelihood  # Numba is slow to import

@@ -8,7 +8,6 @@ from hybridsde.arrays import Array
 from hybridsde.model.bounds import REFLECTED, VANISHING
 from hybridsde.solvers.compiled.kernel import in_place, inlined
 
-FAR = 1 / 25  # the variance over the squared mean, below which a normal draw all but never reaches zero
 _SWITCH = 1.5
 
 
@@ -19,7 +18,7 @@ def nonnegative_draw(mean: float, variance: float, normal: float) -> float:
     Near zero it is a squared normal, and nearer still an exponential with an atom at zero: the quadratic-exponential
     scheme of Andersen (2008). Cutting off a normal draw would create mass, and make extinction too rare.
     """
-    if not variance > FAR * mean * mean:
+    if not variance > 1e-12 * mean * mean:
         return np.maximum(mean + np.sqrt(variance) * normal, 0.0)
     if mean <= 0:
         return 0.0
@@ -32,11 +31,14 @@ def nonnegative_draw(mean: float, variance: float, normal: float) -> float:
 
 
 @in_place
-def draw_in_turn(states: Array, bounds: Array, normals: Array, mean: Array, covariance: Array) -> None:
+def draw_in_turn(states: Array, bounds: Array, powers: Array, normals: Array, mean: Array, covariance: Array) -> None:
     """Draw some `states` one after the other, and condition the rest of the Gaussian on each.
 
     `mean` (d, lanes) and `covariance` (d, d, lanes) are changed in place. Lanes take the columns of `normals`
     (states, ·) in turn, and start over at their end.
+
+    Noise that grows as one of the `powers` of its state skews a step, as in Milstein's scheme. `nonnegative_draw` has
+    the skew of a square root, and gets more if zero is taken to be nearer.
     """
     d, lanes = mean.shape
     for place in range(len(states)):
@@ -45,7 +47,9 @@ def draw_in_turn(states: Array, bounds: Array, normals: Array, mean: Array, cova
             variance, normal = np.maximum(covariance[i, i, lane], 0.0), normals[place, column]
             column = column + 1 if column + 1 < normals.shape[1] else 0
             if bounds[i] == VANISHING:
-                drawn = nonnegative_draw(mean[i, lane], variance, normal)
+                room = mean[i, lane] / (2 * powers[i])
+                room = room if 4 * variance < room * room and room > 0 else mean[i, lane]
+                drawn = mean[i, lane] - room + nonnegative_draw(room, variance, normal)
             else:
                 drawn = mean[i, lane] + np.sqrt(variance) * normal
                 drawn = abs(drawn) if bounds[i] == REFLECTED else drawn

@@ -17,7 +17,7 @@ from hybridsde.arrays import Array
 from hybridsde.model.bounds import FREE, REFLECTED, VANISHING, bounds_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-from hybridsde.solvers.compiled.draws import FAR, nonnegative_draw
+from hybridsde.solvers.compiled.draws import nonnegative_draw
 from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, feature_layers
 from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import CORES, compiled, execute, in_place, make_registers
@@ -25,6 +25,7 @@ from hybridsde.solvers.schemes import SCHEMES
 
 _PATHS_PER_BLOCK = 64
 _STEPS_PER_SPAN = 2e6
+_FAR = 1 / 25  # a step's variance over its squared mean, below which it all but never reaches zero
 
 
 class TimeGrid(NamedTuple):
@@ -215,7 +216,7 @@ def _skew(
             for k in range(sources):
                 square += amplitudes[i, k, lane] ** 2
             is_spent[i, lane] = False
-            if square * dt > FAR * mean * mean:
+            if square * dt > _FAR * mean * mean:
                 drawn = nonnegative_draw(mean, square * dt, noise[i, lane] / np.sqrt(square * dt))
                 is_spent[i, lane], change = drawn == 0, drawn - mean - noise[i, lane]
                 for j in range(d):

@@ -65,7 +65,7 @@ def _advance(
 ) -> None:
     d, lanes = paths.shape[1:]
     covariance, unkept = np.zeros((d, d, lanes)), np.zeros((0, 0))
-    states, normals = np.arange(d), np.zeros((d, lanes))
+    states, roots, normals = np.arange(d), np.full(d, 0.5), np.zeros((d, lanes))
     for k in range(first, last):
         h = (forcing[k + 1, -1] - forcing[k, -1]) / substeps[k]
         for i in range(d):
@@ -82,4 +82,4 @@ def _advance(
                     normals[i, lane] = rng.standard_normal()
             if jumps is not None:
                 draw_jumps(jumps[0], jumps[1], h / 2, rng, paths[k + 1])
-            draw_in_turn(states, bounds, normals, paths[k + 1], covariance)
+            draw_in_turn(states, bounds, roots, normals, paths[k + 1], covariance)

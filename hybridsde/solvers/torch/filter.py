@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hybridsde.arrays import Array
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.torch.exponential import exponential_step
 from hybridsde.solvers.torch.filter_model import FilterModel
@@ -102,6 +103,26 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         filtered, innovations = _update(model, state, rows.measured[:, :, k], edges, rows.forcing[:, :, k])
         yield Step(state, filtered, innovations, flow)
         state = filtered
+
+
+@torch.inference_mode()
+def predict_lanes(model: FilterModel, interval: tuple, mean: Array, covariance: Array, process: Array) -> None:
+    """Take a substep as the compiled `predict` does, on its arrays. The rows of values share the lanes evenly."""
+    forcing, rates, begin, length = map(torch.tensor, interval[:4])
+    views = [
+        torch.from_numpy(each).movedim(-1, 0).unflatten(0, (len(model.values), -1))
+        for each in (mean, covariance, process)
+    ]
+    times = (each.view(len(model.values), -1, 1) for each in (begin, length))
+
+    def forcing_at(elapsed: Tensor) -> Tensor:
+        return forcing + elapsed * (rates[0] + elapsed * (rates[1] + elapsed * rates[2]))
+
+    moved = _predict(
+        model, State(*views), None, forcing_at, next(times), next(times), torch.ones(1, dtype=torch.long), 1
+    )[0]
+    for view, found in zip(views, moved, strict=True):
+        view.copy_(found)
 
 
 def _forcing_at(before: Tensor, change: Tensor, spline: Tensor | None, per_time: Tensor, elapsed: Tensor) -> Tensor:

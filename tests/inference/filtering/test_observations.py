@@ -41,7 +41,8 @@ def test_sparse_counts_are_fitted_and_forecast_as_counts(tmp_path):
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.exp(relaxing(rng, 3000, 0.1, 0.5, 0.6)))
     series, physics = hs.Series(counts, dt=0.1, names=["cases"]), unknown({"x": "-k*x"}, "k")
-    fit = hs.fit(series, model="physics", physics=physics, observe={"cases": "exp(x)"}, error="poisson")
+    given = {"observe": {"cases": "exp(x)"}, "error": "poisson", "likelihood": "filter"}
+    fit = hs.fit(series, model="physics", physics=physics, **given)
     assert np.mean(counts == 0) > 0.3
     assert_parameters(fit, {"k": 0.5, "G[x]": 0.6})
     fit.save(tmp_path)

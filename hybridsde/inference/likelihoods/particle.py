@@ -1,0 +1,111 @@
+"""The marginal likelihood as the particle filter estimates it."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp, ndtr, ndtri, softmax
+
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.filter_steps import first_rows
+from hybridsde.inference.likelihoods.steps import Steps
+from hybridsde.model.model import StateSpaceModel
+from hybridsde.model.observation import Innovations
+from hybridsde.solvers.filter_inputs import filter_inputs
+from hybridsde.solvers.particle_filter import particle_filter
+
+REPLICATES = 16
+_RESIDUAL_PARTICLES, _RESIDUAL_ROWS = 1000, 2000
+
+
+class MonteCarlo(NamedTuple):
+    """The result of independent filters.
+
+    Attributes:
+        log_densities: of each of the filter's rows.
+        error: the standard error of their sum.
+        effective: for each row, the effective number of particles in all the filters.
+    """
+
+    log_densities: Array
+    error: float
+    effective: Array
+
+    @property
+    def deviance(self) -> float:
+        """−2 ln L."""
+        return float(-2 * self.log_densities.sum())
+
+
+class ParticleLikelihood:
+    """The likelihood of `runs` for models like `model`, by filters of so many `particles`."""
+
+    def __init__(self, model: StateSpaceModel, runs: list[Run], particles: int, seed: int) -> None:
+        self.kalman, self.particles, self.seed = FilterLikelihood(model, runs), particles, seed
+        self.inputs, self.count, self.rng = self.kalman.inputs, self.kalman.count, np.random.default_rng([seed, 1])
+
+    def deviances(self, model: StateSpaceModel, values: Array) -> Array:
+        """Estimate −2 ln L for each row of `values`. The rows share random numbers, which are new in each call."""
+        rows = particle_filter(model, values, self.inputs, self.particles, self.rng, shared=True)
+        return -2 * np.sum([row.log_density for row in rows], axis=0)
+
+    def replicated(self, model: StateSpaceModel) -> MonteCarlo:
+        """Estimate the likelihood at the model's values, the same each time.
+
+        The filters' densities are averaged row by row, which removes most of the bias of a logarithm. The error is
+        the jackknife's.
+        """
+        rng = np.random.default_rng(self.seed)
+        rows = particle_filter(model, model.repeated(REPLICATES), self.inputs, self.particles, rng)
+        each, effective = np.stack([row[:2] for row in rows], axis=1)
+        with np.errstate(all="ignore"):
+            others = [logsumexp(np.delete(each, k, axis=1), axis=1).sum() for k in range(REPLICATES)]
+            error = np.nan_to_num(np.sqrt((REPLICATES - 1) * np.var(others)), nan=np.inf, posinf=np.inf)
+            pooled = 1 / np.sum(softmax(each, axis=1) ** 2 / np.maximum(effective, 1), axis=1)
+        return MonteCarlo(logsumexp(each, axis=1) - np.log(REPLICATES), float(error), np.nan_to_num(pooled))
+
+    def log_densities(self, model: StateSpaceModel) -> Array:
+        """See `Likelihood.log_densities`."""
+        found = self.replicated(model).log_densities
+        return np.where(self.inputs.scored.any(axis=1), found, np.nan)[self.inputs.data_rows]
+
+    def density(self, model: StateSpaceModel) -> partial[tuple[float, Array]]:
+        """Return the Kalman filter's density, since a sampler needs one without noise."""
+        return self.kalman.density(model)
+
+    def steps(self, model: StateSpaceModel) -> Steps:
+        """See `Likelihood.steps`. A residual is the normal quantile of the reading's place in its prediction."""
+        inputs, observation = filter_inputs(model, first_rows(self.kalman.runs, _RESIDUAL_ROWS)), model.observation
+        passed = particle_filter(
+            model, model.repeated(1), inputs, _RESIDUAL_PARTICLES, np.random.default_rng(self.seed)
+        )
+        kept = [(row.innovations, row.log_weights, row.states.mean(axis=1)) for row in passed]
+        innovations, log_weights, means = map(np.array, zip(*kept, strict=True))
+        found = Innovations(*np.moveaxis(innovations, 1, 0))
+        of_errors = np.tile(model.values_of(observation), (log_weights.shape[-1], 1))
+        each = inputs.standardized(observation, found, of_errors)
+        weights = np.ma.masked_array(softmax(log_weights, axis=-1), ~np.isfinite(each + found.errors))
+
+        def average(own: Array) -> Array:
+            return np.where(inputs.scored, np.ma.filled(np.ma.average(own, -1, weights), np.nan), np.nan)
+
+        each, errors = np.nan_to_num(each), np.nan_to_num(found.errors)
+        below, above = (np.maximum(average(ndtr(sign * each)), 1e-300) for sign in (1, -1))
+        standardized, error = np.where(below < above, ndtri(below), -ndtri(above)), average(errors)
+        of_signal = average((errors - error[..., None]) ** 2 + found.signal_variances)
+        whole = of_signal + average(found.variances - found.signal_variances)
+        places = np.flatnonzero(inputs.substeps[inputs.data_rows] > 0)
+        rows, forcing = inputs.data_rows[places], inputs.forcing
+        dt, sds, excess = inputs.change[rows - 1, -1], *np.full((2, means.shape[1], len(rows)), np.nan)
+        dt[dt == 0] = np.nan
+        for column, state in observation.shown.items():  # as far as a Kalman filter would correct the state
+            gains = (of_signal / np.sqrt(whole) * observation.unscaling(inputs.measured - error))[rows, column]
+            sds[state], excess[state] = gains / dt, gains / dt * standardized[rows, column]
+        points = np.hstack([means[rows - 1], (forcing[rows - 1] + forcing[rows]) / 2]).T
+        share = np.ma.median(np.ma.masked_invalid(1 - of_signal / whole), axis=0).filled(0)
+        residuals = standardized[rows].T
+        return Steps(
+            residuals, residuals, excess, sds, points, model.drift_at(points), places, forcing[rows, -1], share
+        )

@@ -1,0 +1,177 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import hybridsde as hs
+from hybridsde.analysis.states import smooth
+from hybridsde.data.run import runs_of
+from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.likelihoods.particle import ParticleLikelihood
+from hybridsde.inference.response_surface import iterates
+from hybridsde.model.drift import Drift
+from hybridsde.model.jumps import Jumps
+from hybridsde.model.module_physics import known_drift
+from hybridsde.model.parameters import Parameter, ParameterSpace
+from tests.particle_cases import OUTBREAK, VOLATILITY, grid_filter, measured, model_of, outbreak, volatile
+
+LINEAR = {"x": "-0.5*x + y", "y": "-x - 0.3*y"}
+
+
+def linear(rows=40, noise=None, **given):
+    model = model_of(
+        LINEAR, noise or {"x": "0.3", "y": "0.5"}, columns=["x"], hidden=["y"], **{"measurement_sd": 0.2} | given
+    )
+    return model, runs_of(measured(model, [1, 0], np.arange(rows) * 0.3, 0)[0], ["x"], ())
+
+
+def assert_as_kalman(model, runs, particles=200, exact=None):
+    found = ParticleLikelihood(model, runs, particles, 0).replicated(model)
+    expected = FilterLikelihood(exact or model, runs).deviances(exact or model, (exact or model).repeated(1))[0]
+    assert found.error < 0.2
+    assert found.deviance / 2 == pytest.approx(expected / 2, abs=4 * found.error + 0.01)
+
+
+def test_the_stated_error_is_the_scatter_about_the_kalman_filter():
+    model, runs = linear(25)
+    expected = FilterLikelihood(model, runs).deviances(model, model.repeated(1))[0]
+    found = [ParticleLikelihood(model, runs, 24, seed).replicated(model) for seed in range(30)]
+    scores = np.array([(each.deviance - expected) / 2 / each.error for each in found])
+    assert abs(scores.mean()) < 3 / np.sqrt(30)
+    assert 0.7 < scores.std() < 1.45
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"measurement_sd": 0},
+        {"measurement_sd": 0, "noise": {"x": "0", "y": "0.5"}},
+        {"noise": {"x": "0.3*dW_a", "y": "0.4*dW_a + 0.3*dW_b"}},
+        {"exposure": 0.2},
+        {"resolution": {"x": 0.05}},
+        {"initial": {"t": -1, "x": [1, 0.3], "y": 0}},
+        {"events": [{"when": "t == 4", "set": {"y": "y/2 + 1"}}], "exposure": 0.3},
+        {"stiff": True},
+    ],
+    ids=str,
+)
+def test_a_linear_model_has_the_kalman_filters_likelihood(given):
+    assert_as_kalman(*linear(**given))
+
+
+def test_physics_that_is_a_module_has_the_likelihood_of_its_equations():
+    class Rotation(torch.nn.Module):
+        def forward(self, t, h):
+            return h @ h.new_tensor([[-0.5, -1], [1, -0.3]])
+
+    model, runs = linear(10)
+    assert_as_kalman(
+        model.with_parts(drift=Drift(known_drift(hs.Physics(Rotation()), model.variables))), runs, 48, model
+    )
+
+
+def test_jumps_of_an_exact_state_have_their_mixture():
+    model, jumps = model_of({"x": "0"}, {"x": "0.1"}, step=1, measurement_sd=0), Jumps({"x": 0}, [0.0])
+    model = model.with_parts(jumps=jumps).with_values(jumps, np.array([0.05, 0.5, 1]))
+    series, counts = measured(model, [0], np.arange(80.0), 1)[0], np.arange(6)[:, None]
+    densities = stats.norm.pdf(np.diff(series.values[0][:, 0]), 0.5 * counts, np.sqrt(0.01 + counts))
+    found = ParticleLikelihood(model, runs_of(series, ["x"], ()), 400, 0).replicated(model)
+    expected = np.log(np.sum(stats.poisson.pmf(counts, 0.05) * densities, axis=0)).sum()
+    assert -found.deviance / 2 == pytest.approx(expected, abs=4 * found.error + 0.01)
+
+
+@pytest.mark.parametrize("limit", [-np.inf, -0.8])
+def test_a_double_well_has_the_grid_filters_likelihood_and_states(limit):
+    given = {"measurement_sd": 0.6, "initial": {"x": [0, 1]}, "limits": {"x": [limit, None]} if limit > -9 else {}}
+    model, grid = model_of({"x": "x - x**3"}, {"x": "0.8"}, **given), np.linspace(-4, 4, 301)
+    series = measured(model, [1], np.arange(40.0), 0)[0]
+    y, runs = series.values[0], runs_of(series, ["x"], ())
+    densities = np.where(y <= limit, stats.norm.cdf(limit, grid, 0.6), stats.norm.pdf(y, grid, 0.6))
+    drift = np.clip(grid - grid**3, -20, 20)
+    expected, means = grid_filter(grid, drift, 0.8 + 0 * grid, 1, densities, stats.norm.pdf(grid))
+    found = ParticleLikelihood(model, runs, 400, 0).replicated(model)
+    assert -found.deviance / 2 == pytest.approx(expected, abs=4 * found.error + 0.02)
+    assert abs(FilterLikelihood(model, runs).deviances(model, model.repeated(1))[0] / 2 + expected) > 0.5
+    np.testing.assert_allclose(smooth(replace(model, particles=400), runs).mean[0][:, 0], means, atol=0.1)
+
+
+def test_counts_of_a_small_population_have_the_grid_filters_likelihood():
+    model = model_of({"N": "N*(1 - N/5)"}, {"N": "0.6*N"}, step=0.125, error="poisson", initial={"N": 4})
+    series, logs = measured(model, [4], np.arange(40.0), 0)[0], np.log(4) + 0.03 * np.arange(-200, 80)
+    densities, runs = stats.poisson.pmf(series.values[0], np.exp(logs)), runs_of(series, ["N"], ())
+    expected = grid_filter(logs, 1 - np.exp(logs) / 5 - 0.18, 0.6 + 0 * logs, 1, densities, np.eye(280)[200])[0]
+    likelihood = ParticleLikelihood(model, runs, 400, 0)
+    found = likelihood.replicated(model)
+    assert -found.deviance / 2 == pytest.approx(expected, abs=4 * found.error + 0.02)
+    assert stats.kstest(likelihood.steps(model).standardized[0], "norm").pvalue > 0.01
+
+
+def test_the_optimiser_finds_a_noisy_minimum_on_a_ridge_and_on_a_bound():
+    rng, space = np.random.default_rng(0), ParameterSpace([Parameter("a"), Parameter("b"), Parameter("c", low=0)])
+
+    def deviances(rows):
+        a, b, c = np.log(rows[:, 0] / 2), np.log(rows[:, 1] / 3), rows[:, 2]
+        return ((a + b) / 0.02) ** 2 + (a / 0.2) ** 2 + (c + 1) ** 2 + rng.normal(size=len(rows))
+
+    steps = iterates(deviances, space, np.array([1.0, 4, 2]), np.diag([0.01, 0.01, 0.01]), rng)
+    found = next(each for _, each in zip(range(25), steps, strict=False) if each.settled == 3)
+    np.testing.assert_allclose(found.values, [2, 3, 0], atol=0.3)
+    np.testing.assert_allclose(np.sqrt(found.covariance.diagonal()[:2]), [0.4, 0.6], rtol=0.35)
+
+
+def test_a_hidden_volatility_is_found_smoothed_forecast_compared_and_saved(tmp_path):
+    series, h = volatile(0, 200)
+    fit = hs.fit(series, **VOLATILITY, training={"particles": 64})
+    table = fit.parameters.loc[["kappa", "beta", "sigma"]]
+    assert np.all(np.abs(table.value - [0.1, 0.7, 0.5]) < 3 * table.stderr)
+    assert np.all(table.stderr < [0.15, 0.25, 0.3])
+    assert "because a hidden state sets the size of the noise" in str(fit)
+    assert 0 < fit.log_likelihood_error < 0.3
+    states = fit.smooth(series)
+    assert np.corrcoef(states.mean[0][:, 1], h)[0, 1] > 0.7
+    assert 0.7 < np.std((states.mean[0][:, 1] - h) / states.sd[0][:, 1]) < 1.3
+    with pytest.warns(hs.FitWarning, match="changes with 't'"):
+        constant = hs.fit(series, model="physics", physics=hs.Physics({"x": "0"}))
+    assert hs.compare({"volatile": fit, "constant": constant}).delta_bic["constant"] > 10
+    fit.save(tmp_path / "model")
+    loaded, x = hs.load(tmp_path / "model"), series.values[0]
+    assert (loaded.log_likelihood, loaded.log_likelihood_error) == (fit.log_likelihood, fit.log_likelihood_error)
+    calm, wild = (
+        loaded.forecast(hs.Series(x[: row + 1], dt=1, names=["x"]), [row + 1.0], paths=300).paths[:, 0, 0].std()
+        for row in (20 + h[20:].argmin(), 20 + h[20:].argmax())
+    )
+    assert wild > 2 * calm
+
+
+def test_the_kalman_filter_refuses_a_state_that_only_sets_the_noise():
+    with pytest.raises(hs.ConfigError, match="needs likelihood=particle or auto"):
+        hs.fit(volatile(0, 50)[0], **VOLATILITY, likelihood="filter")
+
+
+def test_an_outbreak_from_one_case_is_fitted_by_particles_and_may_die_out():
+    fit = hs.fit(series := outbreak(0), **OUTBREAK, training={"particles": 200})
+    assert "particle, on 30 steps, because some counts are small" in str(fit)
+    table = fit.parameters.loc[["beta", "rho"]]
+    assert np.all(np.abs(table.value - [1.6, 0.3]) < 3 * table.stderr)
+    assert fit.smooth(series).mean[0].min() >= 0
+    paths = fit.forecast(hs.Series(series.values[0][:2], t=[1, 2], names=["cases"]), np.arange(3, 30), paths=200).paths
+    assert paths.min() == 0
+    assert 0.02 < np.mean(paths[:, :, 0].sum(axis=1) < 20) < 0.9
+
+
+def test_a_collapse_names_its_row():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(500, 30).astype(float)
+    counts[17] = 1200
+    given = {"physics": hs.Physics({"N": "K - N"}, {"K": None}), "noise": hs.Physics({"N": "15"}), "error": "poisson"}
+    with pytest.warns(hs.FitWarning) as caught:
+        hs.fit(
+            hs.Series(counts, dt=2, names=["N"]),
+            model="physics",
+            **given,
+            likelihood="particle",
+            training={"particles": 16},
+        )
+    assert "collapse at row 18 (t = 34)" in " ".join(str(each.message) for each in caught)

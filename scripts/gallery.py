@@ -125,6 +125,20 @@ def cascaded_tanks(study: Study) -> Figure:
     return figure
 
 
+def drone(study: Study) -> Figure:
+    figure, both = panels(("Seconds", "Velocity along x (m/s)"), ("Seconds", "Roll rate (rad/s)"))
+    rows = np.arange(study.firsts.start, study.firsts.stop + 1)
+    for axes, state in zip(both, map(study.STATES.index, ["vx", "wx"]), strict=True):
+        for first, forecast in zip(study.firsts, study.forecasts, strict=True):
+            edges = forecast.quantile([0.05, 0.95])[..., state]
+            label = "Forecasts, with 90% bands" if first == rows[0] and axes is both[0] else None
+            band(axes, 0.01 * (first - 1) + forecast.t, forecast.mean[:, state], edges, label)
+        axes.plot(
+            0.01 * rows, study.flight[rows, state], "k", linewidth=0.8, label="Flown" if axes is both[0] else None
+        )
+    return figure
+
+
 # Each drawing function, with the page whose first block it draws, or else the data file of its worked example.
 SOURCES: dict[Callable[[Study], Figure], str] = {
     friction: "../README.md",
@@ -136,6 +150,7 @@ SOURCES: dict[Callable[[Study], Figure], str] = {
     pendulum: "pendulum.mat",
     lynx_hare: "lynx_hare.csv",
     cascaded_tanks: "cascaded_tanks.csv",
+    drone: "drone.npz",
 }
 
 

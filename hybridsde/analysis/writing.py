@@ -83,7 +83,7 @@ def side_equations(model: StateSpaceModel) -> list[tuple[Expr, Expr, str]]:
     """The physics' definitions, what the columns measure, initial values and events: each a name, a value, a remark."""
     time = model.initial.time
     when = "at each run's start" if time is None else f"at t = {time:.12g}"
-    lines = [(name, expression, "") for name, expression in model.drift.known.as_written()[1].items()]
+    lines = [(name, _tidied(expression), "") for name, expression in model.drift.known.as_written()[1].items()]
     lines += model.observation.described()
     for state, (mean, sd) in model.initial.stated.items():
         lines.append((state, mean, when))

@@ -89,6 +89,18 @@ def epidemic(study: Study) -> Figure:
     return figure
 
 
+def measles(study: Study) -> Figure:
+    figure, (cases, chance) = panels(("Week", "Reported cases"), ("Week", "Infectious people"))
+    weeks, rho = study.series.t[0], study.fit.parameters.value["rho"]
+    states = study.fit.smooth(study.series)
+    mean, sd = (2 * rho * each[0][:, states.names.index("I")] for each in (states.mean, states.sd))
+    band(cases, weeks, mean, ((mean - sd).clip(0), mean + sd), "Fitted rate ± one sd")
+    cases.plot(weeks, study.series.values[0], "k.", label="Counted")
+    chance.plot(study.paths[:40, :, states.names.index("I")].T, color="C0", linewidth=0.7, alpha=0.7)
+    chance.set(yscale="symlog", ylim=(0, None), title="40 simulated outbreaks")
+    return figure
+
+
 def filmed_bead(study: Study) -> Figure:
     figure, (film, power) = panels(("Seconds", "Position (nm)"), ("", ""))
     film.plot(study.series.t[0][:300], 1e9 * study.series.values[0][:300], "k", linewidth=0.7)
@@ -146,6 +158,7 @@ SOURCES: dict[Callable[[Study], Figure], str] = {
     c_peptide: "c_peptide.csv",
     dose_study: "phenobarbital.dta",
     epidemic: "boarding_school_flu.csv",
+    measles: "consett_measles.csv",
     filmed_bead: "trapped_bead.txt",
     pendulum: "pendulum.mat",
     lynx_hare: "lynx_hare.csv",

@@ -2,8 +2,8 @@
 
 python docs/examples/drone.py drone.npz
 
-The flights are those of Busetto et al. (2026), from github.com/idsia-robotics/nanodrone-sysid-benchmark. The file has an
-array for each flight, with a row every 0.01 s: position, quaternion, velocity, body rates, and four motor speeds.
+The flights are those of Busetto et al. (2026), from github.com/idsia-robotics/nanodrone-sysid-benchmark. The file has
+an array for each flight, with a row every 0.01 s: position, quaternion, velocity, body rates, and four motor speeds.
 """
 
 import sys

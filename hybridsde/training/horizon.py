@@ -69,16 +69,16 @@ class HorizonAssessor(Assessor):
         points, first = windows.points(evenly(windows.trainable, _POINTS)), self._spread(windows.trainable)
         batch, ends = self.cut(first, self.length), first + windows.remaining[first].clamp(max=self.length)
         with torch.no_grad():
-            paths = self.integrator.rollout(sde.field(), batch.starts, batch.forcing)
             # The error of the rate along the data's own states, so that no state is blamed for another's error.
             rows = torch.minimum(first[0, :, None] + torch.arange(self.length + 1), ends[0, :, None])
             along = windows.points(rows)
             rates = sde.drift(along.flatten(0, 1)).view(*rows.shape, -1)
-            missed = (along[:, -1] - along[:, 0])[:, : paths.shape[-1]] - torch.trapezoid(rates, along[..., -1:], dim=1)
+            missed = (along[:, -1] - along[:, 0])[:, : len(sde.noise)] - torch.trapezoid(rates, along[..., -1:], dim=1)
             sizes = (missed / batch.elapsed[0, :, -1]).square().nanmean(0).sqrt()
         targets = torch.tensor((fitted.drift_at(points.numpy().T) - self.start.drift_at(points.numpy().T)).T)
         sizes = torch.fmax(sizes, _FLOOR * windows.spread / (self.length * windows.dt))
         sds = sizes * math.sqrt(self.length * len(points) / len(windows.trainable))
+        self.shown = points.numpy().T, 1 / sds.numpy()
         return Sample(points, targets, (1 / sds).expand_as(targets), sizes.hypot(targets.square().mean(0).sqrt()))
 
     def _spread(self, rows: Tensor) -> Tensor:
@@ -86,10 +86,6 @@ class HorizonAssessor(Assessor):
         remaining = self.windows.remaining[rows]
         whole = rows[remaining >= min(self.length, int(remaining.max()) // 2 + 1)]
         return evenly(whole, max(_STEPS // self.length, 4))[None]
-
-    def sde(self) -> HybridSDE:
-        """Make the model to train."""
-        return HybridSDE(self.start)
 
     def validated_rows(self) -> Tensor:
         """Pick the first rows of the windows to validate on."""
@@ -137,13 +133,9 @@ class HorizonAssessor(Assessor):
         """Build the model that `sde` now stands for. One layer of sines becomes the built-in residual."""
         model, network = with_drift_of(self.start, sde), sde.network
         if isinstance(network, SineNetwork) and len(network.sizes) == 3:
-            residual = copy.deepcopy(network).cpu().as_residual(model.variables, len(model.drift.free))
+            residual = copy.deepcopy(network).cpu().as_residual(model.variables, len(model.drift.free), *self.shown)
             return replace(model, drift=model.drift.with_residuals(residual))
         return model
-
-    def finished(self, sde: HybridSDE) -> StateSpaceModel:
-        """Take the snapshot. Its noise is set afterwards, so that its bands hold."""
-        return self.snapshot(sde)
 
 
 def with_sine_network(model: StateSpaceModel, sample: Sample, shape: NetworkOptions, seed: int) -> StateSpaceModel:

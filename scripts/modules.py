@@ -94,15 +94,18 @@ def noise_trial(kind: str, share: float, seed: int) -> tuple[float, float]:
     return relative_error(fit.diffusion(fresh)[:, 0], 0.4 + 0.5 * np.tanh(2 * fresh) ** 2), time.process_time() - began
 
 
-def objectives_trial(name: str, rows: int, seed: int) -> list[tuple[float, Any]]:
+def objectives_trial(model: str, name: str, rows: int, seed: int) -> list[tuple[float, Any]]:
     """The drift's error and −ln L of a fresh row: with no network, and with a deep module under each objective."""
     series, fresh = sample(name, rows, seed), sample(name, 1000, 10_000 + seed)
     torch.manual_seed(seed)
     d, physics = len(series.names), options_of(name, "hybrid")["physics"]
     deep = nn.Sequential(nn.Linear(d, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, d))
-    fits = [hs.fit(series, physics=physics, library="polynomial", adapt=[])]
+    terms: dict[str, Any] = (
+        {"degree": 3} if model == "hybrid" else {"degree": 0, "forbid": {name: ["1"] for name in series.names}}
+    )
+    fits = [hs.fit(series, physics=physics, adapt=[], **terms)]
     for objective in ("pac_bayes", "empirical_bayes"):
-        fits.append(hs.fit(series, model="hybrid", physics=physics, network=deep, objective=objective, seed=seed))
+        fits.append(hs.fit(series, model=model, physics=physics, network=deep, objective=objective, seed=seed))
     results = [each.result for each in fits]
     return [
         (drift_scores(name, each.model)[0], -np.nanmean(log_densities(each, each.runs_of(fresh)))) for each in results
@@ -110,13 +113,13 @@ def objectives_trial(name: str, rows: int, seed: int) -> list[tuple[float, Any]]
 
 
 def objectives(seeds: range, workers: int | None) -> Rows:
-    cells = list(product(FORCES | OTHERS, (100, 1000)))
+    cells = list(product(("hybrid", "neural"), FORCES | OTHERS, (100, 1000)))
     trials = in_parallel(objectives_trial, [(*cell, seed) for cell in cells for seed in seeds], workers)
-    for name, rows in cells:
+    for model, name, rows in cells:
         medians = np.median(list(islice(trials, len(seeds))), axis=0)
         labels = ("No network", "`pac_bayes`", "`empirical_bayes`")
         scores = {label: f"{error:.3f}; {nll:.3f}" for label, (error, nll) in zip(labels, medians, strict=True)}
-        yield {"System": name, "Rows": f"{rows:,}", **scores}
+        yield {"Model": model, "System": name, "Rows": f"{rows:,}", **scores}
 
 
 def trainer(seeds: range, workers: int | None) -> Rows:

@@ -106,7 +106,8 @@ class FitInfo:
 def _what_training_did(facts: dict[str, Any]) -> str:
     loss, change = facts.get("loss", facts["objective"]), facts.get("change")
     if not (any(change.values()) if change else facts["best_step"]):
-        return f"{facts['steps']:,} steps of training did not do better than their start, which was kept."
+        tried = f"{facts['steps']:,} steps of training did not do better than their start, which was kept."
+        return tried if facts["steps"] else "The weights are those of the likelihood fit, and were not trained."
     steps = f" for {facts['steps']:,} steps; the weights kept are those after {facts['best_step']:,}" * bool(
         facts["steps"]
     )

@@ -205,7 +205,8 @@ def train(kind: type[ResultModule], series: Series, options: Options, folder: Ru
         return pipeline.finish(pipeline.assemble(series, before.runs, options, before.estimate), before.library)
     data = SDEDataModule(series)
     module = kind(options).prepare(data, before)
-    run_trainer(module, data, options.trainer, folder.begin() if folder else None)
+    if not (is_usual and module.task.margin == math.inf):  # as where the evidence has switched a module off
+        run_trainer(module, data, options.trainer, folder.begin() if folder else None)
     return module.cpu().result()
 
 

@@ -16,7 +16,7 @@ _HEALTHY = 0.03, 4.0  # the least spread and the largest RMS of a first layer's 
 _POINTS = 2000
 
 
-def condition(scaled: ScaledModule, points: Tensor, sizes: Tensor, lead: float = 0.0) -> Tensor:
+def condition(scaled: ScaledModule, points: Tensor, sizes: Tensor, lead: float = 0.0, sharpness: float = 1.0) -> Tensor:
     """Set the `start` and the `unit` of each weight. Returns the number of each one's group; −1 if it has none.
 
     Last layers start at zero, or with biases of `lead` units, unless the module is then flat or undefined. A group
@@ -25,6 +25,7 @@ def condition(scaled: ScaledModule, points: Tensor, sizes: Tensor, lead: float =
     Args:
         points: (n, variables), of the data.
         sizes: (d,), of the output that is wanted.
+        sharpness: a factor on the first layers, which shortens the network's length scales.
     """
     user, points = scaled.user, points[:: -(-len(points) // _POINTS)]
     blocks = torch.arange(len(scaled.start)).split(user.sizes)
@@ -39,13 +40,16 @@ def condition(scaled: ScaledModule, points: Tensor, sizes: Tensor, lead: float =
         if weight is None:
             continue
         inputs, others = [each for each, _ in own], [each for key in calls for each, _ in calls[key]]
+        both = weight if bias is None else torch.column_stack([weight, bias])
         if bias is not None:
             groups[bias], scaled.unit[bias] = int(bias.min()), 1.0
         if not _depends(inputs, [each for outputs in made.values() for each in outputs]):
             groups[weight] = weight[0]
             _standardise(scaled, weight, bias, *(_rows(each) for each in (inputs, made[name])))
+            scaled.start[both] *= sharpness
+            scaled.unit[both] *= sharpness
         if not _depends(others, made[name]):
-            last.append((name, weight if bias is None else torch.column_stack([weight, bias]), bias))
+            last.append((name, both, bias))
     kept = scaled.start.clone()
     for _, own, _ in last:
         scaled.start[own] = 0

@@ -21,7 +21,7 @@ _FIRST_RANK, _MOST_RANK = 24, 384
 _MOST_WORK, _FEWEST_STEPS = 1e7, 1000  # steps times weights
 _FIRST_UPDATE = 3  # iterations under the first prior, so that no weight is pruned before it has found its use
 _LARGEST_FACTOR = 1.6  # on a prior's sd, in one iteration
-_INERTIA = 0.2  # added to Σ w² and to γ, so that a group that does nothing keeps its prior
+_INERTIA = 0.2, 0.01  # added to Σ w² and to γ of a group or of one weight, so that an idle one keeps its prior
 _LEAST_INFORMATION = 0.02  # of the prior's, in a direction that is kept
 _SETTLED = 0.1  # nats of evidence in an iteration
 
@@ -73,7 +73,8 @@ class EvidenceFit:
 
     def __init__(self, residual: ModuleResidual, groups: Tensor, adapts: bool = True) -> None:
         self.residual, self.groups, self.adapts = residual, groups + 1, adapts
-        self.user, self.mean = residual.user.in_double(), residual.mean.detach().double()
+        self.inertia = _INERTIA[0]
+        self.user, self.mean = residual.user.in_double(), residual.mean.detach().double().clone()
         self.generator, self.rank = torch.Generator().manual_seed(0), min(_FIRST_RANK, len(self.mean))
         self.axes, self.information = self.mean.new_zeros(0, len(self.mean)), self.mean.new_zeros(0)
         self.damping, self.iterations, self.log_bayes_factor, self.share = 1.0, 0, -np.inf, 1.0
@@ -105,6 +106,10 @@ class EvidenceFit:
         weights = first_weights / self.dispersion.sqrt()
         self._linearise(points, weights, (targets - self._drift(self.mean, points)) * weights, probes)
         self._write()
+
+    def ungroup(self) -> None:
+        """Give each weight of a group a prior of its own: automatic relevance determination."""
+        self.groups, self.inertia = torch.arange(1, len(self.groups) + 1) * (self.groups > 0), _INERTIA[1]
 
     def _drift(self, mean: Tensor, points: Tensor) -> Tensor:
         return self.residual.function(self.residual.parameters_at(mean[None]), self.user)(points[None])[0]
@@ -141,7 +146,7 @@ class EvidenceFit:
 
     def _rescale(self, determined: Tensor) -> None:
         """Apply MacKay's rule, given how far the data determines each weight. The network stays as it is."""
-        squares, counts = (self.groups.bincount(each) + _INERTIA for each in (self.mean**2, determined))
+        squares, counts = (self.groups.bincount(each) + self.inertia for each in (self.mean**2, determined))
         factors = (
             (squares / counts).sqrt().clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)[self.groups].where(self.groups > 0, 1)
         )

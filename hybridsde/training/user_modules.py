@@ -14,6 +14,7 @@ from hybridsde.inference.likelihoods.likelihood import Method
 from hybridsde.inference.likelihoods.steps import Steps
 from hybridsde.inference.problem import Estimate
 from hybridsde.inference.search import costs
+from hybridsde.model.external import is_formula
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.module_parts import ModuleNoise, ModuleTerm
 from hybridsde.model.scaled_module import ModuleDiffusion, ModuleResidual
@@ -23,7 +24,9 @@ from hybridsde.training.conditioning import condition
 from hybridsde.training.filter_assessment import with_slack
 from hybridsde.training.network_start import EvidenceFit, Sample
 
-_ROUNDS, _ITERATIONS = 3, 14
+_ITERATIONS = 16
+_MOST_PRUNED = 700  # weights, up to which each ends with a prior of its own
+_SHARPNESS, _TRIAL_ITERATIONS = (1, 5), 10  # torch's first weights make a network nearly linear over the data
 _MATCHING_STEPS, _MATCHING_RATE = 200, 0.2  # a parameter can then move by a factor of e²⁰
 _POINTS = 10_000
 
@@ -42,15 +45,25 @@ def with_network_module(
         return Method(fitted.likelihood, fitted.likelihood_settings).on(model, runs).steps(model)
 
     sample = Sample.of(steps_of(fitted.model), base, ~is_held_out)
-    model, fit = _started(given, base, sample, adapts=True)
-    can_be_zero = not model.drift.residuals[0].nonsymbolic(sample.points.numpy().T, np.empty(0)).any()
-    for number in progress(range(_ROUNDS), "Starting the network"):
+    trials = [_started(given, base, sample, True, each) for each in _SHARPNESS[: 1 if is_formula(given) else None]]
+    can_be_zero = not trials[0][0].drift.residuals[0].nonsymbolic(sample.points.numpy().T, np.empty(0)).any()
+    is_last = (trials[0][1].mean == 0) & (trials[0][1].groups > 0)  # as only the last layers start
+    for _, trial in progress(trials, "Starting the network"):
+        trial.improve(sample, _TRIAL_ITERATIONS)
+    model, fit = max(trials, key=lambda each: each[1].log_bayes_factor)
+
+    def improve() -> None:
         with suppress(FitError):  # the filter may not yet follow the data under this drift
-            sample = Sample.of(steps_of(model), base, ~is_held_out) if number else sample
-        fit.improve(sample, _ITERATIONS)
-    if is_idle := is_optional and can_be_zero and 2 * fit.log_bayes_factor < costs.NETWORK_LAYER:
-        fit.residual.start_at(0 * fit.mean, fit.residual.directions)
-    return model, is_idle
+            fit.improve(Sample.of(steps_of(model), base, ~is_held_out), _ITERATIONS)
+
+    improve()
+    if is_optional and can_be_zero and 2 * fit.log_bayes_factor < costs.NETWORK_LAYER:
+        fit.residual.start_at(fit.mean * ~is_last, fit.residual.directions)
+        return model, True
+    if len(fit.mean) <= _MOST_PRUNED:  # so many priors would flatter the evidence, so it has been judged first
+        fit.ungroup()
+    improve()
+    return model, False
 
 
 def imitating(given: Any, base: StateSpaceModel, sample: Sample) -> StateSpaceModel:
@@ -60,7 +73,9 @@ def imitating(given: Any, base: StateSpaceModel, sample: Sample) -> StateSpaceMo
     return model
 
 
-def _started(given: Any, base: StateSpaceModel, sample: Sample, adapts: bool) -> tuple[StateSpaceModel, EvidenceFit]:
+def _started(
+    given: Any, base: StateSpaceModel, sample: Sample, adapts: bool, sharpness: float = 1
+) -> tuple[StateSpaceModel, EvidenceFit]:
     variables, residual = base.variables, ModuleResidual(given, base.variables, _takes_differences(base))
     # Steps cannot size a stack's outputs for hidden states, but an author's formula says what they are.
     is_moved = (
@@ -70,8 +85,13 @@ def _started(given: Any, base: StateSpaceModel, sample: Sample, adapts: bool) ->
     )
     residual.scale_to(sample.points, sample.sizes, is_moved)
     groups = (
-        torch.full(residual.mean.shape, -1) if residual.is_formula else condition(residual, sample.points, sample.sizes)
+        torch.full(residual.mean.shape, -1)
+        if residual.is_formula
+        else condition(residual, sample.points, sample.sizes, sharpness=sharpness)
     )
+    if adapts:  # a layer's prior is about zero, so that the evidence can smooth or prune it
+        residual.start_at((residual.start / residual.unit).where(groups >= 0, 0), residual.directions)
+        residual.start[groups >= 0] = 0
     if not residual.function(residual.weights())(sample.points[None]).isfinite().all():
         raise ConfigError("The network module is undefined at some of the data's states. Change its first weights.")
     model = base.with_parts(drift=base.drift.with_residuals(ModuleTerm(residual, variables)))

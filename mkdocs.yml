@@ -40,6 +40,7 @@ markdown_extensions:
 
 validation:
   anchors: warn
+  omitted_files: warn
   unrecognized_links: warn
 not_in_nav: examples/*
 
@@ -78,7 +79,9 @@ nav:
   - Reference:
       - reference.md
       - api.md
+      - files.md
       - findings.md
+      - Training: trainer.md
       - commands.md
       - limits.md
       - Changelog: changelog.md

@@ -13,12 +13,11 @@ import yaml
 
 import hybridsde as hs
 from hybridsde.cli.main import main
-from tests.cases import FINDINGS, assert_parameters, coefficients, lorenz, sampled
+from tests.cases import FINDINGS, assert_parameters, coefficients
 
 ROOT = Path(__file__).parents[1]
 GALLERY = ROOT / "docs" / "gallery.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-READ_FILES = {"data.md", "lightning.md", "noise.md"}
 
 
 def blocks(page, kind):
@@ -40,7 +39,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-BLOCKS = [pytest.param(page, code, id=page.name) for page in PAGES if page != GALLERY for code in programs(page)]
+BLOCKS = [pytest.param(code, id=page.name) for page in PAGES if page != GALLERY for code in programs(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,25 +54,9 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """With the files that the manual reads."""
-    folder = tmp_path_factory.mktemp("manual")
-    files = {
-        "run.csv": (lorenz(n=1500, dt=0.01), 3),
-        "positions.csv": (sampled({"x": "v", "v": "-x - v"}, noise=[0, 1], dt=0.1, n=1500), 1),
-        "oscillator.csv": (sampled({"x": "y", "y": "(1 - x**2)*y - x"}, noise=0.5, dt=0.05, n=800), 2),
-        "rates.csv": (sampled({"x": "1 - x"}, noise="0.9*sqrt(x)", start=1, dt=0.1, n=1500), 1),
-    }
-    for name, (series, columns) in files.items():
-        table = pd.DataFrame(series.values[0], columns=series.names).iloc[:, :columns]
-        table.assign(t=series.t[0]).to_csv(folder / name, index=False)
-    return folder
-
-
-@pytest.mark.parametrize(("page", "code"), BLOCKS)
-def test_a_code_block_runs_in_an_empty_folder_without_a_warning(page, code, request, tmp_path, monkeypatch):
-    monkeypatch.chdir(request.getfixturevalue("folder") if page.name in READ_FILES else tmp_path)
+@pytest.mark.parametrize("code", BLOCKS)
+def test_a_code_block_runs_in_an_empty_folder_without_a_warning(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(code, {})
 
 
@@ -102,14 +85,13 @@ def test_the_citation_has_the_version():
     assert yaml.safe_load((ROOT / "CITATION.cff").read_text("utf-8"))["version"] == hs.__version__
 
 
-def test_the_hydra_example_runs(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    page = (ROOT / "docs" / "lightning.md").read_text(encoding="utf-8")
-    config, commands = (re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("yaml", "sh"))
+def test_the_hydra_example_runs_in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (config,), (commands,) = (blocks(ROOT / "docs" / "lightning.md", kind) for kind in ("yaml", "sh"))
     Path("ude.yaml").write_text(config)
-    fitting, forecasting = (line.split()[1:] for line in commands.splitlines())
-    assert main([*fitting, "trainer.max_steps=5"]) == main(forecasting) == 0
-    assert len(pd.read_csv("runs/ude/forecast.csv")) >= 50
+    fitting, simulating = (line.split()[1:] for line in commands.splitlines())
+    assert main([*fitting, "trainer.max_steps=5"]) == main(simulating) == 0
+    assert len(pd.read_csv("runs/ude/simulation.csv")) == 51
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from hybridsde.symbolic.functions import derivative
 
 _LATTICE = np.sqrt(np.array(list(sympy.primerange(2000)), dtype=float)) % 1  # Richtmyer's
 _JUMPING = 0.1  # the least share of the particles that jump between two rows
+_WIDEST = 3  # of a volatility's spread over the data: its first prior, if it hardly returns to a mean
 _CREDIT = 200  # halvings in a stiff substep
 _NO_TRANSITION = np.zeros((0, 0))
 
@@ -53,7 +54,8 @@ class Cloud(Filter):
         continuous, lanes = model.with_parts(jumps=NO_JUMPS), np.repeat(values, count, axis=0)
         # The Kalman filter only restarts the state, from the measurements that do not count.
         unscored = replace(inputs, measured=np.where(inputs.scored, np.nan, inputs.measured))
-        super().__init__(continuous, lanes[:, model.space.index(continuous.space.parameters)], unscored)
+        extents = np.repeat([_extent(model.at(row), inputs.forcing[0]) for row in values], count, axis=0)
+        super().__init__(continuous, lanes[:, model.space.index(continuous.space.parameters)], unscored, extents)
         self._jumping = model.jumps.places, model.jumps.table(model.values_of(model.jumps, lanes))
         self._rng, self._count, self._streams, self._drawn = rng, count, 1 if shared else len(values), 0
         self._dynamics = self._parts.dynamics._replace(is_certain=False)
@@ -171,6 +173,24 @@ class Cloud(Filter):
         for each in (self.mean, self.covariance, self._dynamics.process)[: 2 if self.model.noise.is_constant else 3]:
             each[:] = each.take(parents, axis=-1)
         self.log_weights, self._drawn = np.zeros(len(parents)), 0
+
+
+def _extent(model: StateSpaceModel, forcing: Array) -> Array:
+    """Return the model's extent, but for a volatility that moves by itself the distribution in which it settles.
+
+    Its first value says something of its mean and its spread, which a prior that ignored the values would bias.
+    """
+    extent, states = model.extent.astype(float), model.variables.symbols[: len(model.variables.states)]
+    for i, state in enumerate(states if model.variables.hidden and model.noise.diagonal else ()):
+        sets_noise = any(row.has_free(state) for j, row in enumerate(model.noise.diagonal) if j != i)
+        is_alone = model.drift.expressions[i].free_symbols & set(states) == {state}
+        if state.name in model.variables.hidden and sets_noise and is_alone:
+            point = np.append(extent[0], forcing)[:, None]
+            if (slope := model.drift.jacobian(point, model.drift_values)[0, i, i]) < 0:
+                point[i] -= model.drift_at(point)[i] / slope
+                spread = model.noise.sizes(point, model.values_of(model.noise))[i, 0] / np.sqrt(-2 * slope)
+                extent[:, i] = point[i, 0], min(spread, _WIDEST * extent[1, i])
+    return extent
 
 
 def _powers(model: StateSpaceModel, forcing: Array) -> Array:

@@ -40,7 +40,7 @@ def distilled(seed: int) -> dict[str, object]:
     terms = hybrid.distill().terms
     return {
         "Seed": seed,
-        "Network's share": f"{(hybrid.result.info.training or {})['shares'].get('network', 0):.0%}",
+        "Network's share": f"{(hybrid.result.info.training or {}).get('shares', {}).get('network', 0):.0%}",
         "Names sign or tanh": "yes" if terms.term[terms.state == "y"].str.match(r"(sign|tanh)\(.*y\)").any() else "no",
         "Terms": ", ".join(f"`d{row.state}: {row.coefficient:.2f}*{row.term}`" for row in terms.itertuples()),
     }

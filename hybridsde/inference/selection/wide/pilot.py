@@ -114,7 +114,7 @@ class Sample:
             given, degrees = np.vstack([slopes[state], table[library.kept[state]]]), library.degrees[places]
             offer = Offer(places, table[places], penalties[places], degrees, physics[state], given, chosen)
             dispersion = max(pilot.dispersion * len(form) / pilot.steps, 1)
-            charges = Charges(pilot.steps, len(usable), self.is_scouting)
+            charges = Charges(pilot.steps, len(usable), self.extents, self.is_scouting)
             regressions[state] = Regression(form, offer, self.extents, charges, dispersion)
         return regressions
 

@@ -1,6 +1,7 @@
 """Terms of the wide search: a monomial times shapes; their values, their expressions and their charges."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple, Self
@@ -118,6 +119,7 @@ class Charges(NamedTuple):
 
     steps: int
     variables: int
+    extents: Sequence[Extent]
     is_scouting: bool = False  # a scout only stands in for the right shape, and need not be a true angle
 
     def of_degree(self, degree: int) -> float:
@@ -149,15 +151,23 @@ class Charges(NamedTuple):
             constants = costs.of_numbers(sum(len(each.free) for each in term.factors if each not in paid), self.steps)
             total += max(self.of_degree(degree) + named, imitated + constants) - saturates
             if not self.is_scouting:
-                total += costs.TURNING_BACK * _turns_back(term)
+                total += costs.TURNING_BACK * _turns_back(term, self.extents)
                 total += costs.of_numbers(sum(_is_false_angle(factor, term) for factor in term.factors), self.steps)
             paid.update(term.factors)
         return total
 
 
-def _turns_back(term: Term) -> bool:
-    """Tell whether a term imitates a saturation that fades again, as x/(K² + x²) does."""
-    return any(factor.shape.fades and term.monomial.count(factor.variables[0]) == 1 for factor in term.factors)
+def _turns_back(term: Term, extents: Sequence[Extent]) -> bool:
+    """Tell whether a term imitates a saturation that fades again, as x/(K² + x²) does.
+
+    So does a harmonic, such as sin 2x or sin x cos x, if its phase spreads by less than a radian over the data.
+    """
+    if any(factor.shape.fades and term.monomial.count(factor.variables[0]) == 1 for factor in term.factors):
+        return True
+    wavenumbers = Counter[int]()
+    for wave in (factor for factor in term.factors if factor.shape in CIRCULAR and not factor.free):
+        wavenumbers[wave.variables[0]] += int(wave.values[0])
+    return any(number > 1 and number * extents[j].sd < 1 for j, number in wavenumbers.items())
 
 
 def _is_false_angle(factor: Factor, term: Term) -> bool:

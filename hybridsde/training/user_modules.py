@@ -48,6 +48,9 @@ def with_network_module(
     trials = [_started(given, base, sample, True, each) for each in _SHARPNESS[: 1 if is_formula(given) else None]]
     can_be_zero = not trials[0][0].drift.residuals[0].nonsymbolic(sample.points.numpy().T, np.empty(0)).any()
     is_last = (trials[0][1].mean == 0) & (trials[0][1].groups > 0)  # as only the last layers start
+    if not is_optional and len(is_last) <= _MOST_PRUNED:
+        del trials[1:]  # a weight's own prior finds its scale
+        trials[0][1].ungroup()
     for _, trial in progress(trials, "Starting the network"):
         trial.improve(sample, _TRIAL_ITERATIONS)
     model, fit = max(trials, key=lambda each: each[1].log_bayes_factor)
@@ -60,8 +63,9 @@ def with_network_module(
     if is_optional and can_be_zero and 2 * fit.log_bayes_factor < costs.NETWORK_LAYER:
         fit.residual.start_at(fit.mean * ~is_last, fit.residual.directions)
         return model, True
-    if len(fit.mean) <= _MOST_PRUNED:  # so many priors would flatter the evidence, so it has been judged first
+    if len(fit.mean) <= _MOST_PRUNED:  # so many priors flatter the evidence, so an optional module is judged first
         fit.ungroup()
+        improve()
     improve()
     return model, False
 

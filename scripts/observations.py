@@ -46,7 +46,7 @@ def coverage(sets: int, workers: int | None) -> Rows:
 EXPERIMENTS: dict[str, Callable[[int], cases.Case]] = {
     "doses": partial(cases.repeated_doses, subjects=2),
     "harvests": partial(cases.harvested, error=0.2),
-    "limit": partial(cases.assay, subjects=6),
+    "limit": cases.assay,
     "ceiling": cases.saturated,
     "staircase": partial(cases.cooling, rows=200),
     "rounded": cases.coarse,

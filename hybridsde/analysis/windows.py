@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,18 +35,25 @@ def grid_along(model: StateSpaceModel, run: Run) -> TimeGrid:
 
 def windows_of(model: StateSpaceModel, run: Run, horizon: int) -> list[Window]:
     """Return the windows of `run` that start from a complete row, span no pause, and have something to score."""
+    run = _bridged(run)
     windows = (_window(model, run, k, horizon) for k in _origins(model, run, horizon))
     return [window for window in windows if window]
 
 
 def spread_windows(model: StateSpaceModel, runs: list[Run], horizon: int, most: int) -> list[Window]:
     """Return at most `most` such windows, from all over the data."""
+    runs = list(map(_bridged, runs))
     origins = [_origins(model, run, horizon) for run in runs]
     edges, windows = np.cumsum([0, *map(len, origins)]), []
     for k in np.unique(np.linspace(0, edges[-1] - 1, min(most, edges[-1])).astype(int)):
         place = int(np.searchsorted(edges, k, side="right")) - 1
         windows.append(_window(model, runs[place], origins[place][k - edges[place]], horizon))
     return [window for window in windows if window]
+
+
+def _bridged(run: Run) -> Run:
+    """Bridge the inputs' gaps before a run is cut, since a short piece may hold no reading."""
+    return replace(run, inputs=run.filled_inputs())
 
 
 def _origins(model: StateSpaceModel, run: Run, horizon: int) -> range:

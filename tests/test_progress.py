@@ -26,7 +26,9 @@ def test_a_fit_shows_progress_even_inside_one_long_call(monkeypatch):
     terminal, check, seen = Terminal(), pipeline.require_learnable, []
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setattr(progress, "_DELAY", 0.1)
-    monkeypatch.setattr(pipeline, "require_learnable", lambda data: [seen.append(terminal.shown.wait(30)), check(data)])
+    monkeypatch.setattr(
+        pipeline, "require_learnable", lambda *data: [seen.append(terminal.shown.wait(30)), check(*data)]
+    )
     hs.fit(exact_ou(n=200))
     assert seen == [True]
 

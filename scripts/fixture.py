@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 import hybridsde as hs
-from hybridsde.api.migration import FORMAT
+from hybridsde.storage.migration import FORMAT
 from tests.cases import sampled
 
 

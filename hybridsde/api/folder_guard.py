@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from hybridsde.api import storage
 from hybridsde.api.result import FitResult
-from hybridsde.api.saved_files import MALFORMED, STRUCTURE, read_files
 from hybridsde.errors import ConfigError, WriteError, listing
 from hybridsde.files import write_together
+from hybridsde.storage.saved_files import MALFORMED, STRUCTURE, read_files
 from hybridsde.training import CHECKPOINT
 
 CONFIG, FINGERPRINT = "config.yaml", "fingerprint"

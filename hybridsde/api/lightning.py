@@ -20,12 +20,12 @@ from hybridsde.api.plan import horizon_of
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_folder import RunFolder
-from hybridsde.api.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.inference.moves.residual import refitted
 from hybridsde.model.codec import sde_of
 from hybridsde.model.model import StateSpaceModel
+from hybridsde.storage.saved_files import STRUCTURE, WEIGHTS
 from hybridsde.training.callbacks import one_thread
 from hybridsde.training.data import SDEDataModule
 from hybridsde.training.module import TrainingModule

@@ -20,7 +20,6 @@ from hybridsde.api.folder_guard import BY_FIT, CONFIG, FINGERPRINT, TRAINING_FIL
 from hybridsde.api.options import Options
 from hybridsde.api.result import FitResult
 from hybridsde.api.run_outputs import write_outputs
-from hybridsde.api.saved_files import STRUCTURE, WEIGHTS, read_files
 from hybridsde.api.specification import variables_of
 from hybridsde.arrays import Array
 from hybridsde.data.blocks import blocks
@@ -28,6 +27,7 @@ from hybridsde.data.series import Series
 from hybridsde.errors import ConfigError, DataError, UnsavedWarning, WriteError
 from hybridsde.files import as_yaml, write_together
 from hybridsde.model.variables import Variables
+from hybridsde.storage.saved_files import STRUCTURE, WEIGHTS, read_files
 from hybridsde.training import CHECKPOINT
 from hybridsde.training.options import LATENT_SIZES
 from hybridsde.training.ranks import is_follower

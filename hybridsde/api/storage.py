@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from hybridsde.api.fit_info import FitInfo
-from hybridsde.api.migration import FORMAT, migrate
-from hybridsde.api.packing import pack, pack_covariance, unpack, unpack_covariance
 from hybridsde.api.result import FitResult
 from hybridsde.api.sampled import Sampled
-from hybridsde.api.saved_files import MALFORMED, damaged, read_files, write_files
 from hybridsde.api.text import describe
 from hybridsde.arrays import Array
 from hybridsde.data.clock import Clock
@@ -21,6 +18,9 @@ from hybridsde.model import chain, decoder, module_parts, module_physics, networ
 from hybridsde.model.model import PARTS, StateSpaceModel
 from hybridsde.model.part import Saved, Surroundings, restore_part, save_part
 from hybridsde.model.variables import Variables
+from hybridsde.storage.migration import FORMAT, migrate
+from hybridsde.storage.packing import pack, pack_covariance, unpack, unpack_covariance
+from hybridsde.storage.saved_files import MALFORMED, damaged, read_files, write_files
 from hybridsde.version import __version__
 
 _VARIABLES = ("measured", "inputs", "order", "hidden", "shortest_memory", "observed", "nonnegative")

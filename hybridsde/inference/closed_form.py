@@ -13,13 +13,13 @@ from hybridsde.errors import FitError, listing
 from hybridsde.inference.euler_lag import FEWEST_EXPLAINED, likely_lag, minor_terms
 from hybridsde.inference.gauss_newton import gauss_newton
 from hybridsde.inference.law_fit import fit_law, with_law_of
-from hybridsde.inference.physics_start import starting_values
 from hybridsde.inference.problem import Estimate, Problem, name_of_input_curve
 from hybridsde.inference.quadrature import EndCorrection, centres, log_volume, noise_increments
 from hybridsde.inference.regression import Compressor
 from hybridsde.inference.residuals import Residuals
 from hybridsde.inference.search.improve import Candidate, Decision, Standing, improve
 from hybridsde.inference.search.score import Key, Score
+from hybridsde.inference.starts.physics import starting_values
 from hybridsde.model.drift import Drift, integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of, gaussian_deviance

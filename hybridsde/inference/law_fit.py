@@ -10,9 +10,9 @@ from hybridsde.errors import FitError
 from hybridsde.inference.least_squares import bounded_least_squares
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.variance import VarianceLikelihood
-from hybridsde.inference.physics_start import scanned
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.selection.variance_terms import Trial, dispersion, select_variance
+from hybridsde.inference.starts.physics import scanned
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
 from hybridsde.model.parameters import Parameter, ParameterSpace

@@ -12,9 +12,9 @@ import pytest
 import safetensors.numpy
 
 import hybridsde as hs
-from hybridsde.api.saved_files import read_files, write_files
 from hybridsde.api.storage import FORMAT
 from hybridsde.cli.main import main
+from hybridsde.storage.saved_files import read_files, write_files
 from tests.cases import exact_ou
 from tests.kills import killed_saves
 

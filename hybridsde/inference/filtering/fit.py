@@ -13,16 +13,8 @@ from hybridsde.data.sampling import beginnings, stretches
 from hybridsde.errors import ConfigError, FitError, unknown
 from hybridsde.inference.filter_cost import takes_adjoint
 from hybridsde.inference.filtering import jumps, optima, substeps, uncertainty
-from hybridsde.inference.filtering.drawn_starts import drawn_starts
 from hybridsde.inference.filtering.law import with_law
 from hybridsde.inference.filtering.memory import fit_memory, stationary, with_memory
-from hybridsde.inference.filtering.starts import (
-    blank_model,
-    constant_noise,
-    needs_search,
-    noise_options,
-    regressed_starts,
-)
 from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.maximum import Optimum
@@ -36,6 +28,14 @@ from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS, Patience
 from hybridsde.inference.selection.screening import select_screened
 from hybridsde.inference.selection.variance_terms import dispersion
+from hybridsde.inference.starts.drawn import drawn_starts
+from hybridsde.inference.starts.filter import (
+    blank_model,
+    constant_noise,
+    needs_search,
+    noise_options,
+    regressed_starts,
+)
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variation import RunVariation

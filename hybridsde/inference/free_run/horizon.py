@@ -11,7 +11,6 @@ from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
-from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.free_run.uncertainty import rollout_covariance
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.maximum import Maximisable, Optimum, maximise
@@ -23,6 +22,7 @@ from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Decision
 from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import select_terms
+from hybridsde.inference.starts.filter import blank_model
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variables import Variables
 from hybridsde.progress import progress

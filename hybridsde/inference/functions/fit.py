@@ -18,12 +18,12 @@ from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError, listing
 from hybridsde.inference.filtering.fit import FilterFit
 from hybridsde.inference.filtering.memory import with_memory
-from hybridsde.inference.filtering.starts import blank_model, constant_noise
 from hybridsde.inference.functions.evidence import with_first_prior, with_prior_by_evidence
 from hybridsde.inference.functions.stand_ins import StandIns, range_of
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.scoring import Optimum
 from hybridsde.inference.search.improve import Decision
+from hybridsde.inference.starts.filter import blank_model, constant_noise
 from hybridsde.model.curve import Curve, arguments_at, calls_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import ParameterSpace

@@ -10,7 +10,6 @@ from hybridsde.arrays import Array
 from hybridsde.data.increments import Increments
 from hybridsde.data.run import Run
 from hybridsde.data.sampling import beginnings
-from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.filtering.uncertainty import with_covariance
 from hybridsde.inference.law_fit import with_fitted_law
 from hybridsde.inference.likelihoods.maximum import maximise
@@ -20,6 +19,7 @@ from hybridsde.inference.quadrature import EndCorrection, centres, noise_increme
 from hybridsde.inference.residual.experiment import linearised_filter
 from hybridsde.inference.residual.linearisation import Linearisation
 from hybridsde.inference.residuals import negligible_variances
+from hybridsde.inference.starts.filter import blank_model
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import amplitude_of
 from hybridsde.model.noise_law import StateDependentDiffusion

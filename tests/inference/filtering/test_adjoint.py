@@ -12,12 +12,12 @@ from hybridsde.data.run import Run
 from hybridsde.datasets.system import System
 from hybridsde.errors import FitError
 from hybridsde.inference.filter_cost import takes_adjoint
-from hybridsde.inference.filtering.starts import blank_model
 from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.scoring import FisherScoring
 from hybridsde.inference.selection.by_likelihood import Patience
 from hybridsde.inference.selection.screening import select_screened
+from hybridsde.inference.starts.filter import blank_model
 from hybridsde.model.variables import Variables
 
 PHYSICS = hs.Physics({"x": "-a*sin(b*y) + u*x/4 + cos(t)", "y": "a*(x*x + tanh(y))/5"}, {"a": (1, 1), "b": (0.7, 1)})

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.inference.balances import Scales, drawn_values
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
+from hybridsde.inference.starts.balances import Scales, drawn_values
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.parameters import ParameterSpace
 

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.numpy
 from scipy.linalg import block_diag
 
-from hybridsde.api.packing import pack, pack_covariance
 from hybridsde.arrays import Array
 from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.variables import Variables
+from hybridsde.storage.packing import pack, pack_covariance
 from hybridsde.symbolic.notation import to_text
 
 FORMAT = 4

@@ -14,10 +14,10 @@ from hybridsde.data.run import Run, bridged, median_step
 from hybridsde.errors import FitError
 from hybridsde.inference.gauss_newton import gauss_newton
 from hybridsde.inference.optimiser import NoiseScales
-from hybridsde.inference.physics_start import starting_values
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.regression import Compressor
 from hybridsde.inference.scoring import FisherScoring
+from hybridsde.inference.starts.physics import starting_values
 from hybridsde.model.drift import Drift
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise import ConstantNoise

@@ -8,9 +8,9 @@ from typing import Any
 
 from safetensors import SafetensorError, deserialize
 
-from hybridsde.api.migration import migrate
 from hybridsde.errors import ConfigError, DataError
 from hybridsde.files import drafts_of, write_together
+from hybridsde.storage.migration import migrate
 
 STRUCTURE, WEIGHTS = "model.json", "weights.safetensors"
 # What a structure raises whose fields are missing, or of the wrong kind.

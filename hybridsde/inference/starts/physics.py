@@ -13,11 +13,11 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.data.increments import Chunk, Increments
 from hybridsde.errors import FitError, listing
-from hybridsde.inference.balances import Scales, drawn_values
 from hybridsde.inference.least_squares import DEPENDENT, outside, span
 from hybridsde.inference.optimiser import PROCESS_FLOOR, Objective, Quadratic
 from hybridsde.inference.problem import Problem
 from hybridsde.inference.search import costs
+from hybridsde.inference.starts.balances import Scales, drawn_values
 from hybridsde.model.formulas import Formulas
 from hybridsde.model.parameters import ParameterSpace
 from hybridsde.symbolic.tape import Tape

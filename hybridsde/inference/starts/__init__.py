@@ -1,0 +1,1 @@
+"""Starting values for the optimiser."""

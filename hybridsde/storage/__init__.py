@@ -1,0 +1,1 @@
+"""The files of a saved model, and the migration of older formats."""

@@ -129,7 +129,8 @@ def test_measurement_error_is_doubted(lorenz_series):
 
 def test_coarse_steps_are_doubted():
     with pytest.warns(hs.FitWarning) as caught:
-        hs.fit(lorenz(dt=0.1, n=2000), likelihood="trapezoid")
+        fit = hs.fit(lorenz(dt=0.1, n=2000), likelihood="trapezoid")
+    assert "Library: polynomial" in str(fit)  # no law is sought in the rule's own error
     assert any("far within one step" in str(warning.message) for warning in caught)
 
 

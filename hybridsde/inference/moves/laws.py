@@ -41,6 +41,10 @@ def laws(
     if is_cautious and first.selection.is_abandoned:
         standing.record(Decision("library", "polynomial", reason="its search did not settle; library=wide goes on"))
         return
+    if is_cautious and first.rough and first.problem.likelihood in ("euler", "trapezoid"):
+        reason = f"a wider law would fit the error of {first.likelihood} on this data; library=wide goes on"
+        standing.record(Decision("library", "polynomial", reason=reason))
+        return
     catalogue = Catalogue((), (), own) if library == "polynomial" else Catalogue(shapes.OF_STATES, shapes.OF_TIME, own)
     if search := _searched(first, catalogue, is_cautious, guide):
         yield from Contest(standing, search, is_cautious or (guide is not None and library == "wide")).candidates()

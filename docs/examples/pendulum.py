@@ -13,7 +13,6 @@ import hybridsde as hs
 
 angles = [run[0] for run in loadmat(sys.argv[1])["Y_id"].ravel()]  # hanging is π
 series = hs.Series(angles, dt=0.001, names=["theta"])
-terms = ["sin(theta)", "cos(theta)", "theta_dot", "sign(theta_dot)"]
-fit = hs.fit(series, order=2, degree=0, terms=terms, error="normal")  # Student's t fits better, in five times as long
+fit = hs.fit(series, order=2, degree=0, terms=["sin(theta)", "cos(theta)", "theta_dot", "sign(theta_dot)"])
 print(fit)
 print(fit.terms)

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.cases import lorenz
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in several processes
+gc.set_threshold(100_000, 50, 100)  # Numba, SymPy and torch keep millions of objects, which each full collection walks
 
 
 @pytest.fixture(scope="session")

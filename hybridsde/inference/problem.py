@@ -187,6 +187,10 @@ class Problem:
         physics = np.append(model.physics_values, model.values_of(self.shaped) if self.shaped else [])
         return replace(self, start=Start(physics, support, table[support], model))
 
+    def with_noise_of(self, model: StateSpaceModel) -> "Problem":
+        """Return this problem, or the one with white noise if that has won in `model`."""
+        return self if model.variables.remembering else self.without_memory()
+
     def without_memory(self) -> "Problem":
         """Return the problem with white noise, with the `shaped` terms and the start of this one."""
         if (white := self.white) is None:

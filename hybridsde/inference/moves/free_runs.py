@@ -56,9 +56,7 @@ def bounded_free_run(standing: Standing[Estimate]) -> Iterator[Candidate[Estimat
             fewer = replace(library, allowed=library.allowed & ~is_withdrawn)
             found = fit_problem(found.problem.changed(library=fewer, likelihood=best.likelihood, start=None), best.runs)
             if not diverges(found.model, best.runs):
-                return replace(
-                    found, problem=problem if found.model.variables.remembering else problem.without_memory()
-                )
+                return replace(found, problem=problem.with_noise_of(found.model))
         return None
 
     def answer(fit: Estimate) -> str:

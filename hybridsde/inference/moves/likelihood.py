@@ -37,7 +37,7 @@ def fit_problem(problem: Problem, runs: list[Run]) -> Estimate:
 
         return fit_with_functions(problem, runs, fit_problem)
     found = improve(fit(problem.folded()), [partial(solver_error, fit=fit)])
-    problem = problem if found.model.variables.remembering else problem.without_memory()
+    problem = problem.with_noise_of(found.model)
     rivals = tuple(each._replace(model=problem.unfold(each.model)) for each in found.rivals)
     return replace(found, problem=problem, model=problem.unfold(found.model), rivals=rivals)
 
@@ -133,7 +133,7 @@ def _filtered_within_means(problem: Problem, runs: list[Run]) -> Estimate:
         return _filtered(problem, runs, _AUTO_WORK)
     is_whole = bool(problem.initial.stated)
     pilot = _filtered(problem, stretches(runs, min(rows, _MOST_ROWS), _STRETCH, is_whole), _AUTO_WORK)
-    problem = problem if pilot.model.variables.remembering else problem.without_memory()
+    problem = problem.with_noise_of(pilot.model)
     chosen = replace(problem.library, allowed=pilot.selection.support, kept=pilot.selection.support)
     narrow = problem.changed(library=chosen).starting_from(pilot.model)
     found = _filtered(narrow, stretches(runs, _affordable_rows(narrow, runs), _STRETCH, is_whole), _AUTO_WORK)

@@ -33,8 +33,7 @@ class Curve:
 
     def at_each(self, arguments: Array, rows: Array) -> Array:
         """Return the values (rows, n) for each row of weights."""
-        with np.errstate(all="ignore"):
-            return self._tape.run([*arguments, *rows.T[..., None]], np, np.float64)[0]
+        return self._tape.broadcast([*arguments, *rows.T[..., None]], (len(rows), arguments.shape[1]))[..., 0]
 
     def slopes(self, arguments: Array, weights: Array) -> Array:
         """Return the derivative (n, weights) of the values by the weights."""

@@ -96,9 +96,8 @@ class Events(Formulas, saved_as="events"):
         """
         d = states.shape[1]
         for event in np.flatnonzero(np.atleast_2d(fired).any(axis=0)):
-            with np.errstate(all="ignore"):
-                rows = self.tape.run([*states.T, *forcing.T, *values.T], np, np.float64)[len(self) + event * d :]
-            moved = np.column_stack([np.broadcast_to(row, len(states)) for row in rows[:d]])
+            rows = self.tape.broadcast([*states.T, *forcing.T, *values.T], (len(states),))
+            moved = rows[:, len(self) + event * d : len(self) + (event + 1) * d]
             states = np.where(fired[..., event, None], moved, states)
         return states
 

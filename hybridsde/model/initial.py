@@ -72,9 +72,8 @@ class InitialState(Formulas, saved_as="initial_state"):
         d = len(self.variables.states)
         found = np.full((2, len(forcing), d, values.shape[-2]), np.nan)
         with np.errstate(all="ignore"):
-            rows = self.tape.run(
-                [*np.full(d, np.nan), *forcing.T[:, :, None], *np.moveaxis(values, -1, 0)], np, np.float64
-            )
+            arguments = [*np.full(d, np.nan), *forcing.T[:, :, None], *np.moveaxis(values, -1, 0)]
+            rows = self.tape.run(arguments, np, np.float64)
             for state, mean, sd in zip(self.stated, rows[::2], rows[1::2], strict=True):
                 place = self.variables.states.index(state)
                 found[0, :, place], found[1, :, place] = np.nan_to_num(mean, nan=np.inf), sd**2

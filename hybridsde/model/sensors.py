@@ -110,9 +110,7 @@ class Sensors(Formulas, Observation, saved_as="sensors"):
         return np.array([self.exposure.step * family.is_count for family in self.families], dtype=float)
 
     def mean(self, points: Array, values: Array) -> Array:
-        with np.errstate(all="ignore"):
-            rows = self.tape.run([*np.moveaxis(points, -1, 0), *np.moveaxis(values, -1, 0)], np, np.float64)
-        return np.stack([np.broadcast_to(row, points.shape[:-1]) for row in rows], axis=-1)
+        return self.tape.broadcast([*np.moveaxis(points, -1, 0), *np.moveaxis(values, -1, 0)], points.shape[:-1])
 
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
         if not (self.variance_function(values).any() or self.limits or self.resolution):

@@ -39,11 +39,8 @@ class Solver:
         """Read the option: `builtin`, `torchsde`, or a mapping with torchsde's `method` and `adjoint`."""
         if isinstance(given, cls):
             return given
-        keys = (
-            {"name": "torchsde", **given}
-            if isinstance(given, Mapping)
-            else {"name": given if isinstance(given, np.ndarray) else given or "builtin"}
-        )
+        named = given if isinstance(given, np.ndarray) else given or "builtin"
+        keys = {"name": "torchsde", **given} if isinstance(given, Mapping) else {"name": named}
         require_known("key of solver", keys, ["name", "method", "adjoint"])
         name, adjoint = require_choice("solver", keys["name"], ["builtin", "torchsde"]), keys.get("adjoint", False)
         if name == "torchsde":

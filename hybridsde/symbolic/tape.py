@@ -1,6 +1,6 @@
 """Expressions flattened to a list of instructions, the one form in which they are evaluated.
 
-NumPy and torch run a tape here, and the compiled solvers run it in `solvers.kernel`. So a new model
+NumPy and torch run a tape here, and the compiled solvers run it in `solvers.compiled.kernel`. So a new model
 needs no compilation, and no text is ever turned into code.
 """
 
@@ -68,6 +68,12 @@ class Tape:
         for register in last.keys() - set(self.outputs.tolist()):
             spent[last[register]].append(register)
         return spent
+
+    def broadcast(self, arguments: Sequence[Any], shape: tuple[int, ...]) -> Array:
+        """Array (*shape, outputs), from `arguments` that each broadcast to `shape`."""
+        with np.errstate(all="ignore"):
+            outputs = self.run(arguments, np, np.float64)
+        return np.stack([np.broadcast_to(output, shape) for output in outputs], axis=-1)
 
     def __call__(self, points: Array, parameters: Sequence[float] | Array = ()) -> Array:
         """Array (outputs, n) from `points` (variables, n) and the remaining, scalar arguments."""

@@ -189,6 +189,4 @@ class AutonomousModel:
 
 def _for_rows(tape: Tape, points: Array, values: Array) -> Array:
     """Evaluate a tape (rows, n, outputs) at points (variables, n), for each row of `values`."""
-    with np.errstate(all="ignore"):
-        outputs = tape.run([*points, *values.T[..., None]], np, np.float64)
-    return np.stack([np.broadcast_to(each, (len(values), points.shape[1])) for each in outputs], axis=-1)
+    return tape.broadcast([*points, *values.T[..., None]], (len(values), points.shape[1]))

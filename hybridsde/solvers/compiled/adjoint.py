@@ -122,10 +122,8 @@ def forward(system: System, rows: Rows, mean: Array, covariance: Array, trace: T
         for column in range(len(system.shown)):
             state, cross, error, variance = system.shown[column], trace.cross[k, column], 0.0, 1.0
             if not np.isnan(rows.measured[k, column]):
-                error, variance = (
-                    rows.measured[k, column] - mean[state],
-                    covariance[state, state] + system.noise[column],
-                )
+                error = rows.measured[k, column] - mean[state]
+                variance = covariance[state, state] + system.noise[column]
                 for i in range(d):
                     cross[i] = covariance[state, i]
                 for i in range(d):
@@ -229,11 +227,8 @@ def _through_midpoint(
     for entry in range(system.slopes.shape[1]):
         by_outputs[d + entry] = found.jacobian[n, system.slopes[0, entry], system.slopes[1, entry]]
     for entry in range(system.hessian_entries.shape[1]):
-        weight, j, k = (
-            found.curvature[n, system.hessian_entries[0, entry]],
-            system.hessian_entries[1, entry],
-            system.hessian_entries[2, entry],
-        )
+        weight = found.curvature[n, system.hessian_entries[0, entry]]
+        j, k = system.hessian_entries[1, entry], system.hessian_entries[2, entry]
         by_outputs[first_bend + entry] = weight * (trace.spread[n, 0, j, k] + (j == k) * h / 3 * system.process[j])
         weight *= trace.outputs[n, MIDPOINT, first_bend + entry] / 2
         by_covariance[j, k] += weight

@@ -119,10 +119,8 @@ def add_residual(
                 sines[j] = shifts[j]
             for v in range(len(frequencies)):
                 if used[layer, v]:
-                    x, row = (
-                        points[v if v < d else v - d + first_forcing, lane] - centres[layer, v],
-                        frequencies[v, own],
-                    )
+                    x = points[v if v < d else v - d + first_forcing, lane] - centres[layer, v]
+                    row = frequencies[v, own]
                     for j in range(len(sines)):
                         sines[j] += x * row[j]
             _sines_and_cosines(sines, cosines, expected[lane, own])

@@ -107,11 +107,8 @@ class Filter:
             *(variance_function, inputs.zero_variances.copy(), mixture),
             *(aligned_zeros(size, lanes), aligned_zeros(4, lanes), bool(program.direct.min() < 0)),
         )
-        events = (
-            program.events.code,
-            program.events.outputs,
-            make_registers(program.events, program.first_value, values),
-        )
+        tape = program.events
+        events = (tape.code, tape.outputs, make_registers(tape, program.first_value, values))
         own = slice(program.first_value, program.first_value + values.shape[1])
         registers = [dynamics.registers, sensing.registers, events[2]]
         self._of_values = [*registers, dynamics.least, dynamics.process, variance_function, mixture, exposure]
@@ -157,10 +154,9 @@ class Filter:
 
         Each is an array (scored measurements, lanes).
         """
-        found, scored = self.innovations(first, last, as_normal=True), self.inputs.scored[first:last]
-        errors, variances = self.inputs.as_normal(
-            self.model.observation, found, self.of_observation, slice(first, last)
-        )
+        rows = slice(first, last)
+        found, scored = self.innovations(first, last, as_normal=True), self.inputs.scored[rows]
+        errors, variances = self.inputs.as_normal(self.model.observation, found, self.of_observation, rows)
         own = slice(None) if scored.all() else np.flatnonzero(scored)  # a slice copies nothing
         return errors.reshape(-1, self._lanes)[own], variances.reshape(-1, self._lanes)[own]
 

@@ -11,6 +11,7 @@ from hybridsde.model.drift import Drift
 from hybridsde.model.events import Events
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Observation
+from hybridsde.symbolic.expansion import polynomial_part
 from hybridsde.symbolic.functions import TINY, call, derivative, with_signs
 from hybridsde.symbolic.tape import Tape
 
@@ -84,12 +85,10 @@ class FilterProgram:
 
         The curvature of a root is unbounded, and would throw the mean off.
         """
-        smooth = sympy.Add(*[term for term in sympy.Add.make_args(function) if term.is_polynomial(*self._states)])
+        smooth = polynomial_part(function, self._states)
         slopes = [derivative(smooth, state) for state in self._states]
-        return (
-            self._contracted([[derivative(slope, s) for s in self._states[: i + 1]] for i, slope in enumerate(slopes)])
-            / 2
-        )
+        hessian = [[derivative(slope, state) for state in self._states[: i + 1]] for i, slope in enumerate(slopes)]
+        return self._contracted(hessian) / 2
 
     def _softened(self, expression: Expr) -> Expr:
         """Replace each sign function by an approximation of its expectation.
@@ -102,9 +101,8 @@ class FilterProgram:
             variance = self._contracted([[a * b for b in slopes] for a in slopes])
             return call("tanh", 0.85 * sign.args[0] / call("sqrt", call("max", variance, TINY))) if variance else sign
 
-        return expression.xreplace(
-            {f: expected(f) for f in expression.atoms(AppliedUndef) if f.func.__name__ == "sign"}
-        )
+        signs = [each for each in expression.atoms(AppliedUndef) if each.func.__name__ == "sign"]
+        return expression.xreplace({sign: expected(sign) for sign in signs})
 
 
 _cached = lru_cache(maxsize=8)(FilterProgram)

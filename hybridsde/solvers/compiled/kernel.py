@@ -10,6 +10,7 @@ from numba.extending import register_jitable
 
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.cache import cached_njit
+from hybridsde.solvers.compiled.linking import LinkOnly
 from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
@@ -21,12 +22,12 @@ compiled = cached_njit(**_OPTIONS, nogil=True, no_cfunc_wrapper=True, _nrt=True)
 in_place = cached_njit(**_OPTIONS, nogil=True, no_cfunc_wrapper=True, _nrt=False)
 # For functions that only compiled code calls. They need no wrappers, which take longer to compile than most bodies.
 # To call one from Python too, wrap it: `in_place(function)`.
-inner = register_jitable(**_OPTIONS, _nrt=False)
-allocating = register_jitable(**_OPTIONS, _nrt=True)
+inner = register_jitable(**_OPTIONS, pipeline_class=LinkOnly, _nrt=False)
+allocating = register_jitable(**_OPTIONS, pipeline_class=LinkOnly, _nrt=True)
 # For one that is copied into each call, where constant arguments let its loops unroll.
-inlined = register_jitable(**_OPTIONS | {"forceinline": True}, _nrt=False)
+inlined = register_jitable(**_OPTIONS | {"forceinline": True}, pipeline_class=LinkOnly, _nrt=False)
 # A sum vectorises only if it may be reordered.
-summing = register_jitable(**_OPTIONS | {"fastmath": {"contract", "reassoc"}}, _nrt=False)
+summing = register_jitable(**_OPTIONS | {"fastmath": {"contract", "reassoc"}}, pipeline_class=LinkOnly, _nrt=False)
 
 # Numba compiles a function anew for each literal that it is called with, so constants are passed as NumPy scalars.
 Count = int | np.int64
@@ -67,12 +68,7 @@ def execute(code: Array, registers: Array) -> None:
     lanes = registers.shape[1]
     for i in range(len(code)):
         operation = code[i, 0]
-        out, a, b, c = (
-            np.uint64(code[i, 1]),
-            np.uint64(code[i, 2]),
-            np.uint64(code[i, 3]),
-            np.uint64(code[i, 4]),
-        )
+        out, a, b, c = np.uint64(code[i, 1]), np.uint64(code[i, 2]), np.uint64(code[i, 3]), np.uint64(code[i, 4])
         if operation == MULTIPLY_ADD:
             for lane in range(lanes):
                 registers[out, lane] = registers[a, lane] * registers[b, lane] + registers[c, lane]

@@ -86,19 +86,10 @@ def _predict_block(
     """Predict the block of lanes from `first` on, which in `arrays` begins at `first_own`."""
     mean, covariance, process, begun, slope, half, flow, work = arrays
     forcing, rates, begin, length, substeps = interval
-    registers, residual, is_certain, steps = (
-        dynamics.registers,
-        dynamics.residual,
-        dynamics.is_certain,
-        dynamics.vectors[2, 0],
-    )
+    registers, residual, is_certain = dynamics.registers, dynamics.residual, dynamics.is_certain
     has_residual, lanes = not is_plain and len(residual.layers) > 0, (first, min(first + WIDTH, len(residual.weights)))
-    block, own, edges, outputs = (
-        block_at(first),
-        block_at(first_own),
-        tapes.edges[first // WIDTH],
-        tapes.outputs[first // WIDTH],
-    )
+    block, own, steps = block_at(first), block_at(first_own), dynamics.vectors[2, 0]
+    edges, outputs = tapes.edges[first // WIDTH], tapes.outputs[first // WIDTH]
     h = steps[block,] = length[block,] * (1 / substeps)
     for substep in range(substeps):
         for i in range(d):

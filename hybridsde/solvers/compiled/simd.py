@@ -12,8 +12,8 @@ for one another.
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -22,6 +22,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from hybridsde.arrays import Array
+from hybridsde.solvers.compiled.linking import LinkOnly
 
 WIDTH, STRIP = 8, 64
 _STACK_BLOCKS = 9
@@ -30,6 +31,7 @@ Block = Any
 Vector = Any
 
 intrinsic: Callable[[Any], Any] = extending.intrinsic  # whose own types expect the typing context in each call
+_overload: Callable[[Any], Any] = partial(overload, jit_options=cast(Any, {"pipeline_class": LinkOnly}))
 
 
 def padded(rows: Array) -> Array:
@@ -167,16 +169,12 @@ def _store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 def _takes_block(array: Any, index: Any) -> bool:
     is_plain = isinstance(array, types.Array) and array.layout == "C" and isinstance(array.dtype, types.Float)
-    return (
-        is_plain
-        and isinstance(index, types.Tuple | types.UniTuple)
-        and len(index) == array.ndim
-        and isinstance(index.types[-1], _BlockType)
-    )
+    is_whole = is_plain and isinstance(index, types.Tuple | types.UniTuple) and len(index) == array.ndim
+    return is_whole and isinstance(index.types[-1], _BlockType)
 
 
-overload(operator.getitem)(lambda a, at: (lambda a, at: _load(a, at)) if _takes_block(a, at) else None)
-overload(operator.setitem)(lambda a, at, x: (lambda a, at, x: _store(a, at, x)) if _takes_block(a, at) else None)
+_overload(operator.getitem)(lambda a, at: (lambda a, at: _load(a, at)) if _takes_block(a, at) else None)
+_overload(operator.setitem)(lambda a, at, x: (lambda a, at, x: _store(a, at, x)) if _takes_block(a, at) else None)
 
 
 def _vector_among(*kinds: Any) -> Any:
@@ -200,7 +198,7 @@ def _lane_by_lane(instruction: Callable[[Any, Any, Any], Any], *operators: Any) 
         return kind(a, b), emit
 
     for each in operators:
-        overload(each)(lambda a, b: (lambda a, b: function(a, b)) if _vector_among(a, b) else None)
+        _overload(each)(lambda a, b: (lambda a, b: function(a, b)) if _vector_among(a, b) else None)
     return function
 
 

@@ -58,16 +58,22 @@ def bounds_along(model: StateSpaceModel, members: Members, grid: TimeGrid) -> Ar
     return np.where((members.starts < 0).any(axis=0), FREE, bounds_of(model, np.column_stack([grid.inputs, grid.t])))
 
 
-def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-    """Simulate the states (paths, times, d). A path that overflows is NaN from there on."""
-    tape, law, starts, substeps = model.drift.tape, model.noise.entry_tape, members.starts, grid.substeps
+def forcing_along(model: StateSpaceModel, grid: TimeGrid) -> tuple[Array, Array]:
+    """Return the inputs and time at each row; and (intervals, 3, ·) their change and its two spline coefficients."""
     forcing = np.column_stack([grid.inputs, grid.t])
-    change = np.zeros((len(forcing) - 1, 3, forcing.shape[1]))  # over each interval, and its two spline coefficients
+    change = np.zeros((len(forcing) - 1, 3, forcing.shape[1]))
     change[:, 0] = np.diff(forcing, axis=0)
     if model.held_inputs:
         change[:, 0, :-1] = 0
     elif model.smooth_inputs:
         change[:, 1:] = model.input_curve.spline_coefficients(grid.t, grid.inputs, grid.spline_coefficients)[:-1]
+    return forcing, change
+
+
+def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
+    """Simulate the states (paths, times, d). A path that overflows is NaN from there on."""
+    tape, law, starts, substeps = model.drift.tape, model.noise.entry_tape, members.starts, grid.substeps
+    forcing, change = forcing_along(model, grid)
     paths = np.empty((len(starts), len(grid.t), starts.shape[1]))
     paths[:, 0] = starts
     blocks = [slice(first, first + _PATHS_PER_BLOCK) for first in range(0, len(starts), _PATHS_PER_BLOCK)]

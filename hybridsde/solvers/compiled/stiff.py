@@ -14,9 +14,8 @@ from hybridsde.solvers.compiled.features import add_residual
 from hybridsde.solvers.compiled.kernel import execute, inner
 
 _TOLERANCE = 1e-5  # of a state's size, in the error of the embedded method of order 2
-_OF_NOISE = (
-    0.05  # of what noise does to a state in a step: or the fast decay of each increment would be followed in detail
-)
+# Of what noise does to a state in a step: or the fast decay of each increment would be followed in detail.
+_OF_NOISE = 0.05
 _NEGLIGIBLE = 1e-3  # of what a state may change in a whole substep: below this, its size does not matter
 _TICKS = 2**24  # in a substep: the shortest step
 _INCOME = 4  # halvings that each substep adds to the credit. It bounds the work on a model that is far off.

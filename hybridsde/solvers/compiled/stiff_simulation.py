@@ -15,7 +15,7 @@ from hybridsde.solvers.compiled.features import feature_layers
 from hybridsde.solvers.compiled.filter_program import FilterProgram
 from hybridsde.solvers.compiled.jumps import draw_jumps
 from hybridsde.solvers.compiled.kernel import compiled
-from hybridsde.solvers.compiled.simulation import Members, TimeGrid, bounds_along, spans
+from hybridsde.solvers.compiled.simulation import Members, TimeGrid, bounds_along, forcing_along, spans
 from hybridsde.solvers.compiled.stiff import predict_stiff
 
 _COST = 50  # of a step, against an explicit one
@@ -27,16 +27,8 @@ def simulate_stiff(model: StateSpaceModel, members: Members, grid: TimeGrid, rng
     program = FilterProgram.of(model, observed=False)
     residual = feature_layers(model.drift, len(members.values), members.weights)
     dynamics = dynamics_of(model, program, members.values, True, residual)
-    forcing = np.column_stack([grid.inputs, grid.t])
-    change, dt = np.diff(forcing, axis=0), np.diff(grid.t)[:, None]
-    if model.held_inputs:
-        change[:, :-1] = 0
-    is_smooth = model.smooth_inputs and not model.held_inputs
-    a, b = (
-        np.moveaxis(model.input_curve.spline_coefficients(grid.t, grid.inputs, grid.spline_coefficients)[:-1], 1, 0)
-        if is_smooth
-        else (0, 0 * change)
-    )
+    forcing, changes = forcing_along(model, grid)
+    (change, a, b), dt = changes.swapaxes(0, 1), np.diff(grid.t)[:, None]
     rates = np.stack([(change + a) / dt, (b - a) / dt**2, -b / dt**3], axis=1)
     paths = np.empty((len(grid.t), *members.starts.T.shape))
     paths[0] = members.starts.T

@@ -39,10 +39,8 @@ def moved_misfits(table: Array, members: Array, penalties: Array, shortest: floa
                 misfits[drop, j], costs[drop, j] = misfits[drop, count], np.inf
             else:
                 gain = (product + regained[drop, j] * regained[drop, count]) ** 2 / length
-                misfits[drop, j], costs[drop, j] = (
-                    max(misfits[drop, count] - gain, 0),
-                    costs[drop, count] + penalties[j],
-                )
+                misfits[drop, j] = max(misfits[drop, count] - gain, 0)
+                costs[drop, j] = costs[drop, count] + penalties[j]
     return misfits, costs
 
 

@@ -5,54 +5,35 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from hybridsde.analysis.forecast import Forecast, forecast
-from hybridsde.analysis.metrics import METRICS, Trial, scored
+from hybridsde.analysis.metrics import METRICS, scored, trial_of
 from hybridsde.analysis.states import recent
 from hybridsde.arrays import Array
 from hybridsde.data.grid import pauses
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, bridged
 from hybridsde.data.sampling import spread_over
 from hybridsde.errors import DataError, FitError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import progress
-from hybridsde.solvers.schemes import Solver
 
 _HISTORY, _NUMPY_HISTORY = 200, 25  # rows; the filter that can run a network is slow
 
 
 def backtest(
-    model: StateSpaceModel,
-    runs: list[Run],
-    horizon: int,
-    columns: list[int],
-    origins: int,
-    paths: int,
-    rng: np.random.Generator,
+    model: StateSpaceModel, windows: list[tuple[Run, Run]], columns: list[int], paths: int, rng: np.random.Generator
 ) -> pd.DataFrame:
-    """Score rolling forecasts.
-
-    Each lead from 1 to `horizon` rows gets a row of means over the origins and the measured `columns`.
-    """
-    trials, last_values, leads, names = list[Trial](), [], [], model.observation.reported
-    for history, future in progress([*_windows(model, runs, horizon, origins)], "Forecasting"):
-        try:
-            prediction = forecast(model, history, future.t, future.filled_inputs(), paths, rng, Solver())
-        except FitError:  # every path diverged
-            prediction = Forecast(future.t, names, np.full((1, horizon, len(names)), np.nan))
-        trials.append((prediction, future.values))
-        last_values.append(pd.DataFrame(history.values).ffill().to_numpy()[-1])
-        leads.append(future.t - history.t[-1])
+    """Score forecasts of the `rolling_windows`. Each lead gets a row of means over those and the measured `columns`."""
+    trials = [trial_of(model, history, future, paths, rng) for history, future in progress(windows, "Forecasting")]
     scores = scored(trials) if trials else []
     if all(each.diverged[-1] == 1 for each in scores):
         raise FitError("Every forecast of the backtest diverged. Choose a shorter horizon, or fit with a lower degree.")
     # Both are (forecasts, horizon, columns), and scored on the same values.
-    changes = np.array([values - last for (_, values), last in zip(trials, last_values, strict=True)])[..., columns]
+    changes = np.array([future.values - bridged(past.t, past.values)[-1] for past, future in windows])[..., columns]
     found = np.array([each.metrics for each in scores])[..., columns].swapaxes(0, 1) + 0 * changes
     metrics = dict(zip(METRICS, found, strict=True))
     with np.errstate(all="ignore"):
         ratios = np.nansum(metrics["crps"], axis=0) / np.nansum(np.abs(changes), axis=0)
     table = {
-        "time": np.mean(leads, axis=0),
+        "time": np.mean([future.t - history.t[-1] for history, future in windows], axis=0),
         "mse": _mean(metrics["mse"]),
         "persistence_mse": _mean(changes**2),
         "crps": _mean(metrics["crps"]),
@@ -62,7 +43,7 @@ def backtest(
         "diverged": np.mean([each.diverged for each in scores], axis=0),
         "forecasts": np.isfinite(changes).any(axis=2).sum(axis=0),
     }
-    return pd.DataFrame(table, pd.RangeIndex(1, horizon + 1, name="lead"))
+    return pd.DataFrame(table, pd.RangeIndex(1, changes.shape[1] + 1, name="lead"))
 
 
 def _mean(values: Array) -> Array:
@@ -70,7 +51,7 @@ def _mean(values: Array) -> Array:
     return np.ma.masked_invalid(values).mean(axis=(0, 2)).filled(np.nan)
 
 
-def _windows(model: StateSpaceModel, runs: list[Run], horizon: int, origins: int) -> Iterator[tuple[Run, Run]]:
+def rolling_windows(model: StateSpaceModel, runs: list[Run], horizon: int, origins: int) -> Iterator[tuple[Run, Run]]:
     """Yield histories that end in a measurement, and their futures.
 
     They are spread evenly over the rows, and no future spans a pause.

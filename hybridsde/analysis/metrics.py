@@ -1,7 +1,7 @@
 """How well forecasts match what was then measured."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -29,16 +29,14 @@ Trial = tuple[Forecast, Array]  # a forecast, and the values (times, d) measured
 
 
 def forecast_metrics(trials: Iterable[Trial]) -> dict[str, float]:
-    """Return the means of the `METRICS` over all measured values.
+    """Return the means of the `METRICS` over all measured values, and the share of the paths that `diverged`.
 
     `nll` is under a normal with the paths' mean and variance.
     """
-    return _means(scored(list(trials)))
-
-
-def _means(scores: list["Scored"]) -> dict[str, float]:
-    values = np.hstack([each.metrics[:, ~np.isnan(each.measured)] for each in scores])
-    return dict(zip(METRICS, values.mean(axis=1).tolist(), strict=True))
+    scores = scored(list(trials))
+    means = np.hstack([each.metrics[:, ~np.isnan(each.measured)] for each in scores]).mean(axis=1)
+    diverged = float(np.mean([each.diverged[-1] for each in scores]))
+    return dict(zip(METRICS, means.tolist(), strict=True)) | {"diverged": diverged}
 
 
 class Scored(NamedTuple):
@@ -97,31 +95,34 @@ def pointwise_metrics(paths: Array, measured: Array) -> Array:
     return found
 
 
+def trial_of(model: StateSpaceModel, history: Run, future: Run, paths: int, rng: np.random.Generator) -> Trial:
+    """Forecast the rows of `future`. If every path diverges, one that is NaN throughout stands for them."""
+    try:
+        return forecast(model, history, future.t, future.filled_inputs(), paths, rng, Solver()), future.values
+    except FitError:
+        names = model.observation.reported
+        return Forecast(future.t, names, np.full((1, len(future), len(names)), np.nan)), future.values
+
+
+def surviving(trials: list[Trial]) -> list[Trial]:
+    """Keep the trials in which some path stayed finite."""
+    return [(prediction, values) for prediction, values in trials if prediction.diverged < len(prediction.paths)]
+
+
 def forecast_windows(
     model: StateSpaceModel, stretches: list[Stretch], most: int = _FORECASTS, horizon: int = _HORIZON
-) -> tuple[list[Trial], int]:
-    """Forecast windows spread over stretches of runs, each from the rows up to its start.
-
-    Returns the trials, and the number of further windows in which every path diverged.
-    """
+) -> list[Trial]:
+    """Forecast windows spread over stretches of runs, each from the rows up to its start."""
     seen = model.observation.rows_read
     horizon = max(min(horizon, int(np.median([rows.stop - rows.start for _, rows in stretches])) - seen), 1)
     spacing = horizon * (sum(rows.stop - rows.start for _, rows in stretches) // (1000 * horizon) + 1)
     origins = [(run, k) for run, rows in stretches for k in range(rows.start + seen, rows.stop - horizon + 1, spacing)]
-    rng, trials, lost = np.random.default_rng(_SEED), [], 0
+    rng, trials = np.random.default_rng(_SEED), []
     for run, k in origins[:: -(-len(origins) // most) or 1]:
         history = recent(model, run[:k], _HISTORY if model.is_compiled else _TORCH_HISTORY)
-        future = run[k : k + horizon]
-        try:
-            prediction = forecast(model, history, future.t, future.filled_inputs(), _PATHS, rng, Solver())
-        except DataError:  # nothing to start from
-            continue
-        except FitError:
-            lost += 1
-            continue
-        if not np.isnan(future.values).all():
-            trials.append((prediction, future.values))
-    return trials, lost
+        with suppress(DataError):  # there is nothing to start from
+            trials.append(trial_of(model, history, run[k : k + horizon], _PATHS, rng))
+    return [(prediction, values) for prediction, values in trials if not np.isnan(values).all()]
 
 
 def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[Stretch]]:
@@ -133,15 +134,8 @@ def split_in_time(runs: list[Run], share: float) -> tuple[list[Run], list[Stretc
     return [run[:cut] for run, cut in pairs if cut > 1], later
 
 
-def summary(trials: list[Trial], lost: int = 0) -> dict[str, float]:
-    """Return the `forecast_metrics`, the share of diverged paths, and the forecasts' number and length.
-
-    `lost` counts further forecasts in which every path diverged.
-    """
-    if not trials:
-        return {"diverged": 1.0, "forecasts": lost} if lost else {"forecasts": 0}
-    # The score of a forecast without any path does not depend on what was measured, so any trial can stand for it.
-    first, values = trials[0]
-    scores = scored([*trials, *[(replace(first, paths=np.nan * first.paths[:1]), values)] * lost])
-    diverged = float(np.mean([each.diverged[-1] for each in scores]))
-    return _means(scores) | {"diverged": diverged, "forecasts": len(scores), "horizon": len(first.t)}
+def summary(trials: list[Trial]) -> dict[str, float]:
+    """Return the `forecast_metrics`, if any path survived, and the forecasts' number and length."""
+    if not surviving(trials):
+        return {"diverged": 1.0, "forecasts": len(trials)} if trials else {"forecasts": 0}
+    return forecast_metrics(trials) | {"forecasts": len(trials), "horizon": len(trials[0][0].t)}

@@ -39,6 +39,12 @@ def mark_events(axes: Axes, places: Array, labelled: bool = True) -> None:
         axes.plot(places, np.full(len(places), 0.97), "C3v", markersize=4, transform=top, label="event" * labelled)
 
 
+def plot_in_band(axes: Axes, x: Array, curve: Array, edges: Array, name: str = "") -> None:
+    """Draw the model's `curve` within the `edges` (2, n) of a band, which has this `name` in the legend."""
+    axes.fill_between(x, *edges, color=MODEL["color"], alpha=0.25, linewidth=0, label=name)
+    axes.plot(x, curve, **MODEL)
+
+
 def plot_band(axes: Axes, forecast: Forecast, state: int, x: Array, labelled: bool = True) -> None:
     """Draw a forecast's mean and 90% band against `x`."""
     low, high = forecast.quantile([0.05, 0.95])[..., state]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, by_run
 from hybridsde.errors import DataError
 from hybridsde.model.bounds import FREE, bounds_of
 from hybridsde.model.model import StateSpaceModel
@@ -166,8 +166,3 @@ def last_states(model: StateSpaceModel, history: Run, values: Array, rng: np.ran
         return Members(within_bounds(model, history, np.tile(history.values[-1], (len(values), 1))), values)
     history = recent(model, history, 1 + (_MEMORY if model.is_compiled else _TORCH_MEMORY))
     return Members(within_bounds(model, history, draw_states(*final_states(model, history, values), rng)), values)
-
-
-def by_run(rows: Array, runs: list[Run]) -> list[Array]:
-    """Split the rows of all runs into those of each."""
-    return np.split(rows, np.cumsum([len(run) for run in runs[:-1]], dtype=int))

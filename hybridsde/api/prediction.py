@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from hybridsde.analysis import uncertainty
-from hybridsde.analysis.backtest import backtest
+from hybridsde.analysis.backtest import backtest, rolling_windows
 from hybridsde.analysis.forecast import Forecast, forecast
 from hybridsde.analysis.paths import grid_for, report_divergence, require_room, starts_for
 from hybridsde.api.posterior import Posterior
@@ -139,9 +139,8 @@ class Predictions:
         columns = list(range(len(names))) if state is None else [names.index(require_choice("state", state, names))]
         origins, paths = require_integer("origins", origins, 1), require_integer("paths", paths, 2)
         require_room(origins * paths, horizon, len(self.result.model.observation.reported))
-        return backtest(
-            self.result.model, self.result.runs_of(series), horizon, columns, origins, paths, _generator(seed)
-        )
+        windows = list(rolling_windows(self.result.model, self.result.runs_of(series), horizon, origins))
+        return backtest(self.result.model, windows, columns, paths, _generator(seed))
 
     def decode(self, h: Any) -> Array:
         """For `model=latent`, decode states (..., d), as from `simulate` or `smooth`, into the channels' means."""

@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from hybridsde.analysis.metrics import Trial, forecast_windows, summary
+from hybridsde.analysis.metrics import Trial, forecast_windows, summary, surviving
 from hybridsde.api.refitting import refitted_beside_residual, refitted_terms
 from hybridsde.api.result import FitResult
 from hybridsde.data.held_out import Stretch, split_held_out, without_rows
@@ -84,5 +84,5 @@ def _forecast(model: StateSpaceModel, stretches: list[Stretch], how: str, is_uns
     spans = [(float(run.t[rows.start]), int(rows.stop - rows.start)) for run, rows in stretches]
     digest = hashlib.sha256(repr(spans).encode()).hexdigest()[:8]
     horizon = min(max(sum(length for _, length in spans) // _FEWEST_FORECASTS, 1), _LONGEST_HORIZON)
-    trials, lost = forecast_windows(model, stretches, horizon=horizon)
-    return HeldOut(trials, summary(trials, lost), how, is_unseen, digest)
+    trials = forecast_windows(model, stretches, horizon=horizon)
+    return HeldOut(surviving(trials), summary(trials), how, is_unseen, digest)

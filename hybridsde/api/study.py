@@ -97,7 +97,7 @@ def held_out_score(series: Series, options: Options, horizon: int, trial: optuna
     earlier, later = split_in_time(runs_of(series, names, inputs), _FITTED_ON)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         result = fit_with(as_series(earlier, names, inputs), replace(options, out=None)).result
-    scores = summary(*forecast_windows(result.model, later, _FORECASTS, horizon)) if later else {}
+    scores = summary(forecast_windows(result.model, later, _FORECASTS, horizon)) if later else {}
     if "nll" not in scores or scores["diverged"] > _MOST_DIVERGED:
         raise FitError("Its forecasts diverged, or there was nothing to forecast.")
     return scores["nll"]

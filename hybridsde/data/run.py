@@ -114,6 +114,11 @@ def end_to_end(runs: list[Run]) -> Run:
     return Run(t, values, inputs, event_changes=np.concatenate(changes) if changes else None)
 
 
+def by_run(rows: Array, runs: list[Run]) -> list[Array]:
+    """Split the rows of all runs into those of each."""
+    return np.split(rows, np.cumsum([len(run) for run in runs[:-1]], dtype=int))
+
+
 def median_step(runs: list[Run]) -> float:
     """Return the median step between rows that differ in time; of a sample of them, if there are very many."""
     stride = sum(map(len, runs)) // 100_000 * 2 + 1

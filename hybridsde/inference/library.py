@@ -189,9 +189,8 @@ def variance_library(variables: Variables, steps: int, terms: Sequence[str] = ()
 def far_origins(variables: Variables, runs: list[Run]) -> dict[Expr, Expr]:
     """Find a round number within the data, for each column so far from zero that its powers are nearly alike."""
     stride = sum(map(len, runs)) // _SAMPLE_ROWS + 1
-    sample = np.vstack(
-        [np.hstack([one_in(stride, run.values), one_in(stride, run.inputs)]) for run in runs[:_SAMPLE_ROWS]]
-    )
+    parts = [np.hstack([one_in(stride, run.values), one_in(stride, run.inputs)]) for run in runs[:_SAMPLE_ROWS]]
+    sample = np.vstack(parts)
     origins = {}
     for name, column in zip((*variables.columns, *variables.inputs), sample.T, strict=True):
         column = column[~np.isnan(column)]

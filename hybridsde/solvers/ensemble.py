@@ -45,30 +45,24 @@ class Ensemble(NamedTuple):
         if not is_compiled or self.solver.name != "builtin":
             is_split = self.uncertain and (model.events or not np.diff(grid.t).all())  # a path keeps its weights
             shared = self.shared_draws or ((len(members.starts), int(rng.integers(2**62))) if is_split else None)
-            return through_events(
-                partial(Ensemble._by_torch, self._replace(shared_draws=shared), rng=rng), model, members, grid
-            )
+            by_torch = partial(Ensemble._by_torch, self._replace(shared_draws=shared), rng=rng)
+            return through_events(by_torch, model, members, grid)
         if self.uncertain and (residual := model.drift.feature_residual):
             offsets = model.values_of(model.drift, members.values) - model.drift_values
             draws, seed = self.shared_draws or (len(offsets), None)
-            weights = residual.draw(
-                offsets[:: len(offsets) // draws], rng if seed is None else np.random.default_rng(seed)
-            )
+            of_weights = rng if seed is None else np.random.default_rng(seed)
+            weights = residual.draw(offsets[:: len(offsets) // draws], of_weights)
             members = members._replace(weights=np.repeat(weights, len(offsets) // draws, axis=0))
-        return through_events(
-            partial(simulate_stiff if model.stiff else simulate, model, rng=rng), model, members, grid
-        )
+        simulator = partial(simulate_stiff if model.stiff else simulate, model, rng=rng)
+        return through_events(simulator, model, members, grid)
 
     def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
         """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""
         model, observation = self.model, self.model.observation
         values = model.values_of(observation, members.values)
         exposure = float(observation.exposure_time(model.values_of(observation)[None])[0])
-        fine = (
-            _with_shutter(grid, np.inf if observation.fills_intervals else exposure, model.input_curve)
-            if exposure
-            else grid
-        )
+        window = np.inf if observation.fills_intervals else exposure
+        fine = _with_shutter(grid, window, model.input_curve) if exposure else grid
         states = self.paths(members, fine, rng)
         forcing = np.tile(np.column_stack([fine.inputs, fine.t]), (len(states), 1, 1))
         means = observation.mean(np.concatenate([states, forcing], axis=-1), values[:, None])
@@ -100,10 +94,8 @@ class Ensemble(NamedTuple):
         generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
         draws = count if self.uncertain else 1  # paths that share a draw share its matrix products
         draws, seed = self.shared_draws or (draws, None)
-        rows, of_weights = (
-            members.values[:: count // draws],
-            generator if seed is None else torch.Generator().manual_seed(seed),
-        )
+        rows = members.values[:: count // draws]
+        of_weights = generator if seed is None else torch.Generator().manual_seed(seed)
         values = torch.tensor(model.values_of(model.drift, rows))
         field = sde.field(values, sde.draw_weights(draws, of_weights, values) if self.uncertain else None)
         noise = sde.diffusion_for(model.noise, model.values_of(model.noise, rows))

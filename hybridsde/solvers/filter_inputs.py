@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -121,9 +122,7 @@ def _zero_variances(observation: Observation, measured: Array) -> Array:
 
 def _follow_from_stated(model: StateSpaceModel) -> list[bool]:
     """Mark the columns that depend on no state with a vague prior."""
-    vague = [
-        symbol for symbol, stated in zip(model.variables.symbols, model.initial.is_stated, strict=False) if not stated
-    ]
+    vague = list(compress(model.variables.symbols, ~model.initial.is_stated))
     return [not (vague and row.has_free(*vague)) for row in model.observation.averaged or model.observation.signals]
 
 

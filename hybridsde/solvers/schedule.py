@@ -85,15 +85,14 @@ def schedule_of(model: StateSpaceModel, runs: list[Run], stops: Sequence[float] 
     for column, state in model.observation.shown.items():
         widths[~np.isnan(np.concatenate([run.values[:, column] for run in whole])), state] = WIDE_PRIOR
     pairs, curve = list(zip(whole, marks, strict=True)), model.input_curve
+    shutters = [_shutter(run.t, is_row) for run, is_row in pairs if model.observation.averaged]
     return Schedule(
         forcing,
         change,
         np.concatenate([curve.spline_coefficients(run.t, run.inputs, run.spline_coefficients) for run in whole]),
         np.concatenate([_substeps(model, run) for run in whole]),
         np.concatenate([model.events.fires(run.t, run.inputs, is_row) for run, is_row in pairs]),
-        np.concatenate(
-            [_shutter(run.t, is_row) for run, is_row in pairs if model.observation.averaged] or [np.empty((0, 2))]
-        ),
+        np.concatenate(shutters or [np.empty((0, 2))]),
         starts,
         np.concatenate([model.observation.rough_states(run) for run in whole]),
         widths,

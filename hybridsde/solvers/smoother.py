@@ -70,9 +70,8 @@ def smoothed(found: FilterPass) -> tuple[Array, Array]:
     sds = np.sqrt(np.einsum("kii->ki", moments.predicted[1:]).clip(0))[:, :, None]
     units = np.where(sds > 0, sds, 1)
     crossed = moments.transition[1:] @ moments.covariance[:-1] / units
-    gains = (
-        np.linalg.solve(moments.predicted[1:] / (units * units.mT) + 1e-12 * np.eye(units.shape[1]), crossed) / units
-    )
+    correlations = moments.predicted[1:] / (units * units.mT) + 1e-12 * np.eye(units.shape[1])
+    gains = np.linalg.solve(correlations, crossed) / units
     mean, covariance = moments.mean.copy(), moments.covariance.copy()
     _backwards(np.ascontiguousarray(gains.mT), moments.predicted_mean, moments.predicted, mean, covariance)
     return mean[rows, own], covariance[rows, own, own]

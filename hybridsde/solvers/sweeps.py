@@ -92,9 +92,8 @@ def _forcing(inputs: FilterInputs, first: int, substeps: Array) -> Array:
     share, row = ((done[:, None] + SCHEMES["rk4"][:, 0]) / substeps[own, None])[..., None], first + own - 1
     forcing = inputs.forcing[row, None] + share * inputs.change[row, None]
     if len(inputs.spline_coefficients):
-        forcing += (
-            share * (1 - share) * (inputs.spline_coefficients[row, :1] + share * inputs.spline_coefficients[row, 1:])
-        )
+        a, b = inputs.spline_coefficients[row, :1], inputs.spline_coefficients[row, 1:]
+        forcing += share * (1 - share) * (a + share * b)
     return forcing
 
 
@@ -143,11 +142,8 @@ class Sweep:
         d = len(self.system.process)
         by_mean, by_covariance = np.zeros(d), np.zeros((d, d))
         for block, (mean, covariance) in zip(self.blocks[::-1], self._before[::-1], strict=True):
-            trace, n, shape = (
-                self._trace(block, mean.copy(), covariance.copy()),
-                len(block.forcing),
-                block.rows.scored.shape,
-            )
+            trace = self._trace(block, mean.copy(), covariance.copy())
+            n, shape = len(block.forcing), block.rows.scored.shape
             found = Adjoints(*map(np.zeros, [(n, 4, d), (n, d, d), (n, d), shape, (d,), shape[1:]]))
             backward(self.system, block.rows, trace, by_mean, by_covariance, found)
             yield block.rows, trace, found

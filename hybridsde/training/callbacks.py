@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from hybridsde.analysis.metrics import forecast_windows
+from hybridsde.analysis.metrics import forecast_windows, surviving
 from hybridsde.analysis.plots import forecast_figure
 from hybridsde.model.sde import HybridSDE
 from hybridsde.progress import progress_bar
@@ -104,7 +104,7 @@ class ForecastFigures(Callback):
         boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
         if not boards or not trainer.is_global_zero:
             return
-        if trials := forecast_windows(module.task.snapshot(sde), module.assessor.windows.stretches, most=3)[0]:
+        if trials := surviving(forecast_windows(module.task.snapshot(sde), module.assessor.windows.stretches, most=3)):
             figure = forecast_figure([(forecast, forecast.t, measured) for forecast, measured in trials])
             for board in boards:
                 board.experiment.add_figure("validation/forecasts", figure, trainer.global_step - 1, close=False)

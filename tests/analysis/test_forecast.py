@@ -45,6 +45,7 @@ def test_scores_match_the_closed_forms_of_a_normal():
         "nll": -stats.norm.logpdf(y).mean(),
         "crps": crps.mean(),
         "coverage_90": 0.5,
+        "diverged": 0,
     }
     found = forecast_metrics([(Forecast(np.arange(3), ("x",), paths), np.array([[0.5], [np.nan], [2]]))])
     assert found == pytest.approx(expected, rel=1e-3)

@@ -135,9 +135,10 @@ def test_a_backtest_charges_an_unstable_model_from_the_lead_at_which_it_diverges
 
 def test_forecasts_without_a_finite_path_count_too():
     trial = (Forecast(np.arange(2.0), ("x",), np.arange(8.0).reshape(4, 2, 1)), np.ones((2, 1)))
-    assert summary([trial], lost=3)["diverged"] == 0.75
-    assert summary([trial], lost=3)["coverage_90"] == summary([trial])["coverage_90"] / 4
-    assert summary([], lost=3) == {"diverged": 1, "forecasts": 3}
+    lost = [(Forecast(np.arange(2.0), ("x",), np.full((1, 2, 1), np.nan)), np.ones((2, 1)))] * 3
+    assert summary([trial, *lost])["diverged"] == 0.75
+    assert summary([trial, *lost])["coverage_90"] == summary([trial])["coverage_90"] / 4
+    assert summary(lost) == {"diverged": 1, "forecasts": 3}
 
 
 @pytest.mark.filterwarnings("ignore::hybridsde.FitWarning")

@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.functions import argument_names, function_named, function_values, signature
-from hybridsde.analysis.plots import MODEL, label
+from hybridsde.analysis.plots import label, plot_in_band
 from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
@@ -47,7 +47,6 @@ def _line_through(points: Array, along: int) -> Array:
 
 def _plot_curve(axes: Axes, x: Array, mean: Array, edges: Array, seen: Array) -> None:
     """Draw a curve in its band, with ticks along the foot of the axes where the data lay."""
-    axes.fill_between(x, *edges, alpha=0.25, linewidth=0, label="90% band")
-    axes.plot(x, mean, **MODEL)
+    plot_in_band(axes, x, mean, edges, "90% band")
     ticks = np.nanquantile(seen, np.linspace(0, 1, min(_TICKS, len(seen))))
     axes.plot(ticks, 0 * ticks + 0.02, "k|", markersize=4, alpha=0.4, transform=axes.get_xaxis_transform())

@@ -12,7 +12,7 @@ from hybridsde.analysis.derived.intervals import among_draws
 from hybridsde.analysis.derived.spectra import model_spectrum, periodograms
 from hybridsde.analysis.diagnostics.statistics import binned_means
 from hybridsde.analysis.diagnostics.subject import Subject
-from hybridsde.analysis.plots import DATA, MODEL, label
+from hybridsde.analysis.plots import DATA, MODEL, label, plot_in_band
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import ConfigError, DataError
@@ -46,7 +46,7 @@ def phase(axes: Axes, subject: Subject, state: int) -> None:
 def _phase_line(axes: Axes, subject: Subject) -> None:
     """Draw a lone state's drift with its 95% band, the data's binned rates, and the fixed points."""
     x, drifts = _drifts_along_first(subject, 0)
-    _plot_with_band(axes, x, drifts[0], among_draws(drifts[1:]))
+    plot_in_band(axes, x, drifts[0], among_draws(drifts[1:]))
     places, excess, errors = _binned_excess(subject, 0)
     rates = subject.dynamics.drift(_along_first(subject.dynamics, places))[:, 0] + excess
     axes.errorbar(places, rates, 2 * errors, fmt=".", linewidth=0.8, **DATA)
@@ -71,7 +71,7 @@ def potential(axes: Axes, subject: Subject, _: int) -> None:
     x, drifts = _drifts_along_first(subject, driven := subject.variables.order - 1)
     heights = -cumulative_trapezoid(np.nan_to_num(drifts), x, initial=0)
     heights -= heights[:, [np.argmin(heights[0])]]
-    _plot_with_band(axes, x, heights[0], among_draws(heights[1:]))
+    plot_in_band(axes, x, heights[0], among_draws(heights[1:]))
     places, excess, _errors = _binned_excess(subject, driven)
     if len(places) > 1:
         # Only the excess is integrated over the bins, which are too wide for the drift itself.
@@ -97,11 +97,6 @@ def _binned_excess(subject: Subject, driven: int) -> tuple[Array, Array, Array]:
     excess = steps.excess[driven] if np.isfinite(steps.excess[driven]).any() else 0 * steps.t
     places, (mean,), (error,) = binned_means(steps.points[0], excess)
     return places, mean, error
-
-
-def _plot_with_band(axes: Axes, x: Array, estimate: Array, edges: Array) -> None:
-    axes.fill_between(x, *edges, color=MODEL["color"], alpha=0.25, linewidth=0)
-    axes.plot(x, estimate, **MODEL)
 
 
 def _mark_fixed_points(axes: Axes, dynamics: AutonomousModel, shown: tuple[int, ...]) -> None:
@@ -159,10 +154,10 @@ def spectrum(axes: Axes, subject: Subject, column: int, quick: bool = False) -> 
     if not (quick or model.variables.inputs or model.uses_time):
         frequencies = np.geomspace(bands[0], 0.5 / dt, 200)
         found = np.array(model_spectrum(subject.dynamics, frequencies, dt))[..., column]
-        _plot_with_band(axes, frequencies, found[0], found[1:])
+        plot_in_band(axes, frequencies, found[0], found[1:])
     elif (simulated := subject.plotted_replicas.measured(column)) and len(simulated[0]) > 2:
         frequencies, powers = _banded_power([*zip(subject.plotted_replicas.runs, simulated, strict=True)], dt)
-        _plot_with_band(axes, frequencies, powers[1:].mean(axis=0), np.quantile(powers[1:], [0.05, 0.95], axis=0))
+        plot_in_band(axes, frequencies, powers[1:].mean(axis=0), np.quantile(powers[1:], [0.05, 0.95], axis=0))
     axes.plot(bands, measured, ".", markersize=4, **DATA)
     axes.minorticks_off()
     for axis in (axes.xaxis, axes.yaxis):

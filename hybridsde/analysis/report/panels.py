@@ -8,7 +8,7 @@ from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.analysis.diagnostics.statistics import binned_means
 from hybridsde.analysis.diagnostics.subject import Subject
 from hybridsde.analysis.metrics import Trial
-from hybridsde.analysis.plots import DATA, MODEL, label, mark_events, plot_band
+from hybridsde.analysis.plots import DATA, MODEL, label, mark_events, plot_band, plot_in_band
 from hybridsde.analysis.uncertainty import Z90, drift_sd
 from hybridsde.arrays import Array
 from hybridsde.data.run import median_step
@@ -80,8 +80,7 @@ def drift(axes: Axes, subject: Subject, state: int) -> None:
     excess = steps.excess[state] if np.isfinite(steps.excess[state]).any() else 0 * steps.t
     x, (fitted, added), (_, errors) = binned_means(steps.points[along], steps.drift[state], excess)
     width = Z90 * _binned_sd(subject, state, steps.points[along], x)
-    axes.fill_between(x, fitted - width, fitted + width, color="C0", alpha=0.25, linewidth=0, label="90% band")
-    axes.plot(x, fitted, **MODEL)
+    plot_in_band(axes, x, fitted, fitted + np.outer([-1, 1], width), "90% band")
     axes.errorbar(x, fitted + added, 2 * errors, fmt=".", linewidth=0.8, **DATA)
 
 
@@ -171,8 +170,7 @@ def _near(values: Array, data: Array) -> Array:
 
 def _among_replicas(axes: Axes, x: Array, curves: Array) -> None:
     if len(curves) > 1:
-        axes.fill_between(x, *np.quantile(curves[1:], [0.05, 0.95], axis=0), color="C0", alpha=0.25, linewidth=0)
-        axes.plot(x, curves[1:].mean(axis=0), linewidth=1.2, **MODEL)
+        plot_in_band(axes, x, curves[1:].mean(axis=0), np.quantile(curves[1:], [0.05, 0.95], axis=0))
     axes.plot(x, curves[0], linewidth=1.2, **DATA)
 
 

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.errors import FitError
+from hybridsde.inference.least_squares import span
 from hybridsde.inference.library import Library
 from hybridsde.inference.moves.common_key import under_one_key
 from hybridsde.inference.moves.free_runs import unless_diverging
 from hybridsde.inference.moves.likelihood import fit_problem
+from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, name_of_library
 from hybridsde.inference.residuals import lag_correlations
 from hybridsde.inference.search import costs
@@ -19,7 +22,6 @@ from hybridsde.inference.search.score import Score
 from hybridsde.inference.selection.wide import finalists
 from hybridsde.inference.selection.wide.finalists import Choice, Finalist
 from hybridsde.inference.selection.wide.projection import Equation
-from hybridsde.inference.selection.wide.refit import gain_of_adding
 from hybridsde.inference.selection.wide.system import WideSearch
 from hybridsde.model.drift_terms import SparseTerms, Term
 from hybridsde.model.model import StateSpaceModel
@@ -46,10 +48,23 @@ def may_win(search: WideSearch, first: Estimate, state: int, equation: Equation)
         return True
     regression, library = search.beams[state].regression, search.sample.library
     terms = [Term(state, search.expression(term, {})) for term in equation.shaped]
-    gain = gain_of_adding(first, search.sample.pilot.runs, terms)
+    gain = _gain_of_adding(first, search.sample.pilot.runs, terms)
     penalties = library.penalties(first.count) * ~library.kept[state]
     saved = penalties @ first.selection.support[state] - regression.offer.penalties[list(equation.plain)].sum()
     return gain > first.count / 10 or 1.5 * gain + saved + costs.CLOSE > regression.charges.of_terms(equation.shaped)
+
+
+def _gain_of_adding(first: Estimate, runs: list[Run], terms: list[Term]) -> float:
+    """Estimate by the score statistic what further `terms`, without constants, would gain in the filter's −2 ln L."""
+    from hybridsde.inference.likelihoods.filter import FilterLikelihood  # Numba is slow to import
+
+    drift = first.model.drift.with_terms(list(dict.fromkeys([*first.model.drift.terms, *terms])))
+    model = replace(first.model.with_parts(drift=drift), step=first.likelihood_settings["substep"])
+    quadratic = FilterLikelihood(model, runs).quadratic(model, NoiseScales().units(model.space, model.values))
+    if not np.isfinite(quadratic.deviance):
+        return np.inf
+    old = quadratic.design[:, model.space.index(first.model.space.parameters)]
+    return float(np.sum((quadratic.target @ span(quadratic.design)) ** 2) - np.sum((quadratic.target @ span(old)) ** 2))
 
 
 class Contest:

@@ -11,8 +11,7 @@ from hybridsde.inference.problem import Estimate, name_of_library
 from hybridsde.inference.search.improve import Candidate, Decision, Standing
 from hybridsde.inference.selection.wide import shapes
 from hybridsde.inference.selection.wide.own_terms import shape_of
-from hybridsde.inference.selection.wide.pilot import MOST_STEPS, Pilot, Sample
-from hybridsde.inference.selection.wide.refit import pilot_of
+from hybridsde.inference.selection.wide.pilot import Pilot, Sample
 from hybridsde.inference.selection.wide.screening import Catalogue
 from hybridsde.inference.selection.wide.system import WideSearch
 from hybridsde.model.model import StateSpaceModel
@@ -58,10 +57,9 @@ def _searched(
     first: Estimate, catalogue: Catalogue, is_cautious: bool, guide: StateSpaceModel | None
 ) -> WideSearch | None:
     """Search the equations of all states on the weak form; if `is_cautious`, only of those that are promising."""
-    library, pilot = first.problem.library, pilot_of(first, 4 * MOST_STEPS)
-    pilot = pilot._replace(drift=guide.drift_at) if guide else pilot
+    library, pilot = first.problem.library, Pilot.of(first, guide)
     states = _promising(first, pilot, catalogue) if is_cautious else list(range(len(library.allowed)))
-    if not states or not (search := WideSearch(Sample(library, pilot), catalogue)).beams:
+    if not states or not (search := WideSearch(Sample(pilot), catalogue)).beams:
         return None
     search.run([state for state in states if state in search.beams])
     return search
@@ -69,8 +67,8 @@ def _searched(
 
 def _promising(first: Estimate, pilot: Pilot, catalogue: Catalogue) -> list[int]:
     """Find the states worth a search. One poor equation misleads the fit of the others, so a few go together."""
-    most = _SCOUTED_ROUGH_STEPS if pilot.is_rough else _SCOUTED_STEPS
-    search = WideSearch(Sample(first.problem.library, pilot, most, is_scouting=True), catalogue)
+    most = _SCOUTED_ROUGH_STEPS if first.likelihood == "filter" else _SCOUTED_STEPS
+    search = WideSearch(Sample(pilot, most, is_scouting=True), catalogue)
     scouts = {state: beam.scout() for state, beam in search.beams.items()}
     # Where the polynomial is exact, a further shape can only fit the quadrature, so one must shorten the equation.
     longest = np.where(_is_exact(first, pilot), first.selection.support.sum(axis=1) - 1, np.inf)

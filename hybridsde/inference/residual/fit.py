@@ -91,9 +91,8 @@ def refit_last_layer(estimate: Estimate, trained: StateSpaceModel) -> StateSpace
     if found is None or found.score.total > estimate.score.total + _WORSE:
         return estimate.model
     drift = found.model.drift
-    return replace(
-        found.model, drift=drift.with_residuals(*drift.residuals, undetected=estimate.model.drift.undetected)
-    )
+    drift = drift.with_residuals(*drift.residuals, undetected=estimate.model.drift.undetected)
+    return replace(found.model, drift=drift)
 
 
 class _Fitter:

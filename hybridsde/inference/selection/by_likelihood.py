@@ -75,7 +75,9 @@ def select_terms(scoring: FisherScoring, start: Optimum, patience: Patience | No
     if problem.select == "threshold":
         selection = select_by_threshold(problem, full, landscape.refit, count)
     else:
-        selection = select_by_penalty(problem, full, [landscape.block()], landscape.refit, count)
+        own = landscape.regression
+        block = Block.of(own.columns, own.given, own.target)
+        selection = select_by_penalty(problem, full, [block], landscape.refit, count)
     return replace(scoring, ridge=selection.ridge).maximise(landscape.start_for(selection.support)), selection
 
 
@@ -109,13 +111,9 @@ def _rewritten(scoring: FisherScoring, model: StateSpaceModel, permitted: Array,
     table[scoring.support(model)] = model.coefficients
     support, penalties = library.kept.copy(), library.penalties(count)
     for state, target in enumerate(table @ terms.T):
-        optional, floor = (
-            np.flatnonzero(permitted[state] & ~library.kept[state]),
-            tolerance**2 * (target @ target) + 1e-300,
-        )
-        candidates = Candidates(
-            terms[:, optional], penalties[optional], library.degrees[optional], terms[:, library.kept[state]]
-        )
+        kept, floor = library.kept[state], tolerance**2 * (target @ target) + 1e-300
+        optional = np.flatnonzero(permitted[state] & ~kept)
+        candidates = Candidates(terms[:, optional], penalties[optional], library.degrees[optional], terms[:, kept])
         scores = search(candidates, target, lambda misfit, floor=floor: count * np.log1p(misfit / floor))  # type: ignore[misc]
         support[state, optional[list(min(scores, key=scores.__getitem__))]] = True
         unit, lengths = unit_columns(terms[:, support[state]])
@@ -202,27 +200,19 @@ class _Landscape:
         coefficients[support] = objective.moved(model.values, step)[model.drift.coefficients]
         return coefficients, reduced.deviance + np.sum((reduced.design @ step - reduced.target) ** 2)
 
-    def block(self) -> Block:
-        given = self._columns(self.scoring.problem.library.kept)
-        reduced = self._without(given)
-        return Block.of(self.quadratic.design[:, ~given], reduced.design, reduced.target)
-
     @cached_property
     def regression(self) -> TermRegression:
         """The quadratic as a regression on the optional terms, beside all other values."""
-        library = self.scoring.problem.library
-        given = self._columns(library.kept)
+        library, count = self.scoring.problem.library, self.scoring.likelihood.count
+        given, optional = self._columns(library.kept), self.full & ~library.kept
         reduced, parameters = self._without(given), list(compress(self.model.space.parameters, given))
-        columns, count = self.quadratic.design[:, ~given], self.scoring.likelihood.count
-        return TermRegression(
-            library, self.full & ~library.kept, columns, reduced.design, parameters, reduced.target, count
-        )
+        columns = self.quadratic.design[:, ~given]
+        return TermRegression(library, optional, columns, reduced.design, parameters, reduced.target, count)
 
     def proposals(self) -> list[Array]:
         """List the supports that look best, in that order."""
         if not np.isfinite(self.quadratic.deviance):
             return []
         scores, kept = self.regression.search(lambda misfit: misfit), self.scoring.problem.library.kept
-        return [
-            kept | self.regression.support(subset) for subset in sorted(scores, key=scores.__getitem__)[:_PROPOSALS]
-        ]
+        best = sorted(scores, key=scores.__getitem__)[:_PROPOSALS]
+        return [kept | self.regression.support(subset) for subset in best]

@@ -58,15 +58,10 @@ def _of_state(problem: Problem, regression: Regression, state: int) -> TermRegre
     library, design = problem.library, regression.design[state]
     optional, kept = np.zeros_like(library.allowed), np.flatnonzero(library.kept[state])
     optional[state] = library.allowed[state] & ~library.kept[state]
-    parameters = [
-        *problem.known.free,
-        *(coefficient_of(library.variables.states[state], library.terms[j]) for j in kept),
-    ]
-    given = np.hstack([regression.slopes(state), design[:, kept]])
+    of_kept = [coefficient_of(library.variables.states[state], library.terms[j]) for j in kept]
+    columns, given = design[:, np.flatnonzero(optional[state])], np.hstack([regression.slopes(state), design[:, kept]])
     target = regression.projected[:, state]
-    return TermRegression(
-        library, optional, design[:, np.flatnonzero(optional[state])], given, parameters, target, regression.count
-    )
+    return TermRegression(library, optional, columns, given, [*problem.known.free, *of_kept], target, regression.count)
 
 
 def _search_each_state(problem: Problem, regression: Regression) -> Selection:

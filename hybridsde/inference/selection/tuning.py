@@ -26,9 +26,8 @@ def tune(criterion: Callable[..., float], ranges: dict[str, tuple[float, float]]
             study.enqueue_trial({first: float(value)})
         for _ in progress(range(_TRIALS), "Tuning the selection"):
             trial = study.ask()
-            study.tell(
-                trial, criterion(**{name: trial.suggest_float(name, *ends, log=True) for name, ends in ranges.items()})
-            )
+            settings = {name: trial.suggest_float(name, *ends, log=True) for name, ends in ranges.items()}
+            study.tell(trial, criterion(**settings))
     finally:
         optuna.logging.set_verbosity(verbosity)
     best = sorted((trial.params for trial in study.trials if trial.value == study.best_value), key=lambda at: at[first])

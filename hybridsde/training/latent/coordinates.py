@@ -4,9 +4,8 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.signal import fftconvolve
 
-from hybridsde.analysis.states import by_run
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run, bridged
+from hybridsde.data.run import Run, bridged, by_run
 from hybridsde.errors import DataError
 from hybridsde.training.options import LATENT_SIZES
 

@@ -14,5 +14,4 @@ true likelihood then judges a few finalists. `moves.laws` runs it all. From the 
     beam         the search over one state's equations
     system       the beams of all states
     finalists    whole systems as expressions, with shared constants
-    refit        what the search asks of a fit by the true likelihood
 """

@@ -122,15 +122,14 @@ def finalist_of(search: WideSearch, choice: Choice, first: Array, taken: Collect
                 continue
             name = next(name for n in count(1) if (name := stem + str(n) * (n > 1)) not in names)
             value = math.remainder(value, 2 * math.pi) if stem == "phase" and not factor.shape.is_own else value
-            constants[factor][j] = Parameter(
-                name, value, low=float(factor.bounds[j][0]), high=float(factor.bounds[j][1])
-            )
+            low, high = map(float, factor.bounds[j])
+            constants[factor][j] = Parameter(name, value, low=low, high=high)
             names.add(name)
             if factor.shape.is_own:
                 by_own_name.setdefault(stem, constants[factor][j])
     symbols: dict[Factor, dict[int, Expr]] = {f: {j: p.symbol for j, p in own.items()} for f, own in constants.items()}
     terms, origins, plain = dict[Term, float](), dict[Term, tuple[int, object]](), first.copy()
-    physics = np.zeros_like(search.sample.pilot.physics_slopes(search.sample.points[:, :1])[..., 0])
+    physics = np.zeros((len(plain), len(search.sample.pilot.first.model.physics_values)))
     for state, equation in choice.items():
         regression, plain[state] = search.beams[state].regression, 0
         physics[state], plain[state, library.kept[state]] = np.split(regression.drift(equation)[1], [physics.shape[1]])

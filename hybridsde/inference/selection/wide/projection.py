@@ -220,9 +220,8 @@ def refine(regressions: Sequence[Regression], fits: list[Fitted], iterations: in
         for damping in _DAMPINGS:
             step = np.linalg.solve(normal + damping * np.eye(len(unknowns)), gradient)
             # A promise that is small beside the whole misfit can be trusted.
-            if step @ gradient < max(
-                _SETTLED, min((before - bar) / 3, len(regressions[0].form) / regressions[0].dispersion / 20)
-            ):
+            small = len(regressions[0].form) / regressions[0].dispersion / 20
+            if step @ gradient < max(_SETTLED, min((before - bar) / 3, small)):
                 return fits
             changes = _moved(unknowns, step / lengths)
             trials = []

@@ -125,9 +125,7 @@ class Shape:
     @cached_property
     def expression(self) -> Expr:
         """The formula, in `symbols`."""
-        return (
-            parse(self.formula, [*self.arguments, *self.constants]) if isinstance(self.formula, str) else self.formula
-        )
+        return self.formula if self.is_own else parse(self.formula, [*self.arguments, *self.constants])
 
     @cached_property
     def tape(self) -> Tape:

@@ -25,7 +25,7 @@ class WideSearch:
     def __init__(self, sample: Sample, catalogue: Catalogue) -> None:
         self.sample, self.beams = sample, dict[int, Beam]()
         for state, regression in sample.regressions(sample.pilot.drift, {}).items():
-            plain = np.flatnonzero(sample.pilot.support[state, regression.offer.places])
+            plain = np.flatnonzero(sample.pilot.first.selection.support[state, regression.offer.places])
             self.beams[state] = Beam(regression, tuple(plain.tolist()), catalogue)
 
     def run(self, states: Sequence[int]) -> None:
@@ -70,13 +70,11 @@ class WideSearch:
             regression = self.beams[state].regression
             places = [*np.flatnonzero(library.kept[state]), *regression.offer.places[list(equation.plain)]]
             terms = [library.terms[j] for j in places] + [self.expression(term, {}) for term in equation.shaped]
-            parts[state] = (
-                Tape(terms, library.variables.symbols),
-                np.append(regression.drift(equation)[1], equation.coefficients),
-            )
+            multiples = np.append(regression.drift(equation)[1], equation.coefficients)
+            parts[state] = Tape(terms, library.variables.symbols), multiples
 
         def drift(points: Array) -> Array:
-            rates, physics, slopes = pilot.drift(points), pilot.physics(points), pilot.physics_slopes(points)
+            rates, (physics, slopes) = pilot.drift(points), pilot.physics(points)
             for state, (tape, multiples) in parts.items():
                 rates[state] = physics[state] + multiples @ np.vstack([slopes[state], tape(points)])
             return rates

@@ -145,11 +145,9 @@ class Charges(NamedTuple):
             saturates = any(f.shape is SATURATION and f.variables[0] in term.monomial for f in term.factors)
             degree = len(term.monomial) - saturates
             named = sum(costs.SHARED_SHAPE if factor in paid else self.of_factor(factor) for factor in term.factors)
-            imitated = (
-                self.of_degree(max(degree + len(term.factors), 3)) + costs.SHAPE_OVER_MONOMIAL if term.factors else 0
-            )
+            imitated = self.of_degree(max(degree + len(term.factors), 3)) + costs.SHAPE_OVER_MONOMIAL
             constants = costs.of_numbers(sum(len(each.free) for each in term.factors if each not in paid), self.steps)
-            total += max(self.of_degree(degree) + named, imitated + constants) - saturates
+            total += max(self.of_degree(degree) + named, imitated + constants if term.factors else 0) - saturates
             if not self.is_scouting:
                 total += costs.TURNING_BACK * _turns_back(term, self.extents)
                 total += costs.of_numbers(sum(_is_false_angle(factor, term) for factor in term.factors), self.steps)

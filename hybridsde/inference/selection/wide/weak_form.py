@@ -64,9 +64,8 @@ def trace_path(steps: Increments, drift: Drift, longest_step: float, euler: bool
     gaps[:, lost] = remainders[:, lost] = 0
     correlations = _lag_correlations(gaps, steps.first())
     systematic = np.maximum(correlations, 0) ** 2
-    if (
-        euler and np.abs(correlations).max() > _WHITE
-    ):  # a poor fit's choice of rule says nothing about how the data was made
+    # A poor fit's choice of rule says nothing about how the data was made.
+    if euler and np.abs(correlations).max() > _WHITE:
         return trace_path(steps, drift, longest_step, False, order)
     for share, node in zip(shares, nodes, strict=True):
         node[:d] += share * systematic[:, None] * gaps
@@ -172,17 +171,15 @@ class WeakForm:
             differencing, remainders = slopes[left + 1] - slopes[left], np.zeros(len(left))
         process, inherited = (quadrature @ sparse.diags_array(v / weights) @ quadrature.T for v in (variances, errors))
         proportional = differencing @ sparse.diags_array(np.nan_to_num(measured) ** 2) @ differencing.T
-        bands = np.array(
-            [_bands(c, order + 1) for c in (process, differencing @ differencing.T, proportional, inherited)]
-        )
+        covariances = process, differencing @ differencing.T, proportional, inherited
+        bands = np.array([_bands(each, order + 1) for each in covariances])
         differences = differencing @ np.nan_to_num(measured) - remainders
         return cls(quadrature, differences, bands, Mix(), cholesky_banded(bands[0], lower=True))
 
     def with_mix(self, mix: Mix) -> Self:
         """Copy this form, whitened for another `mix` of the noises."""
-        covariance = np.tensordot(
-            [1, *mix.measurement * np.array([1 - mix.proportional, mix.proportional]), mix.inherited], self.bands, 1
-        )
+        weights = [1, mix.measurement * (1 - mix.proportional), mix.measurement * mix.proportional, mix.inherited]
+        covariance = np.tensordot(weights, self.bands, 1)
         return replace(self, mix=mix, factor=cholesky_banded(covariance, lower=True, check_finite=False))
 
     def __len__(self) -> int:

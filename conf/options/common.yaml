@@ -10,6 +10,7 @@ order: 1               # 2 if only positions are measured; the velocity of x is 
 hidden: []             # the states of the physics that are not measured; or how many to learn, or auto
 horizon: null          # the rows ahead for which the fit should be good; 1 is the likelihood
 delay: {}              # after how long each input acts, such as delay.u=2.5; null estimates it
+input_curve: auto      # how inputs move between rows: auto, held, linear, spline
 jumps: false           # look for jumps of normal size at Poisson times
 memory: 0              # 1 if the noise has memory: an Ornstein-Uhlenbeck process in place of white noise
 observe: {}            # what a column measures, as in observe.conc=A/V; states that none shows are hidden

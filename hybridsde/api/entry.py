@@ -50,6 +50,7 @@ def fit(series: Series, **options: Any) -> Fit:
         adapt: which of `error`, `noise`, `limits` and `resolution` the data may overrule; by default those not given.
         horizon: the rows ahead for which the fit should be good. 1 is the likelihood.
         delay: `{input: time}` for inputs that act late; a time of None is estimated.
+        input_curve: how inputs move between rows: `held`, `linear` or `spline`. `auto` lets the fit choose.
         jumps, memory: whether to look for jumps; 1 if the noise is an Ornstein–Uhlenbeck process, and not white.
         objective, rollout: `pac_bayes` or `empirical_bayes`; `marginal` or `sampled`.
         penalty: a function of the `sde` module that returns a scalar, added to the loss in training and validation.

@@ -59,6 +59,7 @@ class Options(Section):
     hidden: list[str] | int = option(checks.hidden)
     horizon: int | None = option(optional(integer(1)))
     delay: dict[str, float | None] = option(by_name(optional(_SIZE), "inputs to times or None, as in {'u': 2.5}"))
+    input_curve: str = option(choice("auto", "held", "linear", "spline"))
     jumps: bool = option(require_flag)
     memory: int = option(integer(0, 1, "Write further time scales as hidden states."))
     observe: dict[str, str] | Observation = option(checks.observe)

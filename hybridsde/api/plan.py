@@ -40,6 +40,7 @@ from hybridsde.inference.moves.residual import with_residual
 from hybridsde.inference.particle_fit import best_start, fit_by_particles
 from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.residual.fit import Shape
+from hybridsde.inference.search.costs import of_input_curves
 from hybridsde.inference.search.improve import Candidate, Decision, Move, Standing, improve
 from hybridsde.inference.shortlist import shortlist
 from hybridsde.inference.volatility import volatility_starts, volatility_states
@@ -78,7 +79,7 @@ def problem_of(variables: Variables, runs: list[Run], options: Options) -> Probl
         threshold=options.threshold,
         seed=options.seed,
         likelihood="filter" if options.likelihood == "particle" else options.likelihood,  # from whose fit they start
-        inputs_look_smooth=inputs_look_smooth(runs),
+        input_curves=of_input_curves(inputs_look_smooth(runs), options.input_curve),
         law=wanted,
         jumps=options.jumps,
         white=problem_of(variables.without_memory(), runs, options) if variables.remembering else None,
@@ -114,6 +115,8 @@ def estimate(variables: Variables, runs: list[Run], options: Options) -> Estimat
 def search(variables: Variables, runs: list[Run], options: Options) -> Estimate:
     """Fit `runs`, whose inputs are as they were applied, with every move that the options call for but the residual."""
     require_known("input in delay", options.delay, variables.inputs)
+    if options.input_curve != "auto" and not variables.inputs:
+        raise ConfigError("input_curve has no effect, since the data has no inputs. Name them when you read it.")
     if options.learns_hidden:
         return _with_learned_states(variables, runs, options)
     if options.is_for_horizon:
@@ -254,6 +257,7 @@ def _with_learned_states(variables: Variables, runs: list[Run], options: Options
     errors = by_column(options.error, variables.measured, "error", "normal")
     horizon = horizon_of(variables, options) if options.is_for_horizon else _UNDRIVEN_HORIZON
     counts = [options.hidden] if isinstance(options.hidden, int) else list(range(1, MOST_HIDDEN + 1))
+    curves = of_input_curves(inputs_look_smooth(runs), options.input_curve)
 
     given = StateSpaceModel.of(Drift(known_drift(options.physics, variables)))
     if given.drift.free:
@@ -261,11 +265,11 @@ def _with_learned_states(variables: Variables, runs: list[Run], options: Options
         given = estimate(variables, runs, physics_alone).model
 
     def linear(acting: list[Run]) -> Estimate:
-        learner = HiddenFit(given, sds, acting, horizon)
+        learner = HiddenFit(given, sds, curves, acting, horizon)
         return learner.finish(learner.linear(counts))
 
     model = _with_delays(linear, variables, runs, options).model if options.delay else None
-    learner = HiddenFit(given, sds, model.input_curve.acting_in(runs) if model else runs, horizon)
+    learner = HiddenFit(given, sds, curves, model.input_curve.acting_in(runs) if model else runs, horizon)
     model = learner.with_bends(model or learner.linear(counts), np.random.default_rng(options.seed))
     if not options.is_for_horizon:
         return learner.finish(learner.with_errors(model, errors), by_filter=True)

@@ -73,10 +73,10 @@ def _check_independent(series: Series, learns_inputs: bool) -> None:
         )
 
 
-def inputs_look_smooth(runs: list[Run]) -> bool:
-    """Tell whether some input seems to move between its samples: its consecutive changes correlate by over a half."""
+def inputs_look_smooth(runs: list[Run]) -> Array:
+    """Tell of each input that changes whether it seems to move between samples: its changes correlate by over half."""
     changes = np.nan_to_num(np.diff(np.concatenate([run.inputs[:_LOOKED_AT] for run in runs]), axis=0))
-    return bool(np.any(np.sum(changes[1:] * changes[:-1], axis=0) > np.sum(changes**2, axis=0) / 2))
+    return (np.sum(changes[1:] * changes[:-1], axis=0) > np.sum(changes**2, axis=0) / 2)[changes.any(axis=0)]
 
 
 def isolated_spike(runs: list[Run], names: Sequence[str]) -> str | None:

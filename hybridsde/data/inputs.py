@@ -41,6 +41,11 @@ class InputCurve(NamedTuple):
     smooth: bool = False
     delays: tuple[float, ...] = ()
 
+    @property
+    def name(self) -> str:
+        """Its name under the option `input_curve`."""
+        return "held" if self.held else "spline" if self.smooth else "linear"
+
     def spline_coefficients(self, t: Array, inputs: Array, known: Array | None = None) -> Array:
         """Return the `cubic_coefficients` (n, 2, m + 1) of the inputs and time; no rows unless they are smooth.
 

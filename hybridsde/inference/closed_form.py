@@ -52,7 +52,7 @@ def fit_closed_form(problem: Problem, runs: list[Run], likelihood: str) -> Estim
         return trapezoid.score, euler.score.with_costs(smooth=np.inf if is_smooth else 0)
 
     estimate = fitter.best_variant(pilot, "trapezoid" if is_free else likelihood, starts)
-    estimate = improve(estimate, [euler_steps] if is_free else [])
+    estimate = improve(estimate, [euler_steps] if is_free and "held" in problem.input_curves else [])
     decisions, likelihood = estimate.decisions, estimate.likelihood
     increments = replace(increments, held_inputs=estimate.model.held_inputs)
     pilot = increments.thinned(PILOT_STEPS)
@@ -92,13 +92,13 @@ class _Fitter:
         self.compress = Compressor(problem)
 
     def best_variant(self, increments: Increments, likelihood: str, starts: list[Array]) -> Estimate:
-        """Fit from each of the `starts`, with the inputs held between samples and with them moving."""
+        """Fit from each of the `starts`, under each of the problem's first curves of the inputs."""
 
-        def fit(held: bool) -> Estimate:
+        def fit(curve: str) -> Estimate:
             estimates, failures = [], []
             for start in starts:
                 try:
-                    estimates.append(self.fit(replace(increments, held_inputs=held), likelihood, start))
+                    estimates.append(self.fit(replace(increments, held_inputs=curve == "held"), likelihood, start))
                 except FitError as failure:
                     failures.append(failure)
             if not estimates:
@@ -106,10 +106,11 @@ class _Fitter:
             return min(estimates, key=lambda found: found.score.total)
 
         def moving_inputs(_: Standing[Estimate]) -> Iterator[Candidate[Estimate]]:
-            if self.problem.known.variables.inputs and likelihood != "euler":
-                yield Candidate("inputs", name_of_input_curve, partial(fit, False))
+            for curve in others if self.problem.known.variables.inputs and likelihood != "euler" else ():
+                yield Candidate("inputs", name_of_input_curve, partial(fit, curve))
 
-        return improve(fit(True), [moving_inputs])
+        first, *others = self.problem.first_curves
+        return improve(fit(first), [moving_inputs])
 
     def fit(
         self, increments: Increments, likelihood: str, anchor: Array, correction: EndCorrection | None = None

@@ -55,7 +55,7 @@ class Problem:
     Attributes:
         observation, initial: for the filter. The transition likelihoods take each row for the state.
         likelihood: `auto`, or the name of one.
-        inputs_look_smooth: whether an input seems to move between its samples, and not to jump.
+        input_curves: the ways in which the inputs may move between their samples, each with its cost.
         law: a noise law, or the candidate terms of the variances; `noise_kind` is then diagonal.
         jumps: whether to look for jumps.
         white: if the noise has memory, a problem that holds the given parts for white noise. See `without_memory`.
@@ -77,7 +77,7 @@ class Problem:
     threshold: float | None
     seed: int
     likelihood: str = "auto"
-    inputs_look_smooth: bool = False
+    input_curves: Mapping[str, float] = field(default_factory=lambda: {"held": 0.0})
     law: StateDependentDiffusion | Library | None = None
     jumps: bool = False
     white: "Problem | None" = None
@@ -98,6 +98,11 @@ class Problem:
         return self.known.variables.noisy & (self.noise_kind != "none")
 
     @property
+    def first_curves(self) -> list[str]:
+        """The input curves that a first fit tries. A spline that has rivals is left until those have been fitted."""
+        return list(self.input_curves)[:2]
+
+    @property
     def known_law(self) -> list[Array]:
         """The values of the noise law in the fit to start from, if that has this very law; else nothing."""
         return [self.start.values_of(self.start.noise)] if self.start and self.start.noise is self.law else []
@@ -112,7 +117,7 @@ class Problem:
         """The model of the given parts, with no term and no estimates."""
         noise = self.law if isinstance(self.law, StateDependentDiffusion) else self.constant_noise(self.noisy)
         given = {"observation": self.observation, "initial": self.initial, "events": self.events}
-        return StateSpaceModel.of(Drift(self.known), noise=noise, **given)
+        return StateSpaceModel.of(Drift(self.known), noise=noise, **given).with_input_curve(self.first_curves[0])
 
     @cached_property
     def needs(self) -> Needs:
@@ -134,7 +139,6 @@ class Problem:
         """Return the score of a model of this problem, whose −2 ln L is `deviance`."""
         support = self.library.support_of(model.drift.terms)
         numbers = model.noise.extra_parameters() + len(model.jumps.free) + len(model.variables.remembering)
-        curve = self.inputs_look_smooth, model.held_inputs, model.smooth_inputs
         itemised = {
             "terms": self.library.cost(support[: len(self.library.allowed)], key.rows) + self.shaped_cost,
             "priors": float(model.space.prior_deviance(model.values)),
@@ -142,7 +146,7 @@ class Problem:
             "sensors": costs.MEASUREMENT_ERROR * int(model.space.has_role("measurement_sd").sum()),
             "functions": sum(function.occam for function in model.functions.values()),
             "adaptation": self.adaptation_cost,
-            "steps": costs.EULER_STEPS if model.euler_step else costs.of_input_curve(*curve),
+            "steps": costs.EULER_STEPS if model.euler_step else self.input_curves.get(model.input_curve.name, 0),
         }
         return Score(key, deviance, itemised)
 
@@ -252,7 +256,7 @@ class Estimate(Scored):
 
 def name_of_input_curve(fit: Scored) -> str:
     """Word a fit's answer to the question of how inputs move between samples."""
-    return "held" if fit.model.held_inputs else "spline" if fit.model.smooth_inputs else "linear"
+    return fit.model.input_curve.name
 
 
 def name_of_library(fit: Estimate) -> str:

@@ -246,6 +246,10 @@ class StateSpaceModel:
         delays = tuple(self.delays.get(name, [0.0])[0] for name in self.variables.inputs)
         return InputCurve(self.held_inputs, self.smooth_inputs, delays)
 
+    def with_input_curve(self, name: str) -> Self:
+        """Return this model with inputs that are `held`, `linear` or a `spline` between their samples."""
+        return replace(self, held_inputs=name == "held", smooth_inputs=name == "spline")
+
     def as_read(self, runs: list[Run]) -> list[Run]:
         """Return `runs` with their events marked, and with a value that is past a limit at that limit."""
         if self.observation.limits:

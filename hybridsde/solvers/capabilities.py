@@ -43,10 +43,11 @@ _NEEDS: dict[str, tuple[str, Callable[[StateSpaceModel], object]]] = {
     ),
     "noise module": ("the noise is a torch module", lambda m: not m.noise.is_symbolic),
     "stiff": ("the model is stiff", lambda m: m.stiff),
+    "spline": ("the inputs follow a spline", lambda m: m.smooth_inputs),
 }
 _ANY_NOISE = {"noise law", "full noise"}
 _ANY_DRIFT = {"network", "module"}
-_ANY_MEAN = {"observe", "initial", "events", "fitted events"}
+_ANY_MEAN = {"spline", "observe", "initial", "events", "fitted events"}
 _UNSEEN = {"memory", "hidden states", "velocities", "given error"}
 _TRANSITIONS = _ANY_NOISE | _ANY_DRIFT | {"events", "noise module"}
 _PROVIDES = {
@@ -54,9 +55,9 @@ _PROVIDES = {
     "euler": _TRANSITIONS,
     "filter": set(_NEEDS),
     "particle": set(_NEEDS) - {"no noise"},
-    "adjoint": {"given error", "velocities", "quiet state"},
+    "adjoint": {"given error", "velocities", "quiet state", "spline"},
     "rollout": _UNSEEN | _ANY_NOISE | _ANY_MEAN | {"no noise", "quiet state", "shared noise", "varying error"},
-    "paths": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources", "events"},
+    "paths": _UNSEEN | _ANY_NOISE | _ANY_DRIFT | {"quiet state", "shared noise", "sources", "events", "spline"},
 }
 
 

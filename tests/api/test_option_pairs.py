@@ -33,6 +33,7 @@ OPTIONS = {
     "hidden=N": {"hidden": 1},
     "horizon": {"horizon": 10},
     "delay": {"delay": {"u": 0.2}},
+    "input_curve=spline": {"input_curve": "spline"},
     "jumps": {"jumps": True},
     "memory": {"memory": 1},
     "observe": {"observe": {"x": "x"}},

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 
 import hybridsde as hs
+from hybridsde.data.inputs import InputCurve
+from hybridsde.inference.search.costs import of_input_curves
 from tests.cases import assert_parameters, assert_recovers, blurred, coefficients, exact_ou, sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
@@ -154,3 +156,43 @@ def test_a_proportional_error_is_found_in_every_column_and_leaves_no_noise_law()
     fit = hs.fit(hs.Series(states * (1 + 0.05 * errors), dt=1 / 15))
     assert chosen(fit, "measurement error") == "proportional" and "Noise:" not in str(fit)
     assert set(fit.terms.query("state == 'z'").term) == {"1", "z", "x*z"}
+
+
+def heated(curve, seed=0):
+    """dx = (u − x) dt + noise, under a heater that is switched, and that follows a `curve` between its rows."""
+    rng, t = np.random.default_rng(seed), 0.5 * np.arange(300)
+    u, fine = np.repeat(rng.normal(size=50), 6), np.arange(0, t[-1] + 0.01, 0.005)
+    push = InputCurve(curve == "held", curve == "spline").at(fine, t, u[:, None])[:, 0]
+    x = lfilter([0, 0.005], [1, -0.995], push + 0.3 * rng.normal(size=len(fine)))[::100]
+    return hs.Series(x, t=t, inputs={"u": u})
+
+
+@pytest.mark.parametrize(
+    ("curve", "options"),
+    [
+        ("held", {}),
+        ("linear", {"likelihood": "trapezoid"}),
+        ("spline", {}),
+        ("spline", {"horizon": 10, "delay": {"u": 0.01}}),
+    ],
+)
+def test_a_stated_input_curve_stands_whatever_the_data_prefers(curve, options):
+    series = heated("linear" if curve == "held" else "held")
+    fit = hs.fit(series, degree=1, adapt=[], input_curve=curve, **options)
+    assert fit.result.model.input_curve.name == curve
+    assert "inputs" not in set(fit.decisions.question)
+
+
+def test_a_stated_spline_gives_the_true_rates():
+    fit = hs.fit(heated("spline"), degree=1, input_curve="spline")
+    assert_recovers(fit, {("x", "x"): -1, ("x", "u"): 1})
+
+
+def test_a_spline_must_overrule_the_look_of_any_input_that_jumps():
+    assert of_input_curves(np.array([True, True]), "auto") == {"held": 20, "linear": 0, "spline": 10}
+    assert of_input_curves(np.array([True, False]), "auto") == {"held": 20, "linear": 0, "spline": 30}
+
+
+def test_an_input_curve_needs_inputs():
+    with pytest.raises(hs.ConfigError, match="no inputs"):
+        hs.fit(WELL, input_curve="linear")

@@ -96,12 +96,14 @@ def completed(fit: FilterFit, start: Optimum) -> FilterOptimum:
 
 def _smoother_inputs(fit: FilterFit, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
     """Propose a spline for inputs that move between their samples."""
+    if len(fit.problem.input_curves) == 1:
+        return
     model = standing.best.model
     if model.variation.varying and model.held_inputs and fit.inputs_move():  # unlike runs may have hidden that
-        linear = partial(fit.refitted, standing.best, replace(model, held_inputs=False))
+        linear = partial(fit.refitted, standing.best, model.with_input_curve("linear"))
         yield Candidate("inputs", name_of_input_curve, linear)
     if (model := standing.best.model).variables.inputs and not model.held_inputs:
-        spline = partial(fit.refitted, standing.best, replace(model, smooth_inputs=True))
+        spline = partial(fit.refitted, standing.best, model.with_input_curve("spline"))
         yield Candidate("inputs", name_of_input_curve, spline)
 
 

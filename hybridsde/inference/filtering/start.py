@@ -30,25 +30,24 @@ def best_starts(fit: FilterFit, blank: StateSpaceModel, thorough: bool = False) 
 
     First guesses are compared on a sample of the rows, unless `thorough`, or the inputs' treatment is to be chosen.
     """
-    longest, moving = fit.problem.start.step if fit.problem.start else np.inf, fit.inputs_move()
+    longest = fit.problem.start.step if fit.problem.start else np.inf
+    first, *others = fit.problem.first_curves[: 1 + fit.inputs_move()]
     blank = replace(blank, step=min(substeps.first_step(blank, fit.likelihood(blank), fit.dt), longest))
     if needs_search(fit.problem):
-        held = _searched(fit, blank)
-        linear = [fit.maximise(replace(each.model, held_inputs=False)) for each in held if moving]
+        by_curve = [_searched(fit, blank)]
+        by_curve += [[fit.maximise(each.model.with_input_curve(curve)) for each in by_curve[0]] for curve in others]
     else:
-        judge = fit if thorough or moving else _on_sample(fit, blank)
-        held = [_regressed(fit, blank, judge)]
-        linear = [_regressed(fit, replace(blank, held_inputs=False), judge)] if moving else []
+        judge = fit if thorough or others else _on_sample(fit, blank)
+        by_curve = [[_regressed(fit, blank.with_input_curve(curve), judge)] for curve in (first, *others)]
 
     def score(own: list[Optimum]) -> float:
-        curve = costs.of_input_curve(fit.problem.inputs_look_smooth, own[0].model.held_inputs)
-        return min(each.criterion for each in own) + curve
+        return min(each.criterion for each in own) + fit.problem.input_curves[own[0].model.input_curve.name]
 
     def with_stable_step(start: Optimum) -> Optimum:
         model = substeps.with_stable_step(start.model, fit.likelihood(start.model), fit.dt)
         return start._replace(model=replace(model, step=min(model.step, longest)))
 
-    if not (found := optima.without_repeats(min(filter(None, [held, linear]), key=score))):
+    if not (found := optima.without_repeats(min(by_curve, key=score))):
         raise FitError(DIVERGED)
     return [with_stable_step(each) for each in found if each.criterion < found[0].criterion + 2 * costs.CLOSE]
 

@@ -33,7 +33,7 @@ def fit_with_delays(
 ) -> Estimate:
     """Fit by `fit` with the inputs of these indices delayed. Each delay of None is estimated in turn with it."""
     unknown, dt = [j for j, delay in given.items() if delay is None], median_step(runs)
-    longest, held = max(run.t[-1] - run.t[0] for run in runs), not inputs_look_smooth(runs)
+    longest, held = max(run.t[-1] - run.t[0] for run in runs), not inputs_look_smooth(runs).any()
     for j in (j for j, delay in given.items() if delay and delay >= longest):
         raise ConfigError(
             f"The delay of {names[j]!r} is {given[j]:.4g}, but the longest run lasts {longest:.4g}, so the input would "

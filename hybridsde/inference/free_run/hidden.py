@@ -4,7 +4,7 @@ A *soft-abs unit* is √(1 + z²) of a linear function z of the states and input
 it. It enters every state's drift, or one sensor. Since it grows only linearly, no free run can diverge in finite time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,6 @@ import sympy
 from sympy import Expr
 
 from hybridsde.arrays import Array
-from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.run import Run, bridged
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
@@ -63,11 +62,19 @@ class HiddenFit(HorizonFit):
     Args:
         given: the measured states and the inputs, with any physics at its first values.
         sds: each column's measurement error, or None to estimate it.
+        curves: as in a `Problem`'s `input_curves`.
     """
 
-    def __init__(self, given: StateSpaceModel, sds: Sequence[float | None], runs: list[Run], horizon: int) -> None:
+    def __init__(
+        self,
+        given: StateSpaceModel,
+        sds: Sequence[float | None],
+        curves: Mapping[str, float],
+        runs: list[Run],
+        horizon: int,
+    ) -> None:
         super().__init__(runs, horizon, NoiseScales())
-        self.given, self.measured, self.sds = given, given.variables, sds
+        self.given, self.measured, self.sds, self.curves = given, given.variables, sds, curves
         self.few = stretches(self.sample, _TRIAL_ROWS, max(2 * self.horizon, 1000))
         self._pace = float(column_rates(self.sample).mean())
 
@@ -159,8 +166,7 @@ class HiddenFit(HorizonFit):
             observation=(sensors := Sensors.direct(variables, self.sds)),
             extent=extent,
             step=self.dt / np.clip(np.ceil(self.dt * rates.max() / 0.75), 1, 4),
-            held_inputs=not inputs_look_smooth(self.runs),
-        )
+        ).with_input_curve(min(self.curves, key=self.curves.__getitem__))
         model = model.with_values(model.drift, np.append(self.given.physics_values, [found[term] for term in terms]))
         model = model.with_values(sensors, sensors.first_values(self.runs))
         return model.with_values(noise, 0.1 * extent[1] * np.sqrt(rates.mean()))
@@ -199,13 +205,13 @@ class HiddenFit(HorizonFit):
 
     def with_bends(self, model: StateSpaceModel, rng: np.random.Generator) -> StateSpaceModel:
         """Add the best soft-abs unit, in the drift or a sensor, while that pays and the data can carry more."""
-        model = self.choose_input_curve(self.with_noise(model))
+        model = self.choose_input_curve(self.with_noise(model), self.curves)
         rows, prefix = sum(map(len, self.runs)) * len(self.sds), _unused("w", self.measured.names)
         for number in progress(range(1, _MOST_UNITS + 1), "Adding nonlinearities"):
             has_room = number == 1 or _size(model) + 2 * len(model.variables.names) <= rows / _ROWS_PER_VALUE
             if not has_room or (wider := self._with_unit(model, f"{prefix}{number}", rng)) is None:
                 break
-            model = self.choose_input_curve(wider) if number == 1 else wider
+            model = self.choose_input_curve(wider, self.curves) if number == 1 else wider
         return model
 
     def _with_unit(self, model: StateSpaceModel, name: str, rng: np.random.Generator) -> StateSpaceModel | None:

@@ -1,13 +1,13 @@
 """Fit and select a model for its forecasts up to a horizon."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.checks import inputs_look_smooth
 from hybridsde.data.run import Run, median_step
 from hybridsde.data.sampling import stretches
 from hybridsde.errors import FitError
@@ -18,7 +18,6 @@ from hybridsde.inference.likelihoods.rollout import FEWEST_ERRORS, RolloutLikeli
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, Selection
 from hybridsde.inference.scoring import FisherScoring
-from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Decision
 from hybridsde.inference.search.score import Key
 from hybridsde.inference.selection.by_likelihood import select_terms
@@ -112,7 +111,8 @@ class HorizonFit:
     def select(self, problem: Problem, model: StateSpaceModel) -> tuple[StateSpaceModel, Selection]:
         """Choose the inputs' curve and the terms in turn, until both stay."""
         for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
-            before, model = model, self.choose_input_curve(self.choose_step(self.with_noise(model)))
+            before, model = model, self.choose_step(self.with_noise(model))
+            model = self.choose_input_curve(model, problem.input_curves)
             scoring = FisherScoring(problem, self.likelihood(model), self.scales)
             best, selection = select_terms(scoring, scoring.maximise(model))
             model = best.model
@@ -158,18 +158,17 @@ class HorizonFit:
                 model, errors = finer, finer_errors
         return model
 
-    def choose_input_curve(self, model: StateSpaceModel) -> StateSpaceModel:
-        """Hold the inputs, or join them by lines or by a spline, whichever forecasts best."""
+    def choose_input_curve(self, model: StateSpaceModel, curves: Mapping[str, float]) -> StateSpaceModel:
+        """Take that of the inputs' `curves` which forecasts best, given their costs."""
         if not model.variables.inputs or model.delays:  # a delay was found under the present curve
             return model
-        look_smooth, count, criteria = inputs_look_smooth(self.sample), self.likelihood(model).count, {}
-        for held, smooth in [(True, False), (False, False), (False, True)]:
+        count, criteria = self.likelihood(model).count, {}
+        for curve, cost in curves.items():
             with suppress(FitError):
-                trial = replace(model, held_inputs=held, smooth_inputs=smooth)
-                likelihood = self.likelihood(trial)
+                likelihood = self.likelihood(trial := model.with_input_curve(curve))
                 likelihood.count = count
                 found = self.maximise(likelihood, trial, 6)
-                criteria[found.model] = found.criterion + costs.of_input_curve(look_smooth, held, smooth)
+                criteria[found.model] = found.criterion + cost
         return min(criteria, key=criteria.__getitem__)
 
     def polish(self, model: StateSpaceModel, steps: int = 30) -> StateSpaceModel:

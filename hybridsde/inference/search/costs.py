@@ -11,7 +11,7 @@ from hybridsde.arrays import Array
 
 EULER_STEPS = 10  # measured processes are continuous in time
 ROUGH_TRAPEZOID = 20  # of the trapezoid on data that needs the filter, where its standard errors do not hold
-INPUTS_AGAINST_THEIR_LOOK = 20  # holding a smooth input, or joining a jumping one by lines
+INPUTS_AGAINST_THEIR_LOOK = 20  # holding a smooth input, or joining the samples of a jumping one
 SPLINE_INPUTS = 10  # against straight lines, which never overshoot
 KALMAN_IN_DOUBT = 2  # of the Kalman filter's answer, where particles give another with the same numbers to fit
 MEASUREMENT_ERROR = 2  # for each column: a sensor is expected to have some, so this is less than ln n
@@ -86,10 +86,13 @@ def in_bands(cost: float, numbers: int, strength: float) -> float:
     return min(cost, SHARE_IN_BANDS * cost + max(numbers, 0) * math.log1p(strength / _FAINT))
 
 
-def of_input_curve(look_smooth: bool, held: bool, spline: bool = False) -> float:
-    """Return the cost of reading inputs as held, as moving linearly or as a spline.
+def of_input_curves(look_smooth: Array, stated: str) -> dict[str, float]:
+    """Return the cost of each way to read the inputs between their samples, or just the `stated` way unless `auto`.
 
-    The first two differ by a lag of half a step, which a time constant can absorb. So the likelihood must clearly
-    overrule the reading that a smooth signal moves and a jumping one is held.
+    Held and linear inputs differ by a lag of half a step, which a time constant can absorb. So the likelihood must
+    clearly overrule the reading that a smooth signal moves and a jumping one is held. A spline rings at every jump, so
+    one input that does not `look_smooth` speaks against it.
     """
-    return INPUTS_AGAINST_THEIR_LOOK * (held == look_smooth) + SPLINE_INPUTS * spline
+    is_odd = {"held": look_smooth.any(), "linear": not look_smooth.any(), "spline": not look_smooth.all()}
+    found = {name: INPUTS_AGAINST_THEIR_LOOK * odd + SPLINE_INPUTS * (name == "spline") for name, odd in is_odd.items()}
+    return {name: float(cost) for name, cost in found.items()} if stated == "auto" else {stated: 0.0}

@@ -51,7 +51,7 @@ def blank_model(problem: Problem, runs: list[Run]) -> StateSpaceModel:
         events=problem.events,
         extent=np.stack([np.nanmean(states, axis=0), np.nanstd(states, axis=0)]),
         step=median_step(runs),
-    )
+    ).with_input_curve(problem.first_curves[0])
     variances = np.nanmean(rates, axis=0)
     variances = np.full_like(variances, variances[variables.noisy].mean()) if noise.structure == "scalar" else variances
     model = model.with_values(noise, noise.values_for(np.diag(np.sqrt(variances))))

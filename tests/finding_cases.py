@@ -276,7 +276,7 @@ FAULTY = {
         has_rate(1, 1),
     ),
     "Outliers": Case(
-        drawn(with_outliers), "heavy_tails", "error=student", has_rate(1, 1), {"degree": 1, "error": "normal"}
+        drawn(with_outliers), "heavy_tails", "error=contaminated", has_rate(1, 1), {"degree": 1, "error": "normal"}
     ),
     "An angle that wraps": Case(
         of(RELAXATION, wrapped, system={"x": "1"}, noise=0.5),

@@ -34,6 +34,9 @@ MEASURE = {
     "proportional": lambda mean, rng: mean * (1 + 0.1 * rng.normal(size=mean.shape)),
     "lognormal": lambda mean, rng: mean * np.exp(0.2 * rng.normal(size=mean.shape)),
     "student": lambda mean, rng: mean + 2 * rng.standard_t(3, size=mean.shape),
+    "contaminated": lambda mean, rng: (
+        mean + np.where(rng.random(mean.shape) < 0.1, 30, 2) * rng.normal(size=mean.shape)
+    ),
     "poisson": lambda mean, rng: rng.poisson(mean),
     "negative_binomial": lambda mean, rng: rng.negative_binomial(10, 10 / (10 + mean)),
 }

@@ -14,7 +14,7 @@ input_curve: auto      # how inputs move between rows: auto, held, linear, splin
 jumps: false           # look for jumps of normal size at Poisson times
 memory: 0              # 1 if the noise has memory: an Ornstein-Uhlenbeck process in place of white noise
 observe: {}            # what a column measures, as in observe.conc=A/V; states that none shows are hidden
-error: normal          # or proportional, combined, lognormal, student, poisson, negative_binomial; one, or one a column
+error: normal          # or proportional, combined, lognormal, student, contaminated, poisson, negative_binomial
 limits: {}             # a reading at or past these says only that, as in limits.conc=[0.5,null]
 resolution: {}         # the step to which a column's readings are rounded, as in resolution.T=0.5
 exposure: 0.0          # the share of a step over which the sensor averages, or fit; 1 for counts over each interval

@@ -38,8 +38,8 @@ def fit(series: Series, **options: Any) -> Fit:
         order, hidden: 2 if only positions are measured; the names of states that only the physics knows, or
             how many states to learn without physics, or `auto`.
         observe: `{column: expression}` for what the columns measure. States that none shows are hidden.
-        error: `normal`, `proportional`, `combined`, `lognormal`, `student`, `poisson` or `negative_binomial`; or one
-            a column.
+        error: `normal`, `proportional`, `combined`, `lognormal`, `student`, `contaminated`, `poisson` or
+            `negative_binomial`; or one a column.
         limits, resolution: `{column: (low, high)}`, at or past which a reading says only that; `{column: step}` if
             readings are rounded.
         exposure: the share of a step over which the sensor averages, or `fit`.

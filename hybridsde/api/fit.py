@@ -131,7 +131,7 @@ class Fit(Predictions, DerivedQuantities):
         return pd.DataFrame(columns).rename_axis("run")
 
     def outliers(self, series: Series | None = None) -> pd.DataFrame:
-        """The measurements that `error="student"` passes over: `run, t, column, value, expected`."""
+        """The measurements that a `contaminated` or `student` error passes over: `run, t, column, value, expected`."""
         series = self.result.data(series, "a list of outliers")
         found = outliers(self.result.model, self.result.runs_of(series))
         return found.assign(t=converted(found["t"].to_numpy(), self.clock, series.clock))

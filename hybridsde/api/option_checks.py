@@ -7,10 +7,11 @@ from typing import Any
 
 from hybridsde.config import Check, by_name, integer, mapping, texts
 from hybridsde.errors import ConfigError, is_number, require_known, unknown
+from hybridsde.model.error_families import FAMILIES
 from hybridsde.model.observation import Observation
 from hybridsde.model.physics import Physics
 
-ERRORS = ("normal", "proportional", "combined", "lognormal", "student", "poisson", "negative_binomial")
+ERRORS = tuple(FAMILIES)
 NOISES = ("diagonal", "scalar", "full", "state", "none")
 MOST_HIDDEN = 12
 _PHYSICS_KEYS = ("equations", "parameters", "gamma", "bounds", "trainable", "definitions", "functions")

@@ -11,6 +11,7 @@ from scipy.linalg import solve_triangular
 from hybridsde.arrays import Array
 from hybridsde.inference.least_squares import DEPENDENT, independent, outside, span, unit_columns
 from hybridsde.inference.library import Library
+from hybridsde.inference.search import costs
 from hybridsde.inference.subsets import Candidates, Subset, descend, neighbours, search
 from hybridsde.model.parameters import Parameter
 
@@ -85,10 +86,8 @@ class TermRegression:
             return scores
         scores[best] += self.cost(best) - self.candidates.penalties[list(best)].sum()
         closed = self._closed(descend(self._without_origin, self.target, deviance, self._closed(best)))
-        states = self.places[0]
-        for state in np.unique(states[list(closed)]):
-            other = frozenset([j for j in best if states[j] != state] + [j for j in closed if states[j] == state])
-            if other != best and (refit := self.refit(other)):
+        for state in np.unique(self.places[0, list(closed)]):
+            if (other := self._with_state(best, closed, state)) != best and (refit := self.refit(other)):
                 scores[other] = float(deviance(np.array(refit.squares))) + self.cost(other)
                 best = min(best, other, key=scores.__getitem__)
         return scores
@@ -96,12 +95,24 @@ class TermRegression:
     def rivals(self, chosen: Subset, share: float, most: int) -> Iterator[Subset]:
         """Yield up to `most` of the subsets one move from `chosen`, the best at a `share` of the costs; then as many
         whose terms bring their divisors. The residuals must have unit variance.
+
+        Some terms help only together, as those that hold an orbit at its radius do. So last come each state's best
+        sets if a term pays only for its naming, which just keeps false ones out (Foster and George, 1994).
         """
         penalties = share * self.candidates.penalties
         yield from neighbours(self.candidates._replace(penalties=penalties), self.target, chosen, most)
-        if self._is_searched_closed:
-            free = self._without_origin._replace(penalties=penalties)
-            yield from map(self._closed, neighbours(free, self.target, self._closed(chosen), most))
+        if not self._is_searched_closed:
+            return
+        free = self._without_origin._replace(penalties=penalties)
+        yield from map(self._closed, neighbours(free, self.target, self._closed(chosen), most))
+        naming = np.full(len(penalties), costs.of_naming(len(self.library.terms)))
+        scores = search(self.candidates._replace(penalties=naming), self.target, lambda misfit: misfit)
+        for state in np.unique(self.places[0]):
+            yield self._with_state(chosen, min(scores, key=scores.__getitem__), state)
+
+    def _with_state(self, subset: Subset, source: Subset, state: int) -> Subset:
+        """Give one `state` of `subset` the terms that it has in `source`."""
+        return frozenset(j for j in subset | source if j in (source if self.places[0, j] == state else subset))
 
     def refit(self, subset: Subset, before: Subset = frozenset()) -> Refit | None:
         """Fit `subset`, whose columns are new unless they are in `before`. Returns None if they are dependent."""

@@ -17,6 +17,8 @@ from hybridsde.symbolic.functions import TINY, call
 
 _COMPONENTS = 20  # of the mixture of normals that stands for Student's t
 _LEAST_COUNT = 1e-9  # expected, so that a count where none is expected is unlikely but possible
+_RAREST = 1e-7  # share of outliers
+_FINEST = 1e-9  # of the outliers' sd
 _OUTLYING = 4  # usual steps
 _TAIL = 1e-15  # the least probability that is turned into a normal quantile
 
@@ -72,6 +74,10 @@ class Normal:
     def variance_function(self, own: Array) -> list[Array | float]:
         """Return (a, b, c) of the variance a + b s + c s²."""
         return [own[0] ** 2, 0, 0]
+
+    def information(self, own: Array) -> list[Array | float]:
+        """Return each parameter's Fisher information in one measurement, as far as `as_normal` does not show it."""
+        return []
 
     def scale_mixture(self, own: Array) -> Array:
         """Return the weights and the factors on the variance, (2, components, lanes)."""
@@ -184,7 +190,7 @@ class Student(Normal):
 
     def _components(self, found: Innovations, own: Array) -> tuple[Array, Array]:
         weights, factors = self.scale_mixture(own)[:, :, None]
-        return weights, found.signal_variances + own[0] ** 2 * factors
+        return weights, found.signal_variances + self.variance_function(own)[0] * factors
 
     def as_normal(self, scaled: Array, found: Innovations, own: Array) -> tuple[Array, Array]:
         weights, variances = self._components(found, own)
@@ -200,6 +206,43 @@ class Student(Normal):
 
     def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
         return means + own[0] * rng.standard_t(own[1], means.shape)
+
+
+class Contaminated(Student):
+    """y = s + sd · ε, and a share of the readings have a further normal error of a size of its own (Tukey, 1960)."""
+
+    def parameters(self, column: str, sd: float | None) -> list[Parameter]:
+        share = Parameter(f"outlier_share[{column}]", low=_RAREST, high=0.5, generated=True)
+        return [
+            *Normal().parameters(column, sd),
+            share,
+            Parameter(f"outlier_sd[{column}]", low=float(TINY), generated=True),
+        ]
+
+    def first_values(self, roughness: float, size: float) -> list[float]:
+        return [roughness, 0.01, 20 * roughness]
+
+    def variance_function(self, own: Array) -> list[Array | float]:
+        return [own[0] ** 2 + (_FINEST * own[2]) ** 2, 0, 0]  # an exact sensor must leave a finite factor
+
+    def information(self, own: Array) -> list[Array | float]:
+        """Return what the outliers would tell if they were known: as a count, and as a sample of a normal."""
+        return [0, 1 / own[1], 2 * own[1] / own[2] ** 2]
+
+    def scale_mixture(self, own: Array) -> Array:
+        factor = 1 + own[2] ** 2 / self.variance_function(own)[0]
+        return np.array([[1 - own[1], own[1]], [np.ones_like(factor), factor]])
+
+    def standardized(self, scaled: Array, found: Innovations, own: Array) -> Array:
+        """Scale each error by a component drawn from its posterior. Normal scores would shrink all large ones."""
+        weights, variances = self._components(found, own)
+        usual, wide = np.log(weights) - (found.errors**2 / variances + np.log(variances)) / 2
+        is_outlier = wide - usual > np.random.default_rng(0).logistic(size=scaled.shape)
+        return found.errors / np.sqrt(np.where(is_outlier, variances[1], variances[0]))
+
+    def sample(self, means: Array, own: Array, rng: np.random.Generator) -> Array:
+        sds = np.hypot(own[0], own[2] * (rng.random(means.shape) < own[1]))
+        return means + sds * rng.standard_normal(means.shape)
 
 
 class Poisson(Normal):
@@ -286,6 +329,7 @@ FAMILIES: dict[str, Normal] = {
     "combined": Combined(),
     "lognormal": LogNormal(),
     "student": Student(),
+    "contaminated": Contaminated(),
     "poisson": Poisson(),
     "negative_binomial": NegativeBinomial(),
 }

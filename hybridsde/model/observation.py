@@ -128,6 +128,13 @@ class Observation(Part):
             found[:, : mixture.shape[1], i] = mixture
         return found
 
+    def information(self, values: Array) -> Array:
+        """Return the information of one row about each of a vector of `values`, beyond what `as_normal` shows."""
+        found: dict[Parameter, Array | float] = {}
+        for (_, parameters), (family, own) in zip(self.errors, self._each(values[None]), strict=True):
+            found |= zip(parameters, family.information(own[:, 0]), strict=False)
+        return np.array([found.get(each, 0.0) for each in self.free])
+
     def exposure_time(self, values: Array) -> Array:
         """Return, for each lane, how long before a row's time its averages begin."""
         return np.zeros(len(values))

@@ -15,6 +15,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations, Observation
 from hybridsde.solvers.schedule import Schedule, schedule_of
 
+_FIRST_ROWS = 25
 _NEAR_ZERO = 1e-3  # of a column's RMS
 _NUDGE = 1e-3  # of an innovation's sd
 
@@ -103,6 +104,10 @@ def filter_inputs(model: StateSpaceModel, runs: list[Run], stops: Sequence[float
         firsts = np.flatnonzero(schedule.starts >= 0)
         counts[firsts] = _follow_from_stated(model)
         measured[np.ix_(firsts, _singular_at_start(model, measured[firsts]))] = np.nan
+    elif not observation.is_normal:  # nothing checks a run's first reading, and an outlier there would refute the rest
+        is_dropped = np.isnan([observation.cleaned(run[:_FIRST_ROWS]).values[0] for run in runs])
+        firsts = schedule.data_rows[np.cumsum([0, *map(len, runs[:-1])])]
+        measured[firsts] = np.where(is_dropped, np.nan, measured[firsts])
     if len(later := 1 + np.flatnonzero((schedule.change[:-1, -1] == 0) & (schedule.substeps[1:] > 0))):
         is_exact = ~observation.variance_function(np.ones((1, len(observation.free))))[..., 0].any(axis=0)
         measured[np.ix_(later, is_exact)] = np.nan  # an exact sensor has no replicates

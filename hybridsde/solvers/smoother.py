@@ -17,6 +17,7 @@ from hybridsde.solvers.filters import filter_for, filters_by_run
 from hybridsde.solvers.run_effects import own_values
 
 _ROWS_AT_A_TIME = 500
+_OUTLYING = 6  # standard deviations of a prediction with the error's scale as its sd
 
 
 class FilterPass(NamedTuple):
@@ -75,6 +76,17 @@ def smoothed(found: FilterPass) -> tuple[Array, Array]:
     mean, covariance = moments.mean.copy(), moments.covariance.copy()
     _backwards(np.ascontiguousarray(gains.mT), moments.predicted_mean, moments.predicted, mean, covariance)
     return mean[rows, own], covariance[rows, own, own]
+
+
+def outlying(model: StateSpaceModel, found: FilterPass, distances: Array | float = np.inf) -> Array:
+    """Mark the measurements (rows, columns) with a heavy-tailed error that lie far from their prediction.
+
+    Their `distances` from another estimate must be as large. A first reading that the filter dropped counts too.
+    """
+    errors, variances = (each[found.inputs.data_rows, :, 0] for each in found.innovations[:2])
+    is_heavy = model.observation.scale_mixture(model.values_of(model.observation)[None])[0, 0, :, 0] < 1
+    is_dropped = np.isnan(found.inputs.measured[found.inputs.data_rows]) & (distances > 0) & (not model.initial.stated)
+    return is_heavy & (is_dropped | (np.minimum(np.abs(errors), distances) > _OUTLYING * np.sqrt(variances)))
 
 
 def draw_states(mean: Array, covariance: Array, rng: np.random.Generator) -> Array:

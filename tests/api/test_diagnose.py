@@ -71,7 +71,7 @@ def test_advice_keeps_what_the_options_already_say():
     values = np.column_stack([with_outliers(rng).values[0][:600, 0], np.exp(relaxing(rng, 600, 0.1, noise=0.2))])
     values[300, 0] += 6
     findings = hs.fit(hs.Series(values, dt=0.1), degree=1, error={"y": "lognormal"}).diagnose()
-    assert advised_options(findings[0].message) == [{"error": {"y": "lognormal", "x": "student"}}]
+    assert advised_options(findings[0].message) == [{"error": {"y": "lognormal", "x": "contaminated"}}]
     (finding,) = hs.fit(FAULTY["A creeping mean"].data(0), terms=["abs(x)"]).diagnose()[:1]
     assert advised_options(finding.message) == [{"terms": ["abs(x)", "t"]}]
 

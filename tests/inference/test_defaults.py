@@ -137,7 +137,7 @@ def test_outliers_are_passed_over_beside_memory():
     values = sampled({"x": "-x + z", "z": "-4*z"}, noise=[0, 3], dt=0.05, n=600).values[0][:, 0]
     values = values + 0.02 * np.random.default_rng(0).normal(size=600) + 3 * (np.arange(600) % 100 == 50)
     fit = hs.fit(hs.Series(values, dt=0.05), memory=1, degree=1, library="polynomial")
-    assert chosen(fit, "measurement error") == "student"
+    assert chosen(fit, "measurement error") == "contaminated"
     assert len(fit.outliers()) == 6
 
 
@@ -145,7 +145,7 @@ def test_a_shift_in_level_is_found_after_outliers_in_a_model_with_a_stated_start
     values = blurred(sampled({"x": "3 - x + sign(t - 90)"}, noise=0.4, dt=0.2, n=900, start=[2]), 0.1).values[0].copy()
     values[200] = 30
     fit = hs.fit(hs.Series(values, dt=0.2), initial={"x": 2})
-    assert chosen(fit, "measurement error") == "student" and chosen(fit, "shift in level").startswith("sign(t - ")
+    assert chosen(fit, "measurement error") == "contaminated" and chosen(fit, "shift in level").startswith("sign(t - ")
 
 
 def test_a_proportional_error_is_found_in_every_column_and_leaves_no_noise_law():
@@ -156,6 +156,56 @@ def test_a_proportional_error_is_found_in_every_column_and_leaves_no_noise_law()
     fit = hs.fit(hs.Series(states * (1 + 0.05 * errors), dt=1 / 15))
     assert chosen(fit, "measurement error") == "proportional" and "Noise:" not in str(fit)
     assert set(fit.terms.query("state == 'z'").term) == {"1", "z", "x*z"}
+
+
+def spoiled(series, sd, share, seed=0):
+    """The series with a sensor's error, and with a `share` of the readings off by about three spreads."""
+    rng, values = np.random.default_rng(seed), np.array(series.values)
+    sizes = values.std(axis=(0, 1)) * np.where(rng.random(values.shape) < share, 3, sd)
+    return hs.Series(list(values + sizes * rng.normal(size=values.shape)), t=series.t)
+
+
+def assert_band_holds(fit, states, drift):
+    assert np.all(rms(fit.drift(states) - drift) < 3 * rms(fit.drift_sd(states)))
+
+
+def test_outliers_do_not_hide_a_law():
+    series = sampled({"x": "-1.3*tanh(3*x)"}, noise=0.03, dt=0.1, n=100, start=[3])
+    fit = hs.fit(spoiled(hs.Series([series.values[0], -series.values[0]], dt=0.1), 0.005, 0.04))
+    assert list(fit.terms.term) == ["tanh(k*x)"]
+    assert_parameters(fit, {"k": 3})
+
+
+def test_outliers_are_found_though_cubic_terms_fit_their_way_back():
+    series = spoiled(sampled({"x": "-x", "y": "x - y"}, noise=0.4, dt=0.2, n=2500), 0.02, 0.015)
+    fit = hs.fit(series, library="polynomial")
+    assert chosen(fit, "measurement error") == "contaminated"
+    assert_recovers(fit, {("x", "x"): -1, ("y", "x"): 1, ("y", "y"): -1})
+    assert_parameters(fit, {"G[x]": 0.4, "G[y]": 0.4})
+
+
+def test_an_outlier_in_the_first_row_does_not_refute_the_rest_of_its_run():
+    rng, t = np.random.default_rng(0), 0.1 * np.arange(60)
+    runs = [start * np.exp(-0.5 * t) + 0.01 * rng.normal(size=60) for start in (1, 2, -1.5)]
+    runs[0][0], runs[1][20], runs[2][30] = 4, -2, 2
+    fit = hs.fit(hs.Series(runs, t=[t] * 3), degree=1)
+    assert_recovers(fit, {("x", "x"): -0.5})
+    assert fit.outliers()[["run", "t"]].to_numpy() == pytest.approx(np.array([[0, 0], [1, 2], [2, 3]]))
+
+
+def test_noise_that_changes_only_in_the_outer_rows_is_found():
+    rng, x = np.random.default_rng(0), [1.0]
+    for kick in rng.normal(size=6000):
+        x.append(x[-1] + 0.1 * (1 - x[-1]) + 0.045 * x[-1] * kick)  # the variance changes by a fifth, in the RMS
+    assert chosen(hs.fit(hs.Series(x, dt=0.1), library="polynomial"), "noise") == "dependent on the state"
+
+
+def test_the_band_allows_for_terms_that_help_only_together():
+    """The three terms that hold each state on its orbit are too faint to be selected, one by one or all at once."""
+    equations = {"x": "x - 2*y - x*(x**2 + y**2)", "y": "2*x + y - y*(x**2 + y**2)"}
+    series = sampled(equations, noise=0.25, dt=0.03, n=1100, start=[1, 0], seed=2)
+    (x, y), fit = (states := series.values[0]).T, hs.fit(series, library="polynomial")
+    assert_band_holds(fit, states, (1 - x**2 - y**2)[:, None] * states + 2 * np.column_stack([-y, x]))
 
 
 def heated(curve, seed=0):

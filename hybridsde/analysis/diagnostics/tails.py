@@ -59,7 +59,7 @@ def heavy_tails(subject: Subject) -> Iterator[Finding]:
     counts = subject.other_errors(column, "poisson") * subject.is_counts(column)
     if np.mean([_comes_back(subject, step, column) for step in large[:_JUDGED]]) >= 0.5:
         remedy = "It comes straight back, as from an outlier or a code for a missing value. "
-        advice = subject.advisor.advise(*subject.other_errors(column, "student"), *counts, otherwise="")
+        advice = subject.advisor.advise(*subject.other_errors(column, "contaminated"), *counts, otherwise="")
         remedy += f"{advice}, or replace them by NaN" if advice else "Replace them by NaN"
     else:
         remedy = "It stays where it lands. "

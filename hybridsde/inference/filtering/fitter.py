@@ -28,8 +28,8 @@ _SEARCH_WORK = 1e7  # rows times substeps times values, in fits of terms that ga
 _SEARCH_PASSES = 150
 _FIRST_EFFECT = 0.3  # of a parameter's size
 DIVERGED = (
-    "The filter diverged. Remove outliers or try error=student, give the physics priors or bounds, guard its roots as "
-    "in sqrt(max(x, 0)), or lower degree."
+    "The filter diverged. Remove outliers or try error=contaminated, give the physics priors or bounds, guard its "
+    "roots as in sqrt(max(x, 0)), or lower degree."
 )
 
 

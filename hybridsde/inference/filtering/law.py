@@ -9,6 +9,7 @@ from hybridsde.inference.filtering.fitter import FilterFit
 from hybridsde.inference.law_fit import floor_of, law_starts, matched_to_moments, with_fitted_law
 from hybridsde.inference.library import Library
 from hybridsde.inference.likelihoods.maximum import Optimum
+from hybridsde.inference.selection.by_likelihood import TRIAL_ITERATIONS
 from hybridsde.inference.selection.variance_terms import Trial, dispersion, select_variance
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.noise_law import StateDependentDiffusion
@@ -81,7 +82,8 @@ class _Polynomial:
 
     def refit(self, trial: Trial, support: Array, starts: Array) -> Trial:
         model, rows, own = self._model(trial, support, starts)
-        best, coefficients = self.fit.maximise(self.fit.scoring(model).best_of(model, rows)[0]), np.zeros(len(support))
+        scoring, coefficients = self.fit.scoring(model), np.zeros(len(support))
+        best = scoring.maximise(scoring.best_of(model, rows)[0], TRIAL_ITERATIONS)
         values = best.model.values[own]
         coefficients[support] = np.where(values == 0, np.finfo(float).tiny, values)  # a zero would leave the support
         likelihood = self.fit.likelihood(model)

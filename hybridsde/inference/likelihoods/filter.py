@@ -129,14 +129,20 @@ class FilterLikelihood:
 
     def _differences(self, model: StateSpaceModel, difference_steps: Array, moving: Array | slice) -> Quadratic:
         """Compute the quadratic by finite differences, in units of the `difference_steps`."""
-        values, size = shifted_values(model, difference_steps, moving), len(difference_steps)
-        triangle, total = np.zeros((size + 1, size + 1), order="F"), np.zeros(1)
-        for errors, variances in self._chunks(model, values):
+        roots, total = self._further_roots(model)[moving] * difference_steps, np.zeros(1)
+        triangle = np.asfortranarray(np.diag(np.append(roots, 0)))
+        for errors, variances in self._chunks(model, shifted_values(model, difference_steps, moving)):
             total += _deviance(errors[:, -1:], variances[:, -1:])
             if len(errors):
                 triangle = qr_update(triangle, information_rows(model, errors, variances))
         deviance = self._total(total)[0] if np.isfinite(triangle).all() else np.inf
         return Quadratic(float(deviance), triangle[:-1, :-1], triangle[:-1, -1])
+
+    def _further_roots(self, model: StateSpaceModel) -> Array:
+        """Return the root of the information about each value that the innovations do not show."""
+        found, observation = np.zeros(len(model.values)), model.observation
+        found[model.index(observation)] = self.count * observation.information(model.values_of(observation))
+        return np.sqrt(found)
 
     def _total(self, sums: Array | int) -> Array:
         return np.where(np.isfinite(sums), sums + self.measurements * np.log(2 * np.pi), np.inf)

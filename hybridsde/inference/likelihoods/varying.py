@@ -103,7 +103,7 @@ class VaryingLikelihood(FilterLikelihood):
             return of_variances
         of_spread = np.zeros((len(spread), len(space)))
         of_spread[:, ~is_other] = root_of(of_variances).T
-        return np.linalg.qr(np.vstack([rows, *weights, of_spread])).R
+        return np.linalg.qr(np.vstack([rows, *weights, of_spread, np.diag(self._further_roots(model))])).R
 
     def _gradient(self, model: StateSpaceModel, precisions: Array, units: Array) -> Array:
         """Estimate the gradient by central differences that stop at the bounds.

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.data.checks import isolated_spike
 from hybridsde.inference.least_squares import span
 from hybridsde.inference.library import variance_library
 from hybridsde.inference.likelihoods.steps import Steps
@@ -26,6 +25,7 @@ from hybridsde.model.sensors import Sensors
 
 _UNEVEN = 0.25  # of the variance: the RMS of its changes with the state, below which a constant G serves
 _MOST_SHARE = 0.9  # of a residual's variance that is taken to be the sensor's
+_UNDONE = 0.25  # the share of a leap that may remain a row later
 _MOST_VARIABLES = 6
 _FEW_STEPS = 5  # of a run, with which its own level of noise counts as much as that of all
 _OUTLIERS = "some readings lie far from the rest; fit.outliers() lists them"
@@ -40,10 +40,10 @@ def adaptation(standing: Standing[Estimate], options: Collection[str]) -> Iterat
     """
     if standing.best.selection.is_abandoned:  # the residuals then show the drift's misfit, and each refit is as slow
         return
-    student = partial(_other_errors, standing, "student", _gains_of_outliers, _OUTLIERS)
+    outlying = partial(_other_errors, standing, "contaminated", _gains_of_outliers, _OUTLIERS)
     proportional = partial(_other_errors, standing, "proportional", _gains_of_proportion, _GROWS)
     if "error" in options:
-        yield from student(first := standing.best)
+        yield from outlying(first := standing.best)
         if standing.best.model is not first.model:
             yield from proportional(first, standing.best)
     before = None
@@ -90,14 +90,17 @@ def _gains_of_outliers(fit: Estimate) -> Array:
     """Estimate for each column what it gains to pass over its far readings, each of which must be named.
 
     Where the sensor has the share s of the variance, the residual after an outlier is s − 1 times the outlier's, and
-    after a jump s times. Jumps count against it. A spike may be so large that a term has been chosen for the way back.
+    after a jump s times. Jumps count against it. Terms may have been chosen for the way back, so a reading is
+    no jump either if the next one undoes it.
     """
     residuals, shares = np.nan_to_num(fit.steps.standardized), fit.steps.measurement_share
     gains = (residuals**2 - costs.of_naming(fit.count)).clip(0)
     gains[:, 1:] *= gains[:, :-1] == 0  # the way back is no further event
     returns = np.roll(residuals, -1, axis=1) * residuals < (shares[:, None] - 0.5) * residuals**2
-    has_spike = gains.any() and isolated_spike(fit.runs, fit.model.measured) is not None
-    return np.sum(gains * np.where(returns | has_spike, 1, -1), axis=1)
+    readings = np.concatenate([run.values for run in fit.runs])
+    before, here, after = (readings[np.minimum(fit.steps.rows + lag, len(readings) - 1)].T for lag in (-1, 0, 1))
+    returns |= np.abs(after - before) < _UNDONE * np.abs(here - before)
+    return np.sum(gains * np.where(returns, 1, -1), axis=1)
 
 
 def _gains_of_proportion(fit: Estimate) -> Array:
@@ -147,6 +150,7 @@ def _is_uneven(steps: Steps, runs: Array, column: int, state: int, cost: float) 
     """Tell whether a parabola in each of a few variables explains enough of a column's squared residuals.
 
     `runs` numbers each step's run. A noisier run also strays further, so only what varies within the runs counts.
+    The outer rows decide the drift's terms, so a row counts towards the size of the change by its leverage.
     """
     is_scored = np.isfinite(steps.standardized[column]) & np.isfinite(steps.points).all(axis=0)
     squares = np.minimum(steps.standardized[column, is_scored] ** 2, LARGEST_SQUARE)
@@ -158,8 +162,10 @@ def _is_uneven(steps: Steps, runs: Array, column: int, state: int, cost: float) 
     squares = squares / levels[own]
     points, squares = points - points.mean(axis=1, keepdims=True), squares / squares.mean() - 1
     basis = span(np.vstack([np.ones(len(squares)), points, points**2]).T)
-    explained = np.sum((squares @ basis) ** 2) - (basis.shape[1] - 1) * squares.var()
-    return bool(explained > cost * squares.var() and explained > _UNEVEN**2 * len(squares))
+    fitted = (basis @ (squares @ basis)) ** 2
+    explained = fitted.sum() - (basis.shape[1] - 1) * squares.var()
+    change = np.average(fitted, weights=np.sum(basis**2, axis=1)) * explained / fitted.sum()
+    return bool(explained > cost * squares.var() and change > _UNEVEN**2)
 
 
 def _name_of_noise(fit: Estimate) -> str:
@@ -169,11 +175,13 @@ def _name_of_noise(fit: Estimate) -> str:
 def _refitted(best: Estimate, problem: Problem, options: dict[str, Any], cost: float) -> Estimate:
     """Fit another `problem`, which these `options` would have given.
 
-    The terms are sought anew, since the wrong weights chose them. Only what is slow to find starts from `best`.
+    The terms are sought anew, since the wrong weights chose them. Only what is slow to find starts from `best`, and
+    a noise law under the filter, which sets out from the fit with constant noise in any case.
     """
     adapted = {**problem.adapted, **options}
     problem = replace(problem, adapted=adapted, adaptation_cost=problem.adaptation_cost + cost)
-    is_slow = problem.shaped or best.model.variables.hidden or problem.initial.stated
+    is_filtered_law = "noise" in options and best.likelihood == "filter"
+    is_slow = problem.shaped or best.model.variables.hidden or problem.initial.stated or is_filtered_law
     found = fit_problem(replace(problem, start=best.model if is_slow else None), best.runs)
     return _without_noise_law(found) if "noise" in best.problem.adapted and found.model.noise.is_constant else found
 

@@ -33,7 +33,6 @@ _REFITS = (2, 6)  # of alternatives: the fewest and the most
 _REFIT_WORK = 60_000  # refits times rows
 _REFIT_BUDGET = 50  # of (1 + constants)², summed over refits, which is about how their time grows
 _TIE = 1
-_EVIDENT = 8  # standard errors of a measurement error: more than a misfit of the drift would cause
 _FLAWED = 5  # the dispersion
 
 
@@ -104,9 +103,7 @@ class Contest:
                     other = finalists.shared(search, {**base, state: equation})
                 yield from self._with_its_strong_terms(other)
         if standing.best.model is not self.first.model:
-            yield Candidate(
-                "terms beside the law", _name_of_selection, self._completed, scores=self._scores_of_completed
-            )
+            yield Candidate("terms beside the law", _name_of_selection, self._completed, scores=self._scores_of_whole)
 
     def _with_its_strong_terms(self, choice: Choice) -> Iterator[Candidate[Estimate]]:
         """Propose `choice`, unless that has been done; and then the same without any terms that prove too weak."""
@@ -131,9 +128,6 @@ class Contest:
     def _problem_of(self, finalist: Finalist) -> Problem:
         """State the fit of a finalist. Its plain terms may only be lost, which makes the fit quick."""
         problem, model, library = self.first.problem, self.first.model, self.first.problem.library
-        sds = model.space.has_role("measurement_sd")
-        if np.any(model.values[sds] > _EVIDENT * model.errors[sds]):  # which no closed form allows for
-            problem = replace(problem, likelihood="filter")
         if isinstance(model.noise, StateDependentDiffusion) and not problem.white:  # only the winner selects it again
             problem = replace(problem, law=model.noise)
         if any(term.expression in library for term in finalist.terms):
@@ -167,7 +161,10 @@ class Contest:
         return found
 
     def _completed(self) -> Estimate:
-        """Fit the best system with its plain terms selected among all."""
+        """Fit the best system with its plain terms selected among all.
+
+        Whichever of the two fits stays, its bands must allow for the terms that this selection passes over.
+        """
         best, library = self.standing.best, self.first.problem.library
         # Where gains are discounted, the true likelihood would add terms for the sensor's flaws.
         choice, allowed = self.choices[best.model], library.allowed[: len(best.selection.support)].copy()
@@ -175,8 +172,12 @@ class Contest:
         allowed[closed] &= best.selection.support[closed]
         asked, wider = self.first.problem, replace(best.problem.library, allowed=allowed)
         problem = replace(best.problem, library=wider, likelihood=asked.likelihood, start=best.model)
-        problem = problem if asked.white else replace(problem, law=asked.law)
-        return self._entered(fit_problem(problem, best.runs), choice)
+        whole = fit_problem(problem if asked.white else replace(problem, law=asked.law), best.runs)
+        if whole.model.variables == best.model.variables:
+            self.standing.best = replace(
+                best, selection=replace(best.selection, regressions=whole.selection.regressions)
+            )
+        return self._entered(whole, choice)
 
     def _pruned(self, choice: Choice, finalist: Finalist, model: StateSpaceModel) -> Choice:
         """Drop the terms that the true likelihood finds too weak for their costs, by Wald's test."""
@@ -223,7 +224,7 @@ class Contest:
         old, new = old.with_costs(law=costs.LAW * bool(best.problem.shaped)), new.with_costs(law=costs.LAW * is_law)
         return unless_diverging(best, found, old, new)
 
-    def _scores_of_completed(self, best: Estimate, whole: Estimate) -> tuple[Score, Score]:
+    def _scores_of_whole(self, best: Estimate, whole: Estimate) -> tuple[Score, Score]:
         """Score as usual, but let a tie go to the whole selection. One by another method than the search stands."""
         old, new = self._scores(best, whole)
         return old.with_costs(unselected=_TIE if best.problem.select == "search" else np.inf), new

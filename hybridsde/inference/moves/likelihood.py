@@ -20,10 +20,12 @@ from hybridsde.inference.problem import Estimate, Problem
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Decision, Standing, improve
 from hybridsde.inference.search.score import Score
+from hybridsde.model.model import StateSpaceModel
 from hybridsde.progress import expecting
 from hybridsde.solvers.capabilities import first_serving, obstacle
 
 _USABLE = 0.7  # of the measured rows: with fewer steps between complete rows, the closed forms waste the data
+_EVIDENT = 8  # standard errors of a measurement error: more than a misfit of the drift would cause
 _FEW_STEPS = 500  # too few for the residuals' correlation to show measurement error, so the filter is asked
 _AUTO_WORK = 3e10  # operations in one pass of the filter over the whole library: some 15 seconds
 _WORK_RATE = 1e8  # of those operations, for each second of the whole fit
@@ -73,6 +75,8 @@ def _by_likelihood(problem: Problem, runs: list[Run]) -> Estimate:
 
 def _by_the_better(problem: Problem, runs: list[Run]) -> Estimate:
     """Fit by the closed forms, and by the filter if there is a reason to think that it does better."""
+    if problem.start and _has_evident_error(problem.start):  # which no closed form allows for
+        return _filtered_within_means(problem, runs)
     steps, usable = measured_steps(runs), len(Increments.along(runs))
     if usable < _USABLE * steps and not _hindrance(problem, runs):
         reason = f"only {usable:,} of about {steps:,} steps join two complete rows"
@@ -80,6 +84,11 @@ def _by_the_better(problem: Problem, runs: list[Run]) -> Estimate:
     if any(map(_has_replicates, runs)) and not _hindrance(problem, runs):
         return _for_reason(_filtered_within_means(problem, runs), "replicates show measurement error")
     return improve(fit_closed_form(problem, runs, "auto"), [_the_filter])
+
+
+def _has_evident_error(model: StateSpaceModel) -> bool:
+    is_estimated = model.space.has_role("measurement_sd") & (model.errors > 0)
+    return bool(np.any(is_estimated & (model.values > _EVIDENT * model.errors)))
 
 
 def _has_replicates(run: Run) -> bool:

@@ -86,13 +86,13 @@ def in_bands(cost: float, numbers: int, strength: float) -> float:
     return min(cost, SHARE_IN_BANDS * cost + max(numbers, 0) * math.log1p(strength / _FAINT))
 
 
-def of_input_curves(look_smooth: Array, stated: str) -> dict[str, float]:
+def of_input_curves(look_smooth: Array, stated: str) -> dict[str, int]:
     """Return the cost of each way to read the inputs between their samples, or just the `stated` way unless `auto`.
 
     Held and linear inputs differ by a lag of half a step, which a time constant can absorb. So the likelihood must
     clearly overrule the reading that a smooth signal moves and a jumping one is held. A spline rings at every jump, so
     one input that does not `look_smooth` speaks against it.
     """
-    is_odd = {"held": look_smooth.any(), "linear": not look_smooth.any(), "spline": not look_smooth.all()}
+    is_odd = {"held": bool(look_smooth.any()), "linear": not look_smooth.any(), "spline": not look_smooth.all()}
     found = {name: INPUTS_AGAINST_THEIR_LOOK * odd + SPLINE_INPUTS * (name == "spline") for name, odd in is_odd.items()}
-    return {name: float(cost) for name, cost in found.items()} if stated == "auto" else {stated: 0.0}
+    return found if stated == "auto" else {stated: 0}

@@ -15,6 +15,9 @@ LOG_DENSITIES = {
     "proportional": lambda y, mean, sd: stats.norm.logpdf(y, mean, sd * mean),
     "lognormal": lambda y, mean, sd: stats.lognorm.logpdf(y, sd, scale=mean),
     "student": lambda y, mean, sd, dof: stats.t.logpdf(y, dof, mean, sd),
+    "contaminated": lambda y, mean, sd, share, wide: np.log(
+        (1 - share) * stats.norm.pdf(y, mean, sd) + share * stats.norm.pdf(y, mean, np.hypot(sd, wide))
+    ),
     "poisson": lambda y, mean: stats.poisson.logpmf(y, mean),
     "negative_binomial": lambda y, mean, alpha: stats.nbinom.logpmf(y, 1 / alpha, 1 / (1 + alpha * mean)),
 }
@@ -70,11 +73,13 @@ def test_the_likelihood_of_a_sum_of_states_is_the_dense_gaussian():
     assert fit.log_likelihood == pytest.approx(stats.multivariate_normal.logpdf(total, cov=covariance), abs=0.1)
 
 
-@pytest.mark.filterwarnings(FINDINGS)  # Student's t only approximates such errors
-def test_student_errors_find_the_terms_and_list_the_outliers():
+def test_contaminated_errors_give_the_terms_the_sensors_sd_and_the_outliers():
     series, is_gross = with_outliers(lorenz(n=1000, dt=0.01), 0.02, seed=0)
-    fit = hs.fit(series, error="student", degree=2)
+    fit = hs.fit(series, error="contaminated", degree=2)
     assert_recovers(fit, LORENZ_TERMS)
+    sds = 0.01 * lorenz(n=1000, dt=0.01).values[0].std(axis=0)
+    assert_parameters(fit, {f"measurement_sd[{name}]": sd for name, sd in zip("xyz", sds, strict=True)})
+    assert_parameters(fit, {f"outlier_share[{name}]": 0.02 for name in "xyz"})
     listed = fit.outliers()
     hits = is_gross[np.searchsorted(series.t[0], listed.t), list(map(series.names.index, listed.column))]
     assert hits.all() and len(hits) >= 0.9 * is_gross.sum()

@@ -44,10 +44,12 @@ class Pilot(NamedTuple):
         """Estimate the states under the `first` fit. A `guide` has a better drift than that."""
         model, runs, states = first.model, first.runs, [run.values for run in first.runs]
         if first.likelihood == "filter":
-            from hybridsde.solvers.smoother import filtered  # Numba is slow to import
+            from hybridsde.solvers.smoother import filtered, outlying  # Numba is slow to import
 
             found = filtered(model, runs := beginnings(runs, _FILTERED_ROWS, _SHORTEST_BEGINNING))
             states = by_run(found.moments.mean[found.inputs.data_rows, : len(model.variables.states)], runs)
+            marks = zip(runs, by_run(outlying(model, found), runs), strict=True)  # which would decide least squares
+            runs = [replace(run, values=np.where(own, np.nan, run.values)) for run, own in marks]
         for k, run in enumerate(runs if model.events else ()):  # the weak form takes no step across one
             states[k] = np.where(model.events.changes(run, states[k]).any(axis=1, keepdims=True), np.nan, states[k])
         return cls(first, runs, states, (guide or model).drift_at)

@@ -1,6 +1,8 @@
+import os
 import subprocess
 import sys
 import zipfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import optuna
@@ -16,18 +18,27 @@ from hybridsde.api.study import held_out_score, open_study
 from hybridsde.cli.main import main
 from hybridsde.cli.yaml_file import read_yaml
 from tests.cases import exact_ou
+from tests.processes import forked
 
 WELL = ["data=double_well", "data.n=3000", "data.dt=0.1", "data.substeps=4"]
 
 
 def test_workers_share_a_study_which_then_resumes(tmp_path, capsys):
     arguments = ["tune", *WELL, "degree=range(0,4)", "likelihood=trapezoid,euler", f"out={tmp_path / 'a b?'}"]
-    command = [sys.executable, "-m", "hybridsde", *arguments, "tune.trials=6"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as other:
-        assert "Trial" in other.stdout.readline() + other.stdout.readline()  # so that both are at work at once
+    reading, writing = os.pipe()
+
+    def worker():
+        with os.fdopen(writing, "w") as pipe, redirect_stdout(pipe):
+            sys.exit(main([*arguments, "tune.trials=6"]))
+
+    other = forked(worker)
+    os.close(writing)
+    with os.fdopen(reading) as printed:
+        assert "Trial" in printed.readline() + printed.readline()  # so that both are at work at once
         assert main([*arguments, "tune.trials=6"]) == 0
-        done = 1 + other.stdout.read().count("Trial") + capsys.readouterr().out.count("Trial")
-    assert other.returncode == 0
+        done = 1 + printed.read().count("Trial") + capsys.readouterr().out.count("Trial")
+    other.join()
+    assert other.exitcode == 0
     assert done in (6, 7)  # both may begin the last one
     assert main(arguments) == 0
     assert capsys.readouterr().out.count("Trial") == 8 - done

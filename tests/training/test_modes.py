@@ -19,6 +19,7 @@ from tests.cases import (
     sampled,
 )
 
+DRAWS_FORECASTS = True
 SHORT = {"max_steps": 100}
 
 
@@ -46,7 +47,7 @@ def test_the_residual_learns_what_the_terms_cannot(bump):
 
 
 @pytest.mark.filterwarnings(FINDINGS)
-def test_terms_with_constants_are_trained_and_logged(bump, tmp_path):
+def test_terms_with_constants_are_trained_and_logged(bump, tmp_path, unsimulated):
     series, _, keys, _ = bump
     fit = hs.fit(series, model="hybrid", trainer={"max_steps": 50}, out=tmp_path, **keys | {"library": "auto"})
     constants = [tag for tag in EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"] if "constants/" in tag]

@@ -1,4 +1,3 @@
-import multiprocessing
 import os
 import signal
 import sys
@@ -9,6 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 from hybridsde.cli.main import main
+from tests.processes import forked
 
 ARGUMENTS = ["fit", "data=van_der_pol", "data.n=1500", "model=neural", "network.width=8", "trainer.max_steps=200"]
 
@@ -26,14 +26,13 @@ def unbroken(tmp_path_factory):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_stopped_run_resumes_to_the_same_weights(unbroken, tmp_path, capsys, stop, code):
     def command():
         signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
         sys.exit(main([*ARGUMENTS, f"out={tmp_path}"]))
 
-    (process := multiprocessing.get_context("fork").Process(target=command)).start()  # which spares the imports
+    process = forked(command)
     while not (tmp_path / "checkpoint.ckpt").exists() and process.is_alive():
         time.sleep(0.01)
     os.kill(process.pid, stop)

@@ -5,7 +5,7 @@ follows the exponential that starts along its step.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -177,8 +177,23 @@ class Objective:
             gain = quadratic.deviance - after.deviance
             if gain > 0:
                 values, quadratic = trial, after
-            settled = gain < tolerance / 4
+            if (settled := gain < tolerance / 4) and promise > 10 * tolerance:
+                return self._along_ridge(Minimum(values, quadratic, True, taken), step, iterations, tolerance)
         return Minimum(values, quadratic, bool(settled), taken)
+
+    def _along_ridge(self, stalled: Minimum, step: Array, iterations: int, tolerance: float) -> Minimum:
+        """Go on where a promising `step` fails because it would change some parameters by more than their size.
+
+        Their product or ratio is then what the data fixes, as in k (m − x) with k near zero. That ridge is straight
+        on a logarithmic scale, and where it runs out to infinity it comes back with the signs changed.
+        """
+        values, (low, high), found = stalled.values, self.space.limits, [stalled]
+        is_loose = self.space.is_named & (np.abs(step) > np.abs(values)) & (values != 0) & ~self._on_log_scale(values)
+        for start in (values, np.where(is_loose, -values, values)) if is_loose.any() else ():
+            if np.all((low <= start) & (start <= high)):
+                by_factors = replace(self, logarithmic=is_loose | self.logarithmic)
+                found.append(by_factors.minimise(start, iterations, stalled.quadratic.deviance, tolerance))
+        return min(found, key=lambda each: each.quadratic.deviance)
 
     def _fall_back(self, values: Array, here: Quadratic, step: Array, reached: float) -> Array | None:
         """Try shorter and damped steps, and return the best values. None if the full `step` has `reached` lower."""

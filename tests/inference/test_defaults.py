@@ -208,6 +208,16 @@ def test_the_band_allows_for_terms_that_help_only_together():
     assert_band_holds(fit, states, (1 - x**2 - y**2)[:, None] * states + 2 * np.column_stack([-y, x]))
 
 
+def test_a_rate_near_zero_does_not_leave_its_level_on_a_ridge():
+    """The best k is negative. From a positive one, the way there leads through an infinite m."""
+    rng = np.random.default_rng(4)
+    series = hs.Series(50 + np.cumsum(rng.normal(0.1, 1, 300)) + rng.normal(size=300), dt=1)
+    given = {"model": "physics", "likelihood": "filter", "adapt": []}
+    k, m = hs.fit(series, physics=hs.Physics({"x": "k*(m - x)"}, dict.fromkeys("km")), **given).parameters.value[:2]
+    linear = hs.fit(series, physics=hs.Physics({"x": "a - k*x"}, dict.fromkeys("ak")), **given).parameters
+    assert np.all(np.abs([k * m, k] - linear.value[["a", "k"]]) < 0.2 * linear.stderr[["a", "k"]])
+
+
 def heated(curve, seed=0):
     """dx = (u − x) dt + noise, under a heater that is switched, and that follows a `curve` between its rows."""
     rng, t = np.random.default_rng(seed), 0.5 * np.arange(300)

@@ -115,10 +115,13 @@ def test_a_start_that_the_function_can_make_up_for_is_named():
         hs.fit(case.series, **case.options)
 
 
-def test_process_noise_that_a_function_of_time_takes_up_is_named():
+def test_the_band_allows_for_process_noise_that_a_function_of_time_takes_up():
     case = SYSTEMS["epidemic"].sampled(0, "noise")
-    with pytest.warns(hs.FitWarning, match=r"cannot tell the process noise .*G\[S\].* from 'f'"):
-        hs.fit(case.series, **case.options)
+    fit = hs.fit(case.series, **case.options)
+    curve = fit.function("f", case.arguments)
+    low, high = curve.quantile([0.05, 0.95])
+    assert np.mean((low < case.values) & (case.values < high)) > 0.9 and case.error(curve.mean) < 0.15
+    assert fit.parameters.value["G[S]"] == pytest.approx(0.016, abs=2 * fit.parameters.stderr["G[S]"])
 
 
 def test_a_function_in_a_noise_law():

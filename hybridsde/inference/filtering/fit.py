@@ -135,7 +135,11 @@ def estimate_of(fit: FilterFit, found: FilterOptimum) -> Estimate:
     step = model.step if model.stiff else integration_step(model.drift, model.drift_values, points, fit.dt)
     step = noise.shortened(min(step, model.step), points, values)
     spread = 1.0 if noise.is_constant else dispersion(likelihood.standardized_residuals(model))
-    if not model.observation.is_normal or len(likelihood.inputs.edges):
+    if model.functions and noise.is_constant:
+        duration = max(run.t[-1] - run.t[0] for run in fit.runs)
+        best = uncertainty.with_open_noise(fit.scoring(model).objective(model), best, duration)
+    is_normal = model.observation.is_normal and not len(likelihood.inputs.edges)
+    if best is found.optimum and not is_normal:  # the curvature says nothing away from the peak
         best = uncertainty.with_observed_information(fit.scoring(model).objective(model), best)
     model = uncertainty.with_covariance(best, likelihood.measurements, spread)
     model = replace(model, noise=noise.scaled_to(points, values), step=step)
@@ -149,7 +153,7 @@ def estimate_of(fit: FilterFit, found: FilterOptimum) -> Estimate:
         selection=found.selection,
         likelihood="filter",
         likelihood_settings={"substep": likelihood.step},
-        score=fit.problem.score(model, found.score.key, fit.deviance(best.model)),
+        score=fit.problem.score(model, found.score.key, fit.deviance(found.optimum.model)),
         decisions=found.decisions,
         warnings=tuple(warnings),
         run_parameters=uncertainty.run_parameters(model, fit.runs),

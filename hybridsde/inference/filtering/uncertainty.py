@@ -5,13 +5,15 @@ from itertools import compress
 
 import numpy as np
 from scipy.linalg import solve_triangular
+from scipy.special import softmax
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.errors import listing
 from hybridsde.inference.least_squares import covariance_from, outside, span, undetermined, unit_columns
 from hybridsde.inference.likelihoods.maximum import Optimum
-from hybridsde.inference.optimiser import Objective
+from hybridsde.inference.optimiser import Objective, Quadratic
+from hybridsde.inference.search import costs
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.filter_inputs import filter_inputs
 from hybridsde.solvers.run_effects import own_values
@@ -22,6 +24,8 @@ _DEPENDENT_NOISE = 3e-4  # likewise for variances, whose differences are coarser
 _NEARLY_DEPENDENT = 0.15  # a hidden state's first rows tell a little about what is otherwise undetermined
 _PROBE = 0.3  # standard errors
 _MOST_PROBED = 60
+_CLEAR = 3  # standard errors
+_MULTIPLES = 2.0 ** np.arange(-1, 10)  # of the least noise that the likelihood could show
 
 
 def with_covariance(best: Optimum, measurements: int, dispersion: float) -> StateSpaceModel:
@@ -46,6 +50,32 @@ def with_covariance(best: Optimum, measurements: int, dispersion: float) -> Stat
     is_needed = not model.amplitude.any()  # without process noise, some error has to remain
     kept = [each for each in absent if each not in model.variation.varying and not is_needed]
     return model.with_parts(observation=model.observation.without(kept))
+
+
+def with_open_noise(objective: Objective, best: Optimum, duration: float) -> Optimum:
+    """Give `best` the noise that its unknown functions may have taken up, and the curvature under that noise.
+
+    Fitted together with their weights, G can peak sharply at zero, where the evidence, which integrates the weights
+    out, is flat. An entry whose posterior reaches far past its standard error is therefore set to its root mean
+    square. Its prior is that it moves a state by about the state's spread in a run's `duration`.
+    """
+    model, errors, probable = best.model, standard_errors(best), best.model.values.copy()
+
+    def score(place: int, sd: float) -> float:
+        noisier = model.at(np.where(np.arange(len(errors)) == place, sd, model.values))
+        deviance, design, target = objective.quadratic(noisier.values)
+        _, design, target = Quadratic.of_rows(deviance, design[:, ~model.space.is_sd], target)
+        prior = duration * np.sum((noisier.amplitude.T / model.extent[1]) ** 2)
+        return np.nan_to_num(deviance + prior - target @ target + np.log(design.diagonal() ** 2).sum(), nan=np.inf)
+
+    for j in np.flatnonzero(model.space.has_role("process_sd") & (model.values**2 < _CLEAR * errors)):
+        sds, scores = np.sqrt(errors[j]) * _MULTIPLES, list[float]()
+        while len(scores) < len(sds) and (not scores or scores[-1] < min(scores) + costs.CLOSE):
+            scores.append(score(j, sds[len(scores)]))
+        square = softmax(np.log(sds := sds[: len(scores)]) - np.array(scores) / 2) @ sds**2
+        probable[j] = np.sqrt(square) if square > probable[j] ** 2 + _CLEAR * errors[j] else probable[j]
+    is_same = np.array_equal(probable, model.values)
+    return best if is_same else best._replace(model=model.at(probable), quadratic=objective.quadratic(probable))
 
 
 def standard_errors(best: Optimum) -> Array:

@@ -20,7 +20,7 @@ from hybridsde.inference.filtering.fit import completed, estimate_of
 from hybridsde.inference.filtering.fitter import FilterFit
 from hybridsde.inference.filtering.memory import with_memory
 from hybridsde.inference.filtering.start import best_starts, with_hidden_extent
-from hybridsde.inference.functions.confounding import open_noise, open_starts
+from hybridsde.inference.functions.confounding import open_starts
 from hybridsde.inference.functions.evidence import with_first_prior, with_prior_by_evidence
 from hybridsde.inference.functions.stand_ins import StandIns, range_of
 from hybridsde.inference.likelihoods.maximum import Optimum
@@ -69,7 +69,7 @@ def fit_with_functions(problem: Problem, runs: list[Run], fit: Callable[[Problem
             model = model.with_parts(drift=model.drift.with_terms(terms, shaped.constants))
         estimate = fit(replace(problem, start=model), runs)
     decisions = (*_held_parameters(model), *fitter.shapes, *estimate.decisions)
-    warnings = (*estimate.warnings, *open_starts(fitter, best), *open_noise(fitter, best))
+    warnings = (*estimate.warnings, *open_starts(fitter, best))
     return replace(estimate, decisions=decisions, warnings=warnings)
 
 

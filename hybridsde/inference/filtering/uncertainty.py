@@ -68,7 +68,7 @@ def with_open_noise(objective: Objective, best: Optimum, duration: float) -> Opt
         prior = duration * np.sum((noisier.amplitude.T / model.extent[1]) ** 2)
         return np.nan_to_num(deviance + prior - target @ target + np.log(design.diagonal() ** 2).sum(), nan=np.inf)
 
-    for j in np.flatnonzero(model.space.has_role("process_sd") & (model.values**2 < _CLEAR * errors)):
+    for j in np.flatnonzero(model.space.has_role("process_sd") & (model.values**2 < _CLEAR * errors)).tolist():
         sds, scores = np.sqrt(errors[j]) * _MULTIPLES, list[float]()
         while len(scores) < len(sds) and (not scores or scores[-1] < min(scores) + costs.CLOSE):
             scores.append(score(j, sds[len(scores)]))

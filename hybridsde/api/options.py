@@ -121,10 +121,8 @@ class Options(Section):
 
     def _refuse_conflicts(self) -> None:
         """Raise for options that cannot go together."""
-        for name in self._given("jumps", "memory", "horizon") if self.noise_module is not None else ():
+        for name in self._given("memory", "horizon") if self.noise_module is not None else ():
             raise ConfigError(f"{name} cannot go with a noise module. Write the noise law as equations.")
-        if self.jumps and "physics" in self.modules:
-            raise ConfigError("jumps cannot go with physics that is a torch module. Write it as equations.")
         if self.jumps and self.order == 2:
             raise ConfigError("jumps needs order=1: a jump must show at once in a measured state.")
         if (self.jumps or self.memory) and ((self.horizon or 1) > 1 or self.learns_hidden):
@@ -139,8 +137,6 @@ class Options(Section):
         of_sensors = ("error", "limits", "resolution", "exposure", "measurement_sd")
         if isinstance(self.observe, Observation) and self._given(*of_sensors):
             raise ConfigError(f"An Observation brings its own errors. Leave out {', '.join(of_sensors)}.")
-        if self.jumps and (self.network_module is not None or self.network.depth > 1):
-            raise ConfigError("jumps needs the built-in residual at network.depth=1, which the compiled solvers run.")
         if self.function_modules and self.is_trained:
             raise ConfigError("A module as an unknown function cannot go with a network. Use the built-in kind there.")
         if any(each.functions for each in self.written.values()) and (

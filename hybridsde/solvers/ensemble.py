@@ -80,7 +80,7 @@ class Ensemble(NamedTuple):
         return found
 
     def _by_torch(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-        if self.model.jumps.states:
+        if self.model.jumps.states and self.solver.name != "builtin":
             raise ConfigError("Only the builtin solver can simulate jumps. Leave out solver.")
         if self.model.stiff and self.solver.name != "builtin":
             raise ConfigError("This model is stiff, and only the built-in solver takes implicit steps. Use that.")
@@ -105,6 +105,9 @@ class Ensemble(NamedTuple):
         integrator = replace(Integrator.of(model), scheme=grid.scheme, solver=self.solver)
         if (is_bounded := bounds_along(model, members, grid) != FREE).any():
             integrator = replace(integrator, nonnegative=is_bounded)
+        if model.jumps.states:
+            table = model.jumps.table(model.values_of(model.jumps, members.values)).mT @ np.eye(d)[model.jumps.places]
+            integrator = replace(integrator, jumps=torch.tensor(table).view(3, draws, -1, d))
         paths = np.empty((count, len(grid.t), d))
         paths[:, 0] = members.starts
         states = torch.tensor(members.starts).reshape(draws, -1, d)

@@ -21,6 +21,7 @@ from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.observation import Innovations
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import Part, VectorField, signals_along
+from hybridsde.solvers.compiled.jumps import JumpInputs
 from hybridsde.solvers.filter_inputs import filter_inputs
 from hybridsde.solvers.particle_filter import filtered_moments
 from hybridsde.solvers.run_effects import placed
@@ -28,6 +29,7 @@ from hybridsde.solvers.schemes import substep_counts
 from hybridsde.solvers.smoother import filtered
 from hybridsde.solvers.torch.filter import Rows, State, filter_steps
 from hybridsde.solvers.torch.filter_model import FilterModel
+from hybridsde.solvers.torch.jumps import components, jump_counts
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.snapshots import with_drift_of
@@ -63,7 +65,7 @@ class FilterAssessor(Assessor):
 
     Those states, and each run's random effects, are refreshed once an epoch, and no gradient passes into them. That
     costs some efficiency, and no bias: under the right model each row's score has mean zero, given any state that was
-    filtered before it. Jumps count as normal noise of their mean and variance.
+    filtered before it.
 
     Args:
         model: at the start of training.
@@ -89,6 +91,7 @@ class FilterAssessor(Assessor):
         windows.stretches = Windows(runs, [run.t[:, None] for run in runs], is_held_out, len(model.measured)).stretches
         super().__init__(windows, model)
         self.runs, self.parts = runs, self._parts_at(model.repeated(1))
+        self.jumps = JumpInputs.of(model, model.repeated(1), inputs) if model.jumps.states else None
         self.is_normal = model.observation.is_normal and not len(inputs.edges)
         self.is_complete = model.is_exact and not windows.targets.isnan().any() and not model.variation.varying
         self.register_buffer("starts", starts, persistent=not self.is_complete)
@@ -159,6 +162,7 @@ class FilterAssessor(Assessor):
             (inputs.edges, after),
         ]
         further = [torch.tensor(table[rows], device=forcing.device) if len(table) else None for table, rows in tables]
+        further.append(self.jumps and jump_counts(self.jumps, after, batch.targets.shape[-1]).to(forcing))
         moves = forcing[:, :, :-1], self.integrator.changes(forcing), forcing[:, :, 1:]
         return Rows(batch.targets, *moves, torch.tensor(substeps, device=forcing.device), None, *further)
 
@@ -170,8 +174,12 @@ class FilterAssessor(Assessor):
         That of an interval, or of an error that is not normal, is the observation's own, with slopes by differences.
         """
         observation, seen = self.start.observation, ~targets.isnan()
+        of_jumps = errors.new_zeros(())
+        if self.jumps:
+            counts = jump_counts(self.jumps, rows, targets.shape[-1]).to(errors)
+            of_jumps = components(counts, errors, variances)[0].logsumexp(-1).where(seen, 0)
         if self.is_normal:
-            return -(errors**2 / variances + variances.log() + seen * math.log(2 * math.pi)) / 2
+            return of_jumps - (errors**2 / variances + variances.log() + seen * math.log(2 * math.pi)) / 2
         by_error, by_variance = (_DIFFERENCE_STEP * each.detach() for each in (variances.sqrt(), variances))
         moves = [errors.new_tensor(each) for each in ([0, 1, -1, 0], [0, 0, 0, 1], [0, 0, 0, 1])]
         moved = zip((errors, variances, of_signals), (by_error, by_variance, by_variance), moves, strict=True)
@@ -184,14 +192,11 @@ class FilterAssessor(Assessor):
             found = errors.new_tensor(-(error**2 / variance + np.log(2 * np.pi * variance)) / 2)
         at, above, below, wider = found.view(*errors.shape, 4).where(seen[..., None], 0).unbind(-1)
         along_error = (above - below) / (2 * by_error) * (errors - errors.detach())
-        return at + along_error + (wider - at) / by_variance * (of_signals - of_signals.detach())
+        return of_jumps + at + along_error + (wider - at) / by_variance * (of_signals - of_signals.detach())
 
     def _parts_at(self, values: Array) -> FilterModel:
         """Convert the model at rows of `values`, less the parts that are trained as modules."""
-        model, parts = self.start, FilterModel.of(self.start, values)
-        of_jumps = model.values_of(model.jumps, values)
-        spread = torch.tensor(model.jumps.variances(of_jumps, parts.states)).diag_embed()[:, None]
-        return replace(parts, least=parts.least + spread, takes_euler_steps=self.integrator.scheme == "euler")
+        return replace(FilterModel.of(self.start, values), takes_euler_steps=self.integrator.scheme == "euler")
 
     def _parts_of(self, sde: HybridSDE, field: VectorField, offsets: Tensor) -> FilterModel:
         """Assemble the filter's model, with the drawn drift, the trained noise, and any `offsets` (lanes, values)."""
@@ -203,10 +208,6 @@ class FilterAssessor(Assessor):
             values = values.repeat_interleave(len(offsets) // len(drawn), dim=0) + offsets
         if sde.external is not None:
             nonsymbolic.append(sde.external.function(values[:, : len(sde.form.known.free)]))
-        if model.jumps.states:
-            rates, means, _ = model.jumps.table(model.values_of(model.jumps)[None])[..., 0]
-            push = drawn.new_tensor(np.bincount(model.jumps.places, rates * means, base.states))
-            nonsymbolic.append(lambda points: push.expand(*points.shape[:2], -1))
         base, (of_rows, of_errors) = base.to(drawn.device), sde.gains()
         return replace(
             base,

@@ -101,8 +101,3 @@ def test_plain_tensors_move_with_the_module():
 def test_bad_trainable_physics_is_named(arguments, message):
     with pytest.raises(hs.ConfigError, match=message):
         hs.Physics(**arguments, trainable=True)
-
-
-def test_jumps_are_refused_since_the_torch_filter_has_none():
-    with pytest.raises(hs.ConfigError, match="Write it as equations"):
-        hs.fit(SERIES, physics=Spring(), jumps=True)

@@ -13,6 +13,7 @@ from hybridsde.datasets.system import System
 from hybridsde.model.drift import Drift
 from hybridsde.model.events import Event, Events
 from hybridsde.model.initial import InitialState
+from hybridsde.model.jumps import Jumps
 from hybridsde.model.module_physics import known_drift
 from hybridsde.model.sensors import Exposure, Sensor, Sensors
 from hybridsde.solvers.compiled.filter import Filter
@@ -88,7 +89,16 @@ def with_events(model):
     return model.with_parts(events=Events(model.variables, [kick, Event(parse("t == 2", names), {"x": X / 2})]))
 
 
+def with_jumps(model, states):
+    jumps = Jumps(states, [-1.0] * len(states), 10.0)
+    return model.with_parts(jumps=jumps).with_values(jumps, np.tile([2.0, 0.3, 0.8], len(states)))
+
+
 MODELS = {
+    "jumps in both states": lambda: with_jumps(measured(), {"x": 0, "y": 1}),
+    "jumps beside an interval": lambda: with_jumps(
+        measured(sensors=[Sensor("x", X, sd=0.2, limits=[-0.5, 0.6]), Sensor("y", Y, sd=0)]), {"y": 1}
+    ),
     "plain": measured,
     "kinks and a noise law": lambda: measured({"x": "y", "y": "-4*sin(x) - sign(y)/4"}, (0.3, "0.5 + 0.3*x**2")),
     "counts": lambda: measured(
@@ -117,6 +127,13 @@ def test_it_equals_the_compiled_filter(name):
     data = [data[0][:70], data[1]] if "over intervals" in name else data  # nothing is counted across the pause
     values = model.values * np.array([[1], [1.1]])
     assert_same(results(TorchFilter, model, data, values), results(Filter, model, data, values), 1e-5)
+
+
+def test_both_filters_give_jumps_the_same_density():
+    model = MODELS["jumps beside an interval"]()
+    inputs, values = filter_inputs(model, runs()), model.values * np.array([[1], [1.1]])
+    found, expected = (kind(model, values, inputs).advance(0, 150) for kind in (TorchFilter, Filter))
+    assert_same(found, expected, 1e-5)
 
 
 def test_both_filters_pass_the_zeros_of_a_proportional_error():

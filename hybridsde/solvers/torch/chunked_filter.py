@@ -16,9 +16,11 @@ from hybridsde.arrays import Array
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.filter import Moments
+from hybridsde.solvers.compiled.jumps import JumpInputs
 from hybridsde.solvers.filter_inputs import FilterInputs
 from hybridsde.solvers.torch.filter import Rows, State, Step, filter_steps
 from hybridsde.solvers.torch.filter_model import FilterModel
+from hybridsde.solvers.torch.jumps import components, jump_counts
 
 _SIDE_BY_SIDE = 600  # chunks times lanes
 _SHORTEST_CHUNK = 32
@@ -44,6 +46,7 @@ class TorchFilter:
         self.model, self.values, self.inputs, self.recording = model, values, inputs, recording
         self.of_observation = model.values_of(model.observation, values)
         self.parts = replace(FilterModel.of(model, values), zero_variances=inputs.zero_variances)
+        self._jumps = JumpInputs.of(model, values, inputs) if model.jumps.states else None
         self.extents = np.tile(model.extent, (len(values), 1, 1)) if extents is None else extents
         self.moments = Moments.empty(len(inputs.measured) * recording, self.parts.size)
         process = self.parts.process.expand(len(values), -1, -1, -1)
@@ -77,6 +80,10 @@ class TorchFilter:
         found, scored = self.innovations(first, last), self.inputs.scored[first:last]
         rows, observation = slice(first, last), self.model.observation
         errors, variances = self.inputs.as_normal(observation, found, self.of_observation, rows)
+        if self._jumps:  # the error to which a normal gives the mixture's density
+            counts = jump_counts(self._jumps, np.arange(first, last)[None, None], scored.shape[1])[:, 0].movedim(0, 2)
+            ratios = components(counts, torch.tensor(found[0]), torch.tensor(found[1]))[0].logsumexp(-1).numpy()
+            errors = np.where(counts[..., 0, 0] < 1, np.sqrt((errors**2 - 2 * variances * ratios).clip(0)), errors)
         return errors[scored], variances[scored]
 
     @torch.inference_mode()
@@ -126,7 +133,10 @@ class TorchFilter:
         optional = (inputs.spline_coefficients, inputs.fires, inputs.shutter, inputs.edges)
         for each, rows in zip(optional, (before, before, places, places), strict=True):
             arrays.append(each[rows][None] if len(each) else np.empty((1, *places.shape, 0)))
-        return Rows(*(torch.tensor(each) for each in arrays))
+        arrays.append(
+            jump_counts(self._jumps, places[None], shared[0].shape[-1]) if self._jumps else arrays[0][..., :0]
+        )
+        return Rows(*map(torch.as_tensor, arrays))
 
 
 def _pass(parts: FilterModel, starts: State, rows: Rows, recording: bool) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from hybridsde.solvers.schedule import Schedule
 from hybridsde.solvers.schemes import SCHEMES
 from hybridsde.solvers.torch.exponential import exponential_step
 from hybridsde.solvers.torch.filter_model import FilterModel
+from hybridsde.solvers.torch.jumps import components
 
 _INSTANT = 1e-6  # of an exposure: a first row has no past, so its averages are those of a moment
 _NARROW, _FAR = 1e-3, 30  # as in `solvers.compiled.update`
@@ -45,6 +46,7 @@ class Rows(NamedTuple):
         spline_coefficients: of smooth inputs since the row before, (..., 2, inputs + 1); else none or empty.
         fires: marks the events that follow the row before, (..., events); or none.
         shutter, edges: as in `FilterInputs`; or none or empty, if no row was added and no measurement is an interval.
+        jumps: as `jump_counts` gives them; or none or empty.
     """
 
     measured: Tensor
@@ -57,6 +59,7 @@ class Rows(NamedTuple):
     fires: Tensor | None = None
     shutter: Tensor | None = None
     edges: Tensor | None = None
+    jumps: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -81,9 +84,9 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
         before, change, substeps = rows.before[:, :, k], rows.change[:, :, k], rows.substeps[:, :, k, None]
         moves, flow = substeps > 0, _identity(state) if recording else None
         dt = change[..., -1:] * moves
-        spline, fires, shutter, edges = (
+        spline, fires, shutter, edges, jumps = (
             each[:, :, k] if each is not None and each.numel() else None
-            for each in (rows.spline_coefficients, rows.fires, rows.shutter, rows.edges)
+            for each in (rows.spline_coefficients, rows.fires, rows.shutter, rows.edges, rows.jumps)
         )
         for event in [] if fires is None else fires.any(1).any(0).nonzero()[:, 0].tolist():
             state, flow = _event(model, state, flow, event, before, fires[..., event, None] & moves)  # type: ignore[index]
@@ -103,9 +106,8 @@ def filter_steps(model: FilterModel, state: State, rows: Rows, recording: bool =
             steps = torch.nn.functional.pad(dt.new_tensor(model.count_steps), (d, 0))
             times = steps.where(steps > 0, window).where(moves, opened)
             state, flow = _rescale(state, flow, d, 1 / times.where(~stands & (until == 0), 1))
-        filtered, innovations = _update(model, state, rows.measured[:, :, k], edges, rows.forcing[:, :, k])
-        yield Step(state, filtered, innovations, flow)
-        state = filtered
+        predicted, state, found = _update(model, state, rows.measured[:, :, k], edges, jumps, rows.forcing[:, :, k])
+        yield Step(predicted, state, found, flow)
 
 
 @torch.inference_mode()
@@ -215,10 +217,13 @@ def _rescale(state: State, transition: Tensor | None, first: int, factor: Tensor
 
 
 def _update(
-    model: FilterModel, state: State, measured: Tensor, edges: Tensor | None, forcing: Tensor
-) -> tuple[State, Tensor]:
-    """Take in one row, a scalar measurement at a time. The signals are linearised at the predicted mean."""
-    (mean, covariance, process), found = state, []
+    model: FilterModel, state: State, measured: Tensor, edges: Tensor | None, jumps: Tensor | None, forcing: Tensor
+) -> tuple[State, State, Tensor]:
+    """Take in one row, a scalar measurement at a time. The signals are linearised at the predicted mean.
+
+    Returns the prediction with any jump that is then expected, the filtered state, and the innovations.
+    """
+    (mean, covariance, process), predicted, found = state, state, []
     signals, slopes = model.sensed(_points(mean, forcing)) if min(model.direct) < 0 else (mean, covariance)
     seen, values = ~measured.isnan(), measured.nan_to_num()
     for i, shown in enumerate(model.direct):
@@ -233,14 +238,24 @@ def _update(
         error, variance = (values[..., i] - signal).where(here, 0), (v + noise).where(here, 1)
         reach = None if edges is None else edges[..., i, :] - measured[..., i, None]
         score, precision, kept = _condition(model.mixture(i), reach, error, v.where(here, 1), noise.where(here, 1))
+        is_own, widening = torch.arange(mean.shape[-1], device=mean.device) == shown, None
+        if jumps is not None and (can_jump := here & (jumps[..., i, 0, 0] < 1)).any():
+            logs, scores, precisions = components(jumps[..., i, :, :], error, variance)
+            shares, along = logs.softmax(-1), is_own * can_jump[..., None]
+            score = (shares * scores).sum(-1).where(can_jump, score)
+            precision = ((shares * (precisions - scores**2)).sum(-1) + score**2).where(can_jump, precision)
+            kept, mean = (noise * precision).where(can_jump, kept), mean + along * (error - variance * score)[..., None]
+            widening = (along * (noise * (1 - variance * precision))[..., None]).diag_embed()
+            shift, added = (along * (shares * jumps[..., i, j, :]).sum(-1, keepdim=True) for j in (1, 2))
+            predicted = State(predicted.mean + shift, predicted.covariance + added.diag_embed(), process)
         mean = torch.addcmul(mean, cross, score[..., None])
         changed = covariance - (cross * precision[..., None])[..., None] * cross[..., None, :]
         if shown >= 0:  # as a product, this row does not cancel to rounding error when the measurement is nearly exact
-            row, is_own = cross * kept[..., None], torch.arange(mean.shape[-1], device=mean.device) == shown
+            row = cross * kept[..., None]
             changed = row[..., None].where(is_own, row[..., None, :].where(is_own[:, None], changed))
-        covariance = changed.where(here[..., None, None], covariance)
+        covariance = (changed if widening is None else changed + widening).where(here[..., None, None], covariance)
         found.append(torch.stack([error, variance, v.where(here, 0)], dim=-1))
-    return State(mean, covariance, process), torch.stack(found, dim=-1)
+    return predicted, State(mean, covariance, process), torch.stack(found, dim=-1)
 
 
 def _condition(

@@ -61,13 +61,16 @@ class FilterModel:
         tensor = partial(torch.tensor, dtype=torch.float64)
         observation, noise, of_observation = model.observation, model.noise, model.values_of(model.observation, values)
         parts = [part for part in model.drift.parts if not part.is_symbolic]
+        variance_function = np.array(observation.variance_function(of_observation))
+        for column, step in observation.resolution.items():  # beside a jump, rounding is a further normal error
+            variance_function[0, column] += (observation.shown.get(column) in model.jumps.places) * step**2 / 12
         return cls(
             FilterProgram.of(model),
             tensor(values),
             [_in_torch(part, tensor(model.values_of(part, values))) for part in parts],
             noise.module,
             tensor(noise.least_covariance(model.values_of(noise, values)))[:, None],
-            tensor(np.array(observation.variance_function(of_observation)))[..., None],
+            tensor(variance_function)[..., None],
             tensor(np.array(observation.scale_mixture(of_observation)))[..., None],
             tensor(np.array(observation.exposure_time(of_observation)))[:, None, None],
             tensor(model.extent[1]),

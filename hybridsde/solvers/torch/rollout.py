@@ -16,6 +16,7 @@ from hybridsde.solvers.compiled.fused.function import can_fuse, fused_rollout
 from hybridsde.solvers.schemes import SCHEMES, Solver, substep_counts
 from hybridsde.solvers.torch.exponential import exponential_step
 from hybridsde.solvers.torch.interval import Interval
+from hybridsde.solvers.torch.jumps import drawn_jumps
 from hybridsde.solvers.torch.torchsde_step import FIRST_ORDER, first_order_substeps, torchsde_step
 
 _RESIDUE = 1e-30  # a law stops just short of zero, and what that leaves must not revive a state
@@ -34,6 +35,7 @@ class Integrator:
         fuses: whether to use `solvers.compiled.fused` where that can run.
         nonnegative: marks the states that are set to zero after a step that takes them below it.
         stiff_spread: for a stiff model, which takes exponential steps, the spread of each state.
+        jumps: the rates, means and sds (3, draws, n, d) of any jumps, which the built-in solver draws.
     """
 
     step: float
@@ -44,6 +46,7 @@ class Integrator:
     smooth_inputs: bool = False
     nonnegative: Array | None = None
     stiff_spread: Array | None = None
+    jumps: Tensor | None = None
 
     @classmethod
     def of(cls, model: StateSpaceModel) -> Self:
@@ -76,14 +79,16 @@ class Integrator:
             return torch.stack(states, dim=2)
         increments = _noise_increments(starts, int(substeps.sum()), noise, generator)
         is_plain = not self.smooth_inputs and not isinstance(noise, VaryingNoise) and self.nonnegative is None
-        if self.fuses and is_plain and self.stiff_spread is None and can_fuse(field, starts):
+        if self.fuses and is_plain and self.stiff_spread is None and self.jumps is None and can_fuse(field, starts):
             return fused_rollout(field, starts, forcing[:, :, :-1], change, substeps, SCHEMES[self.scheme], increments)
         law = noise if isinstance(noise, VaryingNoise) else None
         each = repeat(None) if increments is None else iter(increments.unbind(1))
         for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
             states.append(states[-1])
             for substep in range(count):
-                states[-1] = self._step(field, states[-1], interval, substep, count, next(each), law)
+                begun = self._jumped(states[-1], interval.dt / (2 * count), generator)
+                moved = self._step(field, begun, interval, substep, count, next(each), law)
+                states[-1] = self._jumped(moved, interval.dt / (2 * count), generator)
         return torch.stack(states, dim=2)
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
@@ -128,6 +133,9 @@ class Integrator:
             move = move if increment is None else move + increment
             states = torch.add(states, move, alpha=weight)
         return self._bounded(states)
+
+    def _jumped(self, states: Tensor, dt: Tensor, generator: torch.Generator | None) -> Tensor:
+        return states if self.jumps is None else self._bounded(states + drawn_jumps(self.jumps, dt, generator))
 
     def _bounded(self, states: Tensor) -> Tensor:
         if self.nonnegative is None:

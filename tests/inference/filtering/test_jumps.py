@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy.signal import lfilter
 from scipy.stats import norm, poisson
 
@@ -53,6 +54,34 @@ def test_simulations_and_forecasts_have_the_cumulants_of_the_jumps(fit, series):
     assert np.mean((ends - ends.mean()) ** 3) == pytest.approx(third, abs=0.15)
     assert fit.forecast(series, [260], paths=5000).paths.var() == pytest.approx(variance, rel=0.15)
     assert fit.spectrum([0], dt=0).x.iloc[0] == pytest.approx(4 * variance / k)
+
+
+class Decay(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.k = torch.nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, h):
+        return -self.k * h
+
+
+def test_a_module_with_jumps_is_fitted_and_simulated_as_its_equations_are(series):
+    short, module = hs.Series(series.values[0][:600], dt=0.05), {"physics": hs.Physics(Decay(), trainable=True)}
+    fit, found = (hs.fit(short, **each, jumps=True, measurement_sd=0) for each in (DECAY, DECAY | module))
+    assert (np.abs(found.parameters.value - fit.parameters.value) < 0.2 * fit.parameters.stderr).all()
+    k, noise, rate, mean, sd = found.parameters.value
+    ends, variance = found.simulate([0], [0, 5], paths=10_000)[:, 1, 0], (noise**2 + rate * (mean**2 + sd**2)) / (2 * k)
+    assert ends.mean() == pytest.approx(rate * mean / k, abs=4 * np.sqrt(variance / 10_000))
+    assert ends.var() == pytest.approx(variance, rel=0.08)
+
+
+def test_lightning_trains_by_the_mixtures_likelihood(fit, series):
+    data = hs.SDEDataModule(series)
+    module = hs.SDEModule.from_data(data, **DECAY, jumps=True, measurement_sd=0)
+    batch, assessor = module.assessor.cut(torch.arange(0, 4998, 2)[None], 2), module.assessor
+    scores = assessor.scored_paths(module.sde, module.sde.field(), batch, assessor.integrator, None)[1]()
+    rows = int((~batch.targets.isnan()).sum())  # a window ends where the held-out rows begin
+    assert scores.sum().item() / rows == pytest.approx(fit.log_likelihood / 4999, abs=0.003)
 
 
 def test_the_smoother_keeps_a_jump_sharp():

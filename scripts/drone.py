@@ -78,18 +78,21 @@ def row_of(model: str, file: Path, seeds: range, scored: str, overrides: list[st
     (options,) = configs("fit", rewrite(["experiment=drone", f"model={model}", *overrides]).overrides)
     options |= {"physics": None} if model == "neural" else {}
     arrays, found = np.load(file), []
-    train, flights = ([arrays[name].astype(float) for name in FLIGHTS[part]] for part in ("train", scored))
+    parts = ("train", "validation", scored)
+    train, alike, flights = ([arrays[name].astype(float) for name in FLIGHTS[part]] for part in parts)
     for seed in seeds:
         start = time.process_time()
         fit = hs.fit(series_of(train), **options | {"seed": seed})
         seconds, shares = time.process_time() - start, (fit.result.info.training or {}).get("shares", {})
-        found.append([*errors(fit, flights), coverage(fit, flights, seed), 1 - shares.get("network", 0), seconds])
+        inside = [coverage(fit, each, seed) for each in (flights, alike)]
+        found.append([*errors(fit, flights), *inside, 1 - shares.get("network", 0), seconds])
         print(f"{model}, seed {seed}: {np.round(found[-1], 3)}\n{fit}\n", flush=True)
-    *scores, inside, share, seconds = np.median(found, axis=0)
+    *scores, on_scored, on_alike, share, seconds = np.median(found, axis=0)
     names = ["Position, m", "Velocity, m/s", "Attitude, rad", "Body rate, rad/s"]
     row = {"Model": model} | {name: f"{score:.3f}" for name, score in zip(names, scores, strict=True)}
     return row | {
-        "In the 90% band": f"{inside:.0%}",
+        "In the 90% band": f"{on_scored:.0%}",
+        "The same on the validation flights": f"{on_alike:.0%}",
         "Equations' share": f"{share:.0%}",
         "CPU seconds": f"{seconds:.0f}",
     }

@@ -59,7 +59,7 @@ def free_run(fit: hs.Fit, record: hs.Series, given: int, seed: int) -> tuple[flo
     """The RMSE of the mean forecast, and the share of the record inside the 90% band."""
     t, y, u = record.t[0], record.values[0][:, 0], record.inputs["u"][0]
     history = hs.Series(y[:given], t=t[:given], names=["y"], inputs={"u": u[:given]})
-    forecast = fit.forecast(history, t[given:], inputs={"u": u[given:]}, paths=100, seed=seed)
+    forecast = fit.forecast(history, t[given:], inputs={"u": u[given:]}, paths=400, seed=seed)
     low, high = forecast.quantile([0.05, 0.95])[:, :, 0]
     inside = (low <= y[given:]) & (y[given:] <= high)
     return float(np.sqrt(np.mean((forecast.mean[:, 0] - y[given:]) ** 2))), float(inside.mean())

@@ -53,7 +53,6 @@ _STRENGTH_SD = 0.5  # of a unit's coefficient, in the usual size of its state's 
 _WEIGHT_SD = 2  # of a unit's weight on a variable, in inverse spreads
 _MIXED = 0.01  # the factor on that sd for an input in a unit of the states, and the reverse
 _COLLINEAR = 1e-4  # the least variance of a combination of the standardised states
-_ROWS_PER_VALUE = 40
 
 
 class HiddenFit(HorizonFit):
@@ -204,12 +203,11 @@ class HiddenFit(HorizonFit):
         return float(np.sum(basis[len(priors) :] ** 2))
 
     def with_bends(self, model: StateSpaceModel, rng: np.random.Generator) -> StateSpaceModel:
-        """Add the best soft-abs unit, in the drift or a sensor, while that pays and the data can carry more."""
+        """Add the best soft-abs unit, in the drift or a sensor, while that pays."""
         model = self.choose_input_curve(self.with_noise(model), self.curves)
-        rows, prefix = sum(map(len, self.runs)) * len(self.sds), _unused("w", self.measured.names)
+        prefix = _unused("w", self.measured.names)
         for number in progress(range(1, _MOST_UNITS + 1), "Adding nonlinearities"):
-            has_room = number == 1 or _size(model) + 2 * len(model.variables.names) <= rows / _ROWS_PER_VALUE
-            if not has_room or (wider := self._with_unit(model, f"{prefix}{number}", rng)) is None:
+            if (wider := self._with_unit(model, f"{prefix}{number}", rng)) is None:
                 break
             model = self.choose_input_curve(wider, self.curves) if number == 1 else wider
         return model

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import sympy
@@ -217,7 +217,7 @@ class HiddenFit(HorizonFit):
         likelihood = RolloutLikelihood(model, self.few, self.horizon, MOST_COUNTED)
         affordable = _TRIAL_WORK / (len(likelihood.targets) * _size(model))
         starts = islice(_drift_units(model, likelihood, name, rng), int(np.clip(affordable, 2, 5)))
-        sensor = self.explore(likelihood, _sensor_units(model, likelihood, name, rng))
+        sensor = self.explore(likelihood, _sensor_unit(model, likelihood, name, rng))
         sensor = sensor._replace(model=_with_noise_for(sensor.model, model, likelihood))
         trials = [sensor, *(self.explore(likelihood, start) for start in starts)]
         for trial in sorted(trials, key=lambda each: each.criterion + 2 * self._freedom(likelihood, each.model))[:3]:
@@ -312,27 +312,23 @@ def _drift_units(
         yield model.with_parts(drift=drift.with_terms([*drift.terms, *own], [*drift.constants, *constants]))
 
 
-def _sensor_units(
+def _sensor_unit(
     model: StateSpaceModel, likelihood: RolloutLikelihood, name: str, rng: np.random.Generator
 ) -> StateSpaceModel:
-    """Add two soft-abs units at zero strength to the most promising column: one low in its range, and one high.
+    """Add a soft-abs unit at zero strength to the most promising column, low or high in its range.
 
-    Each is one-sided, so that the sensor still shows its state between the two.
+    It is one-sided, so that the sensor still shows its state on the other side.
     """
     sensors, points, found = model.observation, likelihood.typical_points(model), []
     assert isinstance(sensors, Sensors)
-    for column, state in enumerate(model.variables.symbols[: len(sensors.columns)]):
-        rows, added, width = list(sensors.sensors), [], float(points[column].std() / 3)
-        for k, side in enumerate((-1, 1)):
-            level = float(np.quantile(points[column], 0.5 + side * rng.uniform(0.2, 0.4)))
-            strength, knee = Parameter(f"{name}_{k}", 0, 10 * width), Parameter(f"{name}_level{k}", level, 10 * width)
-            slope = Parameter(f"{name}_slope{k}", side / width, _WEIGHT_SD / width)
-            z = slope.symbol * (state - knee.symbol)
-            rows[column] = rows[column]._replace(
-                expression=rows[column].expression + strength.symbol * (z + _soft_abs(z))
-            )
-            added += [strength, knee, slope]
-        declared = [each for each in sensors.parameters if not each.generated]
-        wide = model.with_parts(observation=Sensors(model.variables, rows, [*declared, *added]))
-        found.append((_gains(likelihood, wide, [wide.space.index(added[::3])])[0], wide))
+    declared = [each for each in sensors.parameters if not each.generated]
+    for column, side in product(range(len(sensors.columns)), (-1, 1)):
+        rows, width = list(sensors.sensors), float(points[column].std() / 3)
+        level = float(np.quantile(points[column], 0.5 + side * rng.uniform(0.2, 0.4)))
+        strength, knee = Parameter(f"{name}_0", 0, 10 * width), Parameter(f"{name}_level", level, 10 * width)
+        slope = Parameter(f"{name}_slope", side / width, _WEIGHT_SD / width)
+        z = slope.symbol * (model.variables.symbols[column] - knee.symbol)
+        rows[column] = rows[column]._replace(expression=rows[column].expression + strength.symbol * (z + _soft_abs(z)))
+        wide = model.with_parts(observation=Sensors(model.variables, rows, [*declared, strength, knee, slope]))
+        found.append((_gains(likelihood, wide, [wide.space.index([strength])])[0], wide))
     return max(found, key=lambda pair: pair[0])[1]

@@ -1,6 +1,7 @@
 """Fit and select a model for its forecasts up to a horizon."""
 
 import math
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -24,13 +25,14 @@ from hybridsde.inference.selection.by_likelihood import select_terms
 from hybridsde.inference.starts.filter import blank_model
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.variables import Variables
-from hybridsde.progress import progress
+from hybridsde.progress import expecting, progress
 
 _SEARCH_ROWS, _FINAL_ROWS, _NOISE_ROWS = 12_000, 200_000, 3000
 MOST_COUNTED = 250  # independent errors, with which a term must lower their RMS by about 3%
 _SHORTEST_HORIZON = 8
 _MOST_HALVINGS = 5  # of the step between rows
 _ROUNDS = 3
+_PASSES = 150  # Gauss–Newton steps of the starting model that take as long as a whole fit
 _MOST_WORK = 2e10  # errors times the square of the candidates
 _DIVERGED = (
     "The model's forecasts diverge, even from a linear start. Lower horizon or degree, or give the physics bounds."
@@ -55,17 +57,16 @@ def fit_for_horizon(problem: Problem, runs: list[Run], start: StateSpaceModel, h
     given, problem, start = problem, problem.folded(), problem.fold(start)
     scales, whole = NoiseScales.of(blank_model(problem, runs)), bool(problem.initial.stated)
     fit, model = HorizonFit(runs, horizon, scales, whole), replace(start, euler_step=None)
-    if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.horizon_schedule) > 1:
-        shorter = HorizonFit(runs, fit.horizon_schedule[-2], scales, whole)
-        model, selection = shorter.select(problem, shorter.lengthen(model))
-        model = fit.lengthen(model, fit.horizon_schedule[-1:])
-        if fit.likelihood(model).count > FEWEST_ERRORS:
-            model, selection = fit.select(problem, model)
-    else:
-        model, selection = fit.select(problem, fit.lengthen(model))
-    if selection.ridge is None:
-        model = fit.polish(model)
-    found = fit.estimate(problem, model, selection)
+    with expecting(fit.expected_seconds(model)):
+        if np.any(problem.library.allowed & ~problem.library.kept) and len(fit.horizon_schedule) > 1:
+            shorter = HorizonFit(runs, fit.horizon_schedule[-2], scales, whole)
+            model, selection = shorter.select(problem, shorter.lengthen(model))
+            model = fit.lengthen(model, fit.horizon_schedule[-1:])
+            if fit.likelihood(model).count > FEWEST_ERRORS:
+                model, selection = fit.select(problem, model)
+        else:
+            model, selection = fit.select(problem, fit.lengthen(model))
+        found = fit.estimate(problem, fit.polish(model) if selection.ridge is None else model, selection)
     return replace(found, problem=given, model=given.unfold(found.model))
 
 
@@ -84,6 +85,13 @@ class HorizonFit:
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
         """Build the rollout likelihood of the sample, with the gains of `model`."""
         return RolloutLikelihood(model, self.sample, horizon or self.horizon, MOST_COUNTED)
+
+    def expected_seconds(self, model: StateSpaceModel) -> float:
+        """Reckon the length of the fit by timing one step, whose cost depends on the equations as much as on sizes."""
+        with np.errstate(all="ignore"):
+            likelihood, began = self.likelihood(model, self.horizon_schedule[0]), time.process_time()
+            likelihood.quadratic(model, np.empty(0))
+        return _PASSES * (time.process_time() - began)
 
     def ridge(self, model: StateSpaceModel) -> Array:
         """Give each value the 1/sd of a further prior that shrinks it towards zero. By default there is none."""

@@ -19,13 +19,13 @@ from hybridsde.inference.likelihoods.adjoint import AdjointLikelihood
 from hybridsde.inference.likelihoods.maximum import Optimum
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, name_of_input_curve
+from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Standing, improve
 from hybridsde.inference.selection.variance_terms import dispersion
 from hybridsde.inference.starts.filter import blank_model
 from hybridsde.model.drift import integration_step
 
 _PILOT_ROWS = 3000
-_CLEARLY_BETTER = 100  # in the score: more than a search for terms would make up
 _PRECISION = 1e-7  # of −2 ln L for each measurement, which fixes the estimates' digits however few those are
 _UNSETTLED = (
     "The filter's fit did not settle, so the data may not determine this model. Give priors, bounds or fewer "
@@ -50,7 +50,7 @@ def fit_by_filter(problem: Problem, runs: list[Run], lanes_allowed: bool = True)
         return _memory_or_white(replace(fit, problem=problem), fit, min(found, key=optima.preference))
     finalists = [completed(fit, each) for each in found]
     chosen, *rivals = sorted(finalists, key=lambda each: optima.preference(each.optimum))
-    estimate = estimate_of(fit, chosen)
+    estimate = estimate_of(fit, _polished(fit, chosen))
     message = optima.several_optima(estimate.model, [(each.model, each.score - chosen.score) for each in rivals])
     return replace(estimate, findings=(("several_optima", message),)) if message else estimate
 
@@ -60,13 +60,13 @@ def _memory_or_white(coloured: FilterFit, white: FilterFit, best: Optimum) -> Es
     remembering, warnings = fit_memory(coloured, best.model)
 
     def white_noise(_: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:
-        is_hopeless = white.scored(best).score - remembering.score > _CLEARLY_BETTER
+        is_hopeless = white.scored(best).score - remembering.score > costs.CLEARLY_BETTER
         fit = partial(white.scored, best if is_hopeless else white.select(best).optimum)
         yield Candidate("memory", lambda each: "memory" if each.model.variables.remembering else "white noise", fit)
 
     chosen = improve(remembering, [white_noise])
     fit, warnings = (coloured, warnings) if chosen.model.variables.remembering else (white, [])
-    estimate = estimate_of(fit, completed(fit, chosen.optimum))
+    estimate = estimate_of(fit, _polished(fit, completed(fit, chosen.optimum)))
     return replace(estimate, decisions=chosen.decisions + estimate.decisions, warnings=(*estimate.warnings, *warnings))
 
 
@@ -91,7 +91,7 @@ def completed(fit: FilterFit, start: Optimum) -> FilterOptimum:
         best = selected(fit.with_variation(best.optimum))
     if problem.jumps and not any(each in best.model.jumps.space for each in best.model.variation.varying):
         best = without_needless_jumps(fit, best)
-    return _polished(fit, improve(best, [partial(_no_readout_noise, fit)]))
+    return improve(best, [partial(_no_readout_noise, fit)])
 
 
 def _smoother_inputs(fit: FilterFit, standing: Standing[FilterOptimum]) -> Iterator[Candidate[FilterOptimum]]:

@@ -90,9 +90,11 @@ def _searched(fit: FilterFit, blank: StateSpaceModel) -> list[Optimum]:
         raise FitError(DIVERGED)
     if not found:
         return _searched(fit, replace(blank, stiff=True, step=fit.dt))
-    found = found[: 1 + _MOST_RIVALS]
-    found = found if len(some.runs) == len(fit.runs) else [fit.maximise(each.model) for each in found]
-    return [with_hidden_extent(fit, each) for each in found]
+    found = [with_hidden_extent(some, each) for each in found[: 1 + _MOST_RIVALS]]
+    if len(some.runs) == len(fit.runs):
+        return found
+    hopeless = min(each.criterion for each in found) + costs.CLEARLY_BETTER
+    return [with_hidden_extent(fit, fit.maximise(each.model)) for each in found if each.criterion < hopeless]
 
 
 def with_hidden_extent(fit: FilterFit, best: Optimum) -> Optimum:

@@ -5,7 +5,7 @@ rows [∂e/√S | e/√S] and [∂ln S/√2 | (1 − e²/S)/√2]. The derivativ
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -80,7 +80,10 @@ class FilterLikelihood:
 
     def log_densities(self, model: StateSpaceModel) -> Array:
         """See `Likelihood.log_densities`."""
-        parts = [running.advance(0, len(running.inputs.measured)) for running in self._filters(model)]
+        return self._log_densities(self._filters(model))
+
+    def _log_densities(self, filters: "Iterator[Filter | TorchFilter]") -> Array:
+        parts = [running.advance(0, len(running.inputs.measured)) for running in filters]
         (errors, variances), scored = np.concatenate(parts, axis=1)[..., 0], self.inputs.scored
         each = -(errors**2 / variances + np.log(2 * np.pi * variances)) / 2
         found = np.bincount(np.nonzero(scored)[0], each, len(scored))
@@ -116,18 +119,22 @@ class FilterLikelihood:
 
         `units` are those of `NoiseScales`.
         """
+        return self._by_differences(model, units, moving, partial(self._differences, model, moving))
+
+    def _by_differences(
+        self, model: StateSpaceModel, units: Array, moving: Array | slice, differences: Callable[[Array], Quadratic]
+    ) -> Quadratic:
+        """Choose the steps for `differences`, lengthen those that have no effect, and divide its result by them."""
         difference_steps, guessed = (each[moving] for each in self._difference_steps(model, units))
         for _ in range(4):
-            found = self._differences(model, difference_steps, moving)
+            found, used = differences(difference_steps), difference_steps
             too_small = guessed & (np.linalg.norm(found.design, axis=0) < _LEAST_EFFECT * np.sqrt(self.measurements))
             if not (too_small.any() and np.isfinite(found.deviance)):
                 break
-            used, difference_steps = difference_steps, np.where(too_small, 1e4 * difference_steps, difference_steps)
-        else:
-            difference_steps = used
-        return found._replace(design=found.design / difference_steps)
+            difference_steps = np.where(too_small, 1e4 * used, used)
+        return found._replace(design=found.design / used)
 
-    def _differences(self, model: StateSpaceModel, difference_steps: Array, moving: Array | slice) -> Quadratic:
+    def _differences(self, model: StateSpaceModel, moving: Array | slice, difference_steps: Array) -> Quadratic:
         """Compute the quadratic by finite differences, in units of the `difference_steps`."""
         roots, total = self._further_roots(model)[moving] * difference_steps, np.zeros(1)
         triangle = np.asfortranarray(np.diag(np.append(roots, 0)))

@@ -45,7 +45,9 @@ class VaryingLikelihood(FilterLikelihood):
 
         A run's last row also bears the cost of its effects, so the sum is exact.
         """
-        found, wholes = super().log_densities(model), self._effects(model, model.repeated(1)).deviances[:, 0]
+        modes, _, wholes = (each[:, 0] for each in self._effects(model, model.repeated(1)))
+        values = model.of_run(model.repeated(len(modes)), modes)
+        found = self._log_densities(filters_by_run(model, values[:, None], self.inputs))
         for rows, whole in zip(np.split(found, np.cumsum([len(run) for run in self.runs])), wholes, strict=False):
             rows[np.flatnonzero(~np.isnan(rows))[-1:]] -= whole / 2 + np.nansum(rows)
         return found
@@ -56,33 +58,31 @@ class VaryingLikelihood(FilterLikelihood):
 
     def quadratic(self, model: StateSpaceModel, units: Array, moving: Array | slice = slice(None)) -> Quadratic:
         found, size = self._effects(model, model.repeated(1)), len(units[moving])
-        if not np.isfinite(deviance := float(found.deviances.sum())):
+        deviance, modes = float(found.deviances.sum()), found.modes[:, 0]
+        if not (np.isfinite(deviance) and np.isfinite(design := self._design(model, units, modes)).all()):
             return Quadratic(np.inf, np.zeros((size, size)), np.zeros(size))
-        before, self._modes[:] = self._modes.copy(), found.modes[:, 0]
-        if not np.isfinite(design := self._design(model, units)).all():
-            self._modes[:] = before
-            return Quadratic(np.inf, np.zeros((size, size)), np.zeros(size))
+        self._modes[:] = modes
         gradient = self._gradient(model, np.linalg.norm(design, axis=0), units)[moving]
         unit, lengths = unit_columns(design[:, moving])
         return Quadratic(deviance, design[:, moving], np.linalg.lstsq(unit.T, -gradient / lengths / 2, rcond=1e-7)[0])
 
-    def _differences(self, model: StateSpaceModel, difference_steps: Array, moving: Array | slice) -> Quadratic:
-        """Return the rows of the information at the modes, run after run and equally many for each measurement."""
+    def _rows(self, model: StateSpaceModel, moving: Array, modes: Array, difference_steps: Array) -> Quadratic:
+        """Return the rows of the information at the `modes`, run after run and equally many for each measurement."""
         shifted, runs = shifted_values(model, difference_steps, moving), len(self.runs)
-        values = model.of_run(np.tile(shifted, (runs, 1)), np.repeat(self._modes, len(shifted), axis=0))
+        values = model.of_run(np.tile(shifted, (runs, 1)), np.repeat(modes, len(shifted), axis=0))
         errors, variances, _ = advance_by_run(model, values.reshape(runs, *shifted.shape), self.inputs)
         rows = information_rows(model, errors, variances)
         return Quadratic(0.0 if np.isfinite(rows).all() else np.inf, rows[:, :-1], rows[:, -1])
 
     @np.errstate(all="ignore")
-    def _design(self, model: StateSpaceModel, units: Array) -> Array:
+    def _design(self, model: StateSpaceModel, units: Array, modes: Array) -> Array:
         """Return the triangular root of the Fisher information of the medians, the sds and the other values.
 
         A run with the rows J, and Z for its standardised effects, gives what regressing [J; 0] on [Z; I] leaves.
         """
         variation, space, spread = model.variation, model.space, model.values_of(model.variation)
         is_other, varying = ~np.isin(np.arange(len(space)), model.index(variation)), space.index(variation.varying)
-        given = super().quadratic(model, units, is_other).design
+        given = self._by_differences(model, units, is_other, partial(self._rows, model, is_other, modes)).design
         rows = np.zeros((len(given), len(space)))
         rows[:, is_other] = given
         owners = np.repeat(self.inputs.owners[np.nonzero(self.inputs.scored)[0]], len(rows) // self.measurements)

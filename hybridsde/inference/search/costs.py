@@ -26,6 +26,7 @@ DIVERGENCE = 2 * math.log(1.1)  # for each measurement: a bounded free run is wo
 DISPLACING = 0.1  # for each row: terms that take over a parameter of the physics must explain a tenth of the noise
 
 CLOSE = 6  # a rival within this of the best fits about as well
+CLEARLY_BETTER = 100  # a lead that neither a search for terms nor further rows would make up
 SHARE_IN_BANDS = 0.1  # see `in_bands`
 _FAINT = 40  # the χ² of a term that is only just clear of the cut
 

@@ -1,6 +1,6 @@
 """The particle likelihood on real data, the coverage of its intervals, and its speed and its growth.
 
-python -m scripts.particles [real] [outbreaks] [volatility] [peer] [growth]
+python -m scripts.particles [real] [auto] [outbreaks] [volatility] [peer] [growth]
     [--sets 50] [--data FOLDER] [--peer-python PATH]
 """
 
@@ -18,20 +18,33 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from scipy import optimize, stats
 
 import hybridsde as hs
-from hybridsde.api.plan import search, with_particles
+from hybridsde.api.plan import with_particles
 from hybridsde.api.resolution import resolve_options
-from hybridsde.api.specification import variables_of
 from hybridsde.data.run import runs_of
 from hybridsde.inference.likelihoods.particle import ParticleLikelihood
+from hybridsde.inference.moves import particles as moves
 from hybridsde.solvers.particle_filter import particle_filter, smoothed_moments
 from scripts.trials import print_table
-from tests.particle_cases import OUTBREAK, VOLATILITY, grid_filter, model_of, outbreak, volatile
+from tests.particle_cases import (
+    OUTBREAK,
+    VOLATILITY,
+    blurred_well,
+    exact_changes,
+    grid_filter,
+    kalman_fit,
+    model_of,
+    near_zero,
+    outbreak,
+    small_counts,
+    volatile,
+)
 
 PEER = """
 import json, sys, time
@@ -117,9 +130,7 @@ def coverage(make: Any, given: dict[str, Any], truth: dict[str, float], seeds: r
     """Print how often 95% intervals cover the `truth`: the Kalman filter's, and those of the default fit."""
     options, rows, began = resolve_options(given), [], time.process_time()
     for seed in seeds:
-        series = make(seed)
-        variables = variables_of(series.names, [], options)
-        start = search(variables, runs_of(series, variables.columns, ()), replace(options, seed=seed))
+        start = kalman_fit(make(seed), given | {"seed": seed})
         found = with_particles(start, options)
         for name, fit in [("Kalman", start)] * (given is OUTBREAK) + [("auto", found)]:
             own = [fit.model.space.names.index(each) for each in truth]
@@ -133,6 +144,34 @@ def coverage(make: Any, given: dict[str, Any], truth: dict[str, float], seeds: r
     table = pd.DataFrame(rows)
     table[list(truth)] = table[list(truth)].abs() < 1.96
     print(table.groupby("fit").mean(), f"{(time.process_time() - began) / len(seeds):.1f} CPU s a set", sep="\n")
+
+
+def auto(seeds: range) -> None:
+    """Count how often `auto` moves to particles, by how far a grid filter's answer lies from the Kalman filter's."""
+    rows = []
+    settings: dict[Any, list[tuple[float, int]]] = {
+        small_counts: [(4, 60), (20, 60), (10, 25)],
+        blurred_well: [(0.25, 150), (0.7, 150), (0.4, 30)],
+        near_zero: [(0.25, 120), (0.6, 120), (0.3, 30)],
+    }
+    for make, setting, seed in ((make, *pair) for make, own in settings.items() for pair in product(own, seeds)):
+        try:
+            kalman = kalman_fit(*(case := make(seed, *setting))[:2])
+        except hs.FitError as error:
+            print(make.__name__, setting, seed, error)
+            continue
+        (shifts, lead), began = exact_changes(case, kalman), time.process_time()
+        if lead < -10:  # the fit has found hardly any noise, which no grid can resolve
+            continue
+        with mock.patch.object(moves, "fit_by_particles", return_value=replace(kalman, warnings=())) as fit:
+            moves.checked_by_particles(kalman, None)
+        shift, is_off = np.abs(shifts).max(), abs(lead) > np.log(kalman.count + 1) / 2
+        truth = "differs" if shift > 0.5 or is_off else "borderline" if shift > 0.3 else "agrees"
+        rows.append({"data": make.__name__, "truth": truth, "moved": fit.called, "CPU s": time.process_time() - began})
+        print(setting, seed, shifts.round(2), f"{lead:.1f}", *rows[-1].values(), file=sys.stderr, flush=True)
+    table = pd.DataFrame(rows)
+    print(table.groupby(["data", "truth"]).moved.agg(["sum", "count"]))
+    print("Where it stays:", table[~table.moved]["CPU s"].describe(), sep="\n")
 
 
 def peer(data: Path, python: str) -> None:
@@ -181,7 +220,7 @@ def growth() -> Iterator[dict[str, object]]:
 def main() -> None:
     """Run the parts that are named."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["real", "outbreaks", "volatility", "peer", "growth"])
+    parser.add_argument("parts", nargs="+", choices=["real", "auto", "outbreaks", "volatility", "peer", "growth"])
     parser.add_argument("--sets", type=int, default=50)
     parser.add_argument("--first", type=int, default=0, help="the first set, to go on after an interruption")
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("HYBRIDSDE_DATA", "../shared/data")))
@@ -190,6 +229,8 @@ def main() -> None:
     warnings.simplefilter("ignore", hs.FitWarning)
     if "real" in given.parts:
         real(given.data)
+    if "auto" in given.parts:
+        auto(range(given.first, given.sets))
     if "outbreaks" in given.parts:
         coverage(outbreak, OUTBREAK, {"beta": 1.6, "rho": 0.3}, range(given.first, given.sets))
     if "volatility" in given.parts:

@@ -1,14 +1,17 @@
 """Models with known numbers, and data from them, for the tests and the scripts of bounds and particles."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize, stats
 from scipy.linalg import expm
 from scipy.signal import lfilter
 
 import hybridsde as hs
 from hybridsde.analysis.paths import grid_for
-from hybridsde.api.plan import problem_of
+from hybridsde.api.plan import problem_of, search
 from hybridsde.api.resolution import resolve_options
 from hybridsde.api.specification import variables_of
 from hybridsde.data.run import runs_of
@@ -107,3 +110,76 @@ def outbreak(seed, beta=1.6, rho=0.3, rows=30):
             recoveries += [] if is_infection else [t]
     cases = rng.binomial(np.histogram(recoveries, np.arange(rows + 1))[0], rho)
     return hs.Series(cases.astype(float), t=np.arange(1.0, rows + 1), names=["cases"])
+
+
+class OneState(NamedTuple):
+    """A series with the options of its fit, and the exact ln L of that model from its values."""
+
+    series: hs.Series
+    options: dict
+    exact: Callable
+
+
+def small_counts(seed, size, rows=60):
+    """Poisson counts of a logistic population of this usual `size`."""
+    model = model_of({"N": f"N*(1 - N/{size})"}, {"N": "0.6*N"}, step=0.125, error="poisson")
+    series, logs = measured(model, [size], np.arange(rows) / 2, seed)[0], np.log(size) + 0.07 * np.arange(-60, 25)
+    densities = stats.poisson.pmf(series.values[0], np.exp(logs))
+
+    def exact(r, K, s):
+        drift = np.maximum(r * (1 - np.exp(logs) / K) - s**2 / 2, -(s**2) / 0.07)
+        return grid_filter(logs, drift, s + 0 * logs, 0.5, densities, np.eye(85)[60])[0]
+
+    physics, law = hs.Physics({"N": "r*N*(1 - N/K)"}, {"r": None, "K": None}), hs.Physics({"N": "s*N"}, {"s": None})
+    given = {"physics": physics, "noise": law, "error": "poisson", "initial": {"N": size}}
+    return OneState(series, {"model": "physics"} | given, exact)
+
+
+def blurred_well(seed, sd, rows=150):
+    """A double well, through a sensor with this `sd`."""
+    model, grid = model_of({"x": "x - x**3"}, {"x": "0.8"}, measurement_sd=sd), np.linspace(-3, 3, 101)
+    series = measured(model, [1], np.arange(rows) * 0.4, seed)[0]
+    densities = stats.norm.pdf(series.values[0], grid, sd)
+
+    def exact(a, b, g):
+        drift = np.clip(a * grid - b * grid**3, -(g**2) / 0.06, g**2 / 0.06)
+        return grid_filter(grid, drift, g + 0 * grid, 0.4, densities, stats.norm.pdf(grid, 1, 0.3))[0]
+
+    given = {"physics": hs.Physics({"x": "a*x - b*x**3"}, {"a": None, "b": None}), "initial": {"x": [1, 0.3]}}
+    return OneState(series, {"model": "physics", "measurement_sd": sd} | given, exact)
+
+
+def near_zero(seed, sd, rows=120):
+    """A state with square-root noise that comes near zero, through a sensor with this `sd`. The grid is in √x."""
+    model = model_of({"x": "0.5 - x"}, {"x": "0.9*sqrt(x)"}, measurement_sd=sd)
+    series, roots = measured(model, [0.5], np.arange(rows) / 2, seed)[0], 0.025 * np.arange(0.5, 100)
+    densities = stats.norm.pdf(series.values[0], roots**2, sd)
+
+    def exact(a, b, s):
+        drift = np.clip((a - s**2 / 4) / (2 * roots) - b * roots / 2, -10 * s**2, 10 * s**2)
+        return grid_filter(roots, drift, s / 2 + 0 * roots, 0.5, densities, np.eye(100)[28])[0]
+
+    physics, law = hs.Physics({"x": "a - b*x"}, {"a": None, "b": None}), hs.Physics({"x": "s*sqrt(x)"}, {"s": None})
+    given = {"physics": physics, "noise": law, "measurement_sd": sd, "initial": {"x": roots[28] ** 2}}
+    return OneState(series, {"model": "physics"} | given, exact)
+
+
+def kalman_fit(series, given):
+    """Return the estimate that `auto` has before it turns to particles."""
+    options = resolve_options(given)
+    variables = variables_of(series.names, [], options)
+    return search(variables, runs_of(series, variables.columns, ()), options)
+
+
+def exact_changes(case, kalman):
+    """Return how far the exact optimum lies from the `kalman` fit's, in its standard errors, and the change of ln L."""
+    model = kalman.model
+
+    def cost(place):
+        with np.errstate(all="ignore"):
+            return np.nan_to_num(-case.exact(*model.values + model.root @ place), nan=1e9)
+
+    best = optimize.minimize(
+        cost, 0 * model.values, method="COBYQA", options={"initial_tr_radius": 0.4, "final_tr_radius": 0.02}
+    )
+    return model.root @ best.x / model.errors, kalman.score.deviance / 2 - cost(0 * best.x)

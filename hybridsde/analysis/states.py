@@ -19,7 +19,7 @@ from hybridsde.solvers.smoother import draw_states, filtered, final_states, smoo
 
 # Rows of history that a forecast reads. A filter soon forgets, and the one in torch is slow.
 _MEMORY, _TORCH_MEMORY, _PARTICLE_MEMORY = 20_000, 300, 500
-_PARTICLES, _FILTERS, _MOST_FILTERS = (200, 1000), 12, 50
+_PARTICLES, _FILTERS, _MOST_FILTERS = (104, 1000), 12, 50
 _REFUTED = 6  # in ln L, beside 1 for each value
 _DIFFERENCE_STEP = 0.1  # standard errors
 _DIRECTIONS = 12
@@ -72,15 +72,12 @@ def _smoothed_by_particles(model: StateSpaceModel, runs: list[Run]) -> tuple[Arr
 
 def first_state(model: StateSpaceModel, run: Run) -> Array:
     """Estimate the state at the first row of `run`, from all its rows."""
-    if not model.particles:
-        return smoothed(filtered(model, [run]))[0][0]
-    rows = particle_filter(model, model.repeated(1), [run], _count(model), np.random.default_rng(0))
-    return smoothed_moments(rows, 1)[0][0, filter_inputs(model, [run]).data_rows[0], 0]
+    return (_smoothed_by_particles(model, [run]) if model.particles else smoothed(filtered(model, [run])))[0][0]
 
 
 def _last_by_particles(model: StateSpaceModel, history: Run, values: Array, rng: np.random.Generator) -> Members:
     """Run a filter for each of the first rows of `values`, and share the paths among those that are plausible."""
-    own, log_likelihoods = values[:_MOST_FILTERS], np.zeros(())
+    own, log_likelihoods = values[: np.clip(len(values) // 8, _FILTERS, _MOST_FILTERS)], np.zeros(())
     for row in particle_filter(model, own, [history], _count(model), rng):
         log_likelihoods = log_likelihoods + row.log_density
     groups, count = np.resize(_plausible(model, log_likelihoods), len(values)), len(row.values) // len(own)

@@ -50,8 +50,8 @@ class DerivedQuantities:
         """
         result, model = self.result, self.result.model
         is_trained = result.options.is_for_horizon or model.drift.residuals or result.is_latent
-        if is_trained or result.info.likelihood in ("euler", "particle"):
-            raise ConfigError("A profile needs a fit by the trapezoid or the filter, without a horizon or a network.")
+        if is_trained or result.info.likelihood == "euler":
+            raise ConfigError("A profile needs a fit by the trapezoid or a filter, without a horizon or a network.")
         with warnings.catch_warnings(action="ignore", category=FitWarning):  # that the standard error is only a guide
             if not (stderr := self.derive(expression).stderr):
                 raise ConfigError(f"{expression!r} does not change with any fitted parameter, so it has no interval.")

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from hybridsde.api.function_formulas import with_formulas
 from hybridsde.api.pipeline import assemble, finish, fit_untrained, issue_warnings
-from hybridsde.api.plan import estimate, problem_again
+from hybridsde.api.plan import estimate, problem_again, search, with_particles
 from hybridsde.api.refitting import options_with_terms, sparse_options
 from hybridsde.api.result import FitResult
 from hybridsde.config import texts
@@ -16,6 +16,7 @@ from hybridsde.data.series import Series
 from hybridsde.inference.moves.laws import laws
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.search.improve import improve
+from hybridsde.inference.volatility import volatility_states
 from hybridsde.model.drift_terms import Term
 
 _CHOSEN_BY_DATA = ("degree", "terms", "keep", "forbid", "library", "likelihood")
@@ -43,8 +44,10 @@ def distill(result: FitResult, series: Series, terms: Any) -> FitResult:
             first = fit_problem(replace(problem, start=model), runs)
             first = replace(first, decisions=(*decisions, *first.decisions))
         else:
-            first = estimate(result.variables, runs, options)
-        found = improve(first, [partial(laws, library=options.library, guide=result.model)])
+            first = (search if result.model.particles else estimate)(result.variables, runs, options)
+        # The Kalman filter, by which laws compete, cannot see a volatility.
+        moves = [] if volatility_states(first.model) else [partial(laws, library=options.library, guide=result.model)]
+        found = with_particles(improve(first, moves), options)
     distilled = finish(assemble(series, runs, options, found), first.problem.library)
     issue_warnings(distilled)
     return _with_origin(distilled, result, distill={"terms": terms})

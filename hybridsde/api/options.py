@@ -132,8 +132,8 @@ class Options(Section):
                 "memory is for the noise of states that are measured directly, so it cannot go with observe or "
                 "noise=none. Write the memory as a hidden state of the physics."
             )
-        if self.likelihood == "particle" and (self.is_for_horizon or self.learns_hidden):
-            raise ConfigError("likelihood=particle cannot go with horizon or learned states. Leave out either.")
+        if self.likelihood == "particle" and self.is_for_horizon:
+            raise ConfigError("likelihood=particle cannot go with horizon. Leave out either.")
         of_sensors = ("error", "limits", "resolution", "exposure", "measurement_sd")
         if isinstance(self.observe, Observation) and self._given(*of_sensors):
             raise ConfigError(f"An Observation brings its own errors. Leave out {', '.join(of_sensors)}.")
@@ -202,7 +202,8 @@ class Options(Section):
     @property
     def is_for_horizon(self) -> bool:
         """Whether the drift is fitted for forecasts of several rows."""
-        return self.horizon > 1 if self.horizon else self.learns_hidden and self.error == "normal"
+        by_default = self.learns_hidden and self.error == "normal" and self.likelihood != "particle"
+        return self.horizon > 1 if self.horizon else by_default
 
     @property
     def has_terms(self) -> bool:

@@ -92,7 +92,7 @@ def prefit(series: Series, options: Options) -> Prefit:
 def assemble_trained(series: Series, options: Options, before: Prefit, trained: "Trained") -> FitResult:
     """Gather, as `assemble` does, a model that was trained from the likelihood fit `before`."""
     if before.estimate.likelihood == "particle":
-        return assemble(series, before.runs, options, scored(before.estimate, trained.model), trained)
+        before = before._replace(estimate=scored(before.estimate, trained.model, trained.model.particles))
     if options.model != "latent":
         return assemble(series, before.runs, options, before.estimate, trained)
     from hybridsde.api.latent import describe_latent

@@ -34,7 +34,7 @@ from hybridsde.inference.moves.free_runs import (
 from hybridsde.inference.moves.laws import laws
 from hybridsde.inference.moves.level_shift import laws_or_level_shift
 from hybridsde.inference.moves.likelihood import fit_problem, likelihood_for, measured_steps
-from hybridsde.inference.moves.particles import by_particles
+from hybridsde.inference.moves.particles import checked_by_particles
 from hybridsde.inference.moves.physics_meaning import physics_meaning
 from hybridsde.inference.moves.residual import with_residual
 from hybridsde.inference.particle_fit import best_start, fit_by_particles
@@ -158,17 +158,13 @@ def _with_volatility(problem: Problem, runs: list[Run], options: Options) -> Est
 
 def with_particles(found: Estimate, options: Options) -> Estimate:
     """Go on by particles where they are asked for or needed, and under `auto` where the Kalman filter is in doubt."""
-    if options.learns_hidden or options.is_for_horizon:
-        return found
-    is_needed, is_asked = _has_volatility(found.problem, options), options.likelihood == "particle"
-    if not (is_needed or is_asked or (options.likelihood == "auto" and found.likelihood == "filter")):
-        return found
     count = None if options.is_trained else options.training.particles
-    if not (is_needed or is_asked):
-        return improve(found, [partial(by_particles, particles=count)])
-    reason = "a hidden state sets the size of the noise" if is_needed else "it was asked for"
-    decisions = *found.decisions, Decision("likelihood", "particle", reason=reason)
-    return fit_by_particles(replace(found, decisions=decisions), count)
+    if _has_volatility(found.problem, options):
+        return fit_by_particles(found, count, "a hidden state sets the size of the noise")
+    if options.likelihood == "particle":
+        return fit_by_particles(found, count, "it was asked for")
+    is_open = options.likelihood == "auto" and found.likelihood == "filter" and not options.is_for_horizon
+    return checked_by_particles(found, count) if is_open else found
 
 
 def _moves(runs: list[Run], options: Options) -> list[Move[Estimate]]:

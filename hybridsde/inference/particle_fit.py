@@ -1,153 +1,147 @@
 """A fit by the particle likelihood. It keeps the terms of an earlier fit, and starts from its values."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, median_step
 from hybridsde.errors import FitError
-from hybridsde.inference.likelihoods.particle import REPLICATES, MonteCarlo, ParticleLikelihood
+from hybridsde.inference.likelihoods.particle import IMPOSSIBLE, REPLICATES, ParticleLikelihood
 from hybridsde.inference.problem import Estimate
-from hybridsde.inference.response_surface import Iterate, iterates, pairs_for
+from hybridsde.inference.response_surface import Deviances, minimised, pairs_for
+from hybridsde.inference.search.improve import Decision
 from hybridsde.inference.search.score import Key
 from hybridsde.inference.volatility import volatility_states
 from hybridsde.model.drift import integration_step
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.progress import progress
 from hybridsde.solvers.particle_filter import particle_filter, smoothed_moments
+from hybridsde.solvers.schedule import schedule_of
 
 FEWEST, _MOST = 104, 20_000
-_SCATTER = 0.5  # the sd of one filter's ln L that the fit aims at
+_ERRORS = (0.25, 0.125, 0.06)  # of ln L from all the `REPLICATES`: on the way, at the optimum, and as it is reported
 _WORK = (1e6, 1.5e7)  # substeps of all the particles in one iteration: a moment, and some seconds
-_ITERATIONS, _WIDENINGS, _SETTLED = 25, 5, 3
 _PER_TIME_SCALE = 6  # substeps: twice a simulation's, since the optimiser would seek out their error
 _HALVINGS, _MOST_SUBSTEPS = 3, 64
-_ASTRAY = 5  # in −2 ln L: a last iterate that is this much worse than an earlier one gives way to it
 _COLLAPSED, _POOR = 10, 1.0  # effective particles in all the filters, and the error of ln L
+_UNSETTLED = "The fit by particles did not settle. Give priors or bounds, or raise training.particles."
 
 
 def best_start(starts: list[Estimate]) -> Estimate:
     """Choose the fit whose values the particles like best, and mark it as a start for them."""
-    scores = [_objective(each, replace(each.model, particles=4 * FEWEST))(each.model.repeated(1)) for each in starts]
-    best = starts[np.argmin(scores)]
+    best = min(starts, key=lambda each: _objective(each, each.model, 4 * FEWEST)(each.model.repeated(1))[0])
     return replace(best, likelihood="filter", likelihood_settings={"substep": best.model.step})
 
 
-def fit_by_particles(start: Estimate, particles: int | None) -> Estimate:
+def fit_by_particles(start: Estimate, particles: int | None, reason: str) -> Estimate:
     """Get near the optimum with few particles, choose their number and the substep there, and finish."""
+    start = replace(start, decisions=(*start.decisions, Decision("likelihood", "particle", reason=reason)))
     model = replace(start.model, euler_step=None, particles=particles or FEWEST)
-    model, _ = _maximised(start, _sized(start, model, particles, 2 * _SCATTER), 1, _WIDENINGS)
-    model = _with_short_step(start, _sized(start, model, particles, _SCATTER))
-    model, is_settled = _maximised(start, model, _SETTLED, 0)
-    found = scored(start, _sized(start, model, particles, _SCATTER / 2.5))
-    found = replace(found, model=replace(found.model, particles=model.particles))
-    unsettled = "The fit by particles did not settle. Give priors or bounds, or raise training.particles."
-    return found if is_settled else replace(found, warnings=(*found.warnings, unsettled))
+    for is_last, aim in enumerate(_ERRORS[:2]):
+        model = _with_states(start, model)
+        model = replace(model, particles=particles or _enough(start, model, _samples(start, model).std(), aim))
+        if is_last:
+            model, error = _with_short_step(start, model)
+        model, is_settled = maximised(start, model, is_rough=not is_last)
+    found = scored(start, model, particles or _enough(start, model, error, _ERRORS[2]))
+    return found if is_settled else replace(found, warnings=(*found.warnings, _UNSETTLED))
 
 
-def scored(start: Estimate, model: StateSpaceModel) -> Estimate:
-    """Return the `start` with another model, which the particles have scored."""
-    found = _replicated(start, model)
+def maximised(start: Estimate, model: StateSpaceModel, is_rough: bool = False) -> tuple[StateSpaceModel, bool]:
+    """Fit the values of `model` to the runs of the `start`, and tell whether they settled."""
+    return minimised(_objective(start, model, model.particles), model, start.problem.seed, is_rough)
+
+
+def scored(start: Estimate, model: StateSpaceModel, particles: int) -> Estimate:
+    """Return the `start` with another model, which filters of so many `particles` have scored."""
+    likelihood = ParticleLikelihood(model, start.runs, particles, start.problem.seed)
+    found = likelihood.replicated(model, model.repeated(1))
+    total, error = float(np.nansum(found.log_densities)), float(found.samples.std())
     return replace(
         start,
         model=model,
         likelihood="particle",
-        likelihood_settings={"substep": model.step, "particles": model.particles, "seed": start.problem.seed},
-        score=start.problem.score(model, Key("particle", _likelihood(start, model).count), -2 * found.log_likelihood),
-        log_likelihood_error=found.error,
-        warnings=tuple(_collapse(found, start.runs)),
+        likelihood_settings={"substep": model.step, "particles": particles, "seed": likelihood.seed},
+        score=start.problem.score(model, Key("particle", likelihood.count), -2 * total),
+        log_likelihood_error=error,
+        warnings=tuple(_collapse(found.effective, total, error, start.runs)),
         findings=tuple(each for each in start.findings if each[0] != "several_optima"),
         run_parameters=_run_parameters(model, start.runs) if model.variation.varying else None,
     )
 
 
-def steps_from(start: Estimate, model: StateSpaceModel, widenings: int = 0) -> Iterator[Iterate]:
-    """Yield the optimiser's iterations from the values of `model`."""
-    rng = np.random.default_rng(start.problem.seed)
-    return iterates(_objective(start, model), model.space, model.values, model.covariance, rng, widenings)
+def penalised_by_particles(
+    model: StateSpaceModel, runs: list[Run], penalty: Deviances, first: Array
+) -> tuple[Array, float]:
+    """Fit again from the `first` values, under a `penalty`. Return the values, and the rise of −2 ln L without it."""
+    rough, exact = (ParticleLikelihood(model, runs, max(model.particles // k, FEWEST), 0) for k in (4, 1))
+    prior, start = model.space.prior_deviance, model.at(first)
+    found, _ = minimised(lambda rows: rough.deviances(model, rows) + prior(rows) + penalty(rows), start, 0, True)
+    both = np.array([model.values, found.values])
+    return found.values, np.diff(prior(both) - 2 * exact.replicated(model, both, 8).samples.mean(axis=1))[0]
 
 
-def _objective(start: Estimate, model: StateSpaceModel) -> Callable[[Array], Array]:
+def _objective(start: Estimate, model: StateSpaceModel, particles: int) -> Deviances:
     """Make the function that gives −2 ln L for rows of values, with the priors and any shrinkage of the terms."""
-    likelihood, ridge, prior = _likelihood(start, model), np.zeros(len(model.values)), model.space.prior_deviance
+    likelihood, ridge = ParticleLikelihood(model, start.runs, particles, start.problem.seed), 0 * model.values
     if start.selection.ridge is not None:
         ridge[model.drift.coefficients] = start.selection.ridge[start.selection.support]
-    return lambda rows: likelihood.deviances(model, rows) + prior(rows) + np.sum((ridge * rows) ** 2, axis=1)
+    return lambda rows: likelihood.deviances(model, rows) + model.space.prior_deviance(rows) + rows**2 @ ridge**2
 
 
-def work_of(start: Estimate, model: StateSpaceModel) -> float:
+def work_of(runs: list[Run], model: StateSpaceModel) -> float:
     """Count the substeps that one particle takes in an iteration."""
-    substeps = sum(max(np.ptp(run.t) / model.step, len(run)) for run in start.runs)
-    return float(substeps * (2 * pairs_for(len(model.values)) + 4))
+    return float(sum(max(np.ptp(run.t) / model.step, len(run)) for run in runs) * (2 * pairs_for(len(model.space)) + 4))
 
 
-def _likelihood(start: Estimate, model: StateSpaceModel) -> ParticleLikelihood:
-    return ParticleLikelihood(model, start.runs, model.particles, start.problem.seed)
+def _samples(start: Estimate, model: StateSpaceModel) -> Array:
+    likelihood = ParticleLikelihood(model, start.runs, model.particles, start.problem.seed)
+    return likelihood.replicated(model, model.repeated(1)).samples
 
 
-def _replicated(start: Estimate, model: StateSpaceModel) -> MonteCarlo:
-    return _likelihood(start, model).replicated(model)
+def _enough(start: Estimate, model: StateSpaceModel, error: float, aim: float) -> int:
+    """Count the particles that would bring the `error` of ln L to an `aim`, as far as their work allows."""
+    limits = np.multiply(_WORK, min(_ERRORS[1] / aim, 1)) / work_of(start.runs, model)
+    return int(np.clip(np.clip(model.particles * (error / aim) ** 2, *limits), FEWEST, _MOST))
 
 
-def _maximised(start: Estimate, model: StateSpaceModel, settled: int, widenings: int) -> tuple[StateSpaceModel, bool]:
-    """Iterate until so many steps in a row have been small, and tell whether that came about.
-
-    The iterations can go astray where no quadratic holds, as on a bent ridge. The best place that they passed
-    is then kept.
-    """
-    if not len(model.values):
-        return model, True
-    visited, is_settled = [model], False
-    for found in progress(islice(steps_from(start, model, widenings), _ITERATIONS), "Particles", _ITERATIONS):
-        visited.append(replace(model, values=found.values, covariance=found.covariance))
-        if is_settled := found.settled >= settled:
-            break
-    scores = _objective(start, model)(np.array([each.values for each in visited]))
-    return (visited[-1], is_settled) if scores[-1] < scores.min() + _ASTRAY else (visited[scores.argmin()], False)
-
-
-def _sized(start: Estimate, model: StateSpaceModel, particles: int | None, scatter: float) -> StateSpaceModel:
-    """Size the model `_with_states`, and unless their number is given, take enough particles for this `scatter`.
-
-    That is the sd of one filter's ln L. The work of an iteration limits their number.
-    """
-    model = _with_states(start, model)
-    least, most = np.multiply(_WORK, min(_SCATTER / scatter, 1)) / work_of(start, model)
-    wanted = particles or model.particles * REPLICATES * (_replicated(start, model).error / scatter) ** 2
-    return replace(model, particles=particles or int(np.clip(np.clip(wanted, least, most), FEWEST, _MOST)))
-
-
-def _with_short_step(start: Estimate, model: StateSpaceModel) -> StateSpaceModel:
-    """Halve the substep while that changes ln L by more than chance does."""
-    found = _replicated(start, model)
+def _with_short_step(start: Estimate, model: StateSpaceModel) -> tuple[StateSpaceModel, float]:
+    """Halve the substep while that changes ln L by more than chance does. Also return the error of ln L."""
+    found = _samples(start, model)
     for _ in range(_HALVINGS):
-        other = _replicated(start, finer := replace(model, step=model.step / 2))
-        if not abs(other.log_likelihood - found.log_likelihood) > 0.1 + 3 * np.hypot(found.error, other.error):
+        other = _samples(start, finer := replace(model, step=model.step / 2))
+        if abs(other.mean() - found.mean()) < 0.1 + 3 * np.hypot(found.std(), other.std()):
             break
         model, found = finer, other
-    return model
+    return model, found.std()
 
 
 def _with_states(start: Estimate, model: StateSpaceModel) -> StateSpaceModel:
     """Size each volatility, the noise law and the substep by the smoothed states."""
-    inputs, rng = _likelihood(start, model).inputs, np.random.default_rng(start.problem.seed)
-    rows = particle_filter(model, model.repeated(1), start.runs, 4 * FEWEST, rng)
+    rows = particle_filter(model, model.repeated(1), start.runs, 4 * FEWEST, np.random.default_rng(start.problem.seed))
     means, variances = smoothed_moments(rows, 1)[0][:, :, 0]
     if not np.isfinite(means).all():
         return model
     extent = np.array([means.mean(axis=0), np.sqrt(means.var(axis=0) + variances.mean(axis=0))])
     is_volatile = np.isin(model.variables.states, list(volatility_states(model))) & (extent[1] > 0)
-    points, values, dt = np.hstack([means, inputs.forcing]).T, model.values_of(model.noise), median_step(start.runs)
-    # Implicit steps would hide how the noise changes within them, so explicit ones are taken as far as they can be.
-    step = integration_step(model.drift, model.drift_values, points, dt, _PER_TIME_SCALE)
+    points = np.hstack([means, schedule_of(model, start.runs).forcing]).T
+    noise = model.noise.scaled_to(points, model.values_of(model.noise))
+    model = replace(model, noise=noise, extent=np.where(is_volatile, extent, model.extent))
+    return with_own_step(model, start.runs, points, _PER_TIME_SCALE)
+
+
+def with_own_step(model: StateSpaceModel, runs: list[Run], points: Array, per_time_scale: float) -> StateSpaceModel:
+    """Choose the particles' substep by the drift and the noise at these `points`.
+
+    The Kalman filter's may be far shorter, since a wide Gaussian moves faster than a point. It is kept only where it
+    may follow a function of time, or where no explicit steps will do. Implicit ones hide how the noise changes.
+    """
+    step = integration_step(model.drift, model.drift_values, points, dt := median_step(runs), per_time_scale)
     is_stiff = model.stiff and step <= dt / _MOST_SUBSTEPS
-    step = min(model.step, model.noise.shortened(dt, points, values), np.inf if is_stiff else step)
-    extent = np.where(is_volatile, extent, model.extent)
-    return replace(model, noise=model.noise.scaled_to(points, values), extent=extent, step=step, stiff=is_stiff)
+    step = min(dt if is_stiff else step, model.noise.shortened(dt, points, model.values_of(model.noise)))
+    return replace(model, step=min(step, model.step) if is_stiff or model.uses_time else step, stiff=is_stiff)
 
 
 def _run_parameters(model: StateSpaceModel, runs: list[Run]) -> dict[str, list[list[float]]]:
@@ -158,15 +152,15 @@ def _run_parameters(model: StateSpaceModel, runs: list[Run]) -> dict[str, list[l
     return {each.name: [own.mean(0).tolist(), own.std(0).tolist()] for each, own in zip(varying, ends, strict=True)}
 
 
-def _collapse(found: MonteCarlo, runs: list[Run]) -> Iterator[str]:
+def _collapse(effective: Array, log_likelihood: float, error: float, runs: list[Run]) -> Iterator[str]:
     """Word a warning if the particles are too few, and name the row at which they are fewest."""
-    if found.effective.min() >= _COLLAPSED and found.error <= _POOR:
+    if effective.min() >= _COLLAPSED and error <= _POOR:
         return
-    run, row = [(run, row) for run, own in enumerate(runs) for row in range(len(own))][found.effective.argmin()]
+    run, row = [(run, row) for run, own in enumerate(runs) for row in range(len(own))][effective.argmin()]
     place = f"row {row + 1} (t = {runs[run].t[row]:.6g})" + f" of run {run + 1}" * (len(runs) > 1)
-    if not np.isfinite(found.log_likelihood):
+    if log_likelihood <= IMPOSSIBLE:
         raise FitError(f"No particle can explain {place}. Check that row, allow a wider error, or bound the values.")
     yield (
-        f"The particles collapse at {place}, where {found.effective.min():.2g} of them count, so ln L may be too low "
-        f"by more than its error of {found.error:.2g}. Check that row, widen the error, or raise training.particles."
+        f"The particles collapse at {place}, where {effective.min():.2g} of them count, so ln L may be too low "
+        f"by more than its error of {error:.2g}. Check that row, widen the error, or raise training.particles."
     )

@@ -38,7 +38,8 @@ class Cloud(Filter):
     Args:
         data: the rows of all the runs, which `measure` reads.
         count: a multiple of the vectors' width.
-        shared: whether the groups share their random numbers, so that their differences are smooth in the values.
+        streams: of random numbers, which the groups take in turn. Among groups that share one, the differences are
+            smooth in the values.
 
     Attributes:
         values: (lanes, values), with each particle's effects. Among every `stride` lanes they are the same.
@@ -57,17 +58,18 @@ class Cloud(Filter):
         run: Run,
         count: int,
         rng: np.random.Generator,
-        shared: bool,
+        streams: int,
     ) -> None:
         self.data, self._rng, self._drawn, self.log_weights = data, rng, 0, np.zeros(len(values) * count)
-        self._count, self._streams = count, 1 if shared else len(values)
+        self._count, self._streams = count, streams
         roots = model.variation.roots(model.values_of(model.variation, values)).repeat(count, axis=0)
-        effects = np.einsum("lij,jl->li", roots, self._normals(roots.shape[1]))
+        effects = np.einsum("lij,jl->li", roots, np.tile(self._normals(roots.shape[1]), len(values) // streams))
         (inputs, self.intervals), self.stride = _by_substep(model, run, data), 1 if effects.size else count
         extents = np.repeat([_extent(model.at(row), data.forcing[0]) for row in values], count, axis=0)
         super().__init__(model, model.of_run(values.repeat(count, axis=0), effects), inputs, extents)
         self._jumps, dynamics, sensing = None, self._parts.dynamics, self._parts.sensing
-        self._jumping = model.jumps.table(model.values_of(model.jumps, self.values))
+        self._jumping, self._sensing = model.jumps.table(model.values_of(model.jumps, self.values)), sensing
+        self._parts = self._parts._replace(sensing=sensing._replace(is_indirect=False))  # no signal at each substep
         self._nonlinear, self._is_linear = _linearity(model.drift, model.noise, model.observation)
         constant, self.is_count, square = np.count_nonzero(sensing.variance_function, axis=-1) > 0
         is_single = sensing.mixture[0, 0, :, 0] == 1
@@ -107,7 +109,8 @@ class Cloud(Filter):
 
         Rare jumps are drawn too often and weighted down, so that some particles have one where the data does.
         """
-        for i, rate, mean, sd in zip(self.model.jumps.states.values(), *self._jumping, strict=True):
+        for place, i in enumerate(self.model.jumps.states.values()):
+            rate, mean, sd = self._jumping[:, place]
             proposed = max(float(np.nanmean(expected := rate * h)), _JUMPING / chances)
             counts = np.resize(self._rng.poisson(proposed, self._streams * self._count), len(rate))
             self.log_weights += counts * np.log(expected / proposed + 1e-300) + proposed - expected
@@ -126,7 +129,7 @@ class Cloud(Filter):
         the guide pins it down. Its last substep is then normal, as for an exact measurement.
         """
         states, own, bounds = np.arange(len(mean)), (self.mean.copy(), self.covariance.copy()), self._bounds.copy()
-        normals, log_ratio = self._normals(len(mean) + 1), np.zeros(mean.shape[1])
+        normals, log_ratio = np.tile(self._normals(len(mean) + 1), mean.shape[1] // self._streams // self._count), 0.0
         for i in states:
             sd = np.sqrt(own[1][i, i])
             shift, scale = (mean[i] - own[0][i]) / sd, np.sqrt(covariance[i, i]) / sd
@@ -141,16 +144,15 @@ class Cloud(Filter):
         self.log_weights -= np.log(_UNGUIDED + (1 - _UNGUIDED) * np.exp(log_ratio))
 
     def _normals(self, count: int) -> Array:
-        """Return normals (count, lanes) from a randomly shifted lattice over the particles' places.
+        """Return normals (count, streams · particles) from a randomly shifted lattice over the particles' places.
 
         `resample` has sorted the particles, so they cover the joint distribution of state and noise more evenly than
         independent draws would.
         """
         steps = _LATTICE.take(self._drawn + np.arange(count), mode="wrap")[:, None, None]
         uniform = steps * np.arange(self._count) + self._rng.random((count, self._streams, 1))
-        normals = ndtri(uniform - np.floor(uniform)).reshape(count, self._streams * self._count)
         self._drawn += count
-        return np.tile(normals, len(self.log_weights) // normals.shape[1])
+        return ndtri(uniform - np.floor(uniform)).reshape(count, self._streams * self._count)
 
     def measure(self, row: int, columns: Array, mean: Array, covariance: Array) -> Array:
         """Condition these Gaussians as the Kalman filter would, on the marked `columns` of a row of the `data`.
@@ -158,14 +160,14 @@ class Cloud(Filter):
         A curved signal is linearised anew near the result, so that a sharp sensor is met. Returns the fields of
         `Innovations`, (3, columns, lanes).
         """
-        found, data, sensing = np.empty((len(columns), 3, mean.shape[1])), self.data, self._parts.sensing
+        found, data, sensing = np.empty((len(columns), 3, mean.shape[1])), self.data, self._sensing
         reading, rest = np.where(columns, data.measured[row], np.nan), (data.edges[row : row + 1], data.forcing[row])
         about, is_curved = mean, (columns & ~self._is_linear).any() and covariance.any()
         for _ in range(_RELINEARISATIONS if is_curved else 0):
             update(len(mean), sensing, reading, *rest, trial := mean.copy(), covariance.copy(), found)
             reach = _REACH * np.sqrt(np.einsum("iil->il", covariance).clip(0))
             about = np.clip(trial, about - reach, about + reach)
-            update(len(mean), self._parts.sensing, np.nan * reading, *rest, about, covariance, found)
+            update(len(mean), self._sensing, np.nan * reading, *rest, about, covariance, found)
             sensing = sensing._replace(is_indirect=False)  # so it keeps the tangents that this empty row has left
         update(len(mean), sensing, reading, *rest, mean, covariance, found)
         return found.swapaxes(0, 1)
@@ -184,10 +186,8 @@ class Cloud(Filter):
         widest = np.argmax(np.nan_to_num(self.mean[: len(spreads), :count].std(axis=1) / spreads))
         parents = np.empty(weights.size, dtype=np.int64)
         resample(weights / level, self.mean[widest].reshape(-1, count).argsort(axis=1), offsets, parents)
-        inherited = (
-            [*self._of_values, self.values.T, self._jumping] if self.stride == 1 else [self._parts.dynamics.process]
-        )
-        for each in (self.mean, self.covariance, *inherited):
+        own = [*self._of_values, self.values.T, self._jumping] if self.stride == 1 else [self._parts.dynamics.process]
+        for each in (self.mean, self.covariance, *own):
             each[:] = each.take(parents, axis=-1)
         self.log_weights, self._drawn = np.zeros(len(parents)), 0
         effective = count * level[:, 0] ** 2 / np.mean(weights**2, axis=1) * (highest[:, 0] > -np.inf)

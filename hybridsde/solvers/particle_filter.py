@@ -46,13 +46,16 @@ class Row(NamedTuple):
 
 
 def particle_filter(
-    model: StateSpaceModel, values: Array, runs: list[Run], count: int, rng: np.random.Generator, shared: bool = False
+    model: StateSpaceModel, values: Array, runs: list[Run], count: int, rng: np.random.Generator, streams: int = 0
 ) -> Iterator[Row]:
-    """Read the rows one by one, with a group of about `count` particles for each row of `values`."""
+    """Read the rows one by one, with a group of about `count` particles for each row of `values`.
+
+    The groups take turns among so many `streams` of random numbers. By default each has its own.
+    """
     data = filter_inputs(model.with_parts(jumps=NO_JUMPS), runs)  # beside jumps, the Kalman filter drops the intervals
     rows = progress(range(len(data.measured)), "Filtering")
     for run in runs:
-        cloud = Cloud(model, values, data, run, -(-count // WIDTH) * WIDTH, rng, shared)
+        cloud = Cloud(model, values, data, run, -(-count // WIDTH) * WIDTH, rng, streams or len(values))
         for interval, row in zip(cloud.intervals, rows, strict=False):
             with np.errstate(all="ignore"):
                 cloud.move(interval)

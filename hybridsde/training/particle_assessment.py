@@ -19,8 +19,9 @@ _JITTER = 1e-8  # of a variance, so that a singular covariance has a root
 class ParticleAssessor(FilterAssessor):
     """Scores a window by particles, each of which takes the Kalman filter's step from one row to the next.
 
-    The states are drawn at the rows alone, and not between them as in the compiled particle filter, which has found the
-    start and scores the result.
+    The states are drawn at the rows alone. That biases the values, by up to a standard error where rows are coarse, so
+    the compiled particle filter fits them again. Draws between the rows would need far more particles than a window can
+    afford: with 16, they bias the noise by more than that.
     """
 
     particles = 16

@@ -14,6 +14,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.transition import TransitionLikelihood
+from hybridsde.inference.particle_fit import maximised
 from hybridsde.inference.problem import Estimate
 from hybridsde.model.feature_network import FeatureNetwork
 from hybridsde.model.model import StateSpaceModel
@@ -135,7 +136,9 @@ def task_of(fitted: Estimate, runs: list[Run], recipe: Recipe, refit: Refit) -> 
             for part in (each for each in (task.sde.shift, task.sde.network) if each is not None):
                 part.requires_grad_(False)
         return replace(task, patience=None if is_filtered else 1)
-    if not isinstance(task.sde.network, FeatureNetwork) or fitted.model.particles:  # no closed form serves these
+    if fitted.model.particles:
+        return replace(task, finish=lambda best: maximised(fitted, task.snapshot(best))[0])
+    if not isinstance(task.sde.network, FeatureNetwork):  # no closed form serves it
         return task
     # The start has seen the held-out rows, so it cannot be compared there. It returns if its evidence is higher.
     if patience and is_filtered:

@@ -9,17 +9,28 @@ from scipy.special import softmax
 import hybridsde as hs
 from hybridsde.analysis.states import smooth
 from hybridsde.data.run import runs_of
-from hybridsde.inference import particle_fit
 from hybridsde.inference.likelihoods.filter import FilterLikelihood
 from hybridsde.inference.likelihoods.particle import ParticleLikelihood
 from hybridsde.inference.moves import particles as moves
-from hybridsde.inference.response_surface import Iterate, iterates
+from hybridsde.inference.response_surface import minimised
 from hybridsde.model.drift import Drift
 from hybridsde.model.jumps import Jumps
 from hybridsde.model.module_physics import known_drift
-from hybridsde.model.parameters import Parameter, ParameterSpace
 from tests.cases import FINDINGS
-from tests.particle_cases import OUTBREAK, VOLATILITY, grid_filter, measured, model_of, outbreak, volatile
+from tests.particle_cases import (
+    OUTBREAK,
+    VOLATILITY,
+    blurred_well,
+    exact_changes,
+    grid_filter,
+    kalman_fit,
+    measured,
+    model_of,
+    near_zero,
+    outbreak,
+    small_counts,
+    volatile,
+)
 
 LINEAR = {"x": "-0.5*x + y", "y": "-x - 0.3*y"}
 
@@ -31,18 +42,24 @@ def linear(rows=40, noise=None, **given):
     return model, runs_of(measured(model, [1, 0], np.arange(rows) * 0.3, 0)[0], ["x"], ())
 
 
+def estimated(model, runs, particles, seed=0):
+    """Return ln L and its error."""
+    samples = ParticleLikelihood(model, runs, particles, seed).replicated(model, model.repeated(1)).samples
+    return samples.mean(), samples.std()
+
+
 def assert_as_kalman(model, runs, particles=200, exact=None):
-    found = ParticleLikelihood(model, runs, particles, 0).replicated(model)
+    found, error = estimated(model, runs, particles)
     expected = FilterLikelihood(exact or model, runs).deviances(exact or model, (exact or model).repeated(1))[0]
-    assert found.error < 0.2
-    assert found.log_likelihood == pytest.approx(-expected / 2, abs=4 * found.error + 0.01)
+    assert error < 0.2
+    assert found == pytest.approx(-expected / 2, abs=4 * error + 0.01)
 
 
 def test_the_stated_error_is_the_scatter_about_the_kalman_filter():
     model, runs = linear(25)
     expected = FilterLikelihood(model, runs).deviances(model, model.repeated(1))[0]
-    found = [ParticleLikelihood(model, runs, 24, seed).replicated(model) for seed in range(30)]
-    scores = np.array([(each.log_likelihood + expected / 2) / each.error for each in found])
+    found, errors = np.transpose([estimated(model, runs, 24, seed) for seed in range(30)])
+    scores = (found + expected / 2) / errors
     assert abs(scores.mean()) < 3 / np.sqrt(30)
     assert 0.7 < scores.std() < 1.45
 
@@ -77,11 +94,9 @@ def test_physics_that_is_a_module_has_the_likelihood_of_its_equations():
 
 
 def assert_likelihood(model, readings, expected, dt=0.25, most_error=0.1):
-    found = ParticleLikelihood(model, runs_of(hs.Series(readings, dt=dt, names=["x"]), ["x"], ()), 200, 0).replicated(
-        model
-    )
-    assert found.error < most_error
-    assert found.log_likelihood == pytest.approx(expected, abs=4 * found.error + 0.02)
+    found, error = estimated(model, runs_of(hs.Series(readings, dt=dt, names=["x"]), ["x"], ()), 200)
+    assert error < most_error
+    assert found == pytest.approx(expected, abs=4 * error + 0.02)
 
 
 def relaxing(rows, **given):
@@ -136,9 +151,9 @@ def test_jumps_of_an_exact_state_have_their_mixture():
     model = model.with_parts(jumps=jumps).with_values(jumps, np.array([0.05, 0.5, 1]))
     series, counts = measured(model, [0], np.arange(80.0), 1)[0], np.arange(6)[:, None]
     densities = stats.norm.pdf(np.diff(series.values[0][:, 0]), 0.5 * counts, np.sqrt(0.01 + counts))
-    found = ParticleLikelihood(model, runs_of(series, ["x"], ()), 400, 0).replicated(model)
+    found, error = estimated(model, runs_of(series, ["x"], ()), 400)
     expected = np.log(np.sum(stats.poisson.pmf(counts, 0.05) * densities, axis=0)).sum()
-    assert found.log_likelihood == pytest.approx(expected, abs=4 * found.error + 0.01)
+    assert found == pytest.approx(expected, abs=4 * error + 0.01)
 
 
 @pytest.mark.parametrize("limit", [-np.inf, -0.8])
@@ -150,8 +165,8 @@ def test_a_double_well_has_the_grid_filters_likelihood_and_states(limit):
     densities = np.where(y <= limit, stats.norm.cdf(limit, grid, 0.6), stats.norm.pdf(y, grid, 0.6))
     drift = np.clip(grid - grid**3, -20, 20)
     expected, means = grid_filter(grid, drift, 0.8 + 0 * grid, 1, densities, stats.norm.pdf(grid))
-    found = ParticleLikelihood(model, runs, 400, 0).replicated(model)
-    assert found.log_likelihood == pytest.approx(expected, abs=4 * found.error + 0.02)
+    found, error = estimated(model, runs, 400)
+    assert found == pytest.approx(expected, abs=4 * error + 0.02)
     assert abs(FilterLikelihood(model, runs).deviances(model, model.repeated(1))[0] / 2 + expected) > 0.5
     np.testing.assert_allclose(smooth(replace(model, particles=400), runs).mean[0][:, 0], means, atol=0.1)
 
@@ -162,22 +177,37 @@ def test_counts_of_a_small_population_have_the_grid_filters_likelihood():
     densities, runs = stats.poisson.pmf(series.values[0], np.exp(logs)), runs_of(series, ["N"], ())
     expected = grid_filter(logs, 1 - np.exp(logs) / 5 - 0.18, 0.6 + 0 * logs, 1, densities, np.eye(280)[200])[0]
     likelihood = ParticleLikelihood(model, runs, 400, 0)
-    found = likelihood.replicated(model)
-    assert found.log_likelihood == pytest.approx(expected, abs=4 * found.error + 0.02)
+    found, error = estimated(model, runs, 400)
+    assert found == pytest.approx(expected, abs=4 * error + 0.02)
     assert stats.kstest(likelihood.steps(model).standardized[0], "norm").pvalue > 0.01
 
 
+def three_values():
+    physics = hs.Physics({"x": "a + b*x + c*x**2"}, dict.fromkeys("abc"), bounds={"c": (0, 100)})
+    model = model_of({"x": "0"}, {"x": "1"}, physics=physics, measurement_sd=1)
+    return replace(model, values=np.array([1.0, 4, 2]), covariance=np.eye(3) / 100)
+
+
 def test_the_optimiser_finds_a_noisy_minimum_on_a_ridge_and_on_a_bound():
-    rng, space = np.random.default_rng(0), ParameterSpace([Parameter("a"), Parameter("b"), Parameter("c", low=0)])
+    rng = np.random.default_rng(0)
 
     def deviances(rows):
         a, b, c = np.log(rows[:, 0] / 2), np.log(rows[:, 1] / 3), rows[:, 2]
         return ((a + b) / 0.02) ** 2 + (a / 0.2) ** 2 + (c + 1) ** 2 + rng.normal(size=len(rows))
 
-    steps = iterates(deviances, space, np.array([1.0, 4, 2]), np.diag([0.01, 0.01, 0.01]), rng)
-    found = next(each for _, each in zip(range(25), steps, strict=False) if each.settled == 3)
+    found, is_settled = minimised(deviances, minimised(deviances, three_values(), 0, True)[0], 0, False)
+    assert is_settled
     np.testing.assert_allclose(found.values, [2, 3, 0], atol=0.3)
-    np.testing.assert_allclose(np.sqrt(found.covariance.diagonal()[:2]), [0.4, 0.6], rtol=0.35)
+    np.testing.assert_allclose(found.errors[:2], [0.4, 0.6], rtol=0.35)
+
+
+def test_iterations_that_go_astray_leave_the_start_as_it_was():
+    start = three_values()
+
+    def with_a_hole(rows):  # the slope leads away from the best place
+        return np.sum((rows - 3) ** 2, axis=1) - 100 * np.all(rows == start.values, axis=1)
+
+    assert minimised(with_a_hole, start, 0, False) == (start, False)
 
 
 @pytest.mark.filterwarnings(FINDINGS)
@@ -196,7 +226,7 @@ def test_runs_that_differ_in_a_level_have_the_kalman_filters_fit_which_is_exact(
 
 
 @pytest.mark.filterwarnings(FINDINGS)
-def test_the_posterior_by_noisy_filters_is_the_exact_one():
+def test_the_posterior_and_the_profile_by_noisy_filters_are_the_exact_ones():
     series = hs.Series(relaxing(12)[1] + np.random.default_rng(0).normal(0, 0.3, 12), dt=0.25, names=["x"])
     law = hs.Physics({"x": "s"}, {"s": (0, 1)})  # whose sign means nothing
     given = {"physics": hs.Physics({"x": "3 - x"}), "noise": law, "measurement_sd": 0.3}
@@ -207,6 +237,8 @@ def test_the_posterior_by_noisy_filters_is_the_exact_one():
     found = fit.posterior().summary().loc["s"]
     assert found["mean"] == pytest.approx(exact.mean() * sizes[1, 0], abs=4 * found.sd / np.sqrt(found.ess))
     assert found.sd == pytest.approx(exact.std() * sizes[1, 0], rel=4 / np.sqrt(found.ess))
+    own, usual = fit.profile("s**2"), hs.fit(series, model="physics", **given).profile("s**2")
+    assert (own.low, own.high) == pytest.approx((usual.low, usual.high), abs=0.15 * (usual.high - usual.value))
 
 
 def test_a_hidden_volatility_is_found_smoothed_forecast_compared_and_saved(tmp_path):
@@ -260,20 +292,37 @@ def test_a_record_that_is_too_long_for_particles_is_checked_on_its_beginning(mon
     monkeypatch.setattr(moves, "_AFFORDABLE", 3000)
     given = {"observe": {"n": "3*x**2"}, "error": "poisson"}  # the Kalman filter cannot keep both signs of x
     series = measured(model_of({"x": "-x"}, {"x": "1.2"}, columns=["n"], **given), [1], np.arange(100.0) / 2, 0)[0]
-    with pytest.warns(hs.FitWarning, match="first rows some counts are small.*likelihood=particle"):
+    with pytest.warns(hs.FitWarning, match="some counts are small.*likelihood=particle"):
         fit = hs.fit(series, model="physics", physics=hs.Physics({"x": "-x"}), **given, training={"particles": 64})
     assert fit.result.info.likelihood == "filter"
 
 
+@pytest.mark.parametrize(
+    ("make", "seed", "setting", "is_biased"),
+    [
+        (small_counts, 23, 4, False),
+        (small_counts, 2, 4, True),
+        (blurred_well, 13, 0.5, False),
+        (blurred_well, 2, 0.25, True),
+        (near_zero, 12, 0.6, False),
+        (near_zero, 20, 0.6, True),
+    ],
+)
+def test_auto_moves_over_where_a_grid_filter_has_another_optimum(make, seed, setting, is_biased, monkeypatch):
+    kalman = kalman_fit(*(case := make(seed, setting))[:2])
+    shift = np.abs(exact_changes(case, kalman)[0]).max()
+    assert shift > 0.6 if is_biased else shift < 0.3
+    monkeypatch.setattr(moves, "fit_by_particles", lambda start, *_: replace(start, likelihood="particle"))
+    assert moves.checked_by_particles(kalman, None).likelihood == ("particle" if is_biased else "filter")
+
+
 @pytest.mark.filterwarnings(FINDINGS)
-def test_iterations_that_go_astray_leave_the_start_as_it_was(monkeypatch):
-    series = hs.Series(relaxing(20)[1], dt=0.25, names=["x"])
-    given = {"model": "physics", "physics": hs.Physics({"x": "k*(3 - x)"}, {"k": None}), "measurement_sd": 0.1}
-    astray = Iterate(np.array([30.0, 0.01]), np.eye(2), 0, 3)
-    monkeypatch.setattr(particle_fit, "iterates", lambda *_: iter([astray]))
-    with pytest.warns(hs.FitWarning, match="did not settle"):
-        fit = hs.fit(series, **given, likelihood="particle", training={"particles": 16})
-    assert fit.parameters.equals(hs.fit(series, **given).parameters)
+def test_learned_states_have_the_kalman_filters_fit_which_is_exact():
+    series = measured(linear(measurement_sd=0.1)[0], [1, 0], np.arange(60) * 0.4, 0)[0]
+    kalman = hs.fit(series, hidden=1, horizon=1)
+    fit = hs.fit(series, hidden=1, likelihood="particle", training={"particles": 32})
+    assert fit.result.info.likelihood == "particle"
+    assert fit.log_likelihood == pytest.approx(kalman.log_likelihood, abs=1.5)
 
 
 def test_a_collapse_names_its_row():

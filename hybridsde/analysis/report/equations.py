@@ -17,7 +17,9 @@ def equations_of(model: StateSpaceModel) -> list[list[Markup]]:
     for state, (symbol, rest, noise) in enumerate(rows):
         pieces = [_D + typeset(symbol) + _operator("=") + _operator("["), *_drift(model, state, rest)]
         pieces.append(_operator("]") + _D + tag("mi", "t"))
-        pieces += [_operator("+") + factor(size) + _increment("W", source) for size, source in noise]
+        for size, source in noise:
+            sign, unsigned = ("−", -size) if size.could_extract_minus_sign() else ("+", size)
+            pieces.append(_operator(sign) + factor(unsigned) + _increment("W", source))
         if state in model.jumps.places:
             pieces.append(_operator("+") + _increment("J", symbol))
         equations.append(pieces)

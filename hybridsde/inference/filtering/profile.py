@@ -11,12 +11,13 @@ from hybridsde.data.run import Run
 from hybridsde.inference.likelihoods.maximum import objective_of
 from hybridsde.inference.likelihoods.varying import filter_likelihood
 from hybridsde.inference.optimiser import NoiseScales, Quadratic
+from hybridsde.inference.particle_fit import penalised_by_particles
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.symbolic.tape import Tape
 
-_STIFFNESS = 3  # of the pull, in the expression's standard errors
-_TOLERANCE = 2e-3  # in −2 ln L, and in standard errors
-_REACHES = 1.2 * 3.0 ** np.arange(9)  # times the usual half-width, at which an end is looked for
+_STIFFNESS = 3  # of the pull, in the expression's standard errors; 1 under particles, whose fits suffer from a ridge
+_TOLERANCE, _BY_PARTICLES = 2e-3, 0.4  # in −2 ln L, and in standard errors
+_REACHES = 1.08 * 3.0 ** np.arange(9)  # times the shift that would give the usual half-width
 
 
 def profile_interval(
@@ -28,12 +29,12 @@ def profile_interval(
     while all values are fitted again, so each optimum is a point on the profile, whether or not it reaches the target.
     The allowed rise is n ln(1 + t²/(n − p)), which is exact in a linear regression, and χ² for many measurements.
     """
-    likelihood, pull = filter_likelihood(model, runs), _STIFFNESS / stderr
+    likelihood, pull = filter_likelihood(model, runs), (1 if model.particles else _STIFFNESS) / stderr
     objective, by_step = objective_of(likelihood, model, NoiseScales.of(model)), model.space.is_sd
-    best = objective.minimise(model.values, tolerance=_TOLERANCE / 10)
-    value, freedom = tape(best.values[:, None])[0, 0], max(likelihood.measurements - int(np.sum(~by_step)), 1)
+    best = model.values if model.particles else objective.minimise(model.values, tolerance=_TOLERANCE / 10).values
+    value, freedom = tape(best[:, None])[0, 0], max(likelihood.measurements - int(np.sum(~by_step)), 1)
     allowed = np.sqrt(likelihood.measurements * np.log1p(special.stdtrit(freedom, (1 + level) / 2) ** 2 / freedom))
-    visited = {0.0: best}
+    visited, precision = {0.0: best}, stderr * (_BY_PARTICLES if model.particles else _TOLERANCE)
 
     @cache
     def pulled(shift: float) -> tuple[float, float]:
@@ -44,19 +45,23 @@ def profile_interval(
             row, miss = slopes / np.where(by_step, 2 * values + 1e-300, 1), pull * (value + shift) - here
             return Quadratic(found.deviance + miss**2, np.vstack([found.design, row]), np.append(found.target, miss))
 
-        def deviances(rows: Array) -> Array:
-            return objective.deviance_of(rows) + (pull * (tape(rows.T)[0] - value - shift)) ** 2
+        def penalty(rows: Array) -> Array:
+            return (pull * (tape(rows.T)[0] - value - shift)) ** 2
 
         nearest = visited[min(visited, key=lambda other: abs(other - shift))]
-        penalised = replace(objective, deviance_of=deviances, quadratic_of=quadratic)
-        found = visited[shift] = penalised.minimise(nearest.values, tolerance=_TOLERANCE)
-        rise = objective.deviances(found.values[None])[0] - best.quadratic.deviance
-        return tape(found.values[:, None])[0, 0], np.sqrt(max(rise, 0)) - allowed
+        if model.particles:
+            visited[shift], rise = penalised_by_particles(model, runs, penalty, nearest) if shift else (best, 0)
+        else:
+            both = replace(objective, deviance_of=lambda rows: objective.deviance_of(rows) + penalty(rows))
+            visited[shift] = replace(both, quadratic_of=quadratic).minimise(nearest, tolerance=_TOLERANCE).values
+            rise = np.diff(objective.deviances(np.array([best, visited[shift]])))[0]
+        return tape(visited[shift][:, None])[0, 0], np.sqrt(max(rise, 0)) - allowed
 
     def end(side: int) -> float:
-        for shift in side * allowed * stderr * _REACHES:
+        for shift in side * allowed * (stderr + 1 / (pull**2 * stderr)) * _REACHES:
             if pulled(shift)[1] > 0:
-                return pulled(optimize.brentq(lambda s: pulled(s)[1], 0, shift, xtol=_TOLERANCE * stderr))[0]
+                reached, excess = pulled(optimize.brentq(lambda s: pulled(s)[1], 0, shift, xtol=precision))
+                return value + (reached - value) * allowed / (allowed + excess) if model.particles else reached
         reached = pulled(shift)[0]  # which a bound may have stopped
         return reached if abs(reached - value) < abs(shift) / 2 else side * np.inf
 

@@ -15,21 +15,21 @@ from hybridsde.model.observation import Innovations
 from hybridsde.solvers.filter_inputs import filter_inputs
 from hybridsde.solvers.particle_filter import particle_filter
 
-REPLICATES = 16
+REPLICATES, IMPOSSIBLE = 16, -1e100  # filters; and the log density of a row that none of their particles can explain
 _RESIDUAL_PARTICLES, _RESIDUAL_ROWS = 1000, 2000
 
 
 class MonteCarlo(NamedTuple):
-    """The result of independent filters.
+    """The result of independent filters, for each of some rows of values.
 
     Attributes:
-        log_likelihood, error: ln L and its standard error.
-        log_densities: of each of the data's rows; NaN where nothing is scored.
-        effective: for each of the data's rows, the effective number of particles in all the filters.
+        samples: (values, filters), whose mean is ln L. Their sd is the jackknife's standard error, also of any
+            difference between the rows.
+        log_densities: (rows, values), of each of the data's rows; NaN where nothing is scored.
+        effective: (rows, values), the effective number of particles in all the filters.
     """
 
-    log_likelihood: float
-    error: float
+    samples: Array
     log_densities: Array
     effective: Array
 
@@ -46,28 +46,27 @@ class ParticleLikelihood(FilterLikelihood):
 
     def deviances(self, model: StateSpaceModel, values: Array, extents: Array | None = None) -> Array:
         """Estimate −2 ln L for each row of `values`. The rows share random numbers, which are new in each call."""
-        rows = particle_filter(model, values, self.runs, self.particles, self.rng, shared=True)
+        rows = particle_filter(model, values, self.runs, self.particles, self.rng, streams=1)
         return -2 * np.sum([row.log_density for row in rows], axis=0)
 
-    def replicated(self, model: StateSpaceModel) -> MonteCarlo:
-        """Estimate the likelihood at the model's values, the same each time.
+    def replicated(self, model: StateSpaceModel, values: Array, count: int = REPLICATES) -> MonteCarlo:
+        """Run `count` filters for each row of `values`. The rows share random numbers, which are the same each time.
 
-        The filters' densities are averaged row by row, which removes most of the bias of a logarithm. The error is
-        the jackknife's.
+        The filters' densities are averaged row by row, which removes most of the bias of a logarithm.
         """
         rng, own = np.random.default_rng(self.seed), self.inputs.data_rows
-        rows = particle_filter(model, model.repeated(REPLICATES), self.runs, self.particles, rng)
-        each, effective = np.stack([row[:2] for row in rows], axis=1)
-        with np.errstate(all="ignore"):
-            others = [logsumexp(np.delete(each, k, axis=1), axis=1).sum() for k in range(REPLICATES)]
-            error = np.nan_to_num(np.sqrt((REPLICATES - 1) * np.var(others)), nan=np.inf, posinf=np.inf)
-            pooled = np.nan_to_num(1 / np.sum(softmax(each, axis=1) ** 2 / np.maximum(effective, 1), axis=1))
-        means, is_scored = logsumexp(each, axis=1) - np.log(REPLICATES), self.inputs.scored.any(axis=1)
-        return MonteCarlo(float(means.sum()), float(error), np.where(is_scored, means, np.nan)[own], pooled[own])
+        rows = particle_filter(model, values.repeat(count, axis=0), self.runs, self.particles, rng, count)
+        each, effective = np.stack([row[:2] for row in rows], axis=1).reshape(2, -1, len(values), count)
+        means = logsumexp(each := each.clip(IMPOSSIBLE), axis=-1) - np.log(count)
+        others = np.column_stack([logsumexp(np.delete(each, k, -1), -1).sum(axis=0) for k in range(count)])
+        samples = means.sum(axis=0)[:, None] + np.sqrt(count - 1) * (others - others.mean(axis=1, keepdims=True))
+        pooled = 1 / np.sum(softmax(each, axis=-1) ** 2 / np.maximum(effective, 1e-9), axis=-1)
+        means[~self.inputs.scored.any(axis=1)] = np.nan
+        return MonteCarlo(samples, means[own], pooled[own])
 
     def log_densities(self, model: StateSpaceModel) -> Array:
         """See `Likelihood.log_densities`."""
-        return self.replicated(model).log_densities
+        return self.replicated(model, model.repeated(1)).log_densities[:, 0]
 
     def steps(self, model: StateSpaceModel) -> Steps:
         """See `Likelihood.steps`. A residual is the normal quantile of the reading's place in its prediction."""

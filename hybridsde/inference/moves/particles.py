@@ -1,19 +1,19 @@
 """The move to the particle likelihood, where the Kalman filter is in doubt."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
+from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 from hybridsde.data.sampling import beginnings
-from hybridsde.inference.filtering.refit import refit_from_optimum
+from hybridsde.errors import FitError
+from hybridsde.inference.likelihoods.particle import ParticleLikelihood
 from hybridsde.inference.likelihoods.varying import filter_likelihood
-from hybridsde.inference.particle_fit import FEWEST, fit_by_particles, scored, steps_from, work_of
+from hybridsde.inference.particle_fit import fit_by_particles, with_own_step, work_of
 from hybridsde.inference.problem import Estimate
-from hybridsde.inference.search import costs
-from hybridsde.inference.search.improve import Candidate, Standing
-from hybridsde.inference.search.score import Score
+from hybridsde.inference.response_surface import Frame
 from hybridsde.model.bounds import FREE, bounds_of
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.solvers.smoother import FilterPass, filtered
@@ -21,40 +21,68 @@ from hybridsde.solvers.smoother import FilterPass, filtered
 _SMALL_COUNT, _OFTEN = 5, 0.05
 _NEAR = 2  # sds from a bound
 _CURVED = 0.15  # the second-order term over the prediction's sd
-_SHORT, _CHECKED, _AFFORDABLE = 2e4, 5e4, 5e5  # as in `work_of`: about a tenth of a second, a second, and ten
-_ROWS_PER_VALUE = 10
-_GAIN = 2  # in −2 ln L
-_OTHER_LIKELIHOOD = 1  # in ln L
-_SHIFT, _WIDER = 0.5, 1.5  # in standard errors, and as a factor on one: the changes of an answer
+_CHECKED, _AFFORDABLE = 5e4, 5e5  # as in `work_of`: about a second, and ten
+_ROWS_PER_VALUE, _LEAST_SHARE = 10, _CHECKED / _AFFORDABLE
+_FILTERS, _PARTICLES, _WORK = 8, (48, 512), 1.5e6  # the last in particles times `work_of`
+_SHIFT = 0.4  # standard errors: one Newton step falls a little short of the optimum, so this finds a shift of a half
+_CURVATURE = 0.8  # ln of 1.5², by which a variance changes
 
 
-def by_particles(standing: Standing[Estimate], particles: int | None) -> Iterator[Candidate[Estimate]]:
-    """Check the Kalman filter's optimum where it is in doubt, and propose the particles' if that is another answer.
+def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
+    """Check the Kalman filter's optimum where it is in doubt, and fit by particles if theirs is another answer.
 
-    A long record is checked on its beginning, unless that cannot determine the values.
+    A long record is first checked on its beginning, unless that cannot determine the values. If that check leaves the
+    question open, a second takes the whole record and more particles.
     """
-    best, model = standing.best, standing.best.model
-    rows, work = sum(map(len, best.runs)), work_of(best, model)
+    model, runs, rows = kalman.model, kalman.runs, sum(map(len, kalman.runs))
     if model.is_exact or not (model.amplitude.any() and model.is_compiled and len(model.values)):
-        return
-    if (most := int(rows * _CHECKED / work)) < min(rows, _ROWS_PER_VALUE * len(model.values)):
-        return
-    runs = beginnings(best.runs, most, most)
+        return kalman
+    own = with_own_step(model, runs, filter_likelihood(model, beginnings(runs, 1000)).typical_points(model), 3)
+    if (most := int(rows * _CHECKED / (work := work_of(runs, own)))) < min(rows, _ROWS_PER_VALUE * len(model.values)):
+        return kalman
     with np.errstate(all="ignore"):
-        passed = filtered(model, runs)
-        if not (reason := (near := _near_zero(model, passed)) or _curvature(model, passed)):
-            return
-    if (share := sum(map(len, runs)) / rows) < 1:
-        part = replace(refit_from_optimum(model, runs, model.step), covariance=model.covariance / share)
-        if not _if_different(replace(best, model=part, runs=runs), particles, _GAIN / 2):
-            return
+        passed = filtered(model, first := beginnings(runs, most, most))
+        if not (reason := _near_zero(model, passed) or _curvature(model, passed)):
+            return kalman
+        found, errors = _changes(kalman, own, first, _WORK)
+        is_open = found > (1 - errors if 2 * most > rows else np.maximum(1, 2 * errors))
+        if is_open.any() and work <= _AFFORDABLE and not (most >= rows and np.any(found > 1 + 2 * errors)):
+            found, errors = _changes(kalman, own, runs, 6 * _WORK)
+    if not np.any(found > np.maximum(1, 2 * errors)):
+        return kalman
     reason += ", and the Kalman filter's answer differs"
-    if work <= _AFFORDABLE:
-        fit = partial(_if_different, best, particles, 0 if share < 1 or (near and work <= _SHORT) else _GAIN)
-        yield Candidate("likelihood", lambda each: each.likelihood, fit, reason, _scores)
-    else:
-        doubt = f"In the first rows {reason} from the particles'. Give likelihood=particle, which will take long."
-        standing.best = replace(best, warnings=(*best.warnings, doubt))
+    with suppress(FitError):
+        fit = fit_by_particles(kalman, particles, reason) if work <= _AFFORDABLE else None
+        # Too few particles can only lower their ln L, so a lead counts in spite of a warning.
+        if fit and (not fit.warnings or fit.score.deviance < kalman.score.deviance):
+            return fit
+    doubt = f"In a short check {reason} from the particles'. Their fit would be long or hard; try likelihood=particle."
+    return replace(kalman, warnings=(*kalman.warnings, doubt))
+
+
+def _changes(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float) -> tuple[Array, Array]:
+    """Estimate how much particles would change each value, its precision and ln L; and the errors of those estimates.
+
+    The unit of each is the least change that matters. `own` is the model with the particles' substep. Each value is
+    moved by a standard error both ways, and the others follow by their correlations. The slope there gives its Newton
+    step, and the curvature its precision. Only the difference between the two likelihoods is used, so the priors
+    cancel, and so does any skew that both have. A change of ln L matters if it is what BIC charges for a parameter.
+
+    `runs` may be a part of the record, whose bias is the more standard errors of the whole, the longer that is. Of a
+    record that is too long to fit by particles, only the values count.
+    """
+    model, share = kalman.model, sum(map(len, runs)) / sum(map(len, kalman.runs))
+    frame = Frame(replace(model, covariance=model.covariance / share))
+    rows = frame.reflected(frame.values_at(np.vstack([0 * frame.root[:1], frame.root, -frame.root])))
+    usual = filter_likelihood(model, runs).deviances(model, rows)[:, None]
+    likelihood = ParticleLikelihood(own, runs, int(np.clip(work / work_of(runs, own), *_PARTICLES)), 0)
+    excess = -2 * likelihood.replicated(own, rows, _FILTERS).samples - usual
+    ahead, behind = np.split(excess[1:] - excess[0], 2)
+    curvatures = np.maximum(np.add(*np.split(usual[1:] - usual[0], 2)) / 2, 1)  # more where a ridge bends away
+    steps, changes = (behind - ahead) / (4 * np.sqrt(curvatures)), (ahead + behind) / (2 * curvatures)
+    most_shift, most_lead = _SHIFT * max(share, _LEAST_SHARE) ** 0.5, np.log(kalman.count + 1)
+    found = np.vstack([steps / most_shift, changes / _CURVATURE, excess[0] / most_lead * (share > _LEAST_SHARE)])
+    return np.abs(found.mean(axis=1)), found.std(axis=1)
 
 
 def _near_zero(model: StateSpaceModel, passed: FilterPass) -> str | None:
@@ -70,10 +98,10 @@ def _near_zero(model: StateSpaceModel, passed: FilterPass) -> str | None:
 
 
 def _curvature(model: StateSpaceModel, passed: FilterPass) -> str | None:
-    """Say so if the drift, the noise or a signal often bends within the uncertainty of the state."""
+    """Say so if the drift, the noise or a signal often bends within the state's uncertainty midway between rows."""
     (inputs, moments, found), d = passed, len(model.variables.states)
     rows = np.flatnonzero(inputs.substeps > 0)
-    sizes, axes = np.linalg.eigh(moments.covariance[rows - 1, :d, :d])
+    sizes, axes = np.linalg.eigh((moments.covariance[rows - 1] + moments.predicted[rows])[:, :d, :d] / 2)
     offsets = np.moveaxis(axes * np.sqrt(sizes.clip(0))[:, None], -1, 0)
     states = moments.mean[rows - 1, :d] + np.concatenate([0 * offsets[:1], offsets, -offsets])
     points = np.concatenate([states, np.tile(inputs.forcing[rows - 1], (len(states), 1, 1))], axis=-1)
@@ -87,24 +115,3 @@ def _curvature(model: StateSpaceModel, passed: FilterPass) -> str | None:
     swings = np.abs(noise[1 : d + 1] - noise[d + 1 :]).max(axis=0) * inputs.change[rows - 1, -1:] / sds**2 / 4
     is_curved = np.mean(np.hstack([bends, swings]) > _CURVED, axis=0).max() > 4 * _OFTEN
     return "the states' uncertainty is large against the equations' curvature" if is_curved else None
-
-
-def _if_different(kalman: Estimate, particles: int | None, least_gain: float) -> Estimate | None:
-    """Fit by particles, unless the answer stays. One iteration that does not reach a `least_gain` shows that."""
-    model = kalman.model
-    gains = (each.gain for each in steps_from(kalman, replace(model, particles=particles or FEWEST)))
-    if least_gain and next(gains, 0) < least_gain:
-        return None
-    found = fit_by_particles(kalman, particles)
-    is_shifted = np.abs(found.model.values - model.values) > _SHIFT * np.minimum(model.errors, found.model.errors)
-    lead = (filter_likelihood(model, kalman.runs).deviances(model, model.repeated(1))[0] - found.score.deviance) / 2
-    margin = _OTHER_LIKELIHOOD + 3 * found.log_likelihood_error
-    is_different = np.any(is_shifted | (found.model.errors > _WIDER * model.errors)) or lead < -margin
-    # Too few particles can only lower their ln L, so a lead counts in spite of a warning.
-    return found if lead > margin or (is_different and not found.warnings) else None
-
-
-def _scores(kalman: Estimate, found: Estimate) -> tuple[Score, Score]:
-    """Score both fits by particles."""
-    old = scored(found, replace(found.model, values=kalman.model.values))
-    return old.score.with_costs(approximation=costs.KALMAN_IN_DOUBT), found.score

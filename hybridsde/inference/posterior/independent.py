@@ -109,7 +109,7 @@ def _limits(model: StateSpaceModel, runs: list[Run]) -> Array:
     Wide proposals would find the mirror image, and a mean over both would be of no use.
     """
     rows = model.values * (1 - 2 * np.eye(len(model.values) + 1, len(model.values)))
-    passed = particle_filter(model, rows, runs, 1, np.random.default_rng(0), shared=True)
+    passed = particle_filter(model, rows, runs, 1, np.random.default_rng(0), streams=1)
     *flipped, own = np.sum([row.log_density for row in passed], axis=0)
     is_mirrored = np.isfinite(own) & np.isclose(flipped, own, rtol=1e-12, atol=0)
     return np.where(is_mirrored & (model.space.limits * model.values < 0), 0, model.space.limits)

@@ -13,7 +13,6 @@ EULER_STEPS = 10  # measured processes are continuous in time
 ROUGH_TRAPEZOID = 20  # of the trapezoid on data that needs the filter, where its standard errors do not hold
 INPUTS_AGAINST_THEIR_LOOK = 20  # holding a smooth input, or joining the samples of a jumping one
 SPLINE_INPUTS = 10  # against straight lines, which never overshoot
-KALMAN_IN_DOUBT = 2  # of the Kalman filter's answer, where particles give another with the same numbers to fit
 MEASUREMENT_ERROR = 2  # for each column: a sensor is expected to have some, so this is less than ln n
 NEGATIVE_PARAMETER = 3.5  # parameters are mostly written to be positive
 LAW = 6  # of leaving the polynomials, where the user has not asked for that

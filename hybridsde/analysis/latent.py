@@ -9,7 +9,7 @@ from hybridsde.arrays import Array
 from hybridsde.data.run import Run
 from hybridsde.model.codec import PACE_UNIT, LatentSDE, summaries
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.solvers.torch.latent_filter import Step, filtered, smoothed
+from hybridsde.solvers.torch.latent_filter import Step, filtered, smoothed, with_usual_pace
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.storage.early_latent import EarlyDecoder
 
@@ -30,7 +30,7 @@ def last_draws(model: StateSpaceModel, run: Run, count: int, rng: np.random.Gene
     """Draw the state (count, d) at the last row, and any pace (count,)."""
     if isinstance(model.observation, EarlyDecoder):
         return model.observation.read_last(run, count, rng)
-    belief, size = _steps(model, run)[-1][1], len(model.variables.states)
+    belief, size = with_usual_pace(_steps(model, run)[-1][1], model.observation.encoder), len(model.variables.states)
     # A Latin hypercube, since a pace that is drawn unevenly would shift the forecast's mean.
     strata = rng.permuted(np.tile(np.arange(count), (belief.mean.shape[1], 1)), axis=1).T
     draws = belief.at(torch.tensor(ndtri((strata + rng.random(strata.shape)) / count)))[0].numpy()

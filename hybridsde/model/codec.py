@@ -15,7 +15,7 @@ from hybridsde.model.vector_field import Diffusion, VaryingNoise
 PACE_UNIT = 0.1  # of the logarithm of a pace, which then varies about as much as a state
 _WIDTH, _PRIOR_SD = 64, 0.3  # of a layer, and of a weight
 _FARTHEST = 8  # standard deviations: one glitch in the data, or one path that strays, must not decide a forecast
-_REPLAY_SD, _CUE_NOISE = 0.07, 0.1  # of the logarithm of a replay's speed, and of what the encoder reads
+_CUE_NOISE = 0.1  # on what the encoder reads in training
 
 
 class Perceptron(nn.Module):
@@ -36,7 +36,7 @@ class Perceptron(nn.Module):
 class Codec(nn.Module):
     """The encoder, from whose estimate of a run's first state the filter starts, and the decoder with its errors.
 
-    If the model is `paced`, the state that the encoder and the filter estimate ends in the logarithm of the run's pace.
+    If the model is `paced`, the state that the filter estimates ends in the logarithm of the run's pace.
 
     Args:
         error: each channel's family.
@@ -50,23 +50,24 @@ class Codec(nn.Module):
             errors, which must not count as evidence twice.
         log_memory: of the time for which each channel's error persists, so that closer rows add less.
         rate: the angle by which the first two states turn in unit time, at a pace of 1.
+        paces: the centre and the scale of the runs' log paces, in `PACE_UNIT`.
     """
 
     centre: Tensor
     spread: Tensor
+    paces: Tensor
     prior_mean: Tensor
 
     def __init__(self, error: dict[str, str], size: int, frames: int, paced: bool, given: dict[str, Any]) -> None:
         super().__init__()
         self.error, self.size, self.frames, self.paced, self.given = error, size, frames, paced, [*given]
         count, self.errors = len(error), ChannelErrors([*error.values()])
-        encoder = _network(given, "encoder", 2 * count, size, size + paced)
-        decoder = _network(given, "decoder", size, count, count)
+        encoder, decoder = _network(given, "encoder", 2 * count, size), _network(given, "decoder", size, count)
         self.networks = nn.ModuleDict({"single": copy.deepcopy(encoder), "encoder": encoder, "decoder": decoder})
         self.trained = [name for name, each in self.named_parameters() if each.requires_grad and "networks." in name]
-        self.log_start_sd = nn.Parameter(torch.zeros(2, size + paced, dtype=torch.float64))
+        self.log_start_sd = nn.Parameter(torch.zeros(2, size, dtype=torch.float64))
         self.log_trust, self.log_memory = (nn.Parameter(torch.zeros(count, dtype=torch.float64)) for _ in range(2))
-        for name, length in {"centre": 2 * count, "spread": 2 * count, "rate": 1}.items():
+        for name, length in {"centre": 2 * count, "spread": 2 * count, "rate": 1, "paces": 2, "widening": count}.items():
             self.register_buffer(name, torch.ones(length, dtype=torch.float64))
         self.register_buffer("prior_mean", nn.utils.parameters_to_vector(self.weights()).detach())
 
@@ -83,23 +84,18 @@ class Codec(nn.Module):
         return -(nn.utils.parameters_to_vector(self.weights()) - self.prior_mean).square().sum() / (2 * _PRIOR_SD**2)
 
     def encode(self, summaries: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """Estimate the mean and the variance (n, size + paced) of the state. Missing levels widen it.
+        """Estimate the mean and the variance (n, size) of the state. Missing levels widen it.
 
-        Training gives a `generator`. The `summaries` then get noise, and under a pace are replayed at other speeds,
-        which are taken off the answer again. So the encoder has to read a pace off the slopes, and cannot just
-        recognise the run. It also learns paces beyond those of the training runs.
+        Training gives a `generator`, and the `summaries` then get noise.
         """
-        normal = torch.zeros(len(summaries), len(self.centre) + 1)
-        normal = (normal if generator is None else normal.normal_(generator=generator)).to(summaries)
-        log_speed, (levels, slopes) = _REPLAY_SD * self.paced * normal[:, :1], summaries.chunk(2, dim=-1)
-        cues = (torch.hstack([levels, slopes * log_speed.exp()]) - self.centre) / self.spread
-        cues = cues.where(self.spread > 0, 0).nan_to_num().clamp(-_FARTHEST, _FARTHEST) + _CUE_NOISE * normal[:, 1:]
-        is_single, width = slopes.isnan().all(-1, keepdim=True), self.size + self.paced
+        cues, (levels, slopes) = (summaries - self.centre) / self.spread, summaries.chunk(2, dim=-1)
+        cues = cues.where(self.spread > 0, 0).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
+        if generator is not None:
+            cues = cues + _CUE_NOISE * torch.randn(cues.shape, generator=generator).to(cues)
+        is_single = slopes.isnan().all(-1, keepdim=True)
         mean = self.run("single", cues).where(is_single, self.run("encoder", cues))
-        mean = nn.functional.pad(mean, (0, width - mean.shape[1]))  # a user's encoder need not know of the pace
         variance = (2 * self.log_start_sd[0].where(is_single, self.log_start_sd[1])).exp()
-        replayed = nn.functional.pad(log_speed / PACE_UNIT, (width - 1, 0))
-        return mean - replayed, variance + levels.isnan().double().mean(-1, keepdim=True)
+        return mean, variance + levels.isnan().double().mean(-1, keepdim=True)
 
     def decode(self, states: Tensor) -> Tensor:
         """Decode states (..., size) into the signals (..., channels). For a count the network gives a logarithm."""
@@ -115,15 +111,15 @@ class Codec(nn.Module):
         return found.to(rows).reshape(*rows.shape[:-1], -1)
 
 
-def _network(given: dict[str, Any], role: str, inputs: int, fewest: int, outputs: int) -> Any:
+def _network(given: dict[str, Any], role: str, inputs: int, outputs: int) -> Any:
     """Copy the user's module for `role`, or make the built-in one, and check its sizes."""
-    wanted = f"latent.{role} must be a torch module from (n, {inputs}) to (n, {fewest})"
+    wanted = f"latent.{role} must be a torch module from (n, {inputs}) to (n, {outputs})"
     try:
         module = copy.deepcopy(given.get(role, Perceptron(inputs, outputs))).float().cpu().eval()
         shape = tuple(module(torch.zeros(3, inputs)).shape)
     except (RuntimeError, TypeError, IndexError, ValueError, AttributeError) as error:
         raise ConfigError(f"{wanted}, but it failed: {error}") from error
-    if shape not in ((3, fewest), (3, outputs)):
+    if shape != (3, outputs):
         raise ConfigError(f"{wanted}, but for n = 3 it gives {shape}. Change it, or latent.size.")
     return module
 

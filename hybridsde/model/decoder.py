@@ -43,6 +43,17 @@ class Decoder(Observation, saved_as="latent_decoder"):
         columns = zip(self.families, means.T, self.encoder.errors.values().numpy(force=True).T, strict=True)
         return np.array([family.sample(mean, own[:, None], rng) for family, mean, own in columns]).T
 
+    def persisting(self, measured: Array, means: Array, t: Array, known: Array | None) -> Array:
+        """Let the errors that add to a signal follow Ornstein–Uhlenbeck processes, widened for an unseen run."""
+        codec, elapsed = self.encoder, np.diff(t, prepend=t[0])[:, None]
+        adds = codec.errors.marks("normal", "student").numpy(force=True)
+        kept = np.exp(-elapsed / codec.log_memory.exp().numpy(force=True)) * (elapsed > 0)
+        errors = (measured - means) * np.sqrt((1 - kept**2) * codec.widening.numpy(force=True))
+        last = errors[:, 0] if known is None else np.where(np.isnan(known), errors[:, 0], known - means[:, 0])
+        for k in range(1, len(t)):
+            last = errors[:, k] = errors[:, k] + kept[k] * last
+        return np.where(adds, means + errors, measured)
+
     def saved(self) -> Saved:
         shape = {key: getattr(self.encoder, key) for key in ("error", "size", "frames", "paced", "given")}
         return shape | {"weights": weights_of(self.encoder), "probe": _probe(self.encoder)}

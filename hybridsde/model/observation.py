@@ -93,6 +93,10 @@ class Observation(Part):
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
         """Draw measurements shaped like `means` (paths, times, columns), with a row of `values` for each path."""
 
+    def persisting(self, measured: Array, means: Array, t: Array, known: Array | None) -> Array:
+        """Give any memory to the errors of a `sample` at the times `t`, at the first of which a row may be `known`."""
+        return measured
+
     def _each(self, values: Array) -> list[tuple[Normal, Array]]:
         """Return each column's family, and that family's values (parameters, lanes)."""
         return [(family, self.space.pick(values, own)) for family, own in self.errors]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,8 +56,11 @@ class Ensemble(NamedTuple):
         simulator = partial(simulate_stiff if model.stiff else simulate, model, rng=rng)
         return through_events(simulator, model, members, grid)
 
-    def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator) -> Array:
-        """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors."""
+    def measurements(self, members: Members, grid: TimeGrid, rng: np.random.Generator, known: Any = None) -> Array:
+        """Array (paths, times, names) for the observation's `reported` names: the columns, with their errors.
+
+        `known` is the row that was measured at the first time.
+        """
         model, observation = self.model, self.model.observation
         values = model.values_of(observation, members.values)
         exposure = float(observation.exposure_time(model.values_of(observation)[None])[0])
@@ -74,7 +77,8 @@ class Ensemble(NamedTuple):
             states, means = states[:, :: _SHUTTER_STEPS + 1], np.concatenate([means[:, :1], averages], axis=1)
             means = means[:, np.searchsorted(grid.t, grid.t)]  # rows at one time share their exposure
         others = [model.variables.states.index(name) for name in observation.reported[len(observation.columns) :]]
-        found = np.concatenate([observation.sample(means, values, rng), states[..., others]], axis=-1)
+        measured = observation.persisting(observation.sample(means, values, rng), means, grid.t, known)
+        found = np.concatenate([measured, states[..., others]], axis=-1)
         if not np.isfinite(found).all():
             found[~np.logical_and.accumulate(np.isfinite(found).all(axis=-1), axis=1)] = np.nan
         return found

@@ -14,6 +14,7 @@ from hybridsde.data.run import Run, bridged
 from hybridsde.errors import DataError
 from hybridsde.model.decoder import Decoder
 from hybridsde.model.network_term import with_weights
+from hybridsde.model.observation import Observation
 from hybridsde.model.part import Saved, Surroundings
 from hybridsde.model.variables import Variables
 
@@ -39,6 +40,8 @@ class EarlyDecoder(Decoder, saved_as="decoder"):
 
     def sample(self, means: Array, values: Array, rng: np.random.Generator) -> Array:
         return means + self.measurement_sd(values) * rng.standard_normal(means.shape)
+
+    persisting = Observation.persisting
 
     def read(self, run: Run) -> tuple[Array, Array]:
         """Encode each row into the state's mean and sd."""

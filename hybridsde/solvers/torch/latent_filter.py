@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hybridsde.model.codec import PACE_UNIT, LatentSDE
+from hybridsde.model.codec import PACE_UNIT, Codec, LatentSDE
 from hybridsde.model.vector_field import VectorField, matrix_of
 from hybridsde.solvers.torch.rollout import Integrator
 
 _REACH = 30  # standard deviations of a state, beyond which a point has diverged
 _JITTER = 1e-10
+_VAGUE = 1.0  # the variance of the log pace from which the filter starts, beyond that among the runs
+_TAILS, _GRID = 3, 201  # of the paces' Student distribution: its degrees of freedom, and the points of its quadrature
 
 
 class Belief(NamedTuple):
@@ -49,7 +51,9 @@ def paths_of(solver: Integrator, field: VectorField, d: int, starts: Tensor, for
 
 def filtered(sde: LatentSDE, solver: Integrator, first: Any, scaled: Tensor, forcing: Tensor) -> list[Step]:
     """Filter n histories of `scaled` measurements (n, rows, channels), from the `first` state's mean and variance."""
-    codec, field, noise, (n, width) = sde.codec, sde.field(), sde.diffusion(), first[0].shape
+    codec, field, noise, n, width = sde.codec, sde.field(), sde.diffusion(), len(scaled), sde.codec.size + sde.codec.paced
+    vague = codec.paces[0], codec.paces[1] ** 2 + _VAGUE
+    first = [torch.column_stack([own, pace.expand(n)])[:, :width] for own, pace in zip(first, vague, strict=True)]
     unit = width**0.5 * torch.cat([torch.eye(width), -torch.eye(width)]).to(scaled)
     elapsed = nn.functional.pad(forcing[..., -1].diff(), (1, 0))
     # Of errors with memory, a row soon after another says little that is new. A replicate counts in full.
@@ -81,6 +85,23 @@ def filtered(sde: LatentSDE, solver: Integrator, first: Any, scaled: Tensor, for
         steps.append((belief, updated, cross))
         belief = updated
     return steps
+
+
+def with_usual_pace(belief: Belief, codec: Codec) -> Belief:
+    """Replace the vague prior of the pace, under which the filter found `belief`, by Student's t of the training runs.
+
+    A short history then leaves the pace near the usual one, and a long one can still show that it is far from that.
+    """
+    if not codec.paced:
+        return belief
+    (centre, scale), mean, variance = codec.paces, belief.mean[:, -1:], belief.covariance[:, -1, -1:]
+    normal = torch.linspace(-5, 5, _GRID).to(mean)
+    squares = (mean + variance.sqrt() * normal - centre).square()
+    usual = -(_TAILS + 1) / 2 * (squares / (_TAILS * scale**2)).log1p()
+    weights = (usual + squares / (scale**2 + _VAGUE) / 2 - normal**2 / 2).softmax(1)
+    shift, gain = (weights @ normal)[:, None], belief.covariance[:, -1] / variance.sqrt()
+    narrowing = (1 - (weights * (normal - shift).square()).sum(1))[:, None, None]
+    return Belief(belief.mean + shift * gain, belief.covariance - narrowing * gain[:, None] * gain[..., None])
 
 
 def smoothed(steps: list[Step]) -> list[Belief]:

@@ -11,12 +11,13 @@ from torch import Generator, Tensor
 
 from hybridsde.model.codec import LatentSDE
 from hybridsde.model.latent_network import LatentNetwork
-from hybridsde.solvers.torch.latent_filter import filtered, paths_of
+from hybridsde.solvers.torch.latent_filter import filtered, paths_of, with_usual_pace
 from hybridsde.training.assessment import Assessor
 from hybridsde.training.latent.start import summaries_between
 from hybridsde.training.windows import Batch, evenly
 
 _SAMPLE, _VALIDATED, _LONGEST_HISTORY = 1000, 48, 24  # rows, windows and steps
+_ANCHOR, _W = 0.15, 5
 
 
 class LatentAssessor(Assessor):
@@ -46,7 +47,7 @@ class LatentAssessor(Assessor):
         rows = (origins[:, None] - back).maximum(first[:, None])
         scaled = windows.targets[rows].where(rows.diff(prepend=rows[:, :1] - 1)[..., None] > 0, np.nan)
         encoded = codec.encode(summaries_between(windows, first, origins, codec.frames), replays)
-        belief = filtered(sde, self.integrator, encoded, scaled, windows.forcing[rows])[-1][1]
+        belief = with_usual_pace(filtered(sde, self.integrator, encoded, scaled, windows.forcing[rows])[-1][1], codec)
         # Draws of zero mean and unit variance leave less noise in the score of their moments.
         normal = torch.randn(len(origins), len(batch.starts), belief.mean.shape[1], generator=generator).to(scaled)
         starts = belief.at((normal - normal.mean(1, keepdim=True)) / normal.std(1, keepdim=True)).transpose(0, 1)
@@ -59,7 +60,11 @@ class LatentAssessor(Assessor):
         spread, mean = torch.var_mean(signals, 0, keepdim=True)
         # The errors learn from the filtered row, as in the EM algorithm.
         own = errors.log_density(self.windows.targets[batch.starts[:1]], first.detach()).sum((2, 3)).mean(0)
-        return errors.log_density(batch.targets[:1], mean, spread).sum((2, 3)) + own - own.detach()
+        found = errors.log_density(batch.targets[:1], mean, spread).sum((2, 3)) + own - own.detach()
+        spread, mean = torch.var_mean(paths[:, :, 1:], 0)
+        steps, remaining = self.stride * torch.arange(1, paths.shape[2]).to(batch.starts), self.windows.remaining[batch.starts[0]]
+        strays = (mean - self.windows.states[batch.starts[0] + steps.minimum(remaining)]).square() / (spread.detach() + _ANCHOR**2)
+        return found - _W * (strays.sum(-1) * (steps <= remaining)).sum(-1) / 2
 
     @torch.no_grad()
     def refit_noise(self, averaged: LatentSDE, sde: LatentSDE) -> None:

@@ -1,8 +1,9 @@
 """The first latent states, which best predict the channels' future; and how fast they turn."""
 
+from functools import partial
+
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
-from scipy.signal import fftconvolve
+from scipy.signal import fftconvolve, savgol_filter
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged, by_run
@@ -12,10 +13,11 @@ from hybridsde.training.options import LATENT_SIZES
 _PERSISTENT = 0.3  # correlation between neighbouring rows, below which a component counts as measurement error
 _LOOK_AHEAD, _LAGS = 5, 12  # in memories: about one period of a rhythm
 _SPARE = 6  # principal components beyond the states, among which those are sought
-_COVER = 3  # independent rows in each of the 2ᵈ orthants of the state
+_COVER = 6  # independent rows in each of the 2ᵈ orthants of the state
 _STEADY = 0.8  # the lead of the turns in one direction over those in the other
-_SAMPLE = 20_000
-_SMOOTHING, _LEAST_SMOOTHING = 0.1, 0.5  # in memories, and in rows
+_ROUNDS, _LEAST_VARIANCE = 3, 1e-3
+_SAMPLE, _HARMONICS = 20_000, 6
+_SMOOTHING, _LEAST_SMOOTHING = 0.4, 2  # in memories, and in rows
 
 
 def survey(runs: list[Run]) -> tuple[int, int]:
@@ -48,8 +50,8 @@ def first_states(runs: list[Run], rows: Array, remaining: Array, size: int, memo
     it a period ahead sorts a rhythm into its harmonics, the strongest first, even if no run is that long. `remaining`
     counts the rows that follow each in its stretch.
     """
-    count, width = runs[0].values.shape[1], max(_SMOOTHING * memory, _LEAST_SMOOTHING)
-    cues = standardized(np.concatenate([_derivatives(run, size // count + 1, width) for run in runs]), rows)
+    count, reach = runs[0].values.shape[1], max(round(_SMOOTHING * memory), _LEAST_SMOOTHING)
+    cues = standardized(np.concatenate([_derivatives(run, size // count + 1, reach) for run in runs]), rows)
     rows, lag = rows[:: len(rows) // _SAMPLE + 1], max(round(_LOOK_AHEAD * memory / _LAGS), 1)
     _, sizes, directions = np.linalg.svd(cues[rows], full_matrices=False)
     leading = standardized(cues @ directions[sizes > 1e-6 * sizes[0]][: size + _SPARE].T, rows)
@@ -63,13 +65,16 @@ def first_states(runs: list[Run], rows: Array, remaining: Array, size: int, memo
     return standardized(states * np.sign(states[rows[0]]), rows)  # or rounding would choose the signs
 
 
-def _derivatives(run: Run, highest: int, width: float) -> Array:
-    """Smooth the channels over `width` rows, and put their derivatives up to the `highest` beside them."""
-    orders = [gaussian_filter1d(bridged(run.t, run.values), width, axis=0, mode="nearest")]
-    steps = gaussian_filter1d(run.t - run.t[0], 2 * width, order=1, mode="nearest")[:, None]
+def _derivatives(run: Run, highest: int, reach: int) -> Array:
+    """Smooth the channels over `reach` rows on each side, and put their derivatives up to the `highest` beside them.
+
+    Local parabolas do it, since a plain average would lag at the ends of a run, and so make a short run seem slow.
+    """
+    length = min(2 * reach + 1, len(run) - 1 + len(run) % 2)
+    fitted = partial(savgol_filter, window_length=length, polyorder=min(2, length - 1), axis=0)
+    orders, steps = [fitted(bridged(run.t, run.values))], fitted(run.t - run.t[0], deriv=1)[:, None]
     for _ in range(highest):
-        changes = gaussian_filter1d(orders[-1] - orders[-1][0], 2 * width, axis=0, order=1, mode="nearest")
-        orders.append(changes / np.where(steps > 0, steps, np.nan))
+        orders.append(fitted(orders[-1] - orders[-1][0], deriv=1) / np.where(steps > 0, steps, np.nan))
     return np.hstack(orders)
 
 
@@ -85,15 +90,35 @@ def standardized(table: Array, rows: Array | slice) -> Array:
     return np.nan_to_num((table - np.nanmean(table[rows], axis=0)) / np.where(spread, spread, np.inf))
 
 
-def turning_rates(runs: list[Run], states: Array, lag: int) -> Array:
-    """Measure the angle by which the first two states turn in unit time, in each half of each run: (runs, 2).
+def _waves(angles: Array, order: int = 0) -> Array:
+    waves = (1j * np.arange(_HARMONICS + 1)) ** order * np.exp(1j * np.outer(angles, np.arange(_HARMONICS + 1)))
+    return np.hstack([waves.real, waves.imag])
 
-    `lag` rows are a small part of a turn. All rates are 0 if there is no steady rhythm, as are those of a short run.
+
+def _angles(channels: Array, states: Array) -> Array:
+    angles = np.unwrap(np.arctan2(states[:, 1:2].sum(axis=1), states[:, 0]))
+    for _ in range(_ROUNDS):
+        cycle = np.linalg.lstsq(_waves(angles), channels)[0]
+        errors, slopes = channels - _waves(angles) @ cycle, _waves(angles, 1) @ cycle
+        weighted = slopes / (errors.var(axis=0) + _LEAST_VARIANCE)
+        angles = angles + ((weighted * errors).sum(axis=1) / (weighted * slopes).sum(axis=1)).clip(-0.3, 0.3)
+    return angles
+
+
+def turning_rates(runs: list[Run], states: Array, lag: int) -> Array:
+    """Measure how fast the phase of the first two states turns, in each half of each run: (runs, 2).
+
+    The phase is their angle, warped so that it grows evenly: else part of a turn would say more of where on the cycle
+    a run lies than of its speed. `lag` rows are a small part of a turn. All rates are 0 if there is no steady rhythm,
+    as are those of a short run.
     """
-    rates, turns = np.zeros((len(runs), 2)), [np.zeros(1)]
-    for own, run, plane in zip(rates, runs, by_run(states[:, 0] + 1j * states[:, 1:2].sum(axis=1), runs), strict=True):
-        if len(run) > lag + 1:
-            turns.append(np.angle(plane[lag:] * plane[:-lag].conj()))
-            halves = np.array_split(np.column_stack([turns[-1], run.t[lag:] - run.t[:-lag]]), 2)
-            own[:] = [np.divide(*half.sum(axis=0)) for half in halves]
-    return rates * (abs(np.sign(np.concatenate(turns)).mean()) >= _STEADY)
+    angles = _angles(standardized(np.concatenate([bridged(run.t, run.values) for run in runs]), slice(None)), states)
+    table = np.column_stack([np.concatenate([run.t for run in runs]), angles, _waves(angles)])
+    changes = [own[lag:] - own[:-lag] for own in by_run(table, runs)]
+    pooled, rates = np.vstack(changes), np.zeros((len(runs), 2))
+    if len(pooled) and abs(np.sign(pooled[:, 1]).mean()) >= _STEADY:
+        warp = np.linalg.lstsq(pooled[:, 1:], pooled[:, 0])[0]
+        for own, rows in zip(rates, changes, strict=True):
+            halves = [half.sum(axis=0) for half in np.array_split(rows, 2)]
+            own[:] = [half[1:] @ warp / warp[0] / half[0] for half in halves] if len(rows) > 1 else 0
+    return rates

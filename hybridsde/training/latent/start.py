@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.stats import f_oneway
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
@@ -18,12 +19,14 @@ from hybridsde.model.sensors import Sensors
 from hybridsde.training.latent.coordinates import first_states, spread_of, survey, turning_rates
 from hybridsde.training.windows import Windows, evenly
 
-_FRAMES, _SIGNIFICANCE = 3, 0.01  # the rows that the encoder reads; the level of the test that runs differ in pace
+_FRAMES, _SIGNIFICANCE = 3, 0.05  # the rows that the encoder reads; the level of the test that runs differ in pace
 _STEPS_PER_MEMORY = 8  # of the likelihood fit: closer rows differ mostly by the error of the first states
 _MEMORIES_PER_BLOCK = 60  # so that its held-out share holds a window or two
 _WHOLE_RUNS = (0.53, 2)  # the multiples of the wanted share that may be held out as whole runs
 _STEPS, _BATCH, _RATE, _RATE_OF_SOURCE, _SAMPLE = 500, 256, 0.01, 0.001, 20_000  # of the codec's first fit
 _STATE_NOISE, _EMPHASIS = 0.15, 10  # in that fit: the noise on what is decoded, and the precision of what is encoded
+_RIDGE, _PARTS = 1.0, (2, 16)
+_PACE_SD = 0.3
 _FIRST_ERROR, _CONSTANT_ERROR = 0.3, 1e-3  # of a channel's spread, and of 1
 
 
@@ -53,7 +56,7 @@ def start_from(runs: list[Run], sensors: Sensors, options: Any, source: Codec | 
     frames, every = source.frames if source else shape.frames or _FRAMES, torch.arange(len(windows.targets))
     read = summaries_between(windows, every, every + windows.remaining, frames)
     if source:
-        states = source.encode(read)[0][:, : source.size].numpy(force=True)
+        states = source.encode(read)[0].numpy(force=True)
     else:
         states = first_states(scaled, rows.numpy(), windows.remaining.numpy(), shape.size or size, memory)
     windows.states, windows.spread = torch.tensor(states), torch.tensor(states.std(axis=0))
@@ -72,17 +75,30 @@ def start_from(runs: list[Run], sensors: Sensors, options: Any, source: Codec | 
     # Part of a turn says more of where on the cycle a run lies than of its pace.
     is_timed = rates * np.sign(codec.rate.item()) * durations * codec.paced > np.pi
     paces = np.divide(rates, codec.rate.item(), out=np.ones_like(rates), where=is_timed)
-    known = torch.tensor(np.column_stack([states, np.log(paces) / PACE_UNIT]))[:, : codec.size + codec.paced]
+    logs = np.unique(np.log(paces[rows])) / PACE_UNIT
+    codec.paces = torch.tensor([logs.mean(), np.sqrt(logs.var() + _PACE_SD**2 / len(logs))])
     rows = evenly(rows, _SAMPLE)
-    _fit_codec(codec, sensors, read[rows], known[rows], _RATE_OF_SOURCE if source else _RATE, options.seed)
-    codec.log_memory.data = _error_memory(codec, windows, rows).detach().log()
+    _fit_codec(codec, sensors, read[rows], windows.states[rows], _RATE_OF_SOURCE if source else _RATE, options.seed)
+    _describe_errors(codec, windows, rows)
     return Start(codec, windows, _encoded_runs(windows, paces, max(memory // _STEPS_PER_MEMORY, 1)), memory)
 
 
-def _error_memory(codec: Codec, windows: Windows, rows: Tensor) -> Tensor:
-    """Measure for each channel how long what decoding leaves persists, if it is an Ornstein–Uhlenbeck process."""
+@torch.no_grad()
+def _describe_errors(codec: Any, windows: Windows, rows: Tensor) -> None:
+    """Measure for each channel how long what decoding leaves persists, and how much larger it will be in a new run.
+
+    For the latter the decoder's outputs are mixed anew by least squares, without each part of the `rows` in turn.
+    """
     now, later = (windows.targets[own] - codec.decode(windows.states[own]) for own in (rows, rows + 1))
-    return -windows.dt / ((now * later).nanmean(0) / now.square().nanmean(0)).nan_to_num().clamp(0.01, 0.99).log()
+    correlation = ((now * later).nanmean(0) / now.square().nanmean(0)).nan_to_num().clamp(0.01, 0.99)
+    codec.log_memory.data = (-windows.dt / correlation.log()).log()
+    signals, errors = pad(codec.run("decoder", windows.states[rows]), (0, 1), value=1), now.nan_to_num()
+    gram, squares = signals.T @ signals + _RIDGE * torch.eye(signals.shape[1]), 0
+    parts = int(np.clip(len((rows + windows.remaining[rows]).unique()), *_PARTS))
+    for own, left in zip(signals.tensor_split(parts), errors.tensor_split(parts), strict=True):
+        change = torch.linalg.solve(gram - own.T @ own, signals.T @ errors - own.T @ left)
+        squares += (left - own @ change).square().sum(0)
+    codec.widening = (squares / errors.square().sum(0)).nan_to_num(1).clamp(1)
 
 
 def _encoded_runs(windows: Windows, paces: Array, every: int) -> list[Run]:
@@ -101,7 +117,7 @@ def summaries_between(windows: Windows, first: Tensor, last: Tensor, frames: int
 
 @torch.enable_grad()
 def _fit_codec(codec: Any, sensors: Sensors, read: Tensor, known: Tensor, rate: float, seed: int) -> None:
-    """Fit the decoder and the errors to the `known` states and paces, and the encoder to find those from `read`."""
+    """Fit the decoder and the errors to the `known` states, and the encoder to find those from `read`."""
     errors, count, generator = codec.errors, len(codec.error), torch.Generator().manual_seed(seed)
     for i, (family, sensor) in enumerate(zip(errors.families, sensors.sensors, strict=True)):
         rough = _FIRST_ERROR * float(codec.spread[i]) or _CONSTANT_ERROR
@@ -115,11 +131,10 @@ def _fit_codec(codec: Any, sensors: Sensors, read: Tensor, known: Tensor, rate: 
     optimiser = torch.optim.Adam([{"params": codec.weights()}, {"params": scales, "lr": 10 * _RATE}], rate, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     for picked in torch.randint(len(read), (_STEPS, _BATCH), generator=generator):
-        seen, states = read[picked], known[picked, : codec.size]
+        seen, states = read[picked], known[picked]
         seen[::4, count:] = np.nan  # as from a single row
         mean, variance = codec.encode(seen, generator)
-        # Weighted by their variances, the states would crowd out the pace, which is the hardest to read.
-        squares = (mean - known[picked]).square()
+        squares = (mean - states).square()
         loss = (_EMPHASIS * squares + squares.detach() / variance + variance.log()).sum() / 2
         decoded = codec.decode(states + _STATE_NOISE * torch.randn(states.shape, generator=generator))
         loss -= errors.log_density(seen[:, :count], decoded).sum()

@@ -31,6 +31,7 @@ _STEPS, _MEMORIES, _BATCH = (12, 36), 6, 16  # the range of steps in a window, i
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
 _SAMPLE, _RATE_STEPS = 1500, 4
 _SHIFT, _PULL = 0.3, 2.0  # in spreads of a state, and in inverse memories
+_X={}
 
 
 def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | None) -> Task:
@@ -57,7 +58,7 @@ def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | N
     assessor.refit_noise(sde, sde)
     snapshot: Any = partial(_snapshot, model, points)
     solver = replace(assessor.integrator, solver=recipe.solver)
-    return Task(sde, assessor, solver, length, 0.0, snapshot, snapshot, batch_size=_BATCH, slow=sde.codec.weights())
+    return Task(sde, assessor, solver, length, 0.0, snapshot, snapshot, batch_size=_BATCH, slow=sde.codec.weights(), **_X)
 
 
 @torch.no_grad()

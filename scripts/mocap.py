@@ -134,12 +134,18 @@ def only(names: list[str], trial: Trial) -> Trial:
 
 def table(rows: list[Row], given: argparse.Namespace) -> Iterator[dict[str, Any]]:
     jobs = [(row, seed, given.data, given.out, given.part) for row in rows for seed in range(given.seeds)]
-    stream = in_parallel(trial, jobs, given.workers)
+    stream, alone = in_parallel(trial, jobs, given.workers), []
     for row in rows:
         results = list(islice(stream, given.seeds))
         cells = {name: mean_and_error([result.scores[name] for result in results]) for name in results[0].scores}
         seconds = f"{np.median([result.seconds for result in results]):.0f}"
         yield {"Row": row.name, **cells, "Best published": row.published or "", "CPU seconds": seconds}
+        if row.few:
+            errors = [result.scores["MSE of the mean"] for result in results]
+            if row.transfers and alone:
+                gain = {"MSE of the mean": mean_and_error(list(np.subtract(alone, errors)))}
+                yield dict.fromkeys(["Row", *cells, "Best published", "CPU seconds"], "") | {"Row": "Its gain"} | gain
+            alone = errors
         if row == ROWS[0]:
             draw(results[0].trials, given)
 

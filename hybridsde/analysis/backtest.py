@@ -65,7 +65,7 @@ def rolling_windows(model: StateSpaceModel, runs: list[Run], horizon: int, origi
             "Choose a shorter horizon."
         )
     for run, row in chosen:
-        begin = max(row - (_HISTORY if model.is_compiled else _NUMPY_HISTORY), 0)
+        begin = max(row - (_HISTORY if model.is_compiled or model.observation.encoder else _NUMPY_HISTORY), 0)
         history, future = recent(model, run[:row], row - begin), run[row : row + horizon]
         spans_pause = pauses(run.t[begin : row + horizon])[-horizon:].any()
         if not (spans_pause or np.isnan(history.values[-1]).all() or np.isnan(future.values).all()):

@@ -98,7 +98,9 @@ def forecast(
         history = replace(history[: first + 1], spline_coefficients=spline[: first + 1])
         grid = grid._replace(spline_coefficients=spline[first:])
     members = last_states(model, history, values, rng)
-    paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng, history.values[first])[:, -len(t) :]
+    paths = Ensemble(model, solver, uncertain=True).measurements(members, grid, rng, history.values[first])[
+        :, -len(t) :
+    ]
     _end_runaways(paths, model, history)
     if np.isnan(paths[:, -1]).all():
         raise FitError("Every path of the forecast diverged. Forecast less far, or fit with a lower degree.")

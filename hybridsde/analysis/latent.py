@@ -1,15 +1,17 @@
 """The states of a latent model behind its channels, and its one check: whether there are enough of them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
-from scipy.special import ndtri
+from scipy.stats import norm, qmc
 
 from hybridsde.analysis.finding import Finding
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
-from hybridsde.model.codec import PACE_UNIT, LatentSDE, summaries
+from hybridsde.model.codec import PACE_UNIT, LatentSDE
 from hybridsde.model.model import StateSpaceModel
-from hybridsde.solvers.torch.latent_filter import Step, filtered, smoothed, with_usual_pace
+from hybridsde.solvers.torch.latent_filter import Step, filtered_run, smoothed, with_usual_pace
 from hybridsde.solvers.torch.rollout import Integrator
 from hybridsde.storage.early_latent import EarlyDecoder
 
@@ -21,9 +23,8 @@ def smoothed_states(model: StateSpaceModel, run: Run) -> tuple[Array, Array]:
     """Estimate the mean and the sd (rows, d) of the state, given all rows."""
     if isinstance(model.observation, EarlyDecoder):
         return model.observation.read(run)
-    mean, covariance = (torch.cat(each).numpy() for each in zip(*smoothed(_steps(model, run)), strict=True))
-    size = len(model.variables.states)
-    return mean[:, :size], np.sqrt(np.einsum("kii->ki", covariance).clip(0))[:, :size]
+    (mean, covariance), size = smoothed(_steps(model, run)), len(model.variables.states)
+    return mean[:, :size].numpy(), np.sqrt(np.einsum("kii->ki", covariance).clip(0))[:, :size]
 
 
 def last_draws(model: StateSpaceModel, run: Run, count: int, rng: np.random.Generator) -> tuple[Array, Array | None]:
@@ -32,17 +33,14 @@ def last_draws(model: StateSpaceModel, run: Run, count: int, rng: np.random.Gene
         return model.observation.read_last(run, count, rng)
     belief, size = with_usual_pace(_steps(model, run)[-1][1], model.observation.encoder), len(model.variables.states)
     # A Latin hypercube, since a pace that is drawn unevenly would shift the forecast's mean.
-    strata = rng.permuted(np.tile(np.arange(count), (belief.mean.shape[1], 1)), axis=1).T
-    draws = belief.at(torch.tensor(ndtri((strata + rng.random(strata.shape)) / count)))[0].numpy()
+    normal = norm.ppf(qmc.LatinHypercube(belief.mean.shape[1], seed=rng).random(count))
+    draws = belief.at(torch.tensor(normal))[0].numpy(force=True)
     return draws[:, :size], np.exp(PACE_UNIT * draws[:, size]) if model.observation.encoder.paced else None
 
 
-@torch.no_grad()
 def _steps(model: StateSpaceModel, run: Run) -> list[Step]:
-    sde, forcing = LatentSDE(model), torch.tensor(np.column_stack([run.filled_inputs(), run.t]))[None]
-    scaled, read = torch.tensor(model.observation.scaled(run.values))[None], slice(sde.codec.frames)
-    first = sde.codec.encode(summaries(forcing[:, read, -1], scaled[:, read]))
-    return filtered(sde.requires_grad_(False), Integrator.of(model), first, scaled, forcing)
+    scaled = replace(run, values=model.observation.scaled(run.values))
+    return filtered_run(LatentSDE(model).requires_grad_(False), Integrator.of(model), scaled)
 
 
 def findings(model: StateSpaceModel, runs: list[Run]) -> list[Finding]:

@@ -22,6 +22,7 @@ from hybridsde.training.task import Task
 from hybridsde.training.train import Recipe, Trained
 
 _FEWEST_ROWS, _START_ROWS = 100, 50
+_PACE_SD = 0.4  # in `PACE_UNIT`: the least scale of the log paces, after one training run
 _UNHELPED = "Training only made held-out forecasts worse, so its start was kept. Lower latent.size."
 
 
@@ -42,7 +43,7 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
     sensors: Any = given_parts(measured, replace(options, physics=None, noise="diagonal"), 1).observation
     if any(each.error == "contaminated" for each in sensors.sensors):
         raise ConfigError("error=contaminated cannot go with model=latent. Use error=student for outliers.")
-    start = start_from(runs, sensors, options, _source({each.column: each.error for each in sensors.sensors}, options))
+    start = start_from(runs, sensors, options, _source(sensors, options))
     variables = Variables(tuple(f"h{i + 1}" for i in range(start.codec.size)), measured.inputs)
     for name in set(variables.states) & set(variables.inputs):
         raise DataError(f"The input {name!r} has the name of a latent state. Rename it.")
@@ -51,9 +52,13 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
     of_states = replace(options, likelihood="trapezoid", error="normal", measurement_sd=None, degree=degree)
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
         found = estimate(variables, start.encoded, of_states)
+    has_clock = measured.inputs or options.network.time or found.model.drift.uses_time
+    start.codec.paced = len(runs) > 1 and not has_clock if options.latent.pace is None else options.latent.pace
+    start.codec.least_pace_sd.fill_(_PACE_SD / np.sqrt(len(runs) * (1 - options.training.held_out)))
     decision = Decision("likelihood", "trapezoid", reason="it gives the latent drift its start")
     horizon = options.latent.horizon or (options.horizon if options.is_for_horizon else None)
-    return replace(found, decisions=(decision,)), latent_task(found, start, Recipe.of(options), horizon)
+    task = latent_task(found, start, Recipe.of(options), horizon, options.latent.frames)
+    return replace(found, decisions=(decision,)), task
 
 
 def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple[Estimate, Trained, Array]:
@@ -65,16 +70,16 @@ def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple
     return found, trained, smoothed_states(trained.model, runs[0][:_START_ROWS])[0][0]
 
 
-def _source(error: dict[str, str], options: Options) -> Any:
-    """Find the codec of any latent fit that serves as the physics. `error` gives the channels' families."""
-    if (source := getattr(options.physics and options.physics.module, "codec", None)) is None:
+def _source(sensors: Any, options: Options) -> Any:
+    """Find the module of any latent fit that serves as the physics."""
+    if (codec := getattr(source := options.physics and options.physics.module, "codec", None)) is None:
         return None
-    if isinstance(source, dict):
+    if isinstance(codec, dict):
         raise ConfigError("The physics is a latent model that an earlier version saved. Fit it again.")
-    if [*source.error.items()] != [*error.items()]:
-        names = listing([*source.error], 8)
-        raise ConfigError(f"The physics was fitted to the channels {names}. Give the same names, order and error.")
-    own = {"size": source.size, "frames": source.frames, "pace": source.paced, "encoder": None, "decoder": None}
-    for key in (key for key, value in own.items() if getattr(options.latent, key) not in (None, value)):
+    ours = [(each.column, each.error) for each in sensors.sensors], sensors.variables.inputs
+    if ours != ([*codec.error.items()], source.variables.inputs):
+        names = listing([*codec.error], 8)
+        raise ConfigError(f"The physics was fitted to the channels {names}. Give the same, with its errors and inputs.")
+    for key in [*options.latent.modules, *["size"] * (options.latent.size not in (None, codec.size))]:
         raise ConfigError(f"The physics brings its own coordinates, and its own latent.{key}. Leave that key out.")
     return source

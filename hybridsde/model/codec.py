@@ -12,7 +12,7 @@ from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.sde import HybridSDE
 from hybridsde.model.vector_field import Diffusion, VaryingNoise
 
-PACE_UNIT = 0.1  # of the logarithm of a pace, which then varies about as much as a state
+PACE_UNIT, _FIRST_PACE_SD = 0.1, 0.3  # of the logarithm of a pace; and in that unit
 _WIDTH, _PRIOR_SD = 64, 0.3  # of a layer, and of a weight
 _FARTHEST = 8  # standard deviations: one glitch in the data, or one path that strays, must not decide a forecast
 _CUE_NOISE = 0.1  # on what the encoder reads in training
@@ -43,31 +43,34 @@ class Codec(nn.Module):
         given: the user's own `encoder` and `decoder`.
 
     Attributes:
-        networks: the decoder, an encoder for a `single` row, and one for rows that show slopes too.
+        networks: the encoder, which reads one row, and the decoder.
         prior_mean: of their `weights`. After a transfer, it is the source's.
-        centre, spread: of the channels' levels, and then of their slopes. A constant channel has no spread.
+        centre, spread: of the channels. A constant one has no spread.
         log_trust: of a factor on the information that the filter takes from each channel. Channels repeat each other's
             errors, which must not count as evidence twice.
-        log_memory: of the time for which each channel's error persists, so that closer rows add less.
-        rate: the angle by which the first two states turn in unit time, at a pace of 1.
-        paces: the centre and the scale of the runs' log paces, in `PACE_UNIT`.
+        log_memory: of the time for which each channel's error persists, so that closer rows add less, and
+            a forecast starts from the last row's error.
+        widening: the factor by which each channel's error has more variance in a new run than in the training runs.
+        log_pace_sd, least_pace_sd: the two parts of the scale of the runs' log paces, in `PACE_UNIT`. The first is
+            trained. The second is what so few runs cannot rule out.
     """
 
     centre: Tensor
     spread: Tensor
-    paces: Tensor
+    least_pace_sd: Tensor
     prior_mean: Tensor
 
-    def __init__(self, error: dict[str, str], size: int, frames: int, paced: bool, given: dict[str, Any]) -> None:
+    def __init__(self, error: dict[str, str], size: int, paced: bool, given: dict[str, Any]) -> None:
         super().__init__()
-        self.error, self.size, self.frames, self.paced, self.given = error, size, frames, paced, [*given]
+        self.error, self.size, self.paced, self.given = error, size, paced, [*given]
         count, self.errors = len(error), ChannelErrors([*error.values()])
-        encoder, decoder = _network(given, "encoder", 2 * count, size), _network(given, "decoder", size, count)
-        self.networks = nn.ModuleDict({"single": copy.deepcopy(encoder), "encoder": encoder, "decoder": decoder})
+        sizes = {"encoder": (count, size), "decoder": (size, count)}
+        self.networks = nn.ModuleDict({role: _network(given, role, *sizes[role]) for role in sizes})
         self.trained = [name for name, each in self.named_parameters() if each.requires_grad and "networks." in name]
-        self.log_start_sd = nn.Parameter(torch.zeros(2, size, dtype=torch.float64))
+        self.log_start_sd = nn.Parameter(torch.zeros(size, dtype=torch.float64))
         self.log_trust, self.log_memory = (nn.Parameter(torch.zeros(count, dtype=torch.float64)) for _ in range(2))
-        for name, length in {"centre": 2 * count, "spread": 2 * count, "rate": 1, "paces": 2, "widening": count}.items():
+        self.log_pace_sd = nn.Parameter(torch.tensor(_FIRST_PACE_SD, dtype=torch.float64).log())
+        for name, length in {"centre": count, "spread": count, "widening": count, "least_pace_sd": 1}.items():
             self.register_buffer(name, torch.ones(length, dtype=torch.float64))
         self.register_buffer("prior_mean", nn.utils.parameters_to_vector(self.weights()).detach())
 
@@ -83,27 +86,23 @@ class Codec(nn.Module):
         """Compute the log prior density of the `weights`, up to a constant."""
         return -(nn.utils.parameters_to_vector(self.weights()) - self.prior_mean).square().sum() / (2 * _PRIOR_SD**2)
 
-    def encode(self, summaries: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
-        """Estimate the mean and the variance (n, size) of the state. Missing levels widen it.
+    def encode(self, rows: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Estimate the mean and the variance (n, size) of the state from single rows. Missing values widen it.
 
-        Training gives a `generator`, and the `summaries` then get noise.
+        Training gives a `generator`, and the rows then get noise.
         """
-        cues, (levels, slopes) = (summaries - self.centre) / self.spread, summaries.chunk(2, dim=-1)
-        cues = cues.where(self.spread > 0, 0).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
+        cues = ((rows - self.centre) / self.spread).where(self.spread > 0, 0).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
         if generator is not None:
             cues = cues + _CUE_NOISE * torch.randn(cues.shape, generator=generator).to(cues)
-        is_single = slopes.isnan().all(-1, keepdim=True)
-        mean = self.run("single", cues).where(is_single, self.run("encoder", cues))
-        variance = (2 * self.log_start_sd[0].where(is_single, self.log_start_sd[1])).exp()
-        return mean, variance + levels.isnan().double().mean(-1, keepdim=True)
+        return self.run("encoder", cues), (2 * self.log_start_sd).exp() + rows.isnan().double().mean(-1, keepdim=True)
 
     def decode(self, states: Tensor) -> Tensor:
         """Decode states (..., size) into the signals (..., channels). For a count the network gives a logarithm."""
-        found, count = self.run("decoder", states.clamp(-_FARTHEST, _FARTHEST)), len(self.error)
-        signals = torch.addcmul(self.centre[:count], self.spread[:count], found)
+        found = self.run("decoder", states.clamp(-_FARTHEST, _FARTHEST))
+        signals = torch.addcmul(self.centre, self.spread, found)
         if not (is_count := self.errors.marks("poisson", "negative_binomial")).any():
             return signals
-        return (self.centre[:count].clamp(1e-9) * found.clamp(max=_FARTHEST).exp()).where(is_count, signals)
+        return (self.centre.clamp(1e-9) * found.clamp(max=_FARTHEST).exp()).where(is_count, signals)
 
     def run(self, name: str, rows: Tensor) -> Tensor:
         """Apply one of the `networks` along the last axis, in its own precision."""
@@ -122,17 +121,6 @@ def _network(given: dict[str, Any], role: str, inputs: int, outputs: int) -> Any
     if shape != (3, outputs):
         raise ConfigError(f"{wanted}, but for n = 3 it gives {shape}. Change it, or latent.size.")
     return module
-
-
-def summaries(t: Tensor, scaled: Tensor) -> Tensor:
-    """Return each channel's first value, and then the slope of its line through all, from (n, rows, channels).
-
-    Either is NaN if there are too few values for it.
-    """
-    t = (t - t[:, :1])[..., None].where(~scaled.isnan(), torch.nan)
-    t = t - t.nanmean(1, keepdim=True)
-    slopes = (t * (scaled - scaled.nanmean(1, keepdim=True))).nansum(1) / t.square().nansum(1)
-    return torch.cat([scaled[:, 0], slopes], dim=-1)
 
 
 class LatentSDE(HybridSDE):

@@ -55,7 +55,7 @@ class Decoder(Observation, saved_as="latent_decoder"):
         return np.where(adds, means + errors, measured)
 
     def saved(self) -> Saved:
-        shape = {key: getattr(self.encoder, key) for key in ("error", "size", "frames", "paced", "given")}
+        shape = {key: getattr(self.encoder, key) for key in ("error", "size", "paced", "given")}
         return shape | {"weights": weights_of(self.encoder), "probe": _probe(self.encoder)}
 
     @classmethod
@@ -63,7 +63,7 @@ class Decoder(Observation, saved_as="latent_decoder"):
         from hybridsde.model.codec import Codec
 
         given = {role: given_again(role, surroundings) for role in saved["given"]}
-        codec = Codec(saved["error"], saved["size"], saved["frames"], saved["paced"], given)
+        codec = Codec(saved["error"], saved["size"], saved["paced"], given)
         ours, theirs = ({key: each.size for key, each in own.items()} for own in (weights_of(codec), saved["weights"]))
         if ours != theirs or not np.allclose(_probe(with_weights(codec, saved["weights"])), saved["probe"], atol=1e-3):
             raise ConfigError("This encoder or decoder has other sizes or activations. Pass the one that was fitted.")
@@ -72,4 +72,4 @@ class Decoder(Observation, saved_as="latent_decoder"):
 
 def _probe(codec: Any) -> Array:
     """Run both networks from one point, so that a user's modules can be recognised again."""
-    return codec.run("decoder", codec.run("encoder", codec.spread.cos())[: codec.size]).numpy(force=True)
+    return codec.run("decoder", codec.run("encoder", codec.spread.cos())).numpy(force=True)

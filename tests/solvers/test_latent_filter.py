@@ -9,13 +9,13 @@ import hybridsde as hs
 from hybridsde.analysis.latent import last_draws, smoothed_states
 from hybridsde.data.run import Run
 from hybridsde.model.channel_errors import ChannelErrors
-from hybridsde.model.codec import Codec, LatentSDE, summaries
+from hybridsde.model.codec import Codec, LatentSDE
 from hybridsde.model.decoder import Decoder
 from hybridsde.model.drift import Drift
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.physics import KnownDrift
 from hybridsde.model.variables import Variables
-from hybridsde.solvers.torch.latent_filter import paths_of
+from hybridsde.solvers.torch.latent_filter import Belief, paths_of, with_usual_pace
 from hybridsde.solvers.torch.rollout import Integrator
 
 RATES, G, SD = np.array([[-0.1, 2], [-2, -0.1]]), np.diag([0.4, 0.2]), 0.3
@@ -26,7 +26,7 @@ def linear_model(paced=False, error="normal", noise=G):
     """An oscillator behind three channels, whose encoder knows nothing: the first state is standard normal."""
     variables, decoder = Variables(("h1", "h2"), ()), nn.Linear(2, 3, bias=False)
     decoder.weight.data = torch.tensor(MIXING)
-    codec = Codec(dict.fromkeys("abc", error), 2, 3, paced, {"decoder": decoder}).requires_grad_(False)
+    codec = Codec(dict.fromkeys("abc", error), 2, paced, {"decoder": decoder}).requires_grad_(False)
     for tensor, value in [(codec.centre, 0), (codec.networks.encoder.last.bias, 0), (codec.log_memory, -20)]:
         tensor.fill_(value)
     codec.errors.first[:] = torch.tensor([[SD], [3]], dtype=torch.float64)
@@ -100,6 +100,25 @@ def test_the_densities_are_scipys():
     np.testing.assert_allclose(found, [expected, np.zeros(7)], atol=1e-5)
 
 
-def test_a_summary_is_the_first_value_and_the_slope_of_those_that_there_are():
-    t, values = torch.tensor([[5.0, 6, 8]]), torch.tensor([[[1, np.nan, 4], [3, 1, np.nan], [7, 0, np.nan]]])
-    np.testing.assert_allclose(summaries(t, values)[0], [1, np.nan, 4, 2, -0.5, np.nan], atol=1e-6)
+def test_the_usual_pace_is_that_of_bayes_rule():
+    codec = linear_model(True).observation.encoder
+    prior, log_paces = stats.t(3, scale=np.hypot(0.3, 1)), np.linspace(-10, 10, 4001)
+    for reading, sd in [(-1.7, 0.2), (0.5, 2.0)]:
+        variance = 1 / (1 + 1 / sd**2)  # under the filter's standard normal prior
+        mean, gain = variance * reading / sd**2, np.array([0.5, 0, 1])
+        covariance = variance * np.outer(gain, gain) + np.diag([1.0, 1, 0])
+        found = with_usual_pace(Belief(torch.tensor(mean * gain)[None], torch.tensor(covariance)[None]), codec)
+        weights = prior.pdf(log_paces) * stats.norm(reading, sd).pdf(log_paces)
+        np.testing.assert_allclose(found.mean[0], np.average(log_paces, weights=weights) * gain, atol=0.02)
+        added = (np.cov(log_paces, aweights=weights, ddof=0) - variance) * np.outer(gain, gain)
+        np.testing.assert_allclose(found.covariance[0], covariance + added, atol=0.06)
+
+
+def test_forecast_errors_are_an_ornstein_uhlenbeck_process_from_the_last_one():
+    decoder, t, rng = linear_model().observation, np.array([0, 0.1, 0.5, 9]), np.random.default_rng(0)
+    decoder.encoder.log_memory.fill_(0), decoder.encoder.widening.fill_(2)
+    means = np.ones((4000, 4, 3))
+    errors = decoder.persisting(decoder.sample(means, None, rng), means, t, np.array([2, np.nan, 1]))[:, 1:] - 1
+    kept, sd = np.exp(-t[1:]), SD * np.sqrt(2)
+    np.testing.assert_allclose(errors.mean(0), np.outer(kept, [1, 0, 0]), atol=4 * sd / np.sqrt(4000))
+    np.testing.assert_allclose(errors.std(0).T[:2], [sd * np.sqrt(1 - kept**2), [sd] * 3], rtol=4 / np.sqrt(8000))

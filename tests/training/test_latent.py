@@ -20,7 +20,6 @@ from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
 from hybridsde.training.latent import start
 from tests import wide
-from tests.cases import exact_ou
 
 SERIES, STATES = wide.oscillator(runs=8, n=250)
 SHORT = hs.Series(SERIES.values[0], dt=wide.DT)
@@ -148,7 +147,7 @@ def test_a_noise_law_is_trained():
 
 def test_the_users_four_modules_are_trained_saved_and_asked_for_again(tmp_path):
     def modules(activation=nn.Tanh):
-        return {"encoder": perceptron(40, 2), "decoder": perceptron(2, 20, activation)}
+        return {"encoder": perceptron(20, 2), "decoder": perceptron(2, 20, activation)}
 
     own, codec = {"network": perceptron(2, 2), "noise": perceptron(2, 2)}, modules()
     fit = hs.fit(SHORT, **own, **QUICK | {"latent": {"size": 2, "horizon": 6} | codec}, out=tmp_path)
@@ -179,13 +178,22 @@ def test_a_forecast_keeps_the_pace_of_its_history():
         assert abs(turning) == pytest.approx(wide.FREQUENCY * pace, rel=0.05)
 
 
-@pytest.mark.parametrize(("spread", "expected"), [(0.1, True), (0.0, False)])
-def test_the_data_chooses_whether_runs_have_a_pace(spread, expected):
-    paces = np.exp(spread * np.sin(np.arange(8)))
-    found = start_for(wide.rhythm(paces), size=2)
-    assert found.codec.paced == expected
-    steps = [np.diff(run.t).mean() / wide.DT for run in found.encoded]
-    np.testing.assert_allclose(steps, paces[:7] / paces[:7].mean(), atol=0.01)
+def test_one_run_has_no_pace_and_nor_have_runs_that_follow_a_clock():
+    for series, terms in [(SHORT, []), (wide.rhythm([1, 1], 70), ["sin(2*t)"])]:
+        data = hs.SDEDataModule(series)
+        assert not hs.SDEModule.from_data(data, model="latent", keep={"h1": terms}).sde.codec.paced
+
+
+def test_errors_that_persist_do_so_in_a_forecast_and_the_bands_allow_for_a_new_run():
+    def offset(runs, seed):  # each run has its own offset in each channel
+        cycles = np.array(wide.rhythm(np.ones(runs), 60, seed).values)
+        return hs.Series(cycles + 0.2 * np.random.default_rng(seed).normal(size=(runs, 1, 12)), dt=wide.DT)
+
+    fit = hs.fit(offset(5, 0), **QUICK | {"latent": {"size": 2, "horizon": 6}})
+    assert fit.sde.codec.widening.median() > 1.3  # (4 + 1) / (4 − 1) for the mean of four training runs
+    trials = wide.trials(fit, offset(6, 1), 2, seen=5)
+    errors = np.array([forecast.mean[0] - measured[0] for forecast, measured in trials])
+    assert errors.std() < 0.2  # the offsets alone
 
 
 def test_a_transferred_drift_brings_its_coordinates_and_is_saved_with_the_model(fit, tmp_path):
@@ -262,16 +270,11 @@ def test_a_run_folder_resumes_and_serves_the_commands(tmp_path, capsys):
         (np.random.default_rng(0).normal(size=(500, 9)), {}, "persists"),
         (SHORT.values[0] * ([np.nan] + [1] * 19), {}, "no values of 'x1'"),
         (SHORT.values[0][:, [0] * 9], {"latent": {"size": 5}}, r"Lower latent\.size"),
-        (
-            np.hstack([exact_ou(n=500, dt=0.3, seed=i).values[0] for i in range(9)]),
-            {"latent": {"pace": True}},
-            "rhythm",
-        ),
         (SHORT.values[0], {"latent": {"sise": 2}}, "Did you mean 'size'"),
         (SHORT.values[0], {"order": 2}, "order cannot go"),
         (SHORT.values[0], {"error": "poisson"}, "Counts are whole"),
         (SHORT.values[0], {"latent": {"decoder": perceptron(2, 7)}}, r"to \(n, 20\), but for n = 3 it gives \(3, 7\)"),
-        (SHORT.values[0], {"latent": {"encoder": perceptron(20, 2)}}, r"\(n, 40\) to \(n, 2\), but it failed"),
+        (SHORT.values[0], {"latent": {"encoder": perceptron(40, 2)}}, r"\(n, 20\) to \(n, 2\), but it failed"),
         (SHORT.values[0], {"model": "sparse", "latent": {"size": 2}}, "Use model=latent"),
     ],
 )

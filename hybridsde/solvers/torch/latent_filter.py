@@ -2,16 +2,18 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
+from hybridsde.data.run import Run
 from hybridsde.model.codec import PACE_UNIT, Codec, LatentSDE
 from hybridsde.model.vector_field import VectorField, matrix_of
 from hybridsde.solvers.torch.rollout import Integrator
 
 _REACH = 30  # standard deviations of a state, beyond which a point has diverged
 _JITTER = 1e-10
-_VAGUE = 1.0  # the variance of the log pace from which the filter starts, beyond that among the runs
 _TAILS, _GRID = 3, 201  # of the paces' Student distribution: its degrees of freedom, and the points of its quadrature
 
 
@@ -49,18 +51,20 @@ def paths_of(solver: Integrator, field: VectorField, d: int, starts: Tensor, for
     return paths + (log_pace - log_pace.detach())[..., None, None] * (forcing - forcing[:, :, :1])[..., -1:] * rates
 
 
-def filtered(sde: LatentSDE, solver: Integrator, first: Any, scaled: Tensor, forcing: Tensor) -> list[Step]:
-    """Filter n histories of `scaled` measurements (n, rows, channels), from the `first` state's mean and variance."""
-    codec, field, noise, n, width = sde.codec, sde.field(), sde.diffusion(), len(scaled), sde.codec.size + sde.codec.paced
-    vague = codec.paces[0], codec.paces[1] ** 2 + _VAGUE
-    first = [torch.column_stack([own, pace.expand(n)])[:, :width] for own, pace in zip(first, vague, strict=True)]
-    unit = width**0.5 * torch.cat([torch.eye(width), -torch.eye(width)]).to(scaled)
-    elapsed = nn.functional.pad(forcing[..., -1].diff(), (1, 0))
+def filtered(sde: LatentSDE, solver: Integrator, scaled: Tensor, forcing: Tensor, generator: Any = None) -> list[Step]:
+    """Filter n histories of `scaled` measurements (n, rows, channels), from the encoder's reading of the first row.
+
+    Any log pace starts standard normal, which is vague. The `generator` is for the encoder's noise in training.
+    """
+    codec, field, noise, n = sde.codec, sde.field(), sde.diffusion(), len(scaled)
+    (mean, variance), identity = codec.encode(scaled[:, 0], generator), torch.eye(codec.size + codec.paced).to(scaled)
+    belief = Belief(pad(mean, (0, codec.paced)), pad(variance, (0, codec.paced), value=1).diag_embed())
+    unit, cross, steps = len(identity) ** 0.5 * torch.cat([identity, -identity]), belief.covariance, list[Step]()
+    elapsed = pad(forcing[..., -1].diff(), (1, 0))
     # Of errors with memory, a row soon after another says little that is new. A replicate counts in full.
     fresh = (elapsed[..., None] / (2 * codec.log_memory.exp())).tanh().where(elapsed[..., None] > 0, 1)
     trust, values = codec.log_trust.exp() * fresh * ~scaled.isnan(), codec.errors.values().detach()
     (a, b, c), is_heavy = codec.errors.coefficients(values), codec.errors.marks("student")
-    belief, cross, steps = Belief(first[0], first[1].diag_embed()), first[1].diag_embed(), list[Step]()
     for k, (row, weights) in enumerate(zip(scaled.nan_to_num().unbind(1), trust.unbind(1), strict=True)):
         if k:
             points, interval = belief.at(unit), forcing[None, :, k - 1 : k + 1].repeat_interleave(len(unit), 1)
@@ -69,7 +73,7 @@ def filtered(sde: LatentSDE, solver: Integrator, first: Any, scaled: Tensor, for
             mean, after = _moments(moved.where(moved.abs() < _REACH, points))
             middle = torch.cat([(belief.mean + mean)[:, : codec.size] / 2, forcing[:, k - 1]], dim=-1)
             amplitude = noise if isinstance(noise, Tensor) else matrix_of(noise, middle[None])[0]
-            added = nn.functional.pad(amplitude @ amplitude.mT * elapsed[:, k, None, None], (0, codec.paced) * 2)
+            added = pad(amplitude @ amplitude.mT * elapsed[:, k, None, None], (0, codec.paced) * 2)
             # No pause spreads a state beyond its range.
             belief = Belief(mean, after.mT @ after + added / added.detach().amax((1, 2), keepdim=True).clamp(1))
             cross = _moments(points)[1].mT @ after
@@ -94,24 +98,30 @@ def with_usual_pace(belief: Belief, codec: Codec) -> Belief:
     """
     if not codec.paced:
         return belief
-    (centre, scale), mean, variance = codec.paces, belief.mean[:, -1:], belief.covariance[:, -1, -1:]
-    normal = torch.linspace(-5, 5, _GRID).to(mean)
-    squares = (mean + variance.sqrt() * normal - centre).square()
-    usual = -(_TAILS + 1) / 2 * (squares / (_TAILS * scale**2)).log1p()
-    weights = (usual + squares / (scale**2 + _VAGUE) / 2 - normal**2 / 2).softmax(1)
+    normal, variance = torch.linspace(-5, 5, _GRID).to(belief.mean), belief.covariance[:, -1, -1:]
+    squares = (belief.mean[:, -1:] + variance.sqrt() * normal).square()
+    usual = -(_TAILS + 1) / 2 * (squares / _TAILS / codec.log_pace_sd.exp().hypot(codec.least_pace_sd) ** 2).log1p()
+    weights = (usual + (squares - normal**2) / 2).softmax(1)
     shift, gain = (weights @ normal)[:, None], belief.covariance[:, -1] / variance.sqrt()
     narrowing = (1 - (weights * (normal - shift).square()).sum(1))[:, None, None]
     return Belief(belief.mean + shift * gain, belief.covariance - narrowing * gain[:, None] * gain[..., None])
 
 
-def smoothed(steps: list[Step]) -> list[Belief]:
-    """Condition each row's belief on the later rows too, by the recursion of Rauch, Tung and Striebel."""
+@torch.no_grad()
+def filtered_run(sde: LatentSDE, solver: Integrator, scaled: Run) -> list[Step]:
+    """Filter one run, whose values are on the scale of the signals."""
+    forcing = torch.tensor(np.column_stack([scaled.filled_inputs(), scaled.t]))
+    return filtered(sde, solver, torch.tensor(scaled.values)[None], forcing[None])
+
+
+def smoothed(steps: list[Step]) -> Belief:
+    """Condition each row of one history on the later rows too, by the recursion of Rauch, Tung and Striebel."""
     beliefs = [steps[-1][1]]
     for (_, own, _), (predicted, _, cross) in zip(steps[-2::-1], steps[:0:-1], strict=True):
         gain, later = cross @ torch.linalg.pinv(predicted.covariance, hermitian=True), beliefs[-1]
         mean = own.mean + (gain @ (later.mean - predicted.mean)[..., None])[..., 0]
         beliefs.append(Belief(mean, own.covariance + gain @ (later.covariance - predicted.covariance) @ gain.mT))
-    return beliefs[::-1]
+    return Belief(*map(torch.cat, zip(*beliefs[::-1], strict=True)))
 
 
 def _moments(points: Tensor) -> tuple[Tensor, Tensor]:

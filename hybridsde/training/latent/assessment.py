@@ -13,11 +13,11 @@ from hybridsde.model.codec import LatentSDE
 from hybridsde.model.latent_network import LatentNetwork
 from hybridsde.solvers.torch.latent_filter import filtered, paths_of, with_usual_pace
 from hybridsde.training.assessment import Assessor
-from hybridsde.training.latent.start import summaries_between
+from hybridsde.training.latent.start import STATE_NOISE
 from hybridsde.training.windows import Batch, evenly
 
 _SAMPLE, _VALIDATED, _LONGEST_HISTORY = 1000, 48, 24  # rows, windows and steps
-_ANCHOR, _W = 0.15, 5
+_ANCHORING = 0.05  # for each channel: so a first state weighs as much as a tenth of the channels
 
 
 class LatentAssessor(Assessor):
@@ -26,7 +26,7 @@ class LatentAssessor(Assessor):
     Unless `is_sampled`, the channels are scored under the mean and the variance of a window's paths.
     """
 
-    draws, pools_draws, is_sampled = 12, True, False
+    draws, pools_draws, is_sampled, frames = 12, True, False, 3
 
     def cut(self, first: Tensor, length: int) -> Batch:
         return self.windows.cut(first, length, self.stride)._replace(starts=first[..., None])
@@ -34,20 +34,19 @@ class LatentAssessor(Assessor):
     def paths(self, sde: Any, field: Any, batch: Batch, solver: Any, generator: Generator, reach: int = -1) -> Tensor:
         """Filter the `reach` rows before each window, as far as its stretch has them, and draw paths from there.
 
-        By default, as in training, the history is one row, or those that the encoder reads, or longer.
+        By default, as in training, the history is one row, or `frames` rows, or longer.
         """
-        windows, codec, replays = self.windows, sde.codec, generator if reach < 0 else None
+        windows, codec, noisy = self.windows, sde.codec, generator if reach < 0 else None
         if reach < 0:
             steps = int(torch.randint(min(batch.targets.shape[2], _LONGEST_HISTORY), (), generator=generator)) + 1
-            reach = [0, codec.frames - 1, *[steps * self.stride] * 2][torch.randint(4, (), generator=generator)]
+            reach = [0, self.frames - 1, *[steps * self.stride] * 2][torch.randint(4, (), generator=generator)]
         origins = batch.starts[0, :, 0].to(windows.remaining.device)
         ends = windows.remaining + torch.arange(len(windows.remaining)).to(origins)
         first = torch.searchsorted(ends, ends[origins]).maximum(origins - reach)
         back = self.stride * torch.arange(-(-reach // self.stride), -1, -1).to(origins)
         rows = (origins[:, None] - back).maximum(first[:, None])
         scaled = windows.targets[rows].where(rows.diff(prepend=rows[:, :1] - 1)[..., None] > 0, np.nan)
-        encoded = codec.encode(summaries_between(windows, first, origins, codec.frames), replays)
-        belief = with_usual_pace(filtered(sde, self.integrator, encoded, scaled, windows.forcing[rows])[-1][1], codec)
+        belief = with_usual_pace(filtered(sde, self.integrator, scaled, windows.forcing[rows], noisy)[-1][1], codec)
         # Draws of zero mean and unit variance leave less noise in the score of their moments.
         normal = torch.randn(len(origins), len(batch.starts), belief.mean.shape[1], generator=generator).to(scaled)
         starts = belief.at((normal - normal.mean(1, keepdim=True)) / normal.std(1, keepdim=True)).transpose(0, 1)
@@ -61,10 +60,20 @@ class LatentAssessor(Assessor):
         # The errors learn from the filtered row, as in the EM algorithm.
         own = errors.log_density(self.windows.targets[batch.starts[:1]], first.detach()).sum((2, 3)).mean(0)
         found = errors.log_density(batch.targets[:1], mean, spread).sum((2, 3)) + own - own.detach()
-        spread, mean = torch.var_mean(paths[:, :, 1:], 0)
-        steps, remaining = self.stride * torch.arange(1, paths.shape[2]).to(batch.starts), self.windows.remaining[batch.starts[0]]
-        strays = (mean - self.windows.states[batch.starts[0] + steps.minimum(remaining)]).square() / (spread.detach() + _ANCHOR**2)
-        return found - _W * (strays.sum(-1) * (steps <= remaining)).sum(-1) / 2
+        return found - _ANCHORING * mean.shape[-1] * self._straying(paths, batch)
+
+    def _straying(self, paths: Tensor, batch: Batch) -> Tensor:
+        """Sum the squared distances of each window's mean path from the first states, in its standard deviations.
+
+        The channels alone leave the coordinates free. On runs shorter than a cycle, those would then unwind it into a
+        spiral, which fits as well and forecasts nothing beyond the length of a run.
+        """
+        first, (spread, mean) = batch.starts[0], torch.var_mean(paths, 0)
+        steps, remaining = self.stride * torch.arange(paths.shape[2]).to(first), self.windows.remaining[first]
+        squares = (mean - self.windows.states[first + steps.minimum(remaining)]).square() * (steps <= remaining)[
+            ..., None
+        ]
+        return (squares / (spread.detach() + STATE_NOISE**2))[:, 1:].sum((1, 2))
 
     @torch.no_grad()
     def refit_noise(self, averaged: LatentSDE, sde: LatentSDE) -> None:
@@ -88,7 +97,7 @@ class LatentAssessor(Assessor):
         """
         generator, length, errors = Generator().manual_seed(0), batch.targets.shape[2], []
         field = sde.field(sde.values().expand(self.draws, -1), sde.draw_weights(self.draws, generator))
-        for reach in (sde.codec.frames - 1, min(length, _LONGEST_HISTORY) * self.stride):
+        for reach in (self.frames - 1, min(length, _LONGEST_HISTORY) * self.stride):
             paths = self.paths(sde, field, batch, self.integrator, generator, reach)[:, :, 1:]
             errors.append(sde.codec.decode(paths.nan_to_num(np.inf)).mean(0) - batch.targets[0])
         squares = torch.cat(errors).square().nanmean((0, 1))

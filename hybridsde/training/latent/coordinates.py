@@ -1,4 +1,4 @@
-"""The first latent states, which best predict the channels' future; and how fast they turn."""
+"""The first latent states, which best predict the channels' future."""
 
 from functools import partial
 
@@ -14,9 +14,7 @@ _PERSISTENT = 0.3  # correlation between neighbouring rows, below which a compon
 _LOOK_AHEAD, _LAGS = 5, 12  # in memories: about one period of a rhythm
 _SPARE = 6  # principal components beyond the states, among which those are sought
 _COVER = 6  # independent rows in each of the 2ᵈ orthants of the state
-_STEADY = 0.8  # the lead of the turns in one direction over those in the other
-_ROUNDS, _LEAST_VARIANCE = 3, 1e-3
-_SAMPLE, _HARMONICS = 20_000, 6
+_SAMPLE = 20_000
 _SMOOTHING, _LEAST_SMOOTHING = 0.4, 2  # in memories, and in rows
 
 
@@ -88,37 +86,3 @@ def standardized(table: Array, rows: Array | slice) -> Array:
     """Scale the columns to their mean and spread in `rows`. What is missing or constant becomes 0."""
     spread = spread_of(table[rows])
     return np.nan_to_num((table - np.nanmean(table[rows], axis=0)) / np.where(spread, spread, np.inf))
-
-
-def _waves(angles: Array, order: int = 0) -> Array:
-    waves = (1j * np.arange(_HARMONICS + 1)) ** order * np.exp(1j * np.outer(angles, np.arange(_HARMONICS + 1)))
-    return np.hstack([waves.real, waves.imag])
-
-
-def _angles(channels: Array, states: Array) -> Array:
-    angles = np.unwrap(np.arctan2(states[:, 1:2].sum(axis=1), states[:, 0]))
-    for _ in range(_ROUNDS):
-        cycle = np.linalg.lstsq(_waves(angles), channels)[0]
-        errors, slopes = channels - _waves(angles) @ cycle, _waves(angles, 1) @ cycle
-        weighted = slopes / (errors.var(axis=0) + _LEAST_VARIANCE)
-        angles = angles + ((weighted * errors).sum(axis=1) / (weighted * slopes).sum(axis=1)).clip(-0.3, 0.3)
-    return angles
-
-
-def turning_rates(runs: list[Run], states: Array, lag: int) -> Array:
-    """Measure how fast the phase of the first two states turns, in each half of each run: (runs, 2).
-
-    The phase is their angle, warped so that it grows evenly: else part of a turn would say more of where on the cycle
-    a run lies than of its speed. `lag` rows are a small part of a turn. All rates are 0 if there is no steady rhythm,
-    as are those of a short run.
-    """
-    angles = _angles(standardized(np.concatenate([bridged(run.t, run.values) for run in runs]), slice(None)), states)
-    table = np.column_stack([np.concatenate([run.t for run in runs]), angles, _waves(angles)])
-    changes = [own[lag:] - own[:-lag] for own in by_run(table, runs)]
-    pooled, rates = np.vstack(changes), np.zeros((len(runs), 2))
-    if len(pooled) and abs(np.sign(pooled[:, 1]).mean()) >= _STEADY:
-        warp = np.linalg.lstsq(pooled[:, 1:], pooled[:, 0])[0]
-        for own, rows in zip(rates, changes, strict=True):
-            halves = [half.sum(axis=0) for half in np.array_split(rows, 2)]
-            own[:] = [half[1:] @ warp / warp[0] / half[0] for half in halves] if len(rows) > 1 else 0
-    return rates

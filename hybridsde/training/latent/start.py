@@ -6,34 +6,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import f_oneway
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hybridsde.arrays import Array
 from hybridsde.data.held_out import held_out_mask
 from hybridsde.data.run import Run
-from hybridsde.errors import ConfigError
-from hybridsde.model.codec import PACE_UNIT, Codec, summaries
+from hybridsde.model.codec import Codec, LatentSDE
 from hybridsde.model.sensors import Sensors
-from hybridsde.training.latent.coordinates import first_states, spread_of, survey, turning_rates
+from hybridsde.solvers.torch.latent_filter import filtered_run, smoothed
+from hybridsde.solvers.torch.rollout import Integrator
+from hybridsde.training.latent.coordinates import first_states, spread_of, survey
 from hybridsde.training.windows import Windows, evenly
 
-_FRAMES, _SIGNIFICANCE = 3, 0.05  # the rows that the encoder reads; the level of the test that runs differ in pace
 _STEPS_PER_MEMORY = 8  # of the likelihood fit: closer rows differ mostly by the error of the first states
 _MEMORIES_PER_BLOCK = 60  # so that its held-out share holds a window or two
 _WHOLE_RUNS = (0.53, 2)  # the multiples of the wanted share that may be held out as whole runs
-_STEPS, _BATCH, _RATE, _RATE_OF_SOURCE, _SAMPLE = 500, 256, 0.01, 0.001, 20_000  # of the codec's first fit
-_STATE_NOISE, _EMPHASIS = 0.15, 10  # in that fit: the noise on what is decoded, and the precision of what is encoded
-_RIDGE, _PARTS = 1.0, (2, 16)
-_PACE_SD = 0.3
+_STEPS, _BATCH, _RATE, _RATE_OF_SOURCE = 500, 256, 0.01, 0.001  # of the codec's first fit
+STATE_NOISE, _EMPHASIS = 0.15, 10  # in that fit: the noise on what is decoded, and the precision of what is encoded
+_SAMPLE, _PARTS = 20_000, (2, 16)  # of a cross-validation: its most rows, and its fewest and most parts
 _FIRST_ERROR, _CONSTANT_ERROR = 0.3, 1e-3  # of a channel's spread, and of 1
 
 
 class Start(NamedTuple):
     """Attributes:
     windows: whose `states` are the first ones, and whose `targets` are on the scale of the signals.
-    encoded: the training rows as runs of those states, thinned, and timed at a pace of 1.
+    encoded: the training rows as runs of those states, thinned.
     memory: the rows in which the channels decorrelate.
     """
 
@@ -43,44 +41,28 @@ class Start(NamedTuple):
     memory: int
 
 
-def start_from(runs: list[Run], sensors: Sensors, options: Any, source: Codec | None) -> Start:
-    """Find the first states and paces, and fit the codec to them. Only the size and the use of a pace see all rows.
+def start_from(runs: list[Run], sensors: Sensors, options: Any, source: LatentSDE | None) -> Start:
+    """Find the first states, and fit the codec to them. Only the size and the memory see the held-out rows.
 
-    The codec of a `source` gives the states, and its networks are the prior.
+    The smoother of a `source` gives the states, and its networks are the prior.
     """
     scaled, shape = [replace(run, values=sensors.scaled(run.values)) for run in runs], options.latent
     size, memory = survey(scaled)
     is_held_out = _held_out(runs, memory, options.training.held_out)
     windows = Windows(runs, [run.t[:, None] for run in runs], is_held_out, len(sensors.columns))  # states come later
     windows.targets, rows = torch.tensor(np.concatenate([run.values for run in scaled])), windows.trainable
-    frames, every = source.frames if source else shape.frames or _FRAMES, torch.arange(len(windows.targets))
-    read = summaries_between(windows, every, every + windows.remaining, frames)
     if source:
-        states = source.encode(read)[0].numpy(force=True)
+        codec, solver = copy.deepcopy(source.codec), Integrator(windows.dt)
+        states = np.vstack([smoothed(filtered_run(source, solver, run)).mean[:, : codec.size] for run in scaled])
     else:
         states = first_states(scaled, rows.numpy(), windows.remaining.numpy(), shape.size or size, memory)
+        codec = Codec({each.column: each.error for each in sensors.sensors}, states.shape[1], False, shape.modules)
+        codec.centre = windows.targets[rows].nanmean(0).nan_to_num()
+        codec.spread = torch.tensor(spread_of(windows.targets[rows].numpy()))
     windows.states, windows.spread = torch.tensor(states), torch.tensor(states.std(axis=0))
-    halves, lengths = turning_rates(runs, states, memory), [*map(len, runs)]
-    if shape.pace and not halves.any():
-        raise ConfigError("latent.pace needs two states with a steady rhythm, and this data shows none. Leave it out.")
-    rates, durations = (np.repeat(each, lengths) for each in (halves.mean(axis=1), [np.ptp(run.t) for run in runs]))
-    # Noise alone makes a phase wander, so runs must differ by more than their halves. Inputs may explain why they do.
-    halves = halves[halves.any(axis=1)]
-    differ = len(halves) > 1 and not runs[0].inputs.size and bool(f_oneway(*halves).pvalue < _SIGNIFICANCE)
-    error, paced = {each.column: each.error for each in sensors.sensors}, differ if shape.pace is None else shape.pace
-    codec: Any = copy.deepcopy(source) or Codec(error, states.shape[1], frames, paced, shape.modules)
-    if not source:
-        codec.centre, codec.spread = read[rows].nanmean(0).nan_to_num(), torch.tensor(spread_of(read[rows].numpy()))
-        codec.rate.fill_(rates[rows].mean())
-    # Part of a turn says more of where on the cycle a run lies than of its pace.
-    is_timed = rates * np.sign(codec.rate.item()) * durations * codec.paced > np.pi
-    paces = np.divide(rates, codec.rate.item(), out=np.ones_like(rates), where=is_timed)
-    logs = np.unique(np.log(paces[rows])) / PACE_UNIT
-    codec.paces = torch.tensor([logs.mean(), np.sqrt(logs.var() + _PACE_SD**2 / len(logs))])
-    rows = evenly(rows, _SAMPLE)
-    _fit_codec(codec, sensors, read[rows], windows.states[rows], _RATE_OF_SOURCE if source else _RATE, options.seed)
-    _describe_errors(codec, windows, rows)
-    return Start(codec, windows, _encoded_runs(windows, paces, max(memory // _STEPS_PER_MEMORY, 1)), memory)
+    _fit_codec(codec, sensors, windows, _RATE_OF_SOURCE if source else _RATE, options.seed)
+    _describe_errors(codec, windows, evenly(rows, _SAMPLE))
+    return Start(codec, windows, _encoded_runs(windows, max(memory // _STEPS_PER_MEMORY, 1)), memory)
 
 
 @torch.no_grad()
@@ -93,7 +75,7 @@ def _describe_errors(codec: Any, windows: Windows, rows: Tensor) -> None:
     correlation = ((now * later).nanmean(0) / now.square().nanmean(0)).nan_to_num().clamp(0.01, 0.99)
     codec.log_memory.data = (-windows.dt / correlation.log()).log()
     signals, errors = pad(codec.run("decoder", windows.states[rows]), (0, 1), value=1), now.nan_to_num()
-    gram, squares = signals.T @ signals + _RIDGE * torch.eye(signals.shape[1]), 0
+    gram, squares = signals.T @ signals + torch.eye(signals.shape[1]), 0
     parts = int(np.clip(len((rows + windows.remaining[rows]).unique()), *_PARTS))
     for own, left in zip(signals.tensor_split(parts), errors.tensor_split(parts), strict=True):
         change = torch.linalg.solve(gram - own.T @ own, signals.T @ errors - own.T @ left)
@@ -101,24 +83,17 @@ def _describe_errors(codec: Any, windows: Windows, rows: Tensor) -> None:
     codec.widening = (squares / errors.square().sum(0)).nan_to_num(1).clamp(1)
 
 
-def _encoded_runs(windows: Windows, paces: Array, every: int) -> list[Run]:
+def _encoded_runs(windows: Windows, every: int) -> list[Run]:
     rows, states, forcing = windows.trainable.numpy(), windows.states.numpy(), windows.forcing.numpy()
-    t, stretches = forcing[:, -1] * paces, np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    t, stretches = forcing[:, -1], np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
     kept = [part[np.unique(t[part], return_index=True)[1]][::every] for part in stretches]
     return [Run(t[part], states[part], forcing[part, :-1]) for part in kept if len(part) > 1]
 
 
-def summaries_between(windows: Windows, first: Tensor, last: Tensor, frames: int) -> Tensor:
-    """Summarise for the encoder the `frames` rows from each of `first` on, as far as they end by `last`."""
-    rows = first[:, None] + torch.arange(frames, device=first.device)
-    kept = rows.minimum(last[:, None])
-    return summaries(windows.forcing[kept, -1], windows.targets[kept].where((rows == kept)[..., None], np.nan))
-
-
 @torch.enable_grad()
-def _fit_codec(codec: Any, sensors: Sensors, read: Tensor, known: Tensor, rate: float, seed: int) -> None:
-    """Fit the decoder and the errors to the `known` states, and the encoder to find those from `read`."""
-    errors, count, generator = codec.errors, len(codec.error), torch.Generator().manual_seed(seed)
+def _fit_codec(codec: Any, sensors: Sensors, windows: Windows, rate: float, seed: int) -> None:
+    """Fit the decoder and the errors to the first states of the training rows, and the encoder to find those."""
+    errors, rows, generator = codec.errors, windows.trainable, torch.Generator().manual_seed(seed)
     for i, (family, sensor) in enumerate(zip(errors.families, sensors.sensors, strict=True)):
         rough = _FIRST_ERROR * float(codec.spread[i]) or _CONSTANT_ERROR
         values = family.first_values(rough, float(codec.centre[i].hypot(codec.spread[i])) or 1)
@@ -130,15 +105,14 @@ def _fit_codec(codec: Any, sensors: Sensors, read: Tensor, known: Tensor, rate: 
     trained = [each.requires_grad_() for each in (*codec.weights(), *scales)]
     optimiser = torch.optim.Adam([{"params": codec.weights()}, {"params": scales, "lr": 10 * _RATE}], rate, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
-    for picked in torch.randint(len(read), (_STEPS, _BATCH), generator=generator):
-        seen, states = read[picked], known[picked]
-        seen[::4, count:] = np.nan  # as from a single row
+    for picked in rows[torch.randint(len(rows), (_STEPS, _BATCH), generator=generator)]:
+        seen, states = windows.targets[picked], windows.states[picked]
         mean, variance = codec.encode(seen, generator)
         squares = (mean - states).square()
         loss = (_EMPHASIS * squares + squares.detach() / variance + variance.log()).sum() / 2
-        decoded = codec.decode(states + _STATE_NOISE * torch.randn(states.shape, generator=generator))
-        loss -= errors.log_density(seen[:, :count], decoded).sum()
-        (loss / _BATCH - codec.log_prior() / len(read)).backward()
+        decoded = codec.decode(states + STATE_NOISE * torch.randn(states.shape, generator=generator))
+        loss -= errors.log_density(seen, decoded).sum()
+        (loss / _BATCH - codec.log_prior() / len(rows)).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
         schedule.step()

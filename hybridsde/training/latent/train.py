@@ -27,14 +27,15 @@ from hybridsde.training.train import Recipe
 from hybridsde.training.user_modules import with_network_module, with_noise_module
 from hybridsde.training.windows import evenly
 
-_STEPS, _MEMORIES, _BATCH = (12, 36), 6, 16  # the range of steps in a window, its usual span, and the windows in a step
+_STEPS, _MEMORIES = (12, 36), 6  # the range of steps in a window, and its usual span
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
+_RULES: Any = {"batch_size": 16, "grows": False, "patience": 3, "tolerance": 0.0}
+_MARGIN = -3.0  # nats: training replaces the start, whose G is too large, unless that is clearly better
 _SAMPLE, _RATE_STEPS = 1500, 4
 _SHIFT, _PULL = 0.3, 2.0  # in spreads of a state, and in inverse memories
-_X={}
 
 
-def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | None) -> Task:
+def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | None, frames: int | None) -> Task:
     """Set up the training of a latent model. Without terms, the likelihood fit only sets the step, physics and G."""
     (codec, windows, _, memory), model = start, fitted.model
     points = windows.points(evenly(windows.trainable, _SAMPLE)).numpy().T
@@ -52,13 +53,13 @@ def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | N
     model = replace(model, step=_SLACK * step, euler_step=None).with_parts(observation=Decoder(codec, model.variables))
     sde, assessor = LatentSDE(model), LatentAssessor(windows, model)
     assessor.stride, assessor.is_sampled = stride, recipe.rollout == "sampled"
-    assessor.draws = recipe.training.draws or assessor.draws
+    assessor.draws, assessor.frames = recipe.training.draws or assessor.draws, frames or assessor.frames
     if assessor.draws < 2:
         raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
     assessor.refit_noise(sde, sde)
     snapshot: Any = partial(_snapshot, model, points)
     solver = replace(assessor.integrator, solver=recipe.solver)
-    return Task(sde, assessor, solver, length, 0.0, snapshot, snapshot, batch_size=_BATCH, slow=sde.codec.weights(), **_X)
+    return Task(sde, assessor, solver, length, _MARGIN, snapshot, snapshot, slow=sde.codec.weights(), **_RULES)
 
 
 @torch.no_grad()

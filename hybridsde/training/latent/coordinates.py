@@ -67,10 +67,11 @@ def _derivatives(run: Run, highest: int, reach: int) -> Array:
     """Smooth the channels over `reach` rows on each side, and put their derivatives up to the `highest` beside them.
 
     Local parabolas do it, since a plain average would lag at the ends of a run, and so make a short run seem slow.
+    They get the changes from the first row, so that a constant channel stays exactly so.
     """
-    length = min(2 * reach + 1, len(run) - 1 + len(run) % 2)
+    length, filled = min(2 * reach + 1, len(run) - 1 + len(run) % 2), bridged(run.t, run.values)
     fitted = partial(savgol_filter, window_length=length, polyorder=min(2, length - 1), axis=0)
-    orders, steps = [fitted(bridged(run.t, run.values))], fitted(run.t - run.t[0], deriv=1)[:, None]
+    orders, steps = [filled[0] + fitted(filled - filled[0])], fitted(run.t - run.t[0], deriv=1)[:, None]
     for _ in range(highest):
         orders.append(fitted(orders[-1] - orders[-1][0], deriv=1) / np.where(steps > 0, steps, np.nan))
     return np.hstack(orders)

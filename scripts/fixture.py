@@ -1,6 +1,6 @@
 """Save small models in the present format under `tests/fixtures`, with the numbers that they must open with.
 
-python -m scripts.fixture [dated] [function]
+python -m scripts.fixture [dated] [function] [latent]
 
 Run it when the format is raised. A fixture of a format that has been released is never written again.
 """
@@ -9,11 +9,13 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 import hybridsde as hs
 from hybridsde.storage.migration import FORMAT
+from tests import wide
 from tests.cases import sampled
 
 
@@ -32,7 +34,16 @@ def function() -> tuple[hs.Fit, dict[str, str]]:
     return hs.fit(series, model="physics", physics=physics), {}
 
 
-def write(name: str, fit: hs.Fit, further: dict[str, str]) -> None:
+def latent() -> tuple[hs.Fit, dict[str, Any]]:
+    series, small = wide.rhythm([0.95, 1.05, 1], 60), {"latent": {"size": 2}, "network": {"width": 8}}
+    fit = hs.fit(series, model="latent", trainer={"max_steps": 5}, **small)
+    history = hs.Series(series.values[0][:6], dt=wide.DT)
+    found = {"history": history.values[0], "smoothed": fit.smooth(history).mean[0]}
+    found["paths"] = fit.forecast(history, [1.0, 2.0], 3).paths
+    return fit, {key: each.tolist() for key, each in found.items()}
+
+
+def write(name: str, fit: hs.Fit, further: dict[str, Any]) -> None:
     folder = Path(__file__).parents[1] / "tests" / "fixtures" / f"format_{FORMAT}" / name
     fit.save(folder, overwrite=True)
     expected = {
@@ -42,11 +53,11 @@ def write(name: str, fit: hs.Fit, further: dict[str, str]) -> None:
         "terms": fit.terms.to_numpy().tolist(),
         "parameters": fit.parameters.to_dict("index"),
     } | further
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    (folder / "expected.json").write_text(json.dumps(expected, indent=None if "paths" in expected else 1) + "\n")
 
 
 def main() -> None:
-    models = {"dated": dated, "function": function}
+    models = {"dated": dated, "function": function, "latent": latent}
     for name in sys.argv[1:] or models:
         write(name, *models[name]())
 

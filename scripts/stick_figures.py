@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
 from hybridsde.arrays import Array
-from hybridsde.datasets.mocap.acclaim import Motion, lines_of
+from hybridsde.datasets.mocap.acclaim import Motion
 from hybridsde.datasets.mocap.walks import BONES, RATE, uncentred
 from hybridsde.errors import DataError
 
@@ -41,7 +41,8 @@ Skeleton = dict[str, Bone]  # parents before their children
 
 def read_asf(path: Path) -> Skeleton:
     """Read a skeleton."""
-    text = "\n".join(" ".join(words) for _, words in lines_of(path))
+    lines = (re.findall(r"[^\s,()]+", line.partition("#")[0]) for line in path.read_text("utf-8-sig").splitlines())
+    text = "\n".join(" ".join(words) for words in lines if words)
     sections = dict(re.findall(r"^:(\w+)(.*?)(?=^:|\Z)", text, re.DOTALL | re.MULTILINE))
     try:
         degrees = _fields(sections.get("units", "")).get("angle") != ["rad"]
@@ -87,7 +88,7 @@ def joint_positions(skeleton: Skeleton, motion: Motion) -> dict[str, Array]:
 
 
 def restored(values: Array, original: Motion) -> Motion:
-    """Undo `prepared` for `values`. What the preparation removed is taken from `original`."""
+    """Turn a walk's `values` into a motion again. What `walks` removed is taken from `original`."""
     values = values + uncentred(original).mean(axis=0)
     values[:, :3] = original["root"][0, :3] + values[:, :3].cumsum(axis=0) - values[:, :3]
     edges = np.cumsum([len(freedoms.split()) for freedoms in BONES.values()])

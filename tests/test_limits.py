@@ -36,7 +36,7 @@ def test_paths_past_the_limit(lorenz_fit, keys, message):
 
 
 def test_sizes_that_would_exhaust_the_machine(lorenz_fit):
-    with pytest.raises(hs.ConfigError, match=r"at most 1,000 dimensions. Lower latent\.size"):
+    with pytest.raises(hs.ConfigError, match=r"at most 1,000, not 1,000,000. Lower latent\.size"):
         hs.fit(hs.Series(WALKS, dt=1), model="latent", latent={"size": 10**6})
     with pytest.raises(hs.ConfigError, match="Lower chains"):
         lorenz_fit.posterior(10, chains=10**6)

@@ -2,9 +2,9 @@
 # The latent state behind many channels.
 latent:
   size: null           # the number of latent states; from the data unless given
-  frames: null         # the first rows of a history, from which the encoder starts the filter; 3 unless given
+  frames: null         # the rows of the short histories that training forecasts from; 3 unless given
   drift: hybrid        # hybrid, or neural for no sparse terms
   horizon: null        # the rows in a training window; from the data unless given
-  pace: null           # whether each run has a speed of its own; unless given, if the runs differ in it
+  pace: null           # whether each run has a speed of its own; unless given, if there are several and no inputs
   encoder: null        # your own torch module, named by latent.encoder._target_
   decoder: null        # your own torch module, named by latent.decoder._target_

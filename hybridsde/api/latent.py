@@ -19,7 +19,7 @@ from hybridsde.model.variables import Variables
 from hybridsde.training.latent.start import start_from
 from hybridsde.training.latent.train import latent_task
 from hybridsde.training.task import Task
-from hybridsde.training.train import Recipe, Trained
+from hybridsde.training.train import Trained
 
 _FEWEST_ROWS, _START_ROWS = 100, 50
 _PACE_SD = 0.4  # in `PACE_UNIT`: the least scale of the log paces, after one training run
@@ -29,10 +29,8 @@ _UNHELPED = "Training only made held-out forecasts worse, so its start was kept.
 def start_latent(measured: Variables, runs: list[Run], options: Options) -> tuple[Estimate, Task]:
     """Make the likelihood fit that the latent drift starts from, and set up the training that follows."""
     for name in ("likelihood", "order", "hidden", "delay", "jumps", "memory", "nonnegative", *OF_THE_EXPERIMENT):
-        if name != "error" and not options.is_default(name):
+        if name != "error" and not options.is_default(name) and getattr(options, name) != "filter":
             raise ConfigError(f"{name} cannot go with model=latent, which finds its own states. Leave it out.")
-    if options.noise == "none":
-        raise ConfigError("The filter of model=latent needs some process noise. Leave out noise=none.")
     if (rows := sum(len(run) - 1 for run in runs)) < _FEWEST_ROWS:
         raise DataError(
             f"Too few rows: {rows} follow the first of each run, and model=latent needs {_FEWEST_ROWS}. "
@@ -44,29 +42,27 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
     if any(each.error == "contaminated" for each in sensors.sensors):
         raise ConfigError("error=contaminated cannot go with model=latent. Use error=student for outliers.")
     start = start_from(runs, sensors, options, _source(sensors, options))
-    variables = Variables(tuple(f"h{i + 1}" for i in range(start.codec.size)), measured.inputs)
-    for name in set(variables.states) & set(variables.inputs):
-        raise DataError(f"The input {name!r} has the name of a latent state. Rename it.")
+    names = [f"h{i + 1}" for i in range(start.codec.size)]
+    variables = replace(Variables.of([], measured.inputs, 1, names), hidden=())  # the first fit is given their values
     # Terms of a higher degree mean nothing in learned coordinates, and diverge beside the data.
     degree = 1 if options.library == "auto" else options.degree
-    of_states = replace(options, likelihood="trapezoid", error="normal", measurement_sd=None, degree=degree)
+    plain = replace(options, likelihood="trapezoid", error="normal", measurement_sd=None, degree=degree)
     with warnings.catch_warnings(action="ignore", category=FitWarning):  # they concern a start, not the result
-        found = estimate(variables, start.encoded, of_states)
+        found = estimate(variables, start.encoded, replace(plain, noise="diagonal") if plain.noise == "none" else plain)
+    # Time does not run faster for an input, or for a term in t.
     has_clock = measured.inputs or options.network.time or found.model.drift.uses_time
     start.codec.paced = len(runs) > 1 and not has_clock if options.latent.pace is None else options.latent.pace
     start.codec.least_pace_sd.fill_(_PACE_SD / np.sqrt(len(runs) * (1 - options.training.held_out)))
     decision = Decision("likelihood", "trapezoid", reason="it gives the latent drift its start")
-    horizon = options.latent.horizon or (options.horizon if options.is_for_horizon else None)
-    task = latent_task(found, start, Recipe.of(options), horizon, options.latent.frames)
-    return replace(found, decisions=(decision,)), task
+    return replace(found, decisions=(decision,)), latent_task(found, start, options)
 
 
 def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple[Estimate, Trained, Array]:
     """Add what a latent fit records of itself, and return with it the state at the first row."""
     codec = trained.model.observation.encoder
     found = replace(found, warnings=() if trained.facts["best_step"] else (_UNHELPED,))
-    text = f"A latent state of size {codec.size} for {len(codec.error)} channels{', and a pace' * codec.paced}."
-    trained = trained._replace(facts=trained.facts | {"latent": text})
+    pace = ", and a pace" * codec.paced
+    trained.facts["latent"] = f"A latent state of size {codec.size} for {len(codec.error)} channels{pace}."
     return found, trained, smoothed_states(trained.model, runs[0][:_START_ROWS])[0][0]
 
 

@@ -13,7 +13,6 @@ DELTA: float = group_defaults("training")["training"]["delta"]
 TRAINER: dict[str, Any] = group_defaults("training")["trainer"]
 LATENT_SIZES = range(2, 7)  # among which the data chooses
 _MAX_WEIGHTS = 20_000_000
-_MAX_LATENT_SIZE = 1000
 
 
 def trainer_arguments(name: str, given: Any) -> dict[str, Any]:
@@ -88,7 +87,7 @@ class LatentOptions(Section):
 
     KEY = "latent"
 
-    size: int | None = option(optional(integer(1)))
+    size: int | None = option(optional(integer(1, 1000)))
     frames: int | None = option(optional(integer(2)))
     drift: str = option(choice("hybrid", "neural"))
     horizon: int | None = option(optional(integer(1)))
@@ -100,8 +99,3 @@ class LatentOptions(Section):
     def modules(self) -> dict[str, Any]:
         """The user's own modules, by their key."""
         return {key: getattr(self, key) for key in ("encoder", "decoder") if getattr(self, key) is not None}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.size and self.size > _MAX_LATENT_SIZE:
-            raise ConfigError(f"A latent state has at most {_MAX_LATENT_SIZE:,} dimensions. Lower latent.size.")

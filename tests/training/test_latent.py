@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import hybridsde as hs
+from hybridsde.analysis import latent
 from hybridsde.analysis.metrics import forecast_metrics
 from hybridsde.api.options import Options
 from hybridsde.cli.config import configs
@@ -37,7 +38,7 @@ def short_first_fit():
 
 @pytest.fixture(scope="module")
 def fit():
-    return hs.fit(SERIES, model="latent", trainer={"max_steps": 100})
+    return hs.fit(SERIES, model="latent", trainer={"max_steps": 50})
 
 
 def start_for(series, **shape):
@@ -99,7 +100,7 @@ def test_units_and_constant_or_repeated_channels_do_not_matter():
 
 
 def test_short_uneven_sequences_with_gaps_follow_their_covariate():
-    fit = hs.fit(wide.sequences(60)[0], model="latent", trainer={"max_steps": 50})
+    fit = hs.fit(wide.sequences(60)[0], model="latent", trainer={"max_steps": 25})
     unseen = wide.sequences(10, seed=1)[0]
     found = forecast_metrics(wide.trials(fit, unseen, 10, seen=8))
     assert found["mse"] < np.nanvar(np.concatenate(unseen.values), axis=0).mean() / 3
@@ -132,6 +133,13 @@ def test_errors_differ_by_channel_and_a_given_size_is_kept():
     assert fit.measurement_sd[2] == pytest.approx(0.25)
     assert np.std(np.log(fit.decode(fit.smooth(series).mean[0])[:, 0] / values[:, 0])) < 1.5 * wide.ERROR
     assert (fit.forecast(series, [25], 50).paths[..., 0] > 0).all()
+
+
+def test_without_noise_the_state_follows_an_ordinary_differential_equation():
+    series = wide.rhythm([1], 150)
+    fit = hs.fit(series, noise="none", likelihood="filter", **QUICK | {"latent": {"size": 2, "horizon": 6}})
+    assert not fit.diffusion([0, 0]).any() and fit.drift_sd([1, 0]).all()
+    assert forecast_metrics(wide.trials(fit, series, 10, seen=20))["mse"] < np.var(series.values) / 4
 
 
 @pytest.mark.filterwarnings("ignore:Training only made")
@@ -170,7 +178,7 @@ def test_whole_runs_are_held_out_if_they_make_a_fair_share():
 
 def test_a_forecast_keeps_the_pace_of_its_history():
     paces = np.exp(np.linspace(-0.15, 0.15, 12))[np.random.default_rng(0).permutation(12)]
-    fit = hs.fit(wide.rhythm(paces, 60), model="latent", latent={"size": 2, "horizon": 12}, trainer={"max_steps": 30})
+    fit = hs.fit(wide.rhythm(paces, 60), model="latent", latent={"size": 2, "horizon": 12}, trainer={"max_steps": 20})
     unseen = wide.rhythm([0.85, 1.15], 80, seed=1)
     for pace, (forecast, _) in zip([0.85, 1.15], wide.trials(fit, unseen, 40, seen=40), strict=True):
         h = fit.smooth(hs.Series(forecast.mean, t=forecast.t)).mean[0]
@@ -178,10 +186,9 @@ def test_a_forecast_keeps_the_pace_of_its_history():
         assert abs(turning) == pytest.approx(wide.FREQUENCY * pace, rel=0.05)
 
 
-def test_one_run_has_no_pace_and_nor_have_runs_that_follow_a_clock():
-    for series, terms in [(SHORT, []), (wide.rhythm([1, 1], 70), ["sin(2*t)"])]:
-        data = hs.SDEDataModule(series)
-        assert not hs.SDEModule.from_data(data, model="latent", keep={"h1": terms}).sde.codec.paced
+def test_runs_that_follow_a_clock_have_no_pace():
+    data = hs.SDEDataModule(wide.rhythm([1, 1], 70))
+    assert not hs.SDEModule.from_data(data, model="latent", keep={"h1": ["sin(2*t)"]}).sde.codec.paced
 
 
 def test_errors_that_persist_do_so_in_a_forecast_and_the_bands_allow_for_a_new_run():
@@ -224,15 +231,19 @@ def test_saving_keeps_the_forecast_and_the_module_is_a_copy(fit, tmp_path):
     assert str(loaded) == str(fit)
 
 
-@pytest.mark.parametrize("name", ["format_2", "format_3"])
-def test_a_model_of_an_earlier_format_gives_the_paths_and_states_that_it_gave(name):
+@pytest.mark.parametrize("name", ["format_2", "format_3", "format_4"])
+def test_a_model_of_each_format_gives_the_paths_and_states_that_it_gave(name):
     folder = Path(__file__).parents[1] / "fixtures" / name / "latent"
     fit, expected = hs.load(folder), json.loads((folder / "expected.json").read_text())
     history = hs.Series(np.array(expected["history"]), dt=0.1)
     np.testing.assert_allclose(fit.forecast(history, [1.0, 2.0], 3).paths, expected["paths"], atol=1e-5)
     np.testing.assert_allclose(fit.smooth(history).mean[0], expected["smoothed"], atol=1e-6)
+
+
+def test_a_model_of_an_earlier_format_has_no_filter():
+    fit = hs.load(Path(__file__).parents[1] / "fixtures" / "format_3" / "latent")
     with pytest.raises(hs.DataError, match="reads 3 rows"):
-        fit.forecast(hs.Series(history.values[0][:2], dt=0.1), [1])
+        fit.forecast(hs.Series(np.zeros((2, len(fit.measurement_sd))), dt=0.1), [1])
     with pytest.raises(hs.ConfigError, match="Fit it again"):
         hs.fit(wide.rhythm([1]), model="latent", physics=fit)
 
@@ -296,6 +307,13 @@ def test_what_needs_measured_states_says_so(fit):
             call()
 
 
+def test_a_backtest_gives_the_filter_a_long_history(fit, monkeypatch):
+    lengths, steps = [], latent._steps
+    monkeypatch.setattr(latent, "_steps", lambda model, run: lengths.append(len(run)) or steps(model, run[-2:]))
+    fit.backtest(SHORT, 2, origins=3, paths=5)
+    assert max(lengths) > 100
+
+
 def test_the_diagnosis_tells_of_motion_that_the_state_lacks(fit):
     assert fit.diagnose() == []
     other = hs.Series(SHORT.values[0][:60] + np.outer(np.sin(SHORT.t[0][:60]), [1, -1] * 10), dt=0.1)
@@ -315,5 +333,5 @@ def test_the_walking_experiments_are_what_their_names_say(variant):
 
 
 def test_horizon_sets_the_rows_in_a_window():
-    fit = hs.fit(wide.rhythm([1] * 4), model="latent", horizon=20, trainer={"max_steps": 1})
-    assert fit.result.info.training["window"] == 20
+    task = hs.SDEModule.from_data(hs.SDEDataModule(wide.rhythm([1] * 2)), model="latent", horizon=20).task
+    assert task.length * task.assessor.stride == 20

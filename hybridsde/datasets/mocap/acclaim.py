@@ -1,7 +1,6 @@
 """Acclaim's text format for a motion (AMC)."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,14 @@ Motion = dict[str, Array]  # for each bone that moves, in the file's order: (fra
 
 
 def read_amc(path: Path) -> Motion:
-    """Read a motion. Its angles are in degrees."""
+    """Read a motion. Its angles are in degrees. Commas and parentheses count as white space."""
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
     frames: list[dict[str, list[float]]] = []
-    for number, (first, *rest) in lines_of(path):
+    for number, line in enumerate(text.splitlines(), 1):
+        first, *rest = re.findall(r"[^\s,()]+", line.partition("#")[0]) or [":"]  # an empty line is skipped, as a key is
         if first.upper() == ":RADIANS":
             raise DataError(f"{path} is in radians. Export it in degrees.")
         if first.isdecimal() and not rest:
@@ -33,14 +37,3 @@ def read_amc(path: Path) -> Motion:
             odd = sorted({bone for bone, _ in layout.items() ^ layouts[0].items()})
             raise DataError(f"Frame {number} of {path} differs from the first in {listing(odd, 3)}. Is it cut short?")
     return {bone: np.array([frame[bone] for frame in frames]) for bone in layouts[0]}
-
-
-def lines_of(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield each line's number and words, outside comments. Commas and parentheses count as white space."""
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
-    for number, line in enumerate(text.splitlines(), 1):
-        if words := re.findall(r"[^\s,()]+", line.partition("#")[0]):
-            yield number, words

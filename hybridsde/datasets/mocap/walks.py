@@ -60,12 +60,11 @@ def walks(path: str | os.PathLike[str] | None = None, part: str = "fit") -> Seri
     """
     parts = ["train", "validation"] if require_choice("data.part", part, ["fit", *FILES]) == "fit" else [part]
     source = None if path is None else Path(path).expanduser()
-    if source is None or source.is_dir():
-        runs = [prepared(read_amc(located(name, source))) for part in parts for name in FILES[part]]
-    elif source.suffix.lower() == ".amc":
-        runs = [prepared(read_amc(source))]
-    else:
+    if source and not source.is_dir() and source.suffix.lower() != ".amc":
         runs = _stored_walks(source, parts)
+    else:
+        files = [source] if source and not source.is_dir() else [located(f, source) for p in parts for f in FILES[p]]
+        runs = [run - run.mean(axis=0) for run in (uncentred(read_amc(file)) for file in files)]
     return Series([np.where(np.abs(run) < _ROUNDING, 0, run) for run in runs], dt=1 / RATE, names=CHANNELS)
 
 
@@ -78,14 +77,8 @@ def located(name: str, folder: Path | None) -> Path:
     raise DataError(f"{name} is not in {folder}. Add it, or leave out data.path to download the files.")
 
 
-def prepared(motion: Motion) -> Array:
-    """Return the first frames of the kept channels, less their means. The root's position becomes its step."""
-    values = uncentred(motion)
-    return values - values.mean(axis=0)
-
-
 def uncentred(motion: Motion) -> Array:
-    """Return what `prepared` does, but with the means."""
+    """Return the first frames of the kept channels. The root's position becomes its step."""
     for bone, freedoms in BONES.items():
         if bone not in motion or motion[bone].shape[1] != len(freedoms.split()):
             raise DataError(f"The motion lacks the bone {bone!r} with {freedoms}. Give one of CMU's skeleton.")

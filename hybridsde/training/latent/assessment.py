@@ -70,15 +70,13 @@ class LatentAssessor(Assessor):
         """
         first, (spread, mean) = batch.starts[0], torch.var_mean(paths, 0)
         steps, remaining = self.stride * torch.arange(paths.shape[2]).to(first), self.windows.remaining[first]
-        squares = (mean - self.windows.states[first + steps.minimum(remaining)]).square() * (steps <= remaining)[
-            ..., None
-        ]
-        return (squares / (spread.detach() + STATE_NOISE**2))[:, 1:].sum((1, 2))
+        squares = (mean - self.windows.states[first + steps.minimum(remaining)]).square()
+        return ((squares / (spread.detach() + STATE_NOISE**2)).sum(-1) * (steps <= remaining))[:, 1:].sum(-1)
 
     @torch.no_grad()
     def refit_noise(self, averaged: LatentSDE, sde: LatentSDE) -> None:
         """Give the built-in residual the covariance that the training rows leave it under the present noise."""
-        if isinstance(averaged.network, LatentNetwork):
+        if isinstance(averaged.network, LatentNetwork) and averaged.noise.any():
             points, noise = self.windows.points(evenly(self.windows.trainable, _SAMPLE)), averaged.diffusion()
             sizes = noise.norm(dim=1)[None] if isinstance(noise, Tensor) else noise(points[None])[0]
             time = self.windows.dt * len(self.windows.trainable) / len(points)

@@ -3,8 +3,9 @@
 from functools import partial
 
 import numpy as np
-from scipy.signal import fftconvolve, savgol_filter
+from scipy.signal import savgol_filter
 
+from hybridsde.analysis.diagnostics.replicas import autocorrelations
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run, bridged, by_run
 from hybridsde.errors import DataError
@@ -27,15 +28,13 @@ def survey(runs: list[Run]) -> tuple[int, int]:
     _, sizes, directions = np.linalg.svd(scaled[:: len(scaled) // _SAMPLE + 1], full_matrices=False)
     components = scaled @ directions[sizes > 1e-6 * sizes[0]][: LATENT_SIZES[-1]].T
     longest = max(int(np.median([len(run) for run in runs])) // 4, 2)
-    padded = np.concatenate([np.pad(part, [(0, longest), (0, 0)]) for part in by_run(components, runs)])
-    covariances = fftconvolve(padded, padded[::-1], axes=0)[len(padded) - 1 :][: longest + 1]
-    persistent = covariances[1] > _PERSISTENT * covariances[0]
-    if not persistent.any():
+    correlations = autocorrelations([part.T for part in by_run(components, runs)], longest + 1)
+    if not (persistent := correlations[:, 1] > _PERSISTENT).any():
         raise DataError(
             "No combination of the channels persists from one row to the next, so there is no motion to learn. "
             "Sample faster, and check that time runs down the rows."
         )
-    decay = covariances[1:, persistent].sum(axis=1)
+    decay = components.var(axis=0)[persistent] @ correlations[persistent, 1:]
     memory = np.argmax(np.append(decay < decay[0] / np.e, True)) + 1
     affordable = np.log2(len(scaled) / memory / _COVER)
     return max(int(min(persistent.sum(), affordable)), LATENT_SIZES[0]), int(memory)

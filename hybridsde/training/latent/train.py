@@ -29,15 +29,16 @@ from hybridsde.training.windows import evenly
 
 _STEPS, _MEMORIES = (12, 36), 6  # the range of steps in a window, and its usual span
 _SLACK = 1.5  # so that a faster run does not double the substeps of all
-_RULES: Any = {"batch_size": 16, "grows": False, "patience": 3, "tolerance": 0.0}
-_MARGIN = -3.0  # nats: training replaces the start, whose G is too large, unless that is clearly better
+# The start's G is too large, so training replaces it unless the held-out rows clearly say otherwise.
+_RULES: Any = {"batch_size": 16, "grows": False, "patience": 3, "margin": -3.0, "tolerance": 0.0}
 _SAMPLE, _RATE_STEPS = 1500, 4
 _SHIFT, _PULL = 0.3, 2.0  # in spreads of a state, and in inverse memories
 
 
-def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | None, frames: int | None) -> Task:
+def latent_task(fitted: Estimate, start: Start, options: Any) -> Task:
     """Set up the training of a latent model. Without terms, the likelihood fit only sets the step, physics and G."""
-    (codec, windows, _, memory), model = start, fitted.model
+    (codec, windows, _, memory), model, recipe = start, fitted.model, Recipe.of(options)
+    horizon = options.latent.horizon or (options.horizon if options.is_for_horizon else None)
     points = windows.points(evenly(windows.trainable, _SAMPLE)).numpy().T
     step = integration_step(model.drift, model.drift_values, points, max(memory / 2, 1) * windows.dt, 1)
     stride = max(int(step / windows.dt + 0.01), 1)  # a window is scored once a solver step
@@ -53,13 +54,15 @@ def latent_task(fitted: Estimate, start: Start, recipe: Recipe, horizon: int | N
     model = replace(model, step=_SLACK * step, euler_step=None).with_parts(observation=Decoder(codec, model.variables))
     sde, assessor = LatentSDE(model), LatentAssessor(windows, model)
     assessor.stride, assessor.is_sampled = stride, recipe.rollout == "sampled"
-    assessor.draws, assessor.frames = recipe.training.draws or assessor.draws, frames or assessor.frames
+    assessor.draws, assessor.frames = recipe.training.draws or assessor.draws, options.latent.frames or assessor.frames
     if assessor.draws < 2:
         raise ConfigError("model=latent scores the spread of its draws. Set training.draws to at least 2.")
     assessor.refit_noise(sde, sde)
+    if options.noise == "none":  # the first fit's G has set the network's covariance, and goes only now
+        model = model.with_constant_noise(sde.noise.zero_().numpy())
     snapshot: Any = partial(_snapshot, model, points)
     solver = replace(assessor.integrator, solver=recipe.solver)
-    return Task(sde, assessor, solver, length, _MARGIN, snapshot, snapshot, slow=sde.codec.weights(), **_RULES)
+    return Task(sde, assessor, solver, length, snapshot=snapshot, finish=snapshot, slow=sde.codec.weights(), **_RULES)
 
 
 @torch.no_grad()

@@ -134,7 +134,7 @@ def only(names: list[str], trial: Trial) -> Trial:
 
 def table(rows: list[Row], given: argparse.Namespace) -> Iterator[dict[str, Any]]:
     jobs = [(row, seed, given.data, given.out, given.part) for row in rows for seed in range(given.seeds)]
-    stream, alone = in_parallel(trial, jobs, given.workers), []
+    stream, alone = in_parallel(trial, jobs, given.workers), list[float]()
     for row in rows:
         results = list(islice(stream, given.seeds))
         cells = {name: mean_and_error([result.scores[name] for result in results]) for name in results[0].scores}

@@ -66,7 +66,7 @@ def describe_latent(found: Estimate, trained: Trained, runs: list[Run]) -> tuple
     return found, trained, smoothed_states(trained.model, runs[0][:_START_ROWS])[0][0]
 
 
-def _source(sensors: Any, options: Options) -> Any:
+def _source(sensors: Any, options: Any) -> Any:
     """Find the module of any latent fit that serves as the physics."""
     if (codec := getattr(source := options.physics and options.physics.module, "codec", None)) is None:
         return None

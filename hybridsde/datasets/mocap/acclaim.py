@@ -19,7 +19,7 @@ def read_amc(path: Path) -> Motion:
         raise DataError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
     frames: list[dict[str, list[float]]] = []
     for number, line in enumerate(text.splitlines(), 1):
-        first, *rest = re.findall(r"[^\s,()]+", line.partition("#")[0]) or [":"]  # an empty line is skipped, as a key is
+        first, *rest = re.findall(r"[^\s,()]+", line.partition("#")[0]) or [":"]  # skip an empty line like a key
         if first.upper() == ":RADIANS":
             raise DataError(f"{path} is in radians. Export it in degrees.")
         if first.isdecimal() and not rest:

@@ -1,8 +1,7 @@
 import json
 import os
-import runpy
+import subprocess
 import sys
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import torch
 import hybridsde as hs
 from tests.cases import FINDINGS, blurred, exact_ou, sampled
 from tests.model.test_module_physics import Spring
-from tests.processes import forked
 from tests.training.test_user_modules import perceptron
 
 PROGRAM = """
@@ -27,17 +25,9 @@ with open(f"rank{os.environ.get('LOCAL_RANK', 0)}.json", "w") as file:
 
 
 def test_two_processes_learn_what_one_does_and_write_once(tmp_path):
-    def first_process():  # Lightning starts the second by the command line that it finds
-        os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), GLOO_SOCKET_IFNAME="lo")
-        os.chdir(tmp_path)
-        sys.argv = ["train.py"]
-        runpy.run_path("train.py", run_name="__main__")
-        with suppress(ChildProcessError):  # the second has ended already
-            os.wait()
-
     (tmp_path / "train.py").write_text(PROGRAM)
-    (process := forked(first_process)).join()
-    assert process.exitcode == 0
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, check=True, capture_output=True)
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first == second == hs.load(tmp_path / "run").drift([-0.5, 0.5]).ravel().tolist()
     assert len(list(tmp_path.glob("run/events*.training"))) == 1

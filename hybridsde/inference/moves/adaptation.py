@@ -97,7 +97,9 @@ def _gains_of_outliers(fit: Estimate) -> Array:
     gains = (residuals**2 - costs.of_naming(fit.count)).clip(0)
     gains[:, 1:] *= gains[:, :-1] == 0  # the way back is no further event
     returns = np.roll(residuals, -1, axis=1) * residuals < (shares[:, None] - 0.5) * residuals**2
-    readings = np.concatenate([run.values for run in fit.runs])
+    if not gains.any():  # which spares long data a copy
+        return gains.sum(axis=1)
+    readings = fit.runs[0].values if len(fit.runs) == 1 else np.concatenate([run.values for run in fit.runs])
     before, here, after = (readings[np.minimum(fit.steps.rows + lag, len(readings) - 1)].T for lag in (-1, 0, 1))
     returns |= np.abs(after - before) < _UNDONE * np.abs(here - before)
     return np.sum(gains * np.where(returns, 1, -1), axis=1)

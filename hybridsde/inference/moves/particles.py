@@ -23,6 +23,7 @@ _NEAR = 2  # sds from a bound
 _CURVED = 0.15  # the second-order term over the prediction's sd
 _CHECKED, _AFFORDABLE = 5e4, 5e5  # as in `work_of`: about a second, and ten
 _ROWS_PER_VALUE, _LEAST_SHARE = 10, _CHECKED / _AFFORDABLE
+_FEATURES_PER_STEP = 4  # of a network, which cost as much as a substep of the equations
 _FILTERS, _PARTICLES, _WORK = 8, (48, 512), 1.5e6  # the last in particles times `work_of`
 _SHIFT = 0.4  # standard errors: one Newton step falls a little short of the optimum, so this finds a shift of a half
 _CURVATURE = 0.8  # ln of 1.5², by which a variance changes
@@ -38,7 +39,9 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
     if model.is_exact or not (model.amplitude.any() and model.is_compiled and len(model.values)):
         return kalman
     own = with_own_step(model, runs, filter_likelihood(model, beginnings(runs, 1000)).typical_points(model), 3)
-    if (most := int(rows * _CHECKED / (work := work_of(runs, own)))) < min(rows, _ROWS_PER_VALUE * len(model.values)):
+    features = len(residual.mean) if (residual := model.drift.feature_residual) else 0
+    work = work_of(runs, own) * (1 + features / _FEATURES_PER_STEP)
+    if (most := int(rows * _CHECKED / work)) < min(rows, _ROWS_PER_VALUE * len(model.values)):
         return kalman
     with np.errstate(all="ignore"):
         passed = filtered(model, first := beginnings(runs, most, most))

@@ -15,7 +15,7 @@ from hybridsde.inference.moves.free_runs import unless_diverging
 from hybridsde.inference.moves.likelihood import fit_problem
 from hybridsde.inference.optimiser import NoiseScales
 from hybridsde.inference.problem import Estimate, Problem, name_of_library
-from hybridsde.inference.residuals import lag_correlations
+from hybridsde.inference.residuals import are_smooth, lag_correlations
 from hybridsde.inference.search import costs
 from hybridsde.inference.search.improve import Candidate, Standing
 from hybridsde.inference.search.score import Score
@@ -216,6 +216,9 @@ class Contest:
         if found.model.drift.uses_time and not best.model.drift.uses_time:  # smooth residuals have waves of their own
             correlation = np.clip(lag_correlations(found.steps.standardized, found.steps.rows)[0].max(), 0, 0.9)
             dispersion = max(dispersion, (1 + correlation) / (1 - correlation))
+            # A missing state answers an input late, and a wave in time can imitate that for this one input alone.
+            if found.model.variables.inputs and are_smooth(found.steps.standardized, found.steps.rows):
+                dispersion = np.inf
         old, new = (replace(each, deviance=each.deviance / dispersion) for each in under_one_key(best, found))
         if not self.is_unasked:
             return old, new

@@ -168,6 +168,7 @@ def test_a_free_run_that_diverges_is_told_from_one_that_does_not(oscillator):
 def test_a_default_fit_of_the_tanks_runs_free(real_data):
     table = pd.read_csv(real_data / "cascaded_tanks.csv")
     fit = hs.fit(driven(table.yEst, table.uEst, 4))
+    assert not fit.result.model.drift.uses_time  # waves in time can imitate the upper tank under this one input
     assert free_run(fit, driven(table.yVal, table.uVal, 4))[0] < table.yVal.std()
 
 

@@ -121,6 +121,7 @@ class FilterLikelihood:
         """
         return self._by_differences(model, units, moving, partial(self._differences, model, moving))
 
+    @np.errstate(over="ignore")  # a poor trial's slopes may be vast
     def _by_differences(
         self, model: StateSpaceModel, units: Array, moving: Array | slice, differences: Callable[[Array], Quadratic]
     ) -> Quadratic:

@@ -27,12 +27,12 @@ def features(phases: Array) -> Array:
 def row_of(name: str, train: Array, test: Array) -> dict[str, str]:
     """Fit the cycle and each walk's pace and first phase in turn. The walks are (walks, frames, channels)."""
     walks, count, clock = np.concatenate([train, test]), len(train), np.vander(np.arange(train.shape[1]), 2)
-    leading = walks @ np.linalg.svd(np.vstack(train), full_matrices=False)[2][0]
+    leading = walks @ np.linalg.svd(np.concatenate(train), full_matrices=False)[2][0]
     slope = gaussian_filter1d(leading, 4, axis=1, order=1)
     lines = np.linalg.lstsq(clock, np.unwrap(np.arctan2(-slope / slope.std(), leading / leading.std())).T)[0].T
     for _ in range(ROUNDS):
         phases = lines @ clock.T
-        cycle = np.linalg.lstsq(np.vstack(features(phases[:count])), np.vstack(train))[0]
+        cycle = np.linalg.lstsq(np.concatenate(features(phases[:count])), np.concatenate(train))[0]
         errors, tangents = walks - features(phases) @ cycle, (features(phases + STEP) - features(phases)) @ cycle / STEP
         for line, error, tangent in zip(lines, errors, tangents, strict=True):
             line += np.linalg.lstsq((tangent[..., None] * clock[:, None]).reshape(-1, 2), error.ravel())[0]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hybridsde.arrays import Array
-from hybridsde.data.run import Run
+from hybridsde.data.run import Run, by_run
 from hybridsde.errors import FitError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.network_term import with_network
@@ -149,7 +149,7 @@ def with_sine_network(model: StateSpaceModel, sample: Sample, shape: NetworkOpti
 def _states(model: StateSpaceModel, runs: list[Run]) -> list[Array]:
     """Return each run's filtered states, with NaN where too few rows have been read to know them."""
     inputs, moments, _ = filtered(model, runs)
-    states = np.split(moments.mean[inputs.data_rows], np.cumsum([len(run) for run in runs[:-1]], dtype=int))
+    states = by_run(moments.mean[inputs.data_rows], runs)
     for own in states if len(model.observation.shown) < states[0].shape[1] and not model.initial.stated else ():
         own[: min(_HISTORY, len(own) // 4)] = np.nan
     return states

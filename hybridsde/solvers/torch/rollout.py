@@ -86,9 +86,9 @@ class Integrator:
         for interval, count in zip(self.intervals(forcing), substeps.tolist(), strict=True):
             states.append(states[-1])
             for substep in range(count):
-                begun = self._jumped(states[-1], interval.dt / (2 * count), generator)
+                begun = self._jumped(states[-1], interval, count, generator)
                 moved = self._step(field, begun, interval, substep, count, next(each), law)
-                states[-1] = self._jumped(moved, interval.dt / (2 * count), generator)
+                states[-1] = self._jumped(moved, interval, count, generator)
         return torch.stack(states, dim=2)
 
     def intervals(self, forcing: Tensor) -> list[Interval]:
@@ -134,8 +134,11 @@ class Integrator:
             states = torch.add(states, move, alpha=weight)
         return self._bounded(states)
 
-    def _jumped(self, states: Tensor, dt: Tensor, generator: torch.Generator | None) -> Tensor:
-        return states if self.jumps is None else self._bounded(states + drawn_jumps(self.jumps, dt, generator))
+    def _jumped(self, states: Tensor, interval: Interval, count: int, generator: torch.Generator | None) -> Tensor:
+        """Add the jumps in half of one of `count` substeps."""
+        if self.jumps is None:
+            return states
+        return self._bounded(states + drawn_jumps(self.jumps, interval.dt / (2 * count), generator))
 
     def _bounded(self, states: Tensor) -> Tensor:
         if self.nonnegative is None:

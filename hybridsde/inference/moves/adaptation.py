@@ -107,15 +107,31 @@ def _gains_of_outliers(fit: Estimate) -> Array:
 
 def _gains_of_proportion(fit: Estimate) -> Array:
     """Estimate for each column what it gains if the sensor's share of the variance follows the squared signal."""
-    steps, gains = fit.steps, np.zeros(len(fit.model.measured))
+    steps, gains, runs = fit.steps, np.zeros(len(fit.model.measured)), _runs_of_steps(fit)
     for column, state in fit.model.observation.shown.items():
         if not (is_scored := np.isfinite(steps.standardized[column])).any():
             continue
         squares, signal = steps.standardized[column, is_scored] ** 2, steps.points[state, is_scored] ** 2
         share = min(steps.measurement_share[column], _MOST_SHARE)
         variances = 1 - share + share * signal / signal.mean()
-        gains[column] = len(squares) * np.log(squares.sum() / np.sum(squares / variances)) - np.log(variances).sum()
+        even, following = (_deviance(each, runs[is_scored]) for each in (squares, squares / variances))
+        gains[column] = even - following - np.log(variances).sum()
     return np.nan_to_num(gains)
+
+
+def _runs_of_steps(fit: Estimate) -> Array:
+    return np.searchsorted(np.cumsum([len(run) for run in fit.runs]), fit.steps.rows, side="right")
+
+
+def _deviance(squares: Array, runs: Array) -> float:
+    """Score squared residuals under one variance, or under one for each run if that pays.
+
+    A noisier run also strays further, which would pass for an error that grows with the reading.
+    """
+    counts, sums = np.bincount(runs), np.bincount(runs, squares)
+    counts, sums = counts[sums > 0], sums[sums > 0]
+    by_run = counts @ np.log(sums / counts) + costs.of_numbers(len(counts) - 1, len(squares))
+    return float(min(len(squares) * np.log(squares.mean()), by_run))
 
 
 def _name_of_errors(fit: Estimate) -> str:
@@ -135,7 +151,7 @@ def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
     if best.rough or are_smooth(steps.standardized, steps.rows):
         return
     cost = costs.ADAPTATION + costs.of_numbers(1, best.count)
-    runs = np.searchsorted(np.cumsum([len(run) for run in best.runs]), steps.rows, side="right")
+    runs = _runs_of_steps(best)
     if any(_is_uneven(steps, runs, column, state, cost) for column, state in best.model.observation.shown.items()):
         law = variance_library(best.model.variables, best.count)
 

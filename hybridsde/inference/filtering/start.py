@@ -63,10 +63,14 @@ def _on_sample(fit: FilterFit, blank: StateSpaceModel) -> FilterFit:
 def _regressed(fit: FilterFit, blank: StateSpaceModel, judge: FilterFit) -> Optimum:
     """Take a few steps by `judge` from each of a few first guesses, and keep the best.
 
+    The guesses' order says little where those steps gain far more than lies between them, so more are then tried.
     If all diverge, the physics may be stiff, so they are tried again with implicit steps.
     """
     scoring, best = judge.scoring(blank), None
-    for guess in progress(regressed_starts(scoring, fit.runs, blank)[:_STARTS_TRIED], "Trying first guesses"):
+    guesses = regressed_starts(scoring, fit.runs, blank)
+    for place, (guess, criterion) in enumerate(progress(guesses, "Trying first guesses")):
+        if best and place >= _STARTS_TRIED and criterion - guesses[0][1] > (guesses[0][1] - best.criterion) / 2:
+            break
         found = scoring.maximise(guess, _TRIAL_ITERATIONS, best.criterion if best else np.inf)
         best = found if best is None or found.criterion < best.criterion else best
     if best is None and blank.stiff:

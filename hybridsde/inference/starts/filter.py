@@ -84,13 +84,15 @@ def needs_search(problem: Problem) -> bool:
     return bool(problem.known.variables.hidden or problem.events.free) or (is_indirect and not problem.library.terms)
 
 
-def regressed_starts(scoring: FisherScoring, runs: list[Run], blank: StateSpaceModel) -> list[StateSpaceModel]:
-    """Find models to start from by weak-form regressions, the most promising first."""
+def regressed_starts(
+    scoring: FisherScoring, runs: list[Run], blank: StateSpaceModel
+) -> list[tuple[StateSpaceModel, float]]:
+    """Find models to start from by weak-form regressions, each with its criterion, and the most promising first."""
     ranked = [
         scoring.best_of(model, np.vstack([noise_options(scoring, model.at(values)) for values in rows]))
         for model, rows in _weak_form_fits(scoring, runs, blank)
     ]
-    return [model for model, criterion in sorted(ranked, key=lambda pair: pair[1]) if np.isfinite(criterion)]
+    return sorted((pair for pair in ranked if np.isfinite(pair[1])), key=lambda pair: pair[1])
 
 
 def noise_options(scoring: FisherScoring, model: StateSpaceModel) -> Array:

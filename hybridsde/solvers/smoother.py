@@ -11,7 +11,7 @@ from hybridsde.errors import FitError
 from hybridsde.model.model import StateSpaceModel
 from hybridsde.model.observation import Innovations
 from hybridsde.solvers.compiled.filter import Filter, Moments
-from hybridsde.solvers.compiled.kernel import compiled
+from hybridsde.solvers.compiled.kernel import in_place
 from hybridsde.solvers.filter_inputs import FilterInputs, filter_inputs
 from hybridsde.solvers.filters import filter_for, filters_by_run
 from hybridsde.solvers.run_effects import own_values
@@ -97,7 +97,7 @@ def draw_states(mean: Array, covariance: Array, rng: np.random.Generator) -> Arr
     return mean + (units * (directions @ normal[..., None]))[..., 0]
 
 
-@compiled
+@in_place
 def _backwards(gains: Array, predicted_mean: Array, predicted: Array, mean: Array, covariance: Array) -> None:
     d = mean.shape[1]
     for k in range(len(gains) - 1, -1, -1):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import ADD, MULTIPLY, MULTIPLY_ADD, compiled, execute, inner
+from hybridsde.solvers.compiled.kernel import ADD, MULTIPLY, MULTIPLY_ADD, execute, in_place, inner
 from hybridsde.solvers.compiled.simd import WIDTH
 from hybridsde.symbolic.tape import ARITIES
 
@@ -35,36 +35,39 @@ def block_tapes(code: Array, outputs: Array, registers: Array, is_fixed: Array, 
     """
     execute(code, registers)
     is_zero = np.transpose(~registers.reshape(len(registers), -1, WIDTH).any(axis=-1))
-    blocks = [_cut(code, outputs, is_fixed.copy(), zeros.copy(), first_part) for zeros in is_zero]
+    blocks = [_for_block(code.copy(), outputs.copy(), is_fixed.copy(), zeros.copy(), first_part) for zeros in is_zero]
     codes, firsts, kept_outputs = zip(*blocks, strict=True)
     bounds = np.cumsum([0, *map(len, codes)])
     edges = np.column_stack([bounds[:-1], bounds[:-1] + firsts, bounds[1:]])
     return BlockTapes(np.concatenate(codes), edges, np.array(kept_outputs))
 
 
-@compiled
-def _cut(code: Array, outputs: Array, is_fixed: Array, is_zero: Array, first_part: int) -> tuple[Array, int, Array]:
+def _for_block(
+    code: Array, outputs: Array, is_fixed: Array, is_zero: Array, first_part: int
+) -> tuple[Array, int, Array]:
     """Simplify a tape for one block of lanes.
 
     Returns the instructions that are left, how many of them belong to the first part, and the outputs' registers.
     """
-    code, outputs, stand_in = code.copy(), outputs.copy(), np.arange(len(is_fixed))
-    for row in code:
-        _simplify(row, stand_in, is_fixed, is_zero)
-    is_needed = np.zeros(len(is_fixed), np.bool_)
+    is_needed = np.zeros_like(is_fixed)
+    _mark_needed(code, outputs, is_fixed, is_zero, np.arange(len(is_fixed)), is_needed)
+    is_kept = (is_needed & ~is_fixed)[code[:, 1]]
+    return code[is_kept], int(np.count_nonzero(is_kept[:first_part])), outputs
+
+
+@in_place
+def _mark_needed(
+    code: Array, outputs: Array, is_fixed: Array, is_zero: Array, stand_in: Array, is_needed: Array
+) -> None:
+    """Rewrite the `code` and its `outputs`, and mark the registers that those then depend on."""
+    for i in range(len(code)):
+        _simplify(code[i], stand_in, is_fixed, is_zero)
     for k in range(len(outputs)):
         outputs[k] = stand_in[outputs[k]]
         is_needed[outputs[k]] = True
     for i in range(len(code) - 1, -1, -1):
         for k in range(2, 2 + _ARITIES[code[i, 0]]):
             is_needed[code[i, k]] |= is_needed[code[i, 1]]
-    kept = firsts = 0
-    for i in range(len(code)):
-        if is_needed[code[i, 1]] and not is_fixed[code[i, 1]]:
-            for k in range(code.shape[1]):
-                code[kept, k] = code[i, k]
-            kept, firsts = kept + 1, firsts + (i < first_part)
-    return code[:kept].copy(), firsts, outputs
 
 
 @inner

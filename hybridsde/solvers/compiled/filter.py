@@ -42,7 +42,6 @@ class _Parts(NamedTuple):
     """What the compiled loop reads and writes. `moments` holds the fields of `Moments`.
 
     Attributes:
-        events: the code, the outputs and the registers of their tape.
         exposure: each lane's time, the observation's `fills_intervals`, and its `count_steps`.
         loads: if the runs have values of their own: each row's run; a table (runs, ·, lanes); and the arrays that its
             rows go to, one after the other, when a run begins.
@@ -51,7 +50,6 @@ class _Parts(NamedTuple):
     dynamics: Dynamics
     tapes: BlockTapes
     sensing: Sensing
-    events: tuple
     exposure: tuple
     mean: Array
     covariance: Array
@@ -99,7 +97,7 @@ class Filter:
         # The residual is dear, so with explicit steps the lanes that only pad a block do without.
         residual = feature_layers(model.drift, lanes if model.stiff else self._lanes)
         dynamics = dynamics_of(model, program, values, bool(starts_certain), residual)
-        is_plain = not (len(residual.layers) or recording or model.stiff or self._jumps or observation.averaged)
+        is_plain = not (len(residual.layers) or model.events or model.stiff or self._jumps or observation.averaged)
         self._few = (0,) * size if is_plain and size in (2, 3) else None
         tape, (variance_function, mixture, exposure) = program.sensing, _of_sensors(model, values)
         sensing = Sensing(
@@ -113,8 +111,9 @@ class Filter:
         registers = [dynamics.registers, sensing.registers, events[2]]
         self._of_values = [*registers, dynamics.least, dynamics.process, variance_function, mixture, exposure]
         places = [each[own] for each in registers] + [each.reshape(-1, lanes) for each in self._of_values[3:]]
+        self._events = None if self._few else events
         self._parts = _Parts(
-            *(dynamics, block_tapes(*dynamics[:3], program.is_fixed, dynamics.rate_length), sensing, events),
+            *(dynamics, block_tapes(*dynamics[:3], program.is_fixed, dynamics.rate_length), sensing),
             (exposure, observation.fills_intervals, observation.count_steps()),
             *(mean, covariance, tuple(self.moments)),
             (np.zeros((3, inputs.forcing.shape[1])), np.zeros((0, 0)), *aligned_zeros(4, lanes)),
@@ -146,7 +145,9 @@ class Filter:
         values = self._by_run[inputs.owners[restarts] if len(self._by_run) > 1 else 0]
         rows = (measured, inputs.edges, inputs.priors(self.model, restarts, values, self._extents))
         schedule = (inputs.forcing, inputs.change, inputs.spline_coefficients, inputs.substeps, inputs.fires)
-        _run(self._parts, (*rows, *schedule, inputs.shutter), self._few, self._credit, jumps, first, found)
+        _run(
+            self._parts, (*rows, *schedule, inputs.shutter), self._few, self._events, self._credit, jumps, first, found
+        )
         return Innovations(*found[..., : self._lanes].transpose(2, 0, 1, 3))
 
     def advance(self, first: int, last: int) -> tuple[Array, Array]:
@@ -173,6 +174,7 @@ def _run(
     parts: _Parts,
     inputs: tuple,
     few: tuple | None,
+    events: tuple | None,
     credit: Array | None,
     jumps: JumpInputs | None,
     first: int,
@@ -182,12 +184,13 @@ def _run(
 
     `inputs` holds the measurements and the restarts' priors of these rows alone, and other fields of `FilterInputs`.
     Only a stiff model gives a `credit`. A plain one of two or three states gives a tuple of that length as `few`, for
-    which the loops are unrolled. Numba compiles no code for what is None.
+    which the loops are unrolled. Any other gives `events`: their tape's code, outputs and registers. Numba compiles no
+    code for what is None, so a plain model never waits for the general loops.
     """
     size = len(parts.mean) if few is None else len(few)
-    dynamics, tapes, sensing, events, (exposure, fills_intervals, count_steps), mean, covariance, moments = parts[:8]
+    dynamics, tapes, sensing, (exposure, fills_intervals, count_steps), mean, covariance, moments = parts[:7]
     measured, edges, priors, forcing, change, spline, substeps, fires, shutter = inputs
-    lanes, d, recording = mean.shape[1], priors.shape[2], few is None and len(moments[0]) > 0
+    lanes, d, recording = mean.shape[1], priors.shape[2], len(moments[0]) > 0
     (rates, transition, zeros, closed, opened, factors), restarts = parts.room, 0
     for k in range(first, first + len(found)):
         row, count, dt = (k - 1, substeps[k], change[k - 1, -1]) if substeps[k] else (k, 1, 0.0)
@@ -204,7 +207,7 @@ def _run(
             for lane in range(lanes):
                 opened[lane] = _INSTANT * exposure[lane]
         for event in range(fires.shape[1] if substeps[k] else 0):
-            if fires[row, event]:
+            if events is not None and fires[row, event]:
                 apply_event(dynamics, events, event, forcing[row], mean, covariance, transition)
         if dt > 0:
             for j in range(forcing.shape[1]):
@@ -217,11 +220,11 @@ def _run(
                 closed[block,] = dt - opened[block,]
             interval = Interval(forcing[row], rates, zeros, closed, count)
             if few is not None:
-                predict_few(size, dynamics, tapes, interval, mean, covariance)
-            if few is None:
+                predict_few(size, dynamics, tapes, interval, mean, covariance, transition)
+            if events is not None:
                 _predict(dynamics, tapes, interval, mean, covariance, transition, credit)
         # The shutter opens: integrate the signals, and divide by the time.
-        if few is None and size > d and (dt > 0 or substeps[k] == 0):
+        if events is not None and size > d and (dt > 0 or substeps[k] == 0):
             for lane in range(lanes):  # an integral goes on only if the shutter opened before a row that was added
                 window = span if fills_intervals else min(exposure[lane], span)
                 factors[lane] = window - until > dt * (1 + 1e-9)

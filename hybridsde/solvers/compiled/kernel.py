@@ -15,11 +15,11 @@ from hybridsde.solvers.compiled.simd import WIDTH, aligned_zeros, block_at
 from hybridsde.symbolic.tape import OPERATIONS, Tape
 
 # With IEEE results in place of exceptions.
-_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": False}
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "forceinline": False, "no_cfunc_wrapper": True}
 # For functions that Python calls. They are cached on disk, and free of the interpreter lock. One that makes no array
 # is `in_place`: it counts no references, which would cost more than its arithmetic.
-compiled = cached_njit(**_OPTIONS, nogil=True, no_cfunc_wrapper=True, _nrt=True)
-in_place = cached_njit(**_OPTIONS, nogil=True, no_cfunc_wrapper=True, _nrt=False)
+compiled = cached_njit(**_OPTIONS, nogil=True, _nrt=True)
+in_place = cached_njit(**_OPTIONS, nogil=True, _nrt=False)
 # For functions that only compiled code calls. They need no wrappers, which take longer to compile than most bodies.
 # To call one from Python too, wrap it: `in_place(function)`.
 inner = register_jitable(**_OPTIONS, pipeline_class=LinkOnly, _nrt=False)
@@ -31,7 +31,6 @@ summing = register_jitable(**_OPTIONS | {"fastmath": {"contract", "reassoc"}}, p
 
 # Numba compiles a function anew for each literal that it is called with, so constants are passed as NumPy scalars.
 Count = int | np.int64
-Flag = bool | np.bool_
 
 # The cores that this process may use, unless the environment variable of this name says otherwise.
 CORES: int = config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]

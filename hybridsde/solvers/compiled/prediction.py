@@ -16,8 +16,8 @@ import numpy as np
 from hybridsde.arrays import Array
 from hybridsde.solvers.compiled.block_tapes import BlockTapes
 from hybridsde.solvers.compiled.dynamics import Dynamics, carry
-from hybridsde.solvers.compiled.features import add_residual, blur
-from hybridsde.solvers.compiled.kernel import Count, Flag, execute_block, inlined, inner
+from hybridsde.solvers.compiled.features import FeatureLayers, add_residual, blur
+from hybridsde.solvers.compiled.kernel import Count, execute_block, inlined, inner
 from hybridsde.solvers.compiled.simd import WIDTH, Block, Vector, block_at, maximum, on_stack, zeros
 from hybridsde.solvers.schemes import SCHEMES
 
@@ -42,14 +42,20 @@ def predict(
     vectors, matrices = dynamics.vectors, dynamics.matrices
     arrays = (mean, covariance, dynamics.process, vectors[0], vectors[1], matrices[0], matrices[1], matrices[2])
     for first in range(0, mean.shape[1], WIDTH):
-        _predict_block(len(mean), np.bool_(False), dynamics, tapes, interval, first, arrays, first, transition)
+        _predict_block(len(mean), dynamics.residual, dynamics, tapes, interval, first, arrays, first, transition)
 
 
 @inlined
 def predict_few(
-    d: Count, dynamics: Dynamics, tapes: BlockTapes, interval: Interval, mean: Array, covariance: Array
+    d: Count,
+    dynamics: Dynamics,
+    tapes: BlockTapes,
+    interval: Interval,
+    mean: Array,
+    covariance: Array,
+    transition: Array,
 ) -> None:
-    """Run `predict` without a residual or a transition, for a constant `d` of at most 3.
+    """Run `predict` without a residual, for a constant `d` of at most 3.
 
     In few states, loops and memory cost more than the arithmetic. Here the loops unroll and arrays become registers.
     """
@@ -64,7 +70,7 @@ def predict_few(
             own_mean[i, own] = mean[i, block]
             for j in range(d):
                 own_covariance[i, j, own], process[i, j, own] = covariance[i, j, block], dynamics.process[i, j, block]
-        _predict_block(d, np.bool_(True), dynamics, tapes, interval, first, arrays, np.int64(0), mean)
+        _predict_block(d, None, dynamics, tapes, interval, first, arrays, np.int64(0), transition)
         for i in range(d):
             mean[i, block] = own_mean[i, own]
             for j in range(d):
@@ -74,7 +80,7 @@ def predict_few(
 @inlined
 def _predict_block(
     d: Count,
-    is_plain: Flag,
+    residual: FeatureLayers | None,
     dynamics: Dynamics,
     tapes: BlockTapes,
     interval: Interval,
@@ -86,8 +92,8 @@ def _predict_block(
     """Predict the block of lanes from `first` on, which in `arrays` begins at `first_own`."""
     mean, covariance, process, begun, slope, half, flow, work = arrays
     forcing, rates, begin, length, substeps = interval
-    registers, residual, is_certain = dynamics.registers, dynamics.residual, dynamics.is_certain
-    has_residual, lanes = not is_plain and len(residual.layers) > 0, (first, min(first + WIDTH, len(residual.weights)))
+    registers, is_certain = dynamics.registers, dynamics.is_certain
+    lanes = (first, min(first + WIDTH, len(dynamics.residual.weights)))
     block, own, steps = block_at(first), block_at(first_own), dynamics.vectors[2, 0]
     edges, outputs = tapes.edges[first // WIDTH], tapes.outputs[first // WIDTH]
     h = steps[block,] = length[block,] * (1 / substeps)
@@ -97,7 +103,7 @@ def _predict_block(
             for j in range(i + 1):
                 midway = covariance[i, j, own] + h * 0.5 * process[i, j, own]
                 registers[dynamics.first_covariance + i * d + j, block] = midway
-        if has_residual and not is_certain:
+        if residual is not None and len(residual.layers) and not is_certain:
             blur(residual, covariance, process, steps, lanes)
         for stage in range(4):
             along, weight = _STAGES[stage, 0], _STAGES[stage, 1]
@@ -116,7 +122,7 @@ def _predict_block(
                     mean[i, own] += h * registers[outputs[d + d * d + i], block]
                     for j in range(d):
                         half[i, j, own] = h * 0.5 * registers[outputs[d + i * d + j], block]
-            if has_residual:
+            if residual is not None and len(residual.layers):
                 add_residual(residual, registers, d, slope, half[: d if is_midpoint else 0], steps, lanes)
             for i in range(d):
                 mean[i, own] += weight * h * slope[i, own]
@@ -136,8 +142,13 @@ def _predict_block(
                 covariance[i, j, own] += 1 / 6 * h * process[i, j, own]
         _spread(d, flow, process, 4 / 6 * h, covariance, work, own)
         _spread(d, flow, process, 1 / 6 * h, covariance, work, own)
-        for _ in range(2 if not is_plain and len(transition) and first == 0 else 0):
-            carry(flow, transition, work)
+        if len(transition) and first == 0:
+            copy = dynamics.matrices[1]  # passing `flow` itself would keep it out of the registers
+            for i in range(d):
+                for j in range(d):
+                    copy[i, j, block] = flow[i, j, own]
+            for _ in range(2):
+                carry(copy, transition, dynamics.matrices[2])
 
 
 @inlined

@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -31,7 +31,8 @@ Block = Any
 Vector = Any
 
 intrinsic: Callable[[Any], Any] = extending.intrinsic  # whose own types expect the typing context in each call
-_overload: Callable[[Any], Any] = partial(overload, jit_options=cast(Any, {"pipeline_class": LinkOnly}))
+_LINKED: Any = {"pipeline_class": LinkOnly, "no_cfunc_wrapper": True}
+_overload: Callable[[Any], Any] = partial(overload, jit_options=_LINKED)
 
 
 def padded(rows: Array) -> Array:

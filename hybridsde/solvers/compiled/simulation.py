@@ -90,9 +90,9 @@ def simulate(model: StateSpaceModel, members: Members, grid: TimeGrid, rng: np.r
         acting = entries if len(entries) else np.argwhere(constant.any(axis=0)).copy()
         noise = (np.array(np.moveaxis(constant, 0, -1), order="C"), entries, acting, bounds)
         weights = None if members.weights is None else members.weights[block]
-        residual = feature_layers(model.drift, len(of_drift), weights)
+        layers = feature_layers(model.drift, len(of_drift), weights)
         jumps = (model.jumps.places, model.jumps.table(model.values_of(model.jumps, members.values[block])))
-        jumping = jumps if model.jumps.states else None
+        jumping, residual = jumps if model.jumps.states else None, layers if len(layers.layers) else None
         state, normal = paths[block, span[0]].T.copy(), np.zeros(noise[0].shape[1:])
         room = (state, normal, np.zeros(state.shape, bool), *np.zeros((4, *state.shape)), np.zeros((0, 0, 0)))
         _advance(drift, residual, sizes, noise, jumping, schedule, span, generator, paths[block], room)
@@ -114,7 +114,7 @@ def spans(substeps: Array, paths: int) -> list[tuple[int, int]]:
 @in_place
 def _advance(
     drift: tuple[Array, Array, Array],
-    residual: FeatureLayers,
+    residual: FeatureLayers | None,
     law: tuple[Array, Array, Array],
     diffusion: tuple[Array, Array, Array, Array],
     jumps: tuple[Array, Array] | None,
@@ -142,7 +142,7 @@ def _advance(
             for stage in range(len(stages)):
                 along, weight = stages[stage, 0], stages[stage, 1]
                 _evaluate(drift, bounds, begun, move, along, forcing[k], change[k], (substep + along) / substeps[k])
-                if len(residual.layers):
+                if residual is not None:  # which is decided when compiling
                     added.fill(0)
                     add_residual(residual, registers, d, added, no_slopes, added[0], (0, lanes))
                 if stage == 0:
@@ -157,7 +157,7 @@ def _advance(
                                 amplitudes[entries[j, 0], entries[j, 1], lane] = law[2][law[1][j], lane]
                     _draw_increment(amplitudes, acting, np.sqrt(dt), rng, noise, normal)
                     _skew(amplitudes, bounds, dt, begun, move, noise, is_spent)
-                    if jumps is not None:  # which is decided when compiling
+                    if jumps is not None:
                         draw_jumps(jumps[0], jumps[1], dt, rng, noise)
                 for i in range(d):
                     for lane in range(lanes):

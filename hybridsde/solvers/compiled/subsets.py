@@ -3,10 +3,9 @@
 import numpy as np
 
 from hybridsde.arrays import Array
-from hybridsde.solvers.compiled.kernel import compiled, dot, inner
+from hybridsde.solvers.compiled.kernel import dot, in_place, inner
 
 
-@compiled
 def moved_misfits(table: Array, members: Array, penalties: Array, shortest: float) -> tuple[Array, Array]:
     """Return the residual sums of squares and the penalties after each swap of columns.
 
@@ -16,15 +15,22 @@ def moved_misfits(table: Array, members: Array, penalties: Array, shortest: floa
     if it is a member or if less than the length `shortest` of it lies outside the span of the rest.
     """
     size, count = len(members), len(penalties)
-    left, along = table.copy(), np.zeros((size, count + 1))
+    misfits, costs, *room = np.zeros((4, size + 1, count + 1))
+    _fill_misfits(table.copy(), members, penalties, shortest, misfits, costs, (*room, np.zeros(size)))
+    return misfits, costs
+
+
+@in_place
+def _fill_misfits(
+    left: Array, members: Array, penalties: Array, shortest: float, misfits: Array, costs: Array, room: tuple
+) -> None:
+    (along, regained, own), size, count, whole = room, len(members), len(penalties), 0.0
     _orthogonalise(left, members, along)
-    regained, own = np.zeros((size + 1, count + 1)), np.zeros(size)  # of each column, by dropping each member
     for drop in range(size):
         _own_direction(along, members, drop, own)
         for k in range(drop, size):
             for j in range(count + 1):
-                regained[drop, j] += own[k] * along[k, j]
-    misfits, costs, whole = np.zeros((size + 1, count + 1)), np.zeros((size + 1, count + 1)), 0.0
+                regained[drop, j] += own[k] * along[k, j]  # by dropping that member
     for member in members:
         whole += penalties[member]
     for j in range(count, -1, -1):
@@ -41,7 +47,6 @@ def moved_misfits(table: Array, members: Array, penalties: Array, shortest: floa
                 gain = (product + regained[drop, j] * regained[drop, count]) ** 2 / length
                 misfits[drop, j] = max(misfits[drop, count] - gain, 0)
                 costs[drop, j] = costs[drop, count] + penalties[j]
-    return misfits, costs
 
 
 @inner

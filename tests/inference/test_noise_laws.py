@@ -169,9 +169,8 @@ def test_a_power_law_in_tiny_units(series):
     assert_parameters(hs.fit(hs.Series(series.values[0][:2000] * 1e-9, dt=0.05), noise=POWER_LAW), {"beta": 0.5})
 
 
-def test_a_sensors_error_is_found_where_the_users_law_nearly_vanishes(monkeypatch):
-    """The trapezoid's rate is over 4 here, and leaves the residuals uncorrelated. Particles come after that choice."""
-    monkeypatch.setattr("hybridsde.api.plan.checked_by_particles", lambda kalman, _: kalman)
+def test_a_sensors_error_is_found_where_the_users_law_nearly_vanishes():
+    """The trapezoid's rate is over 4 here, and leaves the residuals uncorrelated."""
     series = hs.example({"x": "0.5 - x"}, noise="0.8*sqrt(x)", start=0.5, dt=0.1, n=1500, measurement_sd=0.1)
     physics, law = hs.Physics({"x": "k*(m - x)"}, dict.fromkeys("km")), hs.Physics({"x": "s*sqrt(x)"}, {"s": None})
     fit = hs.fit(series, model="physics", physics=physics, noise=law, adapt=[])

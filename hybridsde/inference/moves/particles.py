@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from hybridsde.arrays import Array
 from hybridsde.data.run import Run
@@ -21,12 +23,36 @@ from hybridsde.solvers.smoother import FilterPass, filtered
 _SMALL_COUNT, _OFTEN = 5, 0.05
 _NEAR = 2  # sds from a bound
 _CURVED = 0.15  # the second-order term over the prediction's sd
-_CHECKED, _AFFORDABLE = 5e4, 5e5  # as in `work_of`: about a second, and ten
+_CHECKED, _CHEAP, _AFFORDABLE = 5e4, 1e5, 5e5  # as in `work_of`: a check of a second; a fit of seconds, and of minutes
 _ROWS_PER_VALUE, _LEAST_SHARE = 10, _CHECKED / _AFFORDABLE
 _FEATURES_PER_STEP = 4  # of a network, which cost as much as a substep of the equations
 _FILTERS, _PARTICLES, _WORK = 8, (48, 512), 1.5e6  # the last in particles times `work_of`
 _SHIFT = 0.4  # standard errors: one Newton step falls a little short of the optimum, so this finds a shift of a half
+_DEAR_SHIFT = 1.0  # where a fit would take minutes; a 95% interval then holds 83%
+_BY_CHANCE = 0.2  # the chance that Monte Carlo error alone makes any of a check's changes seem real
+_LOST = 6  # the Monte Carlo error of −2 ln L, beyond which no affordable number of particles could fit
 _CURVATURE = 0.8  # ln of 1.5², by which a variance changes
+
+
+class _Check(NamedTuple):
+    """The `changes` that particles would make, in units of the least that matters, and their Monte Carlo `errors`.
+
+    The particles are lost mostly where the model cannot explain some rows.
+    """
+
+    changes: Array
+    errors: Array
+    is_lost: bool
+
+    @property
+    def margins(self) -> Array:
+        """What chance could add to each change, given how many there are."""
+        return self.errors * stdtrit(_FILTERS - 1, 1 - _BY_CHANCE / len(self.changes))
+
+    @property
+    def differs(self) -> bool:
+        """Whether some change both matters and is real."""
+        return bool(np.any(self.changes > np.maximum(1, self.margins)))
 
 
 def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
@@ -47,15 +73,16 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
         passed = filtered(model, first := beginnings(runs, most, most))
         if not (reason := _near_zero(model, passed) or _curvature(model, passed)):
             return kalman
-        found, errors = _changes(kalman, own, first, _WORK)
-        is_open = found > (1 - errors if 2 * most > rows else np.maximum(1, 2 * errors))
-        if is_open.any() and work <= _AFFORDABLE and not (most >= rows and np.any(found > 1 + 2 * errors)):
-            found, errors = _changes(kalman, own, runs, 6 * _WORK)
-    if not np.any(found > np.maximum(1, 2 * errors)):
+        check = _check(kalman, own, first, _WORK, is_cheap := work <= _CHEAP)
+        is_open = np.any(check.changes > 1 - check.errors) if is_cheap else check.differs
+        is_settled = check.is_lost or (most >= rows and np.any(check.changes > 1 + check.margins))
+        if is_open and work <= _AFFORDABLE and not is_settled:
+            check = _check(kalman, own, runs, 6 * _WORK, is_cheap)
+    if not check.differs:
         return kalman
     reason += ", and the Kalman filter's answer differs"
     with suppress(FitError):
-        fit = fit_by_particles(kalman, particles, reason) if work <= _AFFORDABLE else None
+        fit = fit_by_particles(kalman, particles, reason) if work <= _AFFORDABLE and not check.is_lost else None
         # Too few particles can only lower their ln L, so a lead counts in spite of a warning.
         if fit and (not fit.warnings or fit.score.deviance < kalman.score.deviance):
             return fit
@@ -63,16 +90,16 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
     return replace(kalman, warnings=(*kalman.warnings, doubt))
 
 
-def _changes(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float) -> tuple[Array, Array]:
-    """Estimate how much particles would change each value, its precision and ln L; and the errors of those estimates.
+def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float, is_cheap: bool) -> _Check:
+    """Estimate how much particles would change each value, its precision and ln L.
 
-    The unit of each is the least change that matters. `own` is the model with the particles' substep. Each value is
+    `own` is the model with the particles' substep. Each value is
     moved by a standard error both ways, and the others follow by their correlations. The slope there gives its Newton
     step, and the curvature its precision. Only the difference between the two likelihoods is used, so the priors
     cancel, and so does any skew that both have. A change of ln L matters if it is what BIC charges for a parameter.
 
-    `runs` may be a part of the record, whose bias is the more standard errors of the whole, the longer that is. Of a
-    record that is too long to fit by particles, only the values count.
+    `runs` may be a part of the record, whose bias is the more standard errors of the whole, the longer that is.
+    Unless a fit by particles `is_cheap`, only a change that spoils an interval counts.
     """
     model, share = kalman.model, sum(map(len, runs)) / sum(map(len, kalman.runs))
     frame = Frame(replace(model, covariance=model.covariance / share))
@@ -83,9 +110,9 @@ def _changes(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: floa
     ahead, behind = np.split(excess[1:] - excess[0], 2)
     curvatures = np.maximum(np.add(*np.split(usual[1:] - usual[0], 2)) / 2, 1)  # more where a ridge bends away
     steps, changes = (behind - ahead) / (4 * np.sqrt(curvatures)), (ahead + behind) / (2 * curvatures)
-    most_shift, most_lead = _SHIFT * max(share, _LEAST_SHARE) ** 0.5, np.log(kalman.count + 1)
-    found = np.vstack([steps / most_shift, changes / _CURVATURE, excess[0] / most_lead * (share > _LEAST_SHARE)])
-    return np.abs(found.mean(axis=1)), found.std(axis=1)
+    most_shift = (_SHIFT if is_cheap else _DEAR_SHIFT) * max(share, _LEAST_SHARE) ** 0.5
+    found = np.vstack([steps / most_shift, changes / _CURVATURE, excess[0] / np.log(kalman.count + 1) * is_cheap])
+    return _Check(np.abs(found.mean(axis=1)), found.std(axis=1), not excess[0].std() < _LOST)
 
 
 def _near_zero(model: StateSpaceModel, passed: FilterPass) -> str | None:

@@ -194,15 +194,16 @@ def delayed_input(regression: DriftRegression) -> Iterator[Explanation]:
         return
     left, steps = outside(regression.base, regression.residuals), subject.steps
     table = subject.runs[0].inputs if len(subject.runs) == 1 else np.vstack([run.inputs for run in subject.runs])
+    table = np.nan_to_num(table - np.nanmean(table, axis=0)).T.copy()
 
     def earlier(column: int, lags: Array) -> Array:
         rows = np.maximum(steps.rows[:, None] - 1 - lags, subject.run_starts[subject.run_of_step, None])
-        values = table[rows, column]
-        return np.nan_to_num(values - np.nanmean(values)) * regression.weights[:, None]
+        return table[column].take(rows) * regression.weights[:, None]
 
     def best_lag(column: int, lags: Array) -> int:
-        columns = outside(regression.base, whole := earlier(column, lags))
-        lengths = np.sum(columns**2, axis=0) + 1e-9 * np.sum(whole**2, axis=0) + 1e-300
+        columns = earlier(column, lags)
+        whole, within = np.einsum("kl,kl->l", columns, columns), np.sum((regression.base.T @ columns) ** 2, axis=0)
+        lengths = (1 + 1e-9) * whole - within + 1e-300
         return int(lags[np.argmax((left @ columns) ** 2 / lengths)])
 
     for column, name in enumerate(subject.variables.inputs):

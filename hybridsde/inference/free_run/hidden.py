@@ -38,7 +38,7 @@ from hybridsde.model.noise import ConstantNoise
 from hybridsde.model.parameters import Parameter
 from hybridsde.model.sensors import Sensors
 from hybridsde.model.variables import Variables
-from hybridsde.progress import progress
+from hybridsde.progress import expecting, progress
 from hybridsde.solvers.smoother import filtered
 from hybridsde.symbolic.functions import call
 
@@ -53,6 +53,7 @@ _STRENGTH_SD = 0.5  # of a unit's coefficient, in the usual size of its state's 
 _WEIGHT_SD = 2  # of a unit's weight on a variable, in inverse spreads
 _MIXED = 0.01  # the factor on that sd for an input in a unit of the states, and the reverse
 _COLLINEAR = 1e-4  # the least variance of a combination of the standardised states
+_SEARCHES = 16  # fits of given states that take as long as a search for nonlinearities
 
 
 class HiddenFit(HorizonFit):
@@ -204,12 +205,13 @@ class HiddenFit(HorizonFit):
 
     def with_bends(self, model: StateSpaceModel, rng: np.random.Generator) -> StateSpaceModel:
         """Add the best soft-abs unit, in the drift or a sensor, while that pays."""
-        model = self.choose_input_curve(self.with_noise(model), self.curves)
         prefix = _unused("w", self.measured.names)
-        for number in progress(range(1, _MOST_UNITS + 1), "Adding nonlinearities"):
-            if (wider := self._with_unit(model, f"{prefix}{number}", rng)) is None:
-                break
-            model = self.choose_input_curve(wider, self.curves) if number == 1 else wider
+        with expecting(_SEARCHES * self.expected_seconds(model)):
+            model = self.choose_input_curve(self.with_noise(model), self.curves)
+            for number in progress(range(1, _MOST_UNITS + 1), "Adding nonlinearities"):
+                if (wider := self._with_unit(model, f"{prefix}{number}", rng)) is None:
+                    break
+                model = self.choose_input_curve(wider, self.curves) if number == 1 else wider
         return model
 
     def _with_unit(self, model: StateSpaceModel, name: str, rng: np.random.Generator) -> StateSpaceModel | None:

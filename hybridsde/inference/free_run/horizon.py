@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -81,10 +82,11 @@ class HorizonFit:
         length = max(3 * self.horizon, 1500)
         self.sample, self.runs = (stretches(runs, rows, length, whole) for rows in (_SEARCH_ROWS, _FINAL_ROWS))
         self.all_runs = runs
+        self._built = lru_cache(maxsize=2)(partial(RolloutLikelihood, runs=self.sample, most=MOST_COUNTED))
 
     def likelihood(self, model: StateSpaceModel, horizon: int | None = None) -> RolloutLikelihood:
-        """Build the rollout likelihood of the sample, with the gains of `model`."""
-        return RolloutLikelihood(model, self.sample, horizon or self.horizon, MOST_COUNTED)
+        """Build the rollout likelihood of the sample, with the gains of `model`. That takes a pass of the filter."""
+        return self._built(model, horizon=horizon or self.horizon)
 
     def expected_seconds(self, model: StateSpaceModel) -> float:
         """Reckon the length of the fit by timing one step, whose cost depends on the equations as much as on sizes."""
@@ -97,9 +99,11 @@ class HorizonFit:
         """Give each value the 1/sd of a further prior that shrinks it towards zero. By default there is none."""
         return np.zeros(len(model.space))
 
-    def maximise(self, likelihood: Maximisable, model: StateSpaceModel, steps: int = 60) -> Optimum:
-        """Fit the values, in at most so many `steps`."""
-        return maximise(likelihood, model, self.scales, steps, self.ridge(model))
+    def maximise(
+        self, likelihood: Maximisable, model: StateSpaceModel, steps: int = 60, give_up_above: float = np.inf
+    ) -> Optimum:
+        """Fit the values, in at most so many `steps`. `give_up_above` is as in `Objective.minimise`."""
+        return maximise(likelihood, model, self.scales, steps, self.ridge(model), give_up_above=give_up_above)
 
     def fit_noise(self, model: StateSpaceModel) -> Optimum:
         """Fit the noise and the measurement error by the filter, with the drift held."""
@@ -117,14 +121,24 @@ class HorizonFit:
         return [self.horizon // 4**k for k in range(11, -1, -1) if k == 0 or self.horizon // 4**k >= _SHORTEST_HORIZON]
 
     def select(self, problem: Problem, model: StateSpaceModel) -> tuple[StateSpaceModel, Selection]:
-        """Choose the inputs' curve and the terms in turn, until both stay."""
+        """Choose the terms and the inputs' curve in turn, until both stay.
+
+        The terms come first, since a start may have many. They are sought again only if the likelihood has changed.
+        """
+        best, selection = None, Selection(problem.library.kept)
         for _ in progress(range(_ROUNDS), "Selecting terms for the horizon"):
-            before, model = model, self.choose_step(self.with_noise(model))
-            model = self.choose_input_curve(model, problem.input_curves)
+            before, model = best, self.choose_step(self.with_noise(model))
+            model = self.choose_input_curve(model, problem.input_curves) if before else model
             scoring = FisherScoring(problem, self.likelihood(model), self.scales)
-            best, selection = select_terms(scoring, scoring.maximise(model))
+            start = scoring.maximise(model)
+            if before and model.input_curve == before.model.input_curve and abs(start.criterion - before.criterion) < 1:
+                return before.model, selection
+            best, selection = select_terms(scoring, start)
             model = best.model
-            if (model.drift.terms, model.input_curve) == (before.drift.terms, before.input_curve):
+            if before and (model.drift.terms, model.input_curve) == (
+                before.model.drift.terms,
+                before.model.input_curve,
+            ):
                 break
         return model, selection
 
@@ -170,13 +184,14 @@ class HorizonFit:
         """Take that of the inputs' `curves` which forecasts best, given their costs."""
         if not model.variables.inputs or model.delays:  # a delay was found under the present curve
             return model
-        count, criteria = self.likelihood(model).count, {}
-        for curve, cost in curves.items():
+        count, criteria = self.likelihood(model).count, dict[StateSpaceModel, float]()
+        for curve in sorted(curves, key=lambda name: name != model.input_curve.name):
             with suppress(FitError):
-                likelihood = self.likelihood(trial := model.with_input_curve(curve))
+                trial = model if curve == model.input_curve.name else model.with_input_curve(curve)
+                likelihood = self.likelihood(trial)
                 likelihood.count = count
-                found = self.maximise(likelihood, trial, 6)
-                criteria[found.model] = found.criterion + cost
+                found = self.maximise(likelihood, trial, 6, min(criteria.values(), default=np.inf) - curves[curve])
+                criteria[found.model] = found.criterion + curves[curve]
         return min(criteria, key=criteria.__getitem__)
 
     def polish(self, model: StateSpaceModel, steps: int = 30) -> StateSpaceModel:

@@ -65,14 +65,15 @@ def maximise(
     ridge: Array | float = 0.0,
     free: Array | None = None,
     tolerance: float = 0.02,
+    give_up_above: float = np.inf,
 ) -> Optimum:
     """Fit the values that `free` marks, by default all. The quadratic is in those alone, and no term is charged.
 
-    `ridge` is as in an `Objective`, and `tolerance` as in its `minimise`.
+    `ridge` is as in an `Objective`, and the last two are as in its `minimise`.
     """
     if free is not None and not free.any():
         return Optimum(model, Quadratic(0.0, np.empty((0, 0)), np.empty(0)), 0.0, True)
     objective, values = replace(objective_of(likelihood, model, scales, free), ridge=ridge), model.values.copy()
     moving = slice(None) if free is None else free
-    values[moving], quadratic, settled, taken = objective.minimise(values[moving], iterations, tolerance=tolerance)
+    values[moving], quadratic, settled, taken = objective.minimise(values[moving], iterations, give_up_above, tolerance)
     return Optimum(model.at(values), quadratic, quadratic.deviance, settled, taken)

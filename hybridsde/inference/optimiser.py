@@ -58,15 +58,22 @@ class Minimum(NamedTuple):
 
 @dataclass(frozen=True)
 class NoiseScales:
-    """For each standard deviation, the variance that would alone account for the roughness of the data."""
+    """For each standard deviation, the variance that would alone account for the roughness of the data.
+
+    Attributes:
+        given_share: of that roughness, in errors that no standard deviation sizes, such as those of counts.
+    """
 
     variances: Mapping[sympy.Symbol, float] = field(default_factory=dict)
+    given_share: float = 0.0
 
     @classmethod
     def of(cls, model: StateSpaceModel) -> Self:
         """Size each standard deviation of `model` by its value and its error."""
         variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
-        return cls({model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)})
+        return cls(
+            {model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)}, _given_share(model)
+        )
 
     def _by_place(self, space: ParameterSpace, squared: Array) -> Array:
         return np.array([self.variances.get(symbol, own) for symbol, own in zip(space.symbols, squared, strict=True)])
@@ -83,11 +90,23 @@ class NoiseScales:
         """
         squared, units, sds = space.squared(values), np.full(len(space), np.inf), space.is_sd
         sizes = self._by_place(space, squared)[sds]
-        largest = np.max(squared[sds] / sizes) if space.has_role("process_sd").any() else 1
+        largest = np.max(squared[sds] / sizes, initial=self.given_share) if space.has_role("process_sd").any() else 1
         units[sds] = np.maximum(squared[sds], _REVIVAL * sizes * largest)
         for j in np.flatnonzero(space.has_role("loading")):
             units[j] = np.sqrt(squared[j] ** 2 + units[space.names.index(str(space.parameters[j].partner))])
         return units
+
+
+def _given_share(model: StateSpaceModel) -> float:
+    """Compare the sensors' variance without their fitted sds with that of a step. Return the largest ratio, or 1."""
+    observation, shares = model.observation, [0.0]
+    without_sds = np.where(observation.space.is_sd, 0, model.values_of(observation))
+    for column, factors in enumerate(observation.variance_function(without_sds[None])[..., 0].T):
+        if (state := observation.shown.get(column)) is None:
+            shares.append(float(factors.any()))
+        elif of_step := np.sum(model.amplitude[state] ** 2) * model.step:
+            shares.append(np.polyval(factors[::-1], np.abs(model.extent[:, state]).sum()) / of_step)
+    return min(max(shares), 1)
 
 
 @dataclass(frozen=True)

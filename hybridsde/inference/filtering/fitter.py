@@ -160,7 +160,8 @@ class FilterFit:
         own = model.space.index(variation.varying)
         errors = standard_errors(best)[own] * np.sqrt(len(self.runs))
         sds = np.where(variation.is_logarithmic, _FIRST_EFFECT, np.hypot(_FIRST_EFFECT * model.values[own], errors))
-        self.scales = NoiseScales({**self.scales.variances, **dict(zip(variation.symbols, sds**2, strict=False))})
+        of_effects = dict(zip(variation.symbols, sds**2, strict=False))
+        self.scales = replace(self.scales, variances={**self.scales.variances, **of_effects})
         values = model.values.copy()  # a median of zero has no logarithm for the effects to act on
         values[own] = np.where(variation.is_logarithmic & (values[own] == 0), errors, values[own])
         model = model.at(values).with_parts(variation=variation)

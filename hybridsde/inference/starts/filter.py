@@ -127,7 +127,11 @@ def _weak_form_fits(
                     groups[key] = scoring.with_support(blank, found.selection.support), []
                 model, rows = groups[key]
                 rows.append(model.with_values(model.drift, found.solution.values).values)
-    return list(groups.values())
+    if len(groups) > 1:
+        return list(groups.values())
+    # With no terms to choose, each window's values are a guess of their own: a weak signal has several optima.
+    ((model, rows),) = groups.values()
+    return [(model, [row]) for row in rows]
 
 
 def _smoothed_increments(problem: Problem, runs: list[Run]) -> Iterator[tuple[int, Increments]]:

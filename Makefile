@@ -12,7 +12,9 @@ QUICK ?= tests/io tests/data tests/test_pins.py tests/api/test_report.py tests/a
 demo: $(READY)
 	$(BIN)/hybridsde demo
 
+# Many tests start a process, which would compile the modules anew where Python may not write its bytecode.
 test: lint wheel docs
+	$(BIN)/python -m compileall -q hybridsde
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # The manual as a site, in site/. A broken link or a name that the API lacks fails the build.

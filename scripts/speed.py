@@ -32,6 +32,7 @@ Rows = Iterator[dict[str, object]]
 ROOT = Path(__file__).parents[1]
 WORK = ["-P", str(ROOT / "scripts/contenders/defaults.py")]
 ONE_CORE = dict.fromkeys(["OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "TQDM_DISABLE"], "1")
+INSTALLED = {"PYTHONDONTWRITEBYTECODE": ""}  # as after pip, which compiles the modules
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Bench:
         return subprocess.Popen(
             [python, *arguments],
             cwd=self.folder,
-            env=os.environ | ONE_CORE | environment,
+            env=os.environ | ONE_CORE | INSTALLED | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,

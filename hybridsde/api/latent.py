@@ -39,8 +39,6 @@ def start_latent(measured: Variables, runs: list[Run], options: Options) -> tupl
     if empty := np.array(measured.states)[np.all([np.isnan(run.values).all(axis=0) for run in runs], axis=0)].tolist():
         raise DataError(f"There are no values of {listing(empty)}. Leave out what is empty.")
     sensors: Any = given_parts(measured, replace(options, physics=None, noise="diagonal"), 1).observation
-    if any(each.error == "contaminated" for each in sensors.sensors):
-        raise ConfigError("error=contaminated cannot go with model=latent. Use error=student for outliers.")
     start = start_from(runs, sensors, options, _source(sensors, options))
     names = [f"h{i + 1}" for i in range(start.codec.size)]
     variables = replace(Variables.of([], measured.inputs, 1, names), hidden=())  # the first fit is given their values

@@ -21,7 +21,7 @@ class ChannelErrors(nn.Module):
     def __init__(self, names: list[str]) -> None:
         super().__init__()
         self.names, self.families = names, [FAMILIES[name] for name in names]
-        self.log_factors = nn.Parameter(torch.zeros(2, len(names), dtype=torch.float64))
+        self.log_factors = nn.Parameter(torch.zeros(2 + ("contaminated" in names), len(names), dtype=torch.float64))
         for name in ("first", "free"):
             self.register_buffer(name, torch.ones_like(self.log_factors))
 
@@ -30,7 +30,7 @@ class ChannelErrors(nn.Module):
         return torch.tensor([name in families for name in self.names], device=self.first.device)
 
     def values(self) -> Tensor:
-        """Compute each family's own parameters, (2, channels)."""
+        """Compute each family's own parameters, (2 or 3, channels)."""
         return self.first * (self.free * self.log_factors).clamp(-_RANGE, _RANGE).exp()
 
     def coefficients(self, values: Tensor) -> Tensor:
@@ -50,7 +50,9 @@ class ChannelErrors(nn.Module):
         values = self.values() if spread is None else self.values().detach()
         (a, b, c), seen = self.coefficients(values), scaled.nan_to_num()
         variance = a + signals * (b + c * signals) + (0 if spread is None else spread)
-        found = -((seen - signals).square() / variance + (2 * torch.pi * variance).log()) / 2
+        found = _normal_density(seen - signals, variance)
+        if (is_mixed := self.marks("contaminated")).any():
+            found = torch.logaddexp(*_components(seen - signals, variance, values)).where(is_mixed, found)
         if (is_heavy := self.marks("student")).any():
             heavy = distributions.StudentT(values[1], signals, variance.sqrt(), validate_args=False)
             found = heavy.log_prob(seen).where(is_heavy, found)
@@ -60,3 +62,27 @@ class ChannelErrors(nn.Module):
             counts = distributions.NegativeBinomial(means / excess, logits=excess.log(), validate_args=False)
             found = counts.log_prob(seen * is_count).where(is_count, found)
         return found.where(~scaled.isnan(), 0)
+
+    def weights(self, errors: Tensor, variance: Tensor, spread: Tensor) -> Tensor:
+        """Compute the share of its usual information that each reading gives a filter: little, if it is an outlier.
+
+        The `errors` (n, channels) have the sensor's `variance`, and the `spread` of their prediction.
+        """
+        values, found = self.values().detach(), torch.ones_like(errors)
+        if (is_heavy := self.marks("student")).any():
+            found = ((values[1] + 1) / (values[1] + errors.square() / (variance + spread))).where(is_heavy, found)
+        if (is_mixed := self.marks("contaminated")).any():
+            outlying = _components(errors, variance + spread, values).softmax(0)[1]
+            found = (1 - outlying * values[2] ** 2 / (variance + values[2] ** 2)).where(is_mixed, found)
+        return found
+
+
+def _normal_density(errors: Tensor, variance: Tensor) -> Tensor:
+    return -(errors.square() / variance + (2 * torch.pi * variance).log()) / 2
+
+
+def _components(errors: Tensor, variance: Tensor, values: Tensor) -> Tensor:
+    """Stack the log densities of contaminated `errors` as usual readings and as outliers, each times its share."""
+    share = values[1].clamp(max=0.5)
+    usual, outlying = _normal_density(errors, variance), _normal_density(errors, variance + values[2] ** 2)
+    return torch.stack([usual + (-share).log1p(), outlying + share.log()])

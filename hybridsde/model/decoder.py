@@ -46,7 +46,7 @@ class Decoder(Observation, saved_as="latent_decoder"):
     def persisting(self, measured: Array, means: Array, t: Array, known: Array | None) -> Array:
         """Let the errors that add to a signal follow Ornstein–Uhlenbeck processes, widened for an unseen run."""
         codec, elapsed = self.encoder, np.diff(t, prepend=t[0])[:, None]
-        adds = codec.errors.marks("normal", "student").numpy(force=True)
+        adds = codec.errors.marks("normal", "student", "contaminated").numpy(force=True)
         kept = np.exp(-elapsed / codec.log_memory.exp().numpy(force=True)) * (elapsed > 0)
         errors = (measured - means) * np.sqrt((1 - kept**2) * codec.widening.numpy(force=True))
         last = errors[:, 0] if known is None else np.where(np.isnan(known), errors[:, 0], known - means[:, 0])

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.integrate import solve_ivp
 from scipy.signal import lfilter
 
 import hybridsde as hs
 from hybridsde.data.inputs import InputCurve
 from hybridsde.inference.search.costs import of_input_curves
 from tests.cases import assert_parameters, assert_recovers, blurred, coefficients, exact_ou, sampled
+from tests.finding_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore::hybridsde.errors.FitWarning")
 
@@ -167,6 +169,26 @@ def spoiled(series, sd, share, seed=0):
 
 def assert_band_holds(fit, states, drift):
     assert np.all(rms(fit.drift(states) - drift) < 3 * rms(fit.drift_sd(states)))
+
+
+def test_a_noisier_run_is_no_sign_of_a_proportional_error():
+    case = CASES["Runs whose noise differs fourfold"]
+    fit = hs.fit(case.data(104), **case.options)
+    assert not fit.result.info.adapted and "runs_differ" in [finding.code for finding in fit.diagnose()]
+
+
+def test_a_fast_transient_does_not_hide_the_best_first_guess():
+    """The second run's z collapses within a row, so no regression on the steps ranks the guesses rightly."""
+
+    def rossler(_, h):
+        return [-5 * h[1] - 5 * h[2], 5 * h[0] - h[1], 5 * h[2] * (h[0] - 5.7) + 1]
+
+    t, starts = np.linspace(0, 10, 150), [[2.3, 1.1, 0.8], [-0.1, 4.1, -2.1]]
+    runs = np.array([solve_ivp(rossler, (0, 10), start, t_eval=t, rtol=1e-10, atol=1e-12).y.T for start in starts])
+    runs += 1e-3 * runs.std(axis=(0, 1)) * np.random.default_rng(11).normal(size=runs.shape)
+    truth = {("x", "y"): -5, ("x", "z"): -5, ("y", "x"): 5, ("y", "y"): -1}
+    truth |= {("z", "1"): 1, ("z", "z"): -28.5, ("z", "x*z"): 5}
+    assert coefficients(hs.fit(hs.Series(list(runs), t=[t, t]))) == pytest.approx(truth, rel=0.01)
 
 
 def test_outliers_do_not_hide_a_law():

@@ -297,6 +297,15 @@ def test_a_record_that_is_too_long_for_particles_is_checked_on_its_beginning(mon
     assert fit.result.info.likelihood == "filter"
 
 
+@pytest.mark.parametrize("values", [2, 15])
+def test_monte_carlo_error_alone_moves_to_particles_no_more_often_among_many_values(values):
+    """Each change is the mean of as many filters as a check runs, and its error is far above what matters."""
+    filters = 100 * np.random.default_rng(0).normal(size=(1000, 2 * values + 1, 8))
+    errors = filters.std(axis=-1, ddof=1) / np.sqrt(8)
+    differs = [moves._Check(*each, False).differs for each in zip(np.abs(filters.mean(axis=-1)), errors, strict=True)]
+    assert np.mean(differs) == pytest.approx(1 - np.exp(-0.4), abs=0.06)
+
+
 @pytest.mark.parametrize(
     ("make", "seed", "setting", "is_biased"),
     [

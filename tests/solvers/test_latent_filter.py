@@ -29,7 +29,7 @@ def linear_model(paced=False, error="normal", noise=G):
     codec = Codec(dict.fromkeys("abc", error), 2, paced, {"decoder": decoder}).requires_grad_(False)
     for tensor, value in [(codec.centre, 0), (codec.networks.encoder.last.bias, 0), (codec.log_memory, -20)]:
         tensor.fill_(value)
-    codec.errors.first[:] = torch.tensor([[SD], [3]], dtype=torch.float64)
+    codec.errors.first[:] = torch.tensor([[SD], [0.01], [10]] if error == "contaminated" else [[SD], [3]], dtype=float)
     known = KnownDrift(hs.Physics({"h1": "-0.1*h1 + 2*h2", "h2": "-2*h1 - 0.1*h2"}), variables)
     model = StateSpaceModel.of(Drift(known), observation=Decoder(codec, variables), step=0.05)
     return model.with_constant_noise(noise)
@@ -68,15 +68,14 @@ def test_a_history_tells_the_pace_the_better_the_longer_it_is():
     assert paces[2].mean() == pytest.approx(1.12, abs=paces[2].std())
 
 
-def test_heavy_tails_discount_an_outlier():
+@pytest.mark.parametrize("error", ["student", "contaminated"])
+def test_heavy_tails_discount_an_outlier(error):
     t = 0.1 * np.arange(12)
     states = np.array([expm(RATES * each) @ [1, 0] for each in t])
     values = states @ MIXING.T
     values[6, 1] += 30
-    normal, student = (
-        smoothed_states(linear_model(error=each), run_of(t, values))[0] for each in ("normal", "student")
-    )
-    assert np.abs(student - states).max() < 0.2 < 1 < np.abs(normal - states).max()
+    normal, robust = (smoothed_states(linear_model(error=each), run_of(t, values))[0] for each in ("normal", error))
+    assert np.abs(robust - states).max() < 0.2 < 1 < np.abs(normal - states).max()
 
 
 def test_the_gradient_by_the_pace_is_that_of_finite_differences():
@@ -98,6 +97,14 @@ def test_the_densities_are_scipys():
     expected += [stats.t(2, 2, 0.5).logpdf(3), stats.poisson(2).logpmf(3), stats.nbinom(2, 0.5).logpmf(3)]
     found = errors.log_density(measured, signals).numpy(force=True)
     np.testing.assert_allclose(found, [expected, np.zeros(7)], atol=1e-5)
+
+
+def test_a_contaminated_density_is_the_mixture_of_two_normals():
+    errors, measured = ChannelErrors(["contaminated", "normal"]), torch.tensor([[0.3, 0.3], [4, 4]], dtype=float)
+    errors.first[:] = torch.tensor([[0.5], [0.1], [3]], dtype=float)
+    usual, wide = (stats.norm(0, sd).pdf([0.3, 4]) for sd in (0.5, np.hypot(0.5, 3)))
+    found = errors.log_density(measured, 0 * measured).numpy(force=True)
+    np.testing.assert_allclose(found.T, np.log([0.9 * usual + 0.1 * wide, usual]))
 
 
 def test_the_usual_pace_is_that_of_bayes_rule():

@@ -127,10 +127,11 @@ def test_one_channel_may_hide_two_states():
 def test_errors_differ_by_channel_and_a_given_size_is_kept():
     values = SHORT.values[0].copy()
     values[:, 0] = np.exp(values[:, 0])
-    options = {"error": {"x1": "lognormal", "x2": "student"}, "measurement_sd": {"x3": 0.25}, "noise": "full"}
+    options = {"error": {"x1": "lognormal", "x2": "student", "x4": "contaminated"}, "measurement_sd": {"x3": 0.25}}
+    options["noise"], values[::40, 3] = "full", 8
     series = hs.Series(values, dt=wide.DT)
     fit = hs.fit(series, rollout="sampled", objective="empirical_bayes", **options, **QUICK)
-    assert fit.measurement_sd[2] == pytest.approx(0.25)
+    assert fit.measurement_sd[2] == pytest.approx(0.25) and fit.measurement_sd[3] < 2 * wide.ERROR
     assert np.std(np.log(fit.decode(fit.smooth(series).mean[0])[:, 0] / values[:, 0])) < 1.5 * wide.ERROR
     assert (fit.forecast(series, [25], 50).paths[..., 0] > 0).all()
 

@@ -29,7 +29,7 @@ _FEATURES_PER_STEP = 4  # of a network, which cost as much as a substep of the e
 _FILTERS, _PARTICLES, _WORK = 8, (48, 512), 1.5e6  # the last in particles times `work_of`
 _SHIFT = 0.4  # standard errors: one Newton step falls a little short of the optimum, so this finds a shift of a half
 _DEAR_SHIFT = 1.0  # where a fit would take minutes; a 95% interval then holds 83%
-_BY_CHANCE = 0.2  # the chance that Monte Carlo error alone makes any of a check's changes seem real
+_BY_CHANCE = 0.4  # how many of a check's changes would seem real by Monte Carlo error alone, if that were large
 _LOST = 6  # the Monte Carlo error of −2 ln L, beyond which no affordable number of particles could fit
 _CURVATURE = 0.8  # ln of 1.5², by which a variance changes
 
@@ -47,7 +47,7 @@ class _Check(NamedTuple):
     @property
     def margins(self) -> Array:
         """What chance could add to each change, given how many there are."""
-        return self.errors * stdtrit(_FILTERS - 1, 1 - _BY_CHANCE / len(self.changes))
+        return self.errors * stdtrit(_FILTERS - 1, 1 - _BY_CHANCE / 2 / len(self.changes))
 
     @property
     def differs(self) -> bool:

@@ -63,8 +63,8 @@ def filtered(sde: LatentSDE, solver: Integrator, scaled: Tensor, forcing: Tensor
     elapsed = pad(forcing[..., -1].diff(), (1, 0))
     # Of errors with memory, a row soon after another says little that is new. A replicate counts in full.
     fresh = (elapsed[..., None] / (2 * codec.log_memory.exp())).tanh().where(elapsed[..., None] > 0, 1)
-    trust, values = codec.log_trust.exp() * fresh * ~scaled.isnan(), codec.errors.values().detach()
-    (a, b, c), is_heavy = codec.errors.coefficients(values), codec.errors.marks("student")
+    trust = codec.log_trust.exp() * fresh * ~scaled.isnan()
+    a, b, c = codec.errors.coefficients(codec.errors.values().detach())
     for k, (row, weights) in enumerate(zip(scaled.nan_to_num().unbind(1), trust.unbind(1), strict=True)):
         if k:
             points, interval = belief.at(unit), forcing[None, :, k - 1 : k + 1].repeat_interleave(len(unit), 1)
@@ -80,9 +80,7 @@ def filtered(sde: LatentSDE, solver: Integrator, scaled: Tensor, forcing: Tensor
         points = belief.at(unit)
         states, (signal, signals) = _moments(points)[1], _moments(codec.decode(points[..., : codec.size]))
         variance, errors = a + signal * (b + c * signal), row - signal
-        if is_heavy.any():  # an outlier counts for little
-            surprise = errors.square() / (variance + signals.square().sum(1))
-            weights = weights * ((values[1] + 1) / (values[1] + surprise)).where(is_heavy, 1)
+        weights = weights * codec.errors.weights(errors, variance, signals.square().sum(1))
         weighted = signals * (weights / variance)[:, None]
         gain = torch.linalg.solve_ex(weighted @ signals.mT + torch.eye(len(unit)).to(row), states).result
         updated = Belief(belief.mean + (errors[:, None] @ weighted.mT @ gain)[:, 0], states.mT @ gain)

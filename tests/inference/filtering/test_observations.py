@@ -40,6 +40,14 @@ def test_an_sde_is_recovered_under_each_error(error):
     assert_parameters(case.fit(), case.truth)
 
 
+@pytest.mark.filterwarnings(FINDINGS)
+@pytest.mark.parametrize("seed", [0, 2, 55])
+def test_a_faint_signal_in_counts_does_not_end_without_noise(seed):
+    """These records have another optimum at G = 0, whose standard errors are tiny."""
+    case = wandering("negative_binomial", seed)
+    assert_parameters(case.fit(likelihood="filter"), case.truth)
+
+
 def test_sparse_counts_are_fitted_and_forecast_as_counts(tmp_path):
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.exp(relaxing(rng, 3000, 0.1, 0.5, 0.6)))

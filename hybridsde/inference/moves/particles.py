@@ -23,12 +23,13 @@ from hybridsde.solvers.smoother import FilterPass, filtered
 _SMALL_COUNT, _OFTEN = 5, 0.05
 _NEAR = 2  # sds from a bound
 _CURVED = 0.15  # the second-order term over the prediction's sd
-_CHECKED, _CHEAP, _AFFORDABLE = 5e4, 1e5, 5e5  # as in `work_of`: a check of a second; a fit of seconds, and of minutes
+_CHECKED, _AFFORDABLE = 5e4, 5e5  # as in `work_of`: about a second, and ten
+_SHORT = 500  # rows, up to which one Newton step may fall far short
 _ROWS_PER_VALUE, _LEAST_SHARE = 10, _CHECKED / _AFFORDABLE
 _FEATURES_PER_STEP = 4  # of a network, which cost as much as a substep of the equations
 _FILTERS, _PARTICLES, _WORK = 8, (48, 512), 1.5e6  # the last in particles times `work_of`
 _SHIFT = 0.4  # standard errors: one Newton step falls a little short of the optimum, so this finds a shift of a half
-_DEAR_SHIFT = 1.0  # where a fit would take minutes; a 95% interval then holds 83%
+_LONG_SHIFT = 1.0  # in a long record; a 95% interval then holds 83%
 _BY_CHANCE = 0.4  # how many of a check's changes would seem real by Monte Carlo error alone, if that were large
 _LOST = 6  # the Monte Carlo error of −2 ln L, beyond which no affordable number of particles could fit
 _CURVATURE = 0.8  # ln of 1.5², by which a variance changes
@@ -73,11 +74,11 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
         passed = filtered(model, first := beginnings(runs, most, most))
         if not (reason := _near_zero(model, passed) or _curvature(model, passed)):
             return kalman
-        check = _check(kalman, own, first, _WORK, is_cheap := work <= _CHEAP)
-        is_open = np.any(check.changes > 1 - check.errors) if is_cheap else check.differs
+        check = _check(kalman, own, first, _WORK, is_short := rows <= _SHORT)
+        is_open = np.any(check.changes > 1 - check.errors) if is_short else check.differs
         is_settled = check.is_lost or (most >= rows and np.any(check.changes > 1 + check.margins))
         if is_open and work <= _AFFORDABLE and not is_settled:
-            check = _check(kalman, own, runs, 6 * _WORK, is_cheap)
+            check = _check(kalman, own, runs, 6 * _WORK, is_short)
     if not check.differs:
         return kalman
     reason += ", and the Kalman filter's answer differs"
@@ -90,7 +91,7 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
     return replace(kalman, warnings=(*kalman.warnings, doubt))
 
 
-def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float, is_cheap: bool) -> _Check:
+def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float, is_short: bool) -> _Check:
     """Estimate how much particles would change each value, its precision and ln L.
 
     `own` is the model with the particles' substep. Each value is
@@ -99,7 +100,7 @@ def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float,
     cancel, and so does any skew that both have. A change of ln L matters if it is what BIC charges for a parameter.
 
     `runs` may be a part of the record, whose bias is the more standard errors of the whole, the longer that is.
-    Unless a fit by particles `is_cheap`, only a change that spoils an interval counts.
+    Unless the record `is_short`, a fit takes minutes, and only a change that spoils an interval counts.
     """
     model, share = kalman.model, sum(map(len, runs)) / sum(map(len, kalman.runs))
     frame = Frame(replace(model, covariance=model.covariance / share))
@@ -110,8 +111,8 @@ def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float,
     ahead, behind = np.split(excess[1:] - excess[0], 2)
     curvatures = np.maximum(np.add(*np.split(usual[1:] - usual[0], 2)) / 2, 1)  # more where a ridge bends away
     steps, changes = (behind - ahead) / (4 * np.sqrt(curvatures)), (ahead + behind) / (2 * curvatures)
-    most_shift = (_SHIFT if is_cheap else _DEAR_SHIFT) * max(share, _LEAST_SHARE) ** 0.5
-    found = np.vstack([steps / most_shift, changes / _CURVATURE, excess[0] / np.log(kalman.count + 1) * is_cheap])
+    most_shift = (_SHIFT if is_short else _LONG_SHIFT) * max(share, _LEAST_SHARE) ** 0.5
+    found = np.vstack([steps / most_shift, changes / _CURVATURE, excess[0] / np.log(kalman.count + 1) * is_short])
     return _Check(np.abs(found.mean(axis=1)), found.std(axis=1), not excess[0].std() < _LOST)
 
 

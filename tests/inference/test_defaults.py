@@ -177,6 +177,11 @@ def test_a_noisier_run_is_no_sign_of_a_proportional_error():
     assert not fit.result.info.adapted and "runs_differ" in [finding.code for finding in fit.diagnose()]
 
 
+def test_white_noise_is_named_though_the_filter_follows_its_running_mean():
+    fit = hs.fit(CASES["Rows six relaxation times apart"].data(117))
+    assert any("Consecutive values of 'x' are unrelated" in finding.message for finding in fit.diagnose())
+
+
 def test_a_fast_transient_does_not_hide_the_best_first_guess():
     """The second run's z collapses within a row, so no regression on the steps ranks the guesses rightly."""
 

@@ -28,7 +28,9 @@ def too_short(regression: DriftRegression) -> Iterator[Finding]:
         known = np.array([previous, steps.points[regression.state], steps.drift[regression.state]])[:, seen]
         # The first rows mostly settle it, and spare sorting the rest.
         sizes, values = (_FIRST_ROWS, None), values[seen]
-        gains = (_gain_over_white_noise(row[:size], values[:size]) for size in sizes for row in known)
+        # On white noise the filter's state is a running mean, which tends to lie opposite the later values.
+        cues = list(zip(known, (-1, 0, -1), strict=True))
+        gains = (_gain_over_white_noise(row[:size], values[:size], least) for size in sizes for row, least in cues)
         if (count := int(seen.sum())) > (2 if has_no_drift else 200) and not any(gain > _CLEAR for gain in gains):
             yield Finding(
                 "too_short",
@@ -54,10 +56,11 @@ def too_short(regression: DriftRegression) -> Iterator[Finding]:
         )
 
 
-def _gain_over_white_noise(known: Array, values: Array) -> float:
+def _gain_over_white_noise(known: Array, values: Array, least: float) -> float:
     """Return the −2 ln L that a regression of `values` on what was `known` before each of them gains.
 
-    It is a regression of ranks, so that neither an outlier nor a skewed scale can hide a relation.
+    It is a regression of ranks, so that neither an outlier nor a skewed scale can hide a relation. A correlation below
+    `least` counts as that.
     """
     ranks = np.array([np.searchsorted(np.sort(each), each) for each in (known, values)])
-    return float(-len(values) * np.log1p(-(np.nan_to_num(np.corrcoef(ranks)[0, 1]) ** 2)))
+    return float(-len(values) * np.log1p(-(max(np.nan_to_num(np.corrcoef(ranks)[0, 1]), least) ** 2)))

@@ -119,8 +119,15 @@ def _rows(model: StateSpaceModel, write: _Writer) -> Iterator[tuple[str, str, It
     for i, (row, rest, noises) in enumerate(zip(parts, unwritten(model), noise_terms(model), strict=True)):
         sizes = [f"({write(size)})" if size.is_Add else write(size) for size, _ in noises]
         sources = [source.name if source.name.isdigit() else write(source) for _, source in noises]
-        text = _sum([write(part) for part in row + rest if part != 0] or ["0"])
+        text = _sum([write(part) for part in _collected(row, digits) + rest if part != 0] or ["0"])
         yield write(drift.variables.symbols[i]), text, zip(sizes, sources, strict=True), i in model.jumps.places
+
+
+def _collected(parts: list[Expr], digits: Array) -> list[Expr]:
+    """Add up the parts after the physics if they share several summands, as the units of a learned state do."""
+    whole = sympy.Add(*parts[1:])
+    is_shorter = len(sympy.Add.make_args(whole)) < sum(len(sympy.Add.make_args(part)) for part in parts[1:]) - 1
+    return [parts[0], _tidied(whole, digits.max())] if is_shorter else parts
 
 
 def noise_terms(model: StateSpaceModel) -> list[list[tuple[Expr, sympy.Symbol]]]:

@@ -1,5 +1,6 @@
 """Fits for a horizon, smooth and late inputs, and learned hidden states, against data from SciPy's solvers."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -233,7 +234,8 @@ def test_a_hidden_state_is_learned_with(system, tmp_path):
         return driven(system(u := steps(rng, 600, 6)) + 0.005 * rng.normal(size=600), u)
 
     hs.fit(record(0), hidden=1, horizon=40).save(tmp_path)
-    error, coverage = free_run(hs.load(tmp_path), record(1))
+    error, coverage = free_run(fit := hs.load(tmp_path), record(1))
+    assert re.sub(r"sqrt\(\(.*?\)\*\*2", "", str(fit).splitlines()[1]).count("*u") == 1  # like terms are added up
     assert error < 0.008
     assert 0.8 < coverage < 0.97
 

@@ -25,12 +25,14 @@ from hybridsde.datasets.system import System
 from scripts.contenders import DT, ours
 from scripts.recovery import LORENZ
 from scripts.trials import print_table
+from tests import observed_cases, wide
 
 START = np.array([1.0, 1.0, 28.0])
 REPEATS = 3
 RELAXATION = System({"x": "3 - x"}, noise=0.5, start=3, dt=0.05, substeps=4)
 SATURATION = System({"x": "-3*tanh(2*x)"}, noise=2, dt=0.05, substeps=4)
 FEATURES = ["Poisson counts", "Student's errors", "Runs that differ", "The wide library", "The residual"]
+FEATURES += ["Events", "A sensor's ceiling", "An unknown function", "The latent model"]
 
 
 def seconds(work: Callable[[], object], clock: Callable[[], float] = time.process_time) -> float:
@@ -44,7 +46,7 @@ def peak(work: Callable[[], object]) -> str:
     work()
     size = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return f"{size / 1e6:.0f}"
+    return f"{size / 1e6:.3g}"
 
 
 def growth(folder: Path) -> Iterator[dict[str, object]]:
@@ -94,6 +96,15 @@ def feature_fit(name: str, size: int) -> Callable[[], object]:
             runs = np.split(values + 0.1 * rng.normal(size=values.shape), size // 100)
             shifted = [run + rng.normal() for run in runs]
             return partial(hs.fit, hs.Series(shifted, dt=RELAXATION.dt), vary=["m"], **relaxing)
+        case "Events":
+            return observed_cases.harvested(0, size, 0.2).fit
+        case "A sensor's ceiling":
+            return observed_cases.saturated(0, size).fit
+        case "The latent model":
+            return partial(hs.fit, wide.oscillator(1, size)[0], model="latent", trainer={"max_steps": 50})
+        case "An unknown function":
+            values = replace(SATURATION, n=size).sample().values[0] + 0.1 * rng.normal(size=values.shape)
+            options = {"model": "physics", "physics": hs.Physics({"x": "f(x)"}, functions={"f": None})}
         case "The wide library":
             values, options = replace(SATURATION, n=size).sample().values[0], {"library": "wide"}
         case "The residual":
@@ -103,7 +114,7 @@ def feature_fit(name: str, size: int) -> Callable[[], object]:
 
 
 def features(_: Path) -> Iterator[dict[str, object]]:
-    """Each fit once, after the small one has compiled what it needs."""
+    """Each fit once, after the small one has compiled what it needs. The peaks leave out what torch allocates."""
     for name in FEATURES:
         small, large = (feature_fit(name, size) for size in (1000, 10_000))
         before, after = np.diff([(work(), time.process_time())[1] for work in (small, small, large)])
@@ -111,6 +122,7 @@ def features(_: Path) -> Iterator[dict[str, object]]:
             "From 1,000 to 10,000 rows": name,
             "CPU seconds": f"{before:.2g} to {after:.2g}",
             "Ratio": f"{after / before:.1f}",
+            "Peak MB allocated": f"{peak(small)} to {peak(large)}",
         }
 
 

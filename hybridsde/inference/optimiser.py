@@ -71,9 +71,8 @@ class NoiseScales:
     def of(cls, model: StateSpaceModel) -> Self:
         """Size each standard deviation of `model` by its value and its error."""
         variances = np.maximum(model.values**2 + np.nan_to_num(model.errors, posinf=0) ** 2, np.finfo(float).tiny)
-        return cls(
-            {model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)}, _given_share(model)
-        )
+        of_sds = {model.space.symbols[j]: variances[j] for j in np.flatnonzero(model.space.is_sd)}
+        return cls(of_sds, _given_share(model))
 
     def _by_place(self, space: ParameterSpace, squared: Array) -> Array:
         return np.array([self.variances.get(symbol, own) for symbol, own in zip(space.symbols, squared, strict=True)])
@@ -98,7 +97,7 @@ class NoiseScales:
 
 
 def _given_share(model: StateSpaceModel) -> float:
-    """Compare the sensors' variance without their fitted sds with that of a step. Return the largest ratio, or 1."""
+    """Compare the sensors' variance without their fitted sds with that of a step. The ratio is at most 1."""
     observation, shares = model.observation, [0.0]
     without_sds = np.where(observation.space.is_sd, 0, model.values_of(observation))
     for column, factors in enumerate(observation.variance_function(without_sds[None])[..., 0].T):

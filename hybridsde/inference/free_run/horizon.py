@@ -131,14 +131,13 @@ class HorizonFit:
             model = self.choose_input_curve(model, problem.input_curves) if before else model
             scoring = FisherScoring(problem, self.likelihood(model), self.scales)
             start = scoring.maximise(model)
-            if before and model.input_curve == before.model.input_curve and abs(start.criterion - before.criterion) < 1:
+            if before and model.input_curve != before.model.input_curve:
+                before = None  # which was another likelihood
+            if before and abs(start.criterion - before.criterion) < 1:
                 return before.model, selection
             best, selection = select_terms(scoring, start)
             model = best.model
-            if before and (model.drift.terms, model.input_curve) == (
-                before.model.drift.terms,
-                before.model.input_curve,
-            ):
+            if before and model.drift.terms == before.model.drift.terms:
                 break
         return model, selection
 

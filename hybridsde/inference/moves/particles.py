@@ -94,10 +94,10 @@ def checked_by_particles(kalman: Estimate, particles: int | None) -> Estimate:
 def _check(kalman: Estimate, own: StateSpaceModel, runs: list[Run], work: float, is_short: bool) -> _Check:
     """Estimate how much particles would change each value, its precision and ln L.
 
-    `own` is the model with the particles' substep. Each value is
-    moved by a standard error both ways, and the others follow by their correlations. The slope there gives its Newton
-    step, and the curvature its precision. Only the difference between the two likelihoods is used, so the priors
-    cancel, and so does any skew that both have. A change of ln L matters if it is what BIC charges for a parameter.
+    `own` is the model with the particles' substep. Each value is moved by a standard error both ways, and the others
+    follow by their correlations. The slope there gives its Newton step, and the curvature its precision. Only the
+    difference between the two likelihoods is used, so the priors cancel, and so does any skew that both have. A change
+    of ln L matters if it is what BIC charges for a parameter.
 
     `runs` may be a part of the record, whose bias is the more standard errors of the whole, the longer that is.
     Unless the record `is_short`, a fit takes minutes, and only a change that spoils an interval counts.

@@ -127,7 +127,7 @@ def _weak_form_fits(
                     groups[key] = scoring.with_support(blank, found.selection.support), []
                 model, rows = groups[key]
                 rows.append(model.with_values(model.drift, found.solution.values).values)
-    if len(groups) > 1:
+    if len(groups) > 1 or not blank.is_compiled:  # in torch, each further guess would take seconds
         return list(groups.values())
     # With no terms to choose, each window's values are a guess of their own: a weak signal has several optima.
     ((model, rows),) = groups.values()

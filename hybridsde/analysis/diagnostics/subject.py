@@ -144,7 +144,7 @@ class Subject:
     @cached_property
     def run_of_step(self) -> Array:
         """The run in which each step lies."""
-        return np.searchsorted(self.run_starts, self.steps.rows, side="right") - 1
+        return self.steps.owners(self.runs)
 
     def column(self, column: int) -> Array:
         """Return a measured column through all runs, as far as the steps reach."""

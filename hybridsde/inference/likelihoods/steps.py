@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from hybridsde.arrays import Array
+from hybridsde.data.run import Run
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,7 @@ class Steps:
     rows: Array
     t: Array
     measurement_share: Array
+
+    def owners(self, runs: list[Run]) -> Array:
+        """Return the place among `runs` of the run in which each step lies."""
+        return np.searchsorted(np.cumsum([len(run) for run in runs]), self.rows, side="right")

@@ -107,7 +107,7 @@ def _gains_of_outliers(fit: Estimate) -> Array:
 
 def _gains_of_proportion(fit: Estimate) -> Array:
     """Estimate for each column what it gains if the sensor's share of the variance follows the squared signal."""
-    steps, gains, runs = fit.steps, np.zeros(len(fit.model.measured)), _runs_of_steps(fit)
+    steps, gains, runs = fit.steps, np.zeros(len(fit.model.measured)), fit.steps.owners(fit.runs)
     for column, state in fit.model.observation.shown.items():
         if not (is_scored := np.isfinite(steps.standardized[column])).any():
             continue
@@ -117,10 +117,6 @@ def _gains_of_proportion(fit: Estimate) -> Array:
         even, following = (_deviance(each, runs[is_scored]) for each in (squares, squares / variances))
         gains[column] = even - following - np.log(variances).sum()
     return np.nan_to_num(gains)
-
-
-def _runs_of_steps(fit: Estimate) -> Array:
-    return np.searchsorted(np.cumsum([len(run) for run in fit.runs]), fit.steps.rows, side="right")
 
 
 def _deviance(squares: Array, runs: Array) -> float:
@@ -151,7 +147,7 @@ def _state_dependent_noise(best: Estimate) -> Iterator[Candidate[Estimate]]:
     if best.rough or are_smooth(steps.standardized, steps.rows):
         return
     cost = costs.ADAPTATION + costs.of_numbers(1, best.count)
-    runs = _runs_of_steps(best)
+    runs = steps.owners(best.runs)
     if any(_is_uneven(steps, runs, column, state, cost) for column, state in best.model.observation.shown.items()):
         law = variance_library(best.model.variables, best.count)
 
